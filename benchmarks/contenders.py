@@ -163,7 +163,7 @@ class Shardpoint(TensorFlow):
 
     def prepare(self) -> None:
         """As for the others, the checkpoint before is deleted outside the timing."""
-        from shardpoint.storage import garbage, log
+        from shardpoint.runs import garbage, log
 
         store = self.checkpointer._writer.store
         for folder in log.folders(store.names()):

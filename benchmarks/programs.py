@@ -21,7 +21,7 @@ def note(out: str, **fields: Any) -> None:
 def moving(run: Any, out: str, megabytes: int, sharded: bool) -> None:
     """Counts the tensor bytes that this worker reads from the store and writes to it."""
     import shardpoint
-    from shardpoint.storage.store import Store
+    from shardpoint.stores.store import Store
 
     moved: Counter[str] = Counter()
     stream, write = Store.stream, Store.write

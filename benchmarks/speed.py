@@ -15,15 +15,15 @@ import numpy as np
 from benchmarks import clusters
 from benchmarks.contenders import Shapes, gpt2_with_adam
 from benchmarks.table import Targets, show, spread
-from shardpoint.format.arrangement import arrange
 from shardpoint.format.graph import Graph, Node, write_graph
 from shardpoint.format.manifest import BLOCK_BYTES, Layout, Progress
-from shardpoint.format.save_plan import Spec, plan_files
-from shardpoint.format.shares import Outline, Share, assemble
-from shardpoint.storage.commit import commit, destinations
-from shardpoint.storage.retention import Retention
-from shardpoint.storage.store import open_store
-from shardpoint.storage.writer import Writer
+from shardpoint.plan.arrangement import arrange
+from shardpoint.plan.reports import Outline, Share, assemble
+from shardpoint.plan.writes import Spec, plan_files
+from shardpoint.runs.commit import commit, destinations
+from shardpoint.runs.retention import Retention
+from shardpoint.runs.writer import Writer
+from shardpoint.stores.store import open_store
 from tests.support.cli import COMMAND
 from tests.support.offline import stay_offline
 from tests.support.servers import ROOT, Bucket, minio_server

@@ -12,9 +12,9 @@ from typing import Any, Protocol
 from orchestrator.config import Config
 from shardpoint.errors import DivergedError, StorageError
 from shardpoint.format.records import Kept, storable
-from shardpoint.format.shares import Assembly, Share, assemble, disagreement
-from shardpoint.storage.commit import commit, destinations
-from shardpoint.storage.writer import Writer
+from shardpoint.plan.reports import Assembly, Share, assemble, disagreement
+from shardpoint.runs.commit import commit, destinations
+from shardpoint.runs.writer import Writer
 from shardpoint.training.protocol import Topic
 
 logger = logging.getLogger("shardpoint")

@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from shardpoint.format.records import Best
-from shardpoint.storage.retention import Retention, usual_mode
+from shardpoint.runs.retention import Retention, usual_mode
 
 _UNITS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _PART = r"(\d+(?:\.\d+)?)\s*(ms|sec|s|min|m|h|d)\s*"

@@ -15,7 +15,7 @@ from orchestrator.options import option_value
 from orchestrator.secrets import is_secret_name, redactor, secrets_in
 from orchestrator.yaml_tree import Item, parse
 from shardpoint.errors import UsageError
-from shardpoint.storage.store import local_path
+from shardpoint.stores.store import local_path
 from workers.function import suggestion
 
 Key = tuple[str | int, ...]

@@ -12,7 +12,7 @@ from orchestrator.signals import InterruptedRunError, Signals
 from orchestrator.snapshots import Snapshots
 from shardpoint.errors import ShardpointError, UsageError
 from shardpoint.format.records import storable
-from shardpoint.storage.writer import Writer
+from shardpoint.runs.writer import Writer
 from shardpoint.training.protocol import StepDone
 from workers.messages import ConfigKeyError
 

@@ -14,7 +14,7 @@ from orchestrator.signals import InterruptedRunError
 from orchestrator.snapshots import Holder, cover
 from shardpoint.errors import MismatchError, ShardpointError, StorageError
 from shardpoint.format.manifest import Layout
-from shardpoint.storage.log import record_path
+from shardpoint.runs.log import record_path
 from shardpoint.training.protocol import Check, Proceed, Settings, Topic, is_in_job_copy
 from workers.messages import Assignment, Devices
 

@@ -15,8 +15,8 @@ from typing import Any
 from shardpoint.errors import StorageError
 from shardpoint.format import protos
 from shardpoint.format.coding import masked_crc
-from shardpoint.storage.store import Store
-from shardpoint.storage.threads import REMOTE_THREADS, in_parallel
+from shardpoint.stores.store import Store
+from shardpoint.stores.threads import REMOTE_THREADS, in_parallel
 
 logger = logging.getLogger("shardpoint")
 

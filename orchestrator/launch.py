@@ -10,8 +10,8 @@ from orchestrator.config import Config
 from orchestrator.config_file import ConfigFile
 from orchestrator.display import Display
 from orchestrator.signals import InterruptedRunError, Signals
-from shardpoint.storage.store import open_store
-from shardpoint.storage.writer import Writer
+from shardpoint.runs.writer import Writer
+from shardpoint.stores.store import open_store
 from shardpoint.training.protocol import Check
 from workers.function import suggestion
 
@@ -64,7 +64,7 @@ def _coordinate(
     from orchestrator.seats import Seats
 
     forwarded = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
-    preload = ["shardpoint.storage.s3", "s3fs"] if config.checkpoint.url.startswith("s3") else []
+    preload = ["shardpoint.stores.s3", "s3fs"] if config.checkpoint.url.startswith("s3") else []
     with contextlib.ExitStack() as stack:
         observer = stack.enter_context(Observer(writer.store, display))
         committer = stack.enter_context(contextlib.closing(Committer(writer, config, observer.committed)))

@@ -6,9 +6,9 @@ from typing import Any
 from orchestrator.output import size
 from shardpoint.format.graph import ATTRIBUTES
 from shardpoint.format.replicas import EXTRA
-from shardpoint.format.shares import GRAPH_KEY
-from shardpoint.storage.bundle import Bundle
-from shardpoint.storage.comparing import Difference
+from shardpoint.plan.reports import GRAPH_KEY
+from shardpoint.runs.comparing import Difference
+from shardpoint.runs.reader import Bundle
 
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:

@@ -15,7 +15,7 @@ from orchestrator.signals import InterruptedRunError
 from orchestrator.starting import Start
 from shardpoint.errors import ReplacedError, StorageError
 from shardpoint.format.records import Kept, storable
-from shardpoint.storage.store import Store
+from shardpoint.stores.store import Store
 from shardpoint.training.protocol import StepDone
 
 logger = logging.getLogger("shardpoint")

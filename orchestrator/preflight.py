@@ -6,8 +6,8 @@ from pathlib import Path
 from orchestrator.config import Config
 from shardpoint.errors import UsageError
 from shardpoint.format.records import Best
-from shardpoint.format.rules import Rules
-from shardpoint.storage.locations import locate
+from shardpoint.plan.rules import Rules
+from shardpoint.runs.locations import locate
 from shardpoint.training.protocol import Check, Stored, is_in_job_copy
 
 _PACKAGES = ("orchestrator", "workers", "shardpoint")

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shardpoint.format.shares import Share, assemble
+from shardpoint.plan.reports import Share, assemble
 from shardpoint.training.protocol import Check
 from workers.keeper import Held
 from workers.messages import InMemory, MemoryFile, SnapshotTaken

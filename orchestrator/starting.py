@@ -10,10 +10,10 @@ from orchestrator.group import WorkerLostError
 from orchestrator.preflight import refuse_resume
 from shardpoint.errors import DamagedError, ShardpointError
 from shardpoint.format.manifest import PREFIX, Manifest, Progress
-from shardpoint.storage.bundle import Bundle
-from shardpoint.storage.exchange import PeerError
-from shardpoint.storage.resume import resume
-from shardpoint.storage.writer import Writer
+from shardpoint.runs.exchange import PeerError
+from shardpoint.runs.reader import Bundle
+from shardpoint.runs.resume import resume
+from shardpoint.runs.writer import Writer
 from shardpoint.training.protocol import LOAD, Check, Stored
 
 logger = logging.getLogger("shardpoint")

@@ -21,7 +21,7 @@ from orchestrator import output, preflight
 from orchestrator.config_file import ConfigFile
 from orchestrator.secrets import redactor
 from shardpoint.errors import ShardpointError, UsageError
-from shardpoint.storage.store import local_path
+from shardpoint.stores.store import local_path
 
 logger = logging.getLogger("shardpoint")
 

@@ -16,15 +16,15 @@ from orchestrator import listing, output
 from orchestrator.options import parse_options
 from shardpoint.errors import DamagedError, ShardpointError, UsageError
 from shardpoint.format.replicas import EXTRA
-from shardpoint.storage import comparing, garbage, retention
-from shardpoint.storage.bundle import Bundle, open_folder
-from shardpoint.storage.copying import copy_checkpoint
-from shardpoint.storage.locations import locate, open_run, select, split_selector
-from shardpoint.storage.log import View, read_log, refuse_foreign
-from shardpoint.storage.reading import describe
-from shardpoint.storage.retention import Retention
-from shardpoint.storage.store import local_path, open_store
-from shardpoint.storage.writer import Writer
+from shardpoint.runs import comparing, garbage, retention
+from shardpoint.runs.copying import copy_checkpoint
+from shardpoint.runs.locations import locate, open_run, select, split_selector
+from shardpoint.runs.log import View, read_log, refuse_foreign
+from shardpoint.runs.reader import Bundle, open_folder
+from shardpoint.runs.reading import describe
+from shardpoint.runs.retention import Retention
+from shardpoint.runs.writer import Writer
+from shardpoint.stores.store import local_path, open_store
 
 app = typer.Typer()
 

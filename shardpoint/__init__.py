@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 from shardpoint.errors import ShardpointError
 
 if TYPE_CHECKING:
-    from shardpoint.state.checkpointer import Checkpointer, restore
-    from shardpoint.state.python_state import State
-    from shardpoint.state.saved_model import export_saved_model, load_saved_model
-    from shardpoint.storage.reading import checkpoints, follow, open_checkpoint
+    from shardpoint.checkpointer import Checkpointer, restore
+    from shardpoint.data.tfrecords import TFRecords
+    from shardpoint.objects.python_state import State
+    from shardpoint.objects.saved_model import export_saved_model, load_saved_model
+    from shardpoint.runs.reading import checkpoints, follow, open_checkpoint
     from shardpoint.training.callback import KerasCallback
     from shardpoint.training.embedding import ShardedEmbedding
     from shardpoint.training.run import Run
-    from shardpoint.training.tfrecords import TFRecords
 
 __all__ = [
     "Checkpointer",
@@ -32,14 +32,14 @@ __all__ = [
 ]
 
 _MODULES = {
-    "state.checkpointer": ("Checkpointer", "restore"),
-    "state.python_state": ("State",),
-    "state.saved_model": ("export_saved_model", "load_saved_model"),
-    "storage.reading": ("checkpoints", "follow", "open_checkpoint"),
+    "checkpointer": ("Checkpointer", "restore"),
+    "objects.python_state": ("State",),
+    "objects.saved_model": ("export_saved_model", "load_saved_model"),
+    "runs.reading": ("checkpoints", "follow", "open_checkpoint"),
     "training.callback": ("KerasCallback",),
     "training.embedding": ("ShardedEmbedding",),
     "training.run": ("Run",),
-    "training.tfrecords": ("TFRecords",),
+    "data.tfrecords": ("TFRecords",),
 }
 
 if not TYPE_CHECKING:

@@ -18,14 +18,14 @@ import ray
 
 from shardpoint.errors import DamagedError
 from shardpoint.format.dtypes import Array
-from shardpoint.format.shares import Placed
-from shardpoint.storage.backend import Readable
+from shardpoint.plan.reports import Placed
+from shardpoint.stores.backend import Readable
 from workers.keeper import STAMP_BYTES
 from workers.mailbox import Mailbox
 from workers.messages import GENERATIONS, Assignment, InMemory, NoRoom, SnapshotTaken
 
 if TYPE_CHECKING:
-    from shardpoint.state.snapshot import Snapshot
+    from shardpoint.saving.snapshot import Snapshot
 
 _FOLDER = "/dev/shm"
 _KEEPER_SECONDS = 10

@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from shardpoint.adapters import private
 from shardpoint.errors import UsageError
-from shardpoint.state import private
 from workers.messages import Assignment
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import ray
 
-from shardpoint.storage.bundle import Files
+from shardpoint.runs.reader import Files
 from shardpoint.training.protocol import Topic
 from workers.mailbox import Mailbox
 from workers.memory import SharedMemory, SnapshotFiles

@@ -1,1 +1,1 @@
-"""The stored form and the plans to write and read it. No I/O and no TensorFlow."""
+"""The bytes of a checkpoint: its index, manifest and records. No I/O and no TensorFlow."""

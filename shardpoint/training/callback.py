@@ -7,11 +7,11 @@ from typing import Any
 import keras
 import numpy as np
 
+from shardpoint.adapters import keras_objects
+from shardpoint.checkpointer import Checkpointer
 from shardpoint.errors import UsageError
-from shardpoint.state import keras_objects
-from shardpoint.state.checkpointer import Checkpointer
-from shardpoint.state.python_state import State
-from shardpoint.storage.store import Url
+from shardpoint.objects.python_state import State
+from shardpoint.stores.store import Url
 from shardpoint.training.callback_state import CallbackState
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from shardpoint.state import private
-from shardpoint.state.resources import Portable
+from shardpoint.adapters import private
+from shardpoint.objects.resources import Portable
 
 _NOT_STATE = {"_model", "params", "validation_data"}
 

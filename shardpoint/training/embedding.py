@@ -11,13 +11,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from shardpoint.adapters import keras_objects, private
+from shardpoint.adapters.handles import assign, read_replica
 from shardpoint.errors import UsageError
 from shardpoint.format.dtypes import Array
 from shardpoint.format.slices import Slice, owned_rows
-from shardpoint.state import keras_objects, private
-from shardpoint.state.handles import assign, read_replica
-from shardpoint.state.resources import ROWS
-from shardpoint.state.tensors import Landing, host_slice
+from shardpoint.objects.resources import ROWS
+from shardpoint.objects.tensors import Landing, host_slice
 from shardpoint.training.optimizers import is_minimizing
 from shardpoint.training.restoring import adder
 

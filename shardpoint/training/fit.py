@@ -8,8 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from shardpoint.adapters import keras_objects
 from shardpoint.errors import UsageError
-from shardpoint.state import keras_objects
 from shardpoint.training.callback_state import CallbackState
 from shardpoint.training.optimizers import minimize
 

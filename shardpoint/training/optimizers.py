@@ -13,9 +13,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from shardpoint.adapters import private
 from shardpoint.errors import UsageError
-from shardpoint.state import private
-from shardpoint.state.resources import ROWS
+from shardpoint.objects.resources import ROWS
 
 _WHOLE_TENSOR_RULES = (keras.optimizers.Lamb, keras.optimizers.Adafactor, keras.optimizers.Muon)
 _differentiating = threading.local()

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from shardpoint.format.manifest import Catalog, Layout, Progress
-from shardpoint.format.rules import Rules
-from shardpoint.storage.bundle import Files
+from shardpoint.plan.rules import Rules
+from shardpoint.runs.reader import Files
 
 Sums = dict[str, tuple[float, int]]  # by name: the sum of some elements, and how many they are
 

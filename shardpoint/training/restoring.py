@@ -7,17 +7,17 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from shardpoint.adapters import private
+from shardpoint.adapters.handles import read_replica
 from shardpoint.errors import ShardpointError, UsageError
 from shardpoint.format.dtypes import Array
-from shardpoint.format.rules import Rules
-from shardpoint.state import private
-from shardpoint.state.handles import read_replica
-from shardpoint.state.restore import Restore
-from shardpoint.state.seat import Seat
-from shardpoint.state.walk import Live
-from shardpoint.storage.bundle import Bundle, StoredFiles
-from shardpoint.storage.exchange import Exchange
-from shardpoint.storage.store import Store, open_store
+from shardpoint.objects.rank import Seat
+from shardpoint.objects.walk import Live
+from shardpoint.plan.rules import Rules
+from shardpoint.restoring.restore import Restore
+from shardpoint.runs.exchange import Exchange
+from shardpoint.runs.reader import Bundle, StoredFiles
+from shardpoint.stores.store import Store, open_store
 from shardpoint.training.protocol import Check, Peers, Proceed, Settings, Stored, Topic
 
 logger = logging.getLogger("shardpoint")

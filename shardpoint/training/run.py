@@ -9,18 +9,19 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from shardpoint.data import batches, tfrecords
+from shardpoint.data.batches import Examples, Transform
 from shardpoint.errors import UsageError
 from shardpoint.format.manifest import Progress
-from shardpoint.state import saved_model
-from shardpoint.state.capture import check_savable
-from shardpoint.state.restore import Restore
-from shardpoint.state.seat import Seat
-from shardpoint.state.status import RestoreStatus
-from shardpoint.state.walk import walk
-from shardpoint.storage import exports
-from shardpoint.storage.store import Options, Url, local_path, open_store
-from shardpoint.training import batches, optimizers, tfrecords
-from shardpoint.training.batches import Examples, Transform
+from shardpoint.objects import saved_model
+from shardpoint.objects.rank import Seat
+from shardpoint.objects.walk import walk
+from shardpoint.restoring.restore import Restore
+from shardpoint.restoring.status import RestoreStatus
+from shardpoint.runs import exports
+from shardpoint.saving.capture import check_savable
+from shardpoint.stores.store import Options, Url, local_path, open_store
+from shardpoint.training import optimizers
 from shardpoint.training.embedding import ShardedEmbedding
 from shardpoint.training.fit import Fit
 from shardpoint.training.loop import Leave, Loop, sums

@@ -5,14 +5,14 @@ from typing import Any
 
 from shardpoint.errors import StorageError
 from shardpoint.format.manifest import Progress
-from shardpoint.state.capture import Capture, Plan
-from shardpoint.state.saver import Saver
-from shardpoint.state.seat import Seat
-from shardpoint.state.snapshot import PrivateBuffer, Snapshot
-from shardpoint.state.upload import upload
-from shardpoint.state.walk import walk
-from shardpoint.state.watch import Watch
-from shardpoint.storage.store import Store
+from shardpoint.objects.rank import Seat
+from shardpoint.objects.walk import walk
+from shardpoint.objects.watch import Watch
+from shardpoint.saving.capture import Capture, Plan
+from shardpoint.saving.saver import Saver
+from shardpoint.saving.snapshot import PrivateBuffer, Snapshot
+from shardpoint.saving.upload import upload
+from shardpoint.stores.store import Store
 from shardpoint.training.protocol import Peers, Settings, Topic
 
 _RETRY_SECONDS = 1.0

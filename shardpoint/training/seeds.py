@@ -1,12 +1,12 @@
 """Random streams that differ by replica."""
 
+from shardpoint.adapters import private
+from shardpoint.adapters.handles import assign, read_replica
 from shardpoint.format.replicas import Role, fold
 from shardpoint.format.values import Value
-from shardpoint.state import private
-from shardpoint.state.handles import assign, read_replica
-from shardpoint.state.seat import Seat
-from shardpoint.state.tensors import to_tensor
-from shardpoint.state.walk import Live
+from shardpoint.objects.rank import Seat
+from shardpoint.objects.tensors import to_tensor
+from shardpoint.objects.walk import Live
 
 
 def fold_seeds(live: Live, seat: Seat) -> None:

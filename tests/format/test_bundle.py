@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 import shardpoint
 from shardpoint.format.dtypes import DTYPES, ENCODED
 from shardpoint.format.slices import Slice
-from shardpoint.storage.bundle import open_folder
-from shardpoint.storage.locations import locate
+from shardpoint.runs.locations import locate
+from shardpoint.runs.reader import open_folder
 from tests.support.arrays import save, start
 from tests.support.backends import intercepted
 from tests.support.servers import ROOT

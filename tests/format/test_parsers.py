@@ -16,7 +16,7 @@ from shardpoint.format.manifest import Manifest, join
 from shardpoint.format.records import Record
 from shardpoint.format.sealed import envelope, unseal
 from shardpoint.format.table import read_table, write_table
-from shardpoint.storage.locations import locate
+from shardpoint.runs.locations import locate
 from tests.support.arrays import save, start
 
 EXTREMES = [-1, 0, 1 << 31, 1 << 62, 1 << 70, 1e999, "", "../../etc", None, [], {}, True, "9" * 5000]

@@ -3,12 +3,12 @@
 import contextvars
 
 from shardpoint.format.manifest import PREFIX, Layout
-from shardpoint.format.shares import assemble
-from shardpoint.storage.bundle import open_folder
-from shardpoint.storage.commit import commit, destinations
-from shardpoint.storage.retention import Retention
-from shardpoint.storage.store import open_store
-from shardpoint.storage.writer import Writer
+from shardpoint.plan.reports import assemble
+from shardpoint.runs.commit import commit, destinations
+from shardpoint.runs.reader import open_folder
+from shardpoint.runs.retention import Retention
+from shardpoint.runs.writer import Writer
+from shardpoint.stores.store import open_store
 from shardpoint.training.protocol import LOAD, Check, Decision, Proceed, Settings, StepDone, Stored, Topic, means
 from shardpoint.training.run import Run, enter
 from tests.support.tensorflow import mirrored, tf

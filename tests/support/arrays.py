@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from shardpoint.format.arrangement import arrange
 from shardpoint.format.graph import Graph, Node, write_graph
 from shardpoint.format.manifest import Layout, Progress
-from shardpoint.format.save_plan import Spec, plan_files
-from shardpoint.format.shares import Outline, Share, assemble, running_checksums
 from shardpoint.format.slices import Slice
-from shardpoint.storage.commit import commit, destinations
-from shardpoint.storage.resume import resume
-from shardpoint.storage.retention import Retention
-from shardpoint.storage.store import open_store
-from shardpoint.storage.writer import Writer
+from shardpoint.plan.arrangement import arrange
+from shardpoint.plan.reports import Outline, Share, assemble, running_checksums
+from shardpoint.plan.writes import Spec, plan_files
+from shardpoint.runs.commit import commit, destinations
+from shardpoint.runs.resume import resume
+from shardpoint.runs.retention import Retention
+from shardpoint.runs.writer import Writer
+from shardpoint.stores.store import open_store
 
 
 def state(step):

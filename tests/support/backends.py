@@ -4,7 +4,7 @@ import contextlib
 import io
 import threading
 
-from shardpoint.storage.store import Store
+from shardpoint.stores.store import Store
 
 
 class Crash(BaseException):

@@ -1,0 +1,44 @@
+"""Reading and assigning single replicas through their handles, which runs no collective."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from shardpoint.adapters import private
+
+_READS_AN_OP = 256
+
+
+def read_replica(replica: Any) -> Any:
+    """Fixes the value without moving it: TensorFlow copies on the next write if this is still held."""
+    return private.read_handle(replica.handle, replica.dtype)
+
+
+class Reader:
+    """As `read_replica`, for named groups of replicas. On a CPU it reads many to an op, in a tenth of the time."""
+
+    def __init__(self, groups: Mapping[str, Sequence[Any]]) -> None:
+        by_device = defaultdict(list)
+        for replica in (replica for group in groups.values() for replica in group):
+            by_device[replica.handle.device].append(replica)
+        places = {id(replica): n for n, replica in enumerate(one for own in by_device.values() for one in own)}
+        self._places = {key: [places[id(replica)] for replica in group] for key, group in groups.items()}
+        self._ops: list[Callable[[], list[Any]]] = []
+        for device, replicas in by_device.items():
+            for start in range(0, len(replicas), _READS_AN_OP):
+                some = replicas[start : start + _READS_AN_OP]
+                self._ops.append(private.joint_read(some) if "CPU:" in device else functools.partial(_read_each, some))
+
+    def read(self) -> dict[str, list[Any]]:
+        tensors = [tensor for op in self._ops for tensor in op()]
+        return {key: list(map(tensors.__getitem__, places)) for key, places in self._places.items()}
+
+
+def _read_each(replicas: list[Any]) -> list[Any]:
+    return list(map(read_replica, replicas))
+
+
+def assign(replicas: tuple[Any, ...], tensor: Any) -> None:
+    for replica in replicas:
+        private.assign_handle(replica.handle, tensor)

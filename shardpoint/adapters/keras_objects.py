@@ -1,0 +1,311 @@
+"""What Keras 3 and tf-keras hold that TensorFlow's object graph lacks, and when they make it.
+
+Their private attributes are read here and in training/optimizers.py, and nowhere else.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from shardpoint.adapters import private
+from shardpoint.format.graph import ALL_SLOTS, OWNERS, UNBUILT
+from shardpoint.format.values import Value, of_bytes
+
+T = TypeVar("T")
+Children = dict[str, Any]
+
+UNTRACKABLE = (keras.metrics.Metric, keras.random.SeedGenerator)
+_STATEFUL = (
+    *UNTRACKABLE,
+    keras.Variable,
+    keras.layers.Layer,
+    keras.optimizers.Optimizer,
+    tf.Variable,
+    tf.Module,
+    tf.random.Generator,
+    tf.train.experimental.PythonState,
+    tf.saved_model.experimental.TrackableResource,
+)
+_STORES = {
+    "weight": ("_trainable_variables", "_non_trainable_variables"),
+    "layer": ("_layers",),
+    "metric": ("_metrics",),
+    "seed": ("_seed_generators",),
+}
+_BOOKKEEPING = {"_operations_by_depth", "_nodes_by_depth", "_inbound_nodes", "_outbound_nodes", "_nodes"}.union(
+    *_STORES.values()
+)
+
+
+def per_class(function: Callable[..., T]) -> Callable[..., T]:
+    """A bounded cache, since tf-keras makes a class for each mixed-precision variable."""
+    return functools.lru_cache(maxsize=2048)(function)
+
+
+def is_tf_keras(kind: type, name: str) -> bool:
+    """By name, since tf-keras need not be installed."""
+    return any(parent.__name__ == name and parent.__module__.startswith("tf_keras") for parent in kind.__mro__)
+
+
+def items(container: Any) -> Iterable[tuple[str, Any]]:
+    if isinstance(container, Mapping):
+        return ((str(key), value) for key, value in container.items())
+    return ((str(position), value) for position, value in enumerate(container))
+
+
+@per_class
+def _sort(kind: type, wanted: tuple[type, ...]) -> str:
+    if issubclass(kind, wanted):
+        return "wanted"
+    return "container" if issubclass(kind, (list, tuple, dict, *private.Containers)) else "other"
+
+
+def _within(value: Any, wanted: tuple[type, ...], depth: int = 8) -> Iterator[Any]:
+    """The wanted objects that a value is, or holds in lists, tuples and dicts."""
+    sort = _sort(type(value), wanted)
+    if sort == "wanted":
+        yield value
+    elif sort == "container" and depth:
+        inner = value.values() if isinstance(value, Mapping) else value
+        if any(_sort(kind, wanted) != "other" for kind in set(map(type, inner))):
+            for item in inner:
+                yield from _within(item, wanted, depth - 1)
+
+
+def _holding(named: Iterable[tuple[str, Any]], wanted: tuple[type, ...]) -> Children:
+    return {
+        name: value
+        for name, value in named
+        if _sort(type(value), wanted) != "other"
+        and not name.startswith("_self_")
+        and next(_within(value, wanted), None) is not None
+    }
+
+
+def tracked_children(trackable: Any) -> Children:
+    """A tf-keras optimizer remembers its first answer, which would hide the slots that it makes later."""
+    optimizer = private.unwrapped(trackable)
+    if not is_optimizer(optimizer):
+        return private.children(trackable)
+    vars(optimizer).pop("_coalesced_children", None)
+    children = private.children(trackable)
+    vars(optimizer).pop("_coalesced_children", None)
+    return children
+
+
+def is_tracked_copy(container: Any) -> bool:
+    """Keras 3 replaces a list or dict that is assigned to one of its objects by a copy of its own kind."""
+    return isinstance(container, list | dict) and type(container).__module__.startswith("keras.")
+
+
+def container_children(container: Any) -> Children:
+    return _holding(items(container), _STATEFUL)
+
+
+def _layer_children(layer: Any) -> Children:
+    """Keras 3 hides lists and dicts of layers from TensorFlow, and weights that are no attribute."""
+    attributes = vars(layer)
+    found = _holding(((name, value) for name, value in attributes.items() if name not in _BOOKKEEPING), _STATEFUL)
+    if isinstance(layer, keras.Sequential | keras.Function):
+        found["layers"] = layer.layers
+    reached = {id(item) for value in found.values() for item in _within(value, _STATEFUL)}
+    for label, stores in _STORES.items():
+        unnamed = (item for store in stores for item in attributes[store] if id(item) not in reached)
+        for position, item in enumerate(item for item in unnamed if not isinstance(item, keras.layers.InputLayer)):
+            found[f"{label}-{position}"] = item
+    return found
+
+
+def _tf_keras_layer_children(layer: Any) -> Children:
+    generator = getattr(getattr(layer, "_random_generator", None), "_generator", None)
+    return {} if generator is None else {"random_generator": generator}
+
+
+def _metric_children(metric: Any) -> Children:
+    return {"variables": metric._variables, "metrics": metric._metrics}
+
+
+@per_class
+def _finder(kind: type) -> Callable[[Any], Children]:
+    if issubclass(kind, keras.layers.Layer):
+        return _layer_children
+    if is_tf_keras(kind, "Layer"):
+        return _tf_keras_layer_children
+    if issubclass(kind, keras.metrics.Metric):
+        return _metric_children
+    if issubclass(kind, keras.optimizers.Optimizer):
+        return lambda optimizer: _holding(vars(optimizer).items(), _STATEFUL)
+    if issubclass(kind, keras.random.SeedGenerator):
+        return lambda generator: {"state": generator.state}
+    if issubclass(kind, private.Containers):
+        return lambda wrapper: _holding(items(wrapper), UNTRACKABLE)
+    if issubclass(kind, tf.__internal__.tracking.AutoTrackable):
+        return lambda module: _holding(vars(module).items(), UNTRACKABLE)
+    return lambda _: {}
+
+
+def extra_children(thing: Any) -> Children:
+    """The state that an object holds, whether or not TensorFlow sees it there."""
+    found = _finder(type(thing))(thing)
+    if _learns_vocabulary(type(thing)) and not thing._has_input_vocabulary:
+        found["vocabulary"] = Vocabulary(thing)
+    if build_method(thing):
+        found[UNBUILT] = ()
+    return found
+
+
+@per_class
+def _family(kind: type) -> str | None:
+    if issubclass(kind, keras.optimizers.Optimizer) or is_tf_keras(kind, "_BaseOptimizer"):
+        return "optimizer"
+    if issubclass(kind, keras.metrics.Metric) or is_tf_keras(kind, "Metric"):
+        return "metric"
+    return "layer" if issubclass(kind, keras.layers.Layer) or is_tf_keras(kind, "Layer") else None
+
+
+def is_optimizer(thing: Any) -> bool:
+    return _family(type(thing)) == "optimizer"
+
+
+def is_layer(thing: Any) -> bool:
+    return _family(type(thing)) == "layer"
+
+
+def build_method(thing: Any) -> str | None:
+    """For an object that has yet to make its variables: the method after which it has."""
+    if _family(type(thing)) is None:
+        return None
+    attributes = vars(thing)
+    if attributes.get("built", attributes.get("_built", not is_optimizer(thing))):
+        return None
+    if isinstance(thing, keras.layers.Layer):
+        return "_post_build"
+    return "_build" if hasattr(thing, "_build") else "build"
+
+
+def is_unborn(variable: Any) -> bool:
+    """Whether it is a Keras variable from a symbolic build, which gets its memory when that ends."""
+    return isinstance(variable, keras.Variable) and variable._value is None
+
+
+BIRTH_METHOD = "_deferred_initialize"
+
+
+def backend_variable(variable: Any) -> Any:
+    return variable._value
+
+
+@contextlib.contextmanager
+def holding(variable: Any, other: Any) -> Iterator[None]:
+    """A Keras variable stands for another TensorFlow variable meanwhile, of any shape."""
+    before = variable._value, variable._shape
+    variable._value, variable._shape = other, tuple(other.shape)
+    try:
+        yield
+    finally:
+        variable._value, variable._shape = before
+
+
+def default_signature(model: Any) -> Any:
+    return model._default_save_signature
+
+
+def autocast_inner(variable: Any) -> Any:
+    return variable._variable
+
+
+def tf_keras_owners(optimizer: Any, weights: Iterable[Any]) -> dict[int, Any]:
+    """Those of the weights that a tf-keras optimizer trains, by position. It keeps only their ids."""
+    positions = getattr(optimizer, "_index_dict", None) if is_tf_keras(type(optimizer), "_BaseOptimizer") else None
+    if not positions:
+        return {}
+    keyed = ((optimizer._var_key(weight), weight) for weight in weights if hasattr(weight, "_unique_id"))
+    return dict(sorted({positions[key]: weight for key, weight in keyed if key in positions}.items()))
+
+
+def slots_of(optimizer: Any, position: int) -> list[Any]:
+    """The slots of one weight of a Keras 3 optimizer: its entry in each list that runs parallel to the weights."""
+    count = len(getattr(optimizer, OWNERS))
+    lists = (value for name, value in vars(optimizer).items() if name not in (OWNERS, ALL_SLOTS))
+    entries = (value[position] for value in lists if isinstance(value, list) and len(value) == count)
+    return [entry for entry in entries if isinstance(entry, keras.Variable)]
+
+
+def build_optimizer(optimizer: Any, weights: list[Any]) -> None:
+    with optimizer._distribution_strategy.scope():
+        optimizer.build(weights)
+
+
+@per_class
+def derives_constants(kind: type) -> bool:
+    """Normalization computes with constants that it derives from its variables."""
+    return issubclass(kind, keras.layers.Normalization) or is_tf_keras(kind, "Normalization")
+
+
+def derive_constants(layer: Any) -> None:
+    if layer.built and not any(map(is_unborn, layer.weights)):
+        layer.finalize_state()
+
+
+@per_class
+def _learns_vocabulary(kind: type) -> bool:
+    return any(parent.__name__ == "IndexLookup" and "keras" in parent.__module__ for parent in kind.__mro__)
+
+
+@dataclass(frozen=True, eq=False)
+class Vocabulary:
+    """What `adapt` taught a lookup layer. It lies in a static table, which no checkpoint holds."""
+
+    layer: Any
+
+    def read(self) -> dict[str, Value]:
+        tokens = self.layer.get_vocabulary() if self.layer.lookup_table.size() else []
+        if tf.as_dtype(self.layer.vocabulary_dtype) == tf.string:
+            encoded = [str(token).encode(self.layer.encoding, "surrogateescape") for token in tokens]
+            found = {"tokens": Value("string", of_bytes(encoded, (len(tokens),)))}
+        else:
+            found = {"tokens": Value("int64", np.array(tokens, np.int64))}
+        if self.layer.output_mode == "tf_idf":
+            weights: Any = np.array(self.layer.idf_weights_const)[: len(tokens)] if tokens else []
+            found["idf"] = Value("float32", np.array(weights, np.float32))
+        return found
+
+    def write(self, values: dict[str, Value]) -> None:
+        tokens = values["tokens"].array.tolist()
+        if values["tokens"].dtype == "string":
+            tokens = [token.decode(self.layer.encoding, "surrogateescape") for token in tokens]
+        if tokens:
+            self.layer.set_vocabulary(tokens, **({"idf_weights": values["idf"].array} if "idf" in values else {}))
+
+
+def build_compiled(model: Any, x: Any, y: Any) -> None:
+    """Makes the variables of a compiled model, its loss, its metrics and its optimizer."""
+    predicted = model(x, training=False)
+    for part in (model._compile_loss, model._compile_metrics):
+        if part is not None and not part.built:
+            part.build(y, predicted)
+    if not model.optimizer.built:
+        model.optimizer.build(model.trainable_variables)
+
+
+def set_initial_epoch(model: Any, epoch: int | None) -> None:
+    """Where a `fit` that has begun will start."""
+    model._initial_epoch = epoch
+
+
+def mask_of(tensor: Any) -> Any:
+    return getattr(tensor, "_keras_mask", None)
+
+
+def sliced_with_mask(tensor: Any, size: Any) -> Any:
+    """The first rows of a batch. A mask rides on the tensor, and slicing would drop it."""
+    sliced, mask = tensor[:size], mask_of(tensor)
+    if mask is not None:
+        sliced._keras_mask = mask[:size]
+    return sliced

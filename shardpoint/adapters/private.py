@@ -1,0 +1,258 @@
+"""All of TensorFlow's private API that Shardpoint uses. Its tests fail when a release moves any of it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.checkpoint import saveable_compat
+from tensorflow.python.distribute import collective_all_reduce_strategy, ps_values, sharded_variable, values
+from tensorflow.python.eager import context, execute
+from tensorflow.python.framework import constant_op, ops
+from tensorflow.python.ops import gen_resource_variable_ops, resource_variable_ops
+from tensorflow.python.saved_model import registration
+from tensorflow.python.trackable import base, base_delegate, converter, data_structures
+from tensorflow.python.training.saving import saveable_object_util
+
+from shardpoint.format.dtypes import Array
+from shardpoint.format.slices import Slice
+
+Trackable = base.Trackable
+Delegating = base_delegate.DelegatingTrackableMixin
+Containers = (data_structures.TrackableDataStructure, data_structures._TupleWrapper)
+ResourceVariable = resource_variable_ops.BaseResourceVariable
+DistributedVariable = values.DistributedVariable
+ShardedVariable = sharded_variable.ShardedVariableMixin
+ServerWrappers = (ps_values.AggregatingVariable, ps_values.CachingVariable)
+
+read_handle = gen_resource_variable_ops.read_variable_op
+assign_handle = gen_resource_variable_ops.assign_variable_op
+next_uid = ops.uid
+needs_no_merge_call = tf.__internal__.distribute.strategy_supports_no_merge_call
+
+
+def children(trackable: Any) -> dict[str, Any]:
+    trackable._maybe_initialize_trackable()
+    return {
+        name: child if isinstance(child, Trackable) else converter.convert_to_trackable(child, parent=trackable)
+        for name, child in trackable._trackable_children(base.SaveType.CHECKPOINT).items()
+    }
+
+
+def checkpoint_root(checkpoint: Any) -> tuple[Any, dict[str, Any]]:
+    """The object that a tf.train.Checkpoint stands for, and the children that it adds to it."""
+    view = checkpoint._saver._graph_view
+    return view.root, {link.name: link.ref for link in view.attached_dependencies or ()}
+
+
+def unwrapped(thing: Any) -> Any:
+    return unwrapped(thing._trackable) if isinstance(thing, Delegating) else thing
+
+
+def server_variable(wrapper: Any) -> Any:
+    return wrapper._v
+
+
+def components(variable: Any) -> tuple[Any, ...]:
+    """This process's copies of a distributed variable. Reading them runs no collective."""
+    return tuple(variable._values)
+
+
+def variable_name(variable: Any) -> str:
+    """The name that tf.compat.v1.train.Saver stores it under."""
+    info = variable._save_slice_info
+    return str(info.full_name if info else variable._shared_name)
+
+
+def partition(variable: Any) -> tuple[tuple[int, ...], Slice] | None:
+    """For one part of a variable that a partitioner made: the whole shape, and this part."""
+    info = getattr(variable, "_save_slice_info", None)
+    return (tuple(info.full_shape), Slice(tuple(info.var_offset), tuple(info.var_shape))) if info else None
+
+
+def generator_state(generator: Any) -> Any:
+    return generator._state_var
+
+
+def host_view(tensor: Any) -> Array:
+    """The tensor's memory, with no copy if it is on the CPU."""
+    return np.asarray(tensor._numpy())
+
+
+def joint_read(variables: list[Any]) -> Callable[[], list[Any]]:
+    """One op that does `read_handle` for each of the variables of one device."""
+    handles = [variable.handle for variable in variables]
+    attributes = ("N", len(handles), "dtypes", [variable.dtype.as_datatype_enum for variable in variables])
+    return lambda: execute.execute(b"_ReadVariablesOp", len(handles), handles, attributes, context.context())
+
+
+def shape_of(tensor: Any) -> tuple[int, ...]:
+    """Of an eager tensor, in a tenth of the time that a TensorShape takes."""
+    return tuple(tensor._shape_tuple())
+
+
+def eager_copy(array: Array, dtype: Any) -> Any:
+    """What tf.constant does, without the dispatch that is most of its time for a small array."""
+    return constant_op.convert_to_eager_tensor(array, context.context(), dtype)
+
+
+def spans_workers(strategy: Any) -> bool:
+    return bool(getattr(strategy.extended, "_num_workers", 1) > 1)
+
+
+def strategy_of(component: Any) -> Any:
+    container = getattr(component.handle, "_distributed_container", None)
+    return container().distribute_strategy if container and container() is not None else None
+
+
+def overrides_hooks(kind: type) -> bool:
+    """Whether a class says for itself how it is saved."""
+    stock = (Trackable, tf.Variable, ResourceVariable)
+    hooks = ("_serialize_to_tensors", "_gather_saveables_for_checkpoint")
+    return any(hook in vars(parent) for parent in kind.__mro__ if parent not in stock for hook in hooks)
+
+
+def has_instance_hooks(trackable: Any) -> bool:
+    """As an object loaded from a SavedModel has."""
+    attributes = getattr(trackable, "__dict__", {})
+    return "_serialize_to_tensors" in attributes or bool(attributes.get("_self_saveable_object_factories"))
+
+
+def has_registered_saver(trackable: Any) -> bool:
+    return bool(registration.get_registered_saver_name(trackable))
+
+
+def saveables(trackable: Any, escape: Callable[[str], str]) -> tuple[list[str], list[Any]]:
+    """An object's attribute names, and its saveables with each tensor named as its key ends."""
+    attributes: list[str] = []
+    found = []
+    for name, factory in saveable_object_util.saveable_objects_from_trackable(trackable).items():
+        if saveable_object_util.trackable_has_serialize_to_tensor(trackable):
+            legacy = saveable_compat.get_saveable_name(trackable) or ""
+            saveable = factory(name=legacy)
+            attributes += [legacy] if legacy else dict.fromkeys(spec.name for spec in saveable.specs)
+            found.append(saveable)
+        else:
+            made = factory(name=escape(name)) if callable(factory) else factory
+            attributes.append(name)
+            found += saveable_object_util.saveable_objects_for_op(made, escape(name))
+    return attributes, found
+
+
+def restored_at(trackable: Any) -> int:
+    """The uid of the last restore that reached an object, ours or TensorFlow's; -1 if none has."""
+    if not isinstance(trackable, Trackable):
+        return -1
+    trackable._maybe_initialize_trackable()
+    return int(trackable._update_uid)
+
+
+def mark_restored(trackable: Any, uid: int) -> None:
+    if isinstance(trackable, Trackable):
+        trackable._maybe_initialize_trackable()
+        trackable._update_uid = uid
+
+
+class Position:
+    """Stands where TensorFlow expects a place in a checkpoint, and calls back when the object for it appears."""
+
+    def __init__(self, uid: int, arrived: Callable[[Any], None], initial: Callable[[], Any] | None = None) -> None:
+        self.restore_uid = uid
+        self.restore = self.eager_restore = self.arrived = arrived
+        self._initial = initial
+
+    @property
+    def checkpoint(self) -> Any:
+        return SimpleNamespace(restore_uid=self.restore_uid)
+
+    def is_simple_variable(self) -> bool:
+        return self._initial is not None
+
+    def value_shape(self) -> Any:
+        return self.value_tensors()[base.VARIABLE_VALUE_KEY].shape
+
+    def value_tensors(self, _: Any = None) -> dict[str, Any]:
+        assert self._initial is not None
+        return {base.VARIABLE_VALUE_KEY: self._initial()}
+
+
+def awaiting_child(trackable: Any, name: str) -> list[Any]:
+    """The positions that TensorFlow calls when a child of this name is attached."""
+    trackable._maybe_initialize_trackable()
+    positions: list[Any] = trackable._deferred_dependencies.setdefault(name, [])
+    return positions
+
+
+def awaiting_any_child(trackable: Any) -> set[Any]:
+    trackable._maybe_initialize_trackable()
+    positions: set[Any] = trackable._name_based_restores
+    return positions
+
+
+def make_slot(optimizer: Any, owner: Any, name: str, position: Position) -> None:
+    """Has an older optimizer make a slot now if it can, or else call the position back when it does."""
+    if hasattr(optimizer, "_create_or_restore_slot_variable"):
+        slot = optimizer._create_or_restore_slot_variable(
+            slot_variable_position=position, slot_name=name, variable=owner
+        )
+        if slot is not None:
+            position.restore(slot)
+
+
+@contextlib.contextmanager
+def overriding(thing: Any, method: str, replacement: Any) -> Iterator[None]:
+    """Replaces a method of one object meanwhile, past any tracking of its attributes."""
+    vars(thing)[method] = replacement
+    try:
+        yield
+    finally:
+        del vars(thing)[method]
+
+
+def exporting_children(trackable: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+    """Changes which children a SavedModel gives an object."""
+    original = trackable._trackable_children
+
+    def changed(save_type: Any = base.SaveType.CHECKPOINT, **kwargs: Any) -> dict[str, Any]:
+        found: dict[str, Any] = original(save_type, **kwargs)
+        return change(found) if save_type == base.SaveType.SAVEDMODEL else found
+
+    return overriding(trackable, "_trackable_children", changed)
+
+
+def exporting_as(wrapper: Any, variable: Any) -> Any:
+    """Makes a wrapper the same variable in an exported graph as the one that it wraps."""
+
+    def export(object_map: Any, tensor_map: Any, options: Any, **kwargs: Any) -> Any:
+        resources = variable._export_to_saved_model_graph(object_map, tensor_map, options, **kwargs)
+        object_map[wrapper] = object_map[variable]
+        return resources
+
+    return overriding(wrapper, "_export_to_saved_model_graph", export)
+
+
+@contextlib.contextmanager
+def cpu_replicas(count: int) -> Iterator[None]:
+    """A MultiWorkerMirroredStrategy made meanwhile uses so many CPU devices. By itself it uses one."""
+    extended = collective_all_reduce_strategy.CollectiveAllReduceExtended
+    stock = extended._initialize_local_devices
+
+    def devices(_: Any, cluster_resolver: Any, worker_device: str) -> tuple[tuple[str, ...], str]:
+        return tuple(f"{worker_device}/device:CPU:{number}" for number in range(count)), "CPU"
+
+    extended._initialize_local_devices = devices if count > 1 else stock
+    try:
+        yield
+    finally:
+        extended._initialize_local_devices = stock
+
+
+def without_broadcast(strategy: Any) -> Any:
+    """Variables made meanwhile keep this worker's first value. Receiving worker 0's takes several copies of it."""
+
+    def own(replica_id: int, device: str, primary_var: Any, **kwargs: Any) -> Any:
+        return kwargs["initial_value"]
+
+    return overriding(strategy.extended, "_get_variable_creator_initial_value", own)

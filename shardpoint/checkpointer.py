@@ -1,0 +1,179 @@
+"""Saving and restoring from a script of one process, without Ray."""
+
+import functools
+import logging
+import operator
+from collections.abc import Mapping, Sequence
+from types import TracebackType
+from typing import Any, Self
+
+from pydantic import ValidationError
+
+from shardpoint.errors import DivergedError, ShardpointError, UsageError
+from shardpoint.format.manifest import Metrics, Progress
+from shardpoint.format.records import Best, storable
+from shardpoint.objects import collector
+from shardpoint.objects.rank import lone_seat
+from shardpoint.objects.walk import walk
+from shardpoint.plan.reports import assemble, disagreement
+from shardpoint.plan.rules import Rules
+from shardpoint.restoring.restore import Restore
+from shardpoint.restoring.status import RestoreStatus
+from shardpoint.runs.commit import commit, destinations
+from shardpoint.runs.locations import locate
+from shardpoint.runs.reader import Bundle
+from shardpoint.runs.resume import resume
+from shardpoint.runs.retention import Retention, usual_mode
+from shardpoint.runs.writer import Writer
+from shardpoint.saving import exiting
+from shardpoint.saving.capture import Plan, check_savable
+from shardpoint.saving.saver import Saver
+from shardpoint.saving.snapshot import PrivateBuffer, Snapshot
+from shardpoint.saving.upload import upload
+from shardpoint.stores.store import Options, Url, open_store
+
+logger = logging.getLogger("shardpoint")
+
+
+def restore(
+    root: Any,
+    location: Url,
+    *,
+    partial: bool = False,
+    include: str | Sequence[str] = (),
+    rename: Mapping[str, str] | None = None,
+    storage_options: Options = None,
+) -> RestoreStatus:
+    """Restores from any checkpoint, ours or TensorFlow's, and writes nothing."""
+    rules = Rules(partial, (include,) if isinstance(include, str) else tuple(include or ()), dict(rename or {}))
+    with collector.paused():
+        restorer = _Restorer(root, rules, hold_the_rest=False)
+        restorer.check(locate(location, storage_options).bundle, "")
+        restorer.load()
+    return RestoreStatus(root, restorer.restore)
+
+
+class _Restorer:
+    def __init__(self, root: Any, rules: Rules, hold_the_rest: bool) -> None:
+        self._root, self._rules, self._hold_the_rest = root, rules, hold_the_rest
+        self.live = walk(root)
+        self.seat = lone_seat(self.live)
+        self.restore: Restore | None = None
+
+    def check(self, bundle: Bundle, folder: str) -> None:
+        self.restore = Restore(self._root, self.live, bundle, self.seat, self._rules)
+
+    def load(self) -> None:
+        assert self.restore is not None
+        self.restore.load(self._hold_the_rest)
+
+
+class Checkpointer:
+    """The writer of one run, from its first `restore` or `save`."""
+
+    def __init__(
+        self,
+        url: Url,
+        *,
+        keep_last: int = 3,
+        keep_every: int | None = None,
+        keep_best: str | Mapping[str, Any] | None = None,
+        fencing: bool = True,
+        storage_options: Options = None,
+    ) -> None:
+        rule = {"metric": keep_best} if isinstance(keep_best, str) else keep_best
+        try:
+            best = Best(**{"mode": usual_mode(rule.get("metric")), **rule}) if rule else None
+        except (AttributeError, ValidationError):
+            raise UsageError(
+                "keep_best is a metric's name, or {'metric': name, 'mode': 'min' or 'max', 'count': n}"
+            ) from None
+        if not isinstance(fencing, bool):
+            raise UsageError(f"fencing is True or False, not {fencing!r}")
+        every = None if keep_every is None else _whole("keep_every", keep_every, least=1)
+        retention = Retention(_whole("keep_last", keep_last, least=1), every, best)
+        self._writer = Writer(open_store(url, storage_options), retention, fencing)
+        self._saver = Saver([PrivateBuffer()])
+        self._unsettled: Restore | None = None
+        self._may_save = False
+
+    def restore(self, root: Any, step: int | None = None, *, partial: bool = False) -> RestoreStatus:
+        """Restores the newest good checkpoint, if there is one. With `step`, rolls the run back to that."""
+        step = None if step is None else _whole("step", step, least=0)
+        self.wait()
+        with collector.paused():
+            restorer = _Restorer(root, Rules(partial), hold_the_rest=True)
+            check_savable(restorer.live, restorer.seat)
+            self._may_save = False  # a restore that fails midway leaves variables that must not be saved
+            resume(self._writer, restorer, step)
+        self._unsettled, self._may_save = restorer.restore, True
+        return RestoreStatus(root, restorer.restore)
+
+    def save(self, step: int, root: Any, metrics: Mapping[str, Any] | None = None) -> None:
+        """Returns once the values are fixed; the rest goes on in the background. Raises if the save before failed."""
+        progress = Progress(step=_whole("step", step, least=0))
+        try:
+            numbers = storable({str(name): float(value) for name, value in (metrics or {}).items()})
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"each metric must be one number: {error}") from error
+        self.wait()
+        with collector.paused():
+            plan = self._plan(root)
+        if not self._may_save:
+            self._claim_empty_run()
+
+        self._saver.save(
+            functools.partial(plan.capture, compare=True), progress, functools.partial(self._publish, numbers)
+        )
+        exiting.wait_at_exit(self._saver)
+
+    def wait(self) -> None:
+        """Returns when the last save is committed, or raises what it failed with."""
+        exiting.wait_now(self._saver)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        try:
+            self.wait()
+        except ShardpointError as failure:
+            if error is None:
+                raise
+            logger.error("the last save failed too: %s", failure)
+        finally:
+            self._saver = Saver([PrivateBuffer()])  # frees the buffer
+
+    def _plan(self, root: Any) -> Plan:
+        live = self._unsettled.settle(root, complete=False) if self._unsettled else walk(root)
+        self._unsettled = None
+        return Plan(live, lone_seat(live))
+
+    def _claim_empty_run(self) -> None:
+        """Looks first, so that a refusal replaces no writer; and again, as one may have committed in between."""
+        writer = self._writer
+        if not writer.look().lineage():
+            writer.claim()
+            self._may_save = not writer.record.checkpoints
+        if not self._may_save:
+            raise UsageError(f"{writer.store.url} already has checkpoints. Call restore first, or save to another URL")
+
+    def _publish(self, metrics: Metrics, snapshot: Snapshot) -> None:
+        writer = self._writer
+        if problem := disagreement([snapshot.share]):
+            raise DivergedError(problem)
+        assembly = assemble([snapshot.share])
+        folder = writer.begin(snapshot.share.progress.step)
+        non_finite = upload(writer.store, snapshot, destinations(assembly, folder, 1)[0])
+        commit(writer, folder, assembly, metrics, non_finite)
+        writer.tidy()
+
+
+def _whole(name: str, value: Any, least: int) -> int:
+    try:
+        number = operator.index(value.numpy() if hasattr(value, "numpy") else value)
+    except TypeError:
+        number = least - 1
+    if not least <= number < 1 << 63:
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return number

@@ -1,0 +1,1 @@
+"""A program's live objects as named tensors."""

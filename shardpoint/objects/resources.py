@@ -1,0 +1,199 @@
+"""The one table of how each kind of resource maps to stored tensors. A wrapper delegates to what it wraps."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from shardpoint.adapters import keras_objects, private
+from shardpoint.adapters.handles import assign, read_replica
+from shardpoint.format.dtypes import DTYPES, ENCODED, Shape
+from shardpoint.format.graph import VARIABLE_VALUE, escape
+from shardpoint.format.replicas import Role
+from shardpoint.format.slices import Slice
+from shardpoint.format.values import Value, of_bytes
+from shardpoint.objects.tensors import to_tensor, to_value
+
+SMALL_BYTES = 64 << 10  # a frozen variable up to this size may be a statistic that differs by replica
+ROWS = "_shardpoint_rows"  # on a Keras variable that holds one worker's rows: the whole shape, and those rows
+_ON_READ = {tf.VariableAggregation.SUM: Role.SUM, tf.VariableAggregation.MEAN: Role.MEAN}
+
+
+class Part(NamedTuple):
+    slice: Slice  # it lies at the start of each replica, which may be padded with more rows
+    replicas: tuple[Any, ...]
+
+
+@dataclass(slots=True)
+class Variable:
+    dtype: str
+    shape: Shape
+    parts: list[Part]  # none in a Keras variable that has no memory yet
+    role: Role
+    name: str  # as a name-based checkpoint knows it
+    learns: bool  # a weight or a slot, which NaN would ruin
+
+    def as_part_of(self, shape: Shape, part: Slice, role: Role = Role.REPLICATED) -> "Variable":
+        return dataclasses.replace(self, shape=shape, parts=[Part(part, self.parts[0].replicas)], role=role)
+
+
+class Opaque(Protocol):
+    """State that only its owner understands, read and written whole. Each worker has its own."""
+
+    def read(self) -> dict[str, Value]:
+        """By the end of each key."""
+
+    def write(self, values: dict[str, Value]) -> None: ...
+
+
+Resource = Variable | Opaque
+
+
+class Portable:
+    """Marks state that differs by worker, but of which worker 0's will do on another layout."""
+
+
+@dataclass(frozen=True)
+class LooseVariable:
+    """A variable of strings, or one whose shape may change."""
+
+    replicas: tuple[Any, ...]
+    ending: str = VARIABLE_VALUE
+
+    def read(self) -> dict[str, Value]:
+        return {self.ending: to_value(read_replica(self.replicas[0]))}
+
+    def write(self, values: dict[str, Value]) -> None:
+        assign(self.replicas, to_tensor(values[self.ending]))
+
+
+@dataclass(frozen=True)
+class PythonValue:
+    state: Any
+
+    def read(self) -> dict[str, Value]:
+        return {"py_state": Value("string", of_bytes([tf.compat.as_bytes(self.state.serialize())], ()))}
+
+    def write(self, values: dict[str, Value]) -> None:
+        self.state.deserialize(values["py_state"].array.item())
+
+
+class Hooked:
+    """Whatever has TensorFlow's serialisation hooks: tables, iterators, users' own types."""
+
+    def __init__(self, trackable: Any) -> None:
+        self.trackable = trackable
+        self.attributes: list[str] = []  # known once it has been read
+
+    def read(self) -> dict[str, Value]:
+        self.attributes, saveables = private.saveables(self.trackable, escape)
+        values: dict[str, Value] = {}
+        for spec in (spec for saveable in saveables for spec in saveable.specs):
+            tensor = spec.tensor
+            value = to_value(tf.convert_to_tensor(tensor() if callable(tensor) else tensor))
+            if spec.slice_spec:
+                shape, index = _parse_slice_spec(spec.slice_spec)
+                whole = values.setdefault(spec.name, Value(value.dtype, np.zeros(shape, value.array.dtype)))
+                whole.array[index] = value.array
+            else:
+                values[spec.name] = value
+        return values
+
+    def write(self, values: dict[str, Value]) -> None:
+        for saveable in private.saveables(self.trackable, escape)[1]:
+            tensors = []
+            for spec in saveable.specs:
+                dtype, array = values[spec.name]
+                tensors.append(
+                    to_tensor(Value(dtype, array[_parse_slice_spec(spec.slice_spec)[1]] if spec.slice_spec else array))
+                )
+            saveable.restore(tensors, restored_shapes=None)
+
+
+def _parse_slice_spec(text: str) -> tuple[Shape, tuple[slice, ...]]:
+    *shape, extents = text.split()
+    bounds = [[int(number) for number in extent.split(",")] if extent != "-" else None for extent in extents.split(":")]
+    return tuple(map(int, shape)), tuple(slice(b[0], b[0] + b[1]) if b else slice(None) for b in bounds)
+
+
+def _copies(variable: Any, replicas: tuple[Any, ...]) -> Resource:
+    first = replicas[0]
+    dtype, known = first.dtype.base_dtype.name, first.shape
+    shape = (None,) if known.rank is None else tuple(known.as_list())
+    if dtype in ENCODED or None in shape:
+        return LooseVariable(replicas)
+    whole = Slice.whole(shape)
+    if variable.synchronization == tf.VariableSynchronization.ON_READ:
+        role = _ON_READ.get(variable.aggregation, Role.FIRST)
+    else:
+        role = Role.REPLICATED if variable.trainable else _frozen_role(dtype, whole)
+    return Variable(dtype, shape, [Part(whole, replicas)], role, private.variable_name(first), variable.trainable)
+
+
+def _frozen_role(dtype: str, whole: Slice) -> Role:
+    return Role.MEAN if whole.size * DTYPES[dtype].itemsize <= SMALL_BYTES else Role.REPLICATED
+
+
+def _keras_variable(variable: Any) -> Resource | None:
+    if keras_objects.is_unborn(variable):
+        return Variable(variable.dtype, tuple(variable.shape), [], Role.REPLICATED, variable.path, variable.trainable)
+    inner = resource_of(keras_objects.backend_variable(variable))
+    if not isinstance(inner, Variable):
+        return inner
+    inner.name, inner.learns = variable.path, variable.trainable
+    if inner.role is Role.REPLICATED and not variable.trainable:
+        inner.role = _frozen_role(inner.dtype, Slice.whole(inner.shape))
+    rows = getattr(variable, ROWS, None)
+    return inner.as_part_of(rows[0], rows[1], Role.SHARDED) if rows else inner
+
+
+def _sharded_variable(variable: Any) -> Resource:
+    """tf.distribute's kind, of which every worker holds every shard."""
+    shards = [resource_of(shard) for shard in variable.variables]
+    parts, offset = [], 0
+    for shard in shards:
+        if not isinstance(shard, Variable):
+            return Hooked(variable)
+        parts.append(Part(Slice.whole(tuple(variable.shape)).along(0, offset, shard.shape[0]), shard.parts[0].replicas))
+        offset += shard.shape[0]
+    dtype, learns = variable.dtype.name, variable.variables[0].trainable
+    return Variable(dtype, tuple(variable.shape), parts, Role.REPLICATED, variable.name.partition(":")[0], learns)
+
+
+def _is(*parents: type) -> Callable[[type], bool]:
+    return lambda kind: issubclass(kind, parents)
+
+
+# The first row that fits a class decides.
+_TABLE: list[tuple[Callable[[type], bool], Callable[[Any], Resource | None]]] = [
+    (_is(keras_objects.Vocabulary), lambda vocabulary: vocabulary),
+    (_is(keras.Variable), _keras_variable),
+    (_is(private.Delegating), lambda wrapper: resource_of(private.unwrapped(wrapper))),
+    (
+        lambda kind: keras_objects.is_tf_keras(kind, "AutoCastVariable"),
+        lambda wrapper: resource_of(keras_objects.autocast_inner(wrapper)),
+    ),
+    (_is(*private.ServerWrappers), lambda wrapper: resource_of(private.server_variable(wrapper))),
+    (_is(private.DistributedVariable), lambda variable: _copies(variable, private.components(variable))),
+    (_is(private.ShardedVariable), _sharded_variable),
+    (_is(tf.train.experimental.PythonState), PythonValue),
+    (private.overrides_hooks, Hooked),
+    (_is(private.ResourceVariable), lambda variable: _copies(variable, (variable,))),
+    (_is(tf.Variable), Hooked),
+    (_is(private.Trackable), lambda trackable: Hooked(trackable) if private.has_instance_hooks(trackable) else None),
+    (lambda _: True, lambda _: None),
+]
+
+
+@keras_objects.per_class
+def _mapping(kind: type) -> Callable[[Any], Resource | None]:
+    return next(mapping for fits, mapping in _TABLE if fits(kind))
+
+
+def resource_of(thing: Any) -> Resource | None:
+    """None for an object that only holds others."""
+    return _mapping(type(thing))(thing)

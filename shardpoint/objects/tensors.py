@@ -1,0 +1,106 @@
+"""Between TensorFlow's tensors and host memory."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from crc32c import crc32c
+
+from shardpoint.adapters import private
+from shardpoint.format import protos
+from shardpoint.format.coding import varint
+from shardpoint.format.dtypes import DTYPES, Array, Shape, raw_bytes
+from shardpoint.format.slices import Slice
+from shardpoint.format.values import Value, of_bytes, split_strings
+from shardpoint.objects import pages
+
+_ZEROED_BYTES = 64 << 10  # up to here, a copy of zeros is quicker than the ops that make an empty tensor
+_ADOPTABLE = {"float32", "float64", "float16", "bfloat16", "int32", "int64", "uint8", "int8", "int16", "bool"}
+_FINGERPRINT_WORDS = 1 << 22
+
+
+def is_on_host(tensor: Any) -> bool:
+    return "CPU:" in tensor.backing_device
+
+
+def host_slice(tensor: Any, part: Slice) -> Array:
+    """Part of a tensor. From an accelerator only that part is fetched."""
+    if is_on_host(tensor):
+        return np.asarray(private.host_view(tensor)[part.index_in(Slice.whole(part.shape))])
+    with tf.device(tensor.device):
+        return private.host_view(tf.slice(tensor, part.start, part.shape))
+
+
+def to_value(tensor: Any) -> Value:
+    dtype, shape = tensor.dtype.base_dtype.name, tuple(tensor.shape)
+    if dtype == "variant":
+        content = protos.Tensor.FromString(tf.io.serialize_tensor(tensor).numpy()).tensor_content
+        return Value(dtype, of_bytes(split_strings(content, math.prod(shape), gap=0), shape))
+    if dtype == "string":
+        return Value(dtype, of_bytes(tf.reshape(tensor, [-1]).numpy().tolist(), shape))
+    return Value(dtype, private.host_view(tensor))
+
+
+def to_tensor(value: Value) -> Any:
+    """A copy: no variable may share memory with an array."""
+    if value.dtype == "variant":
+        items = list(value.array.flat)
+        message = protos.Tensor(
+            dtype=DTYPES["variant"].number,
+            tensor_shape={"dim": [{"size": size} for size in value.array.shape]},
+            tensor_content=b"".join([*(varint(len(item)) for item in items), *items]),
+        )
+        return tf.io.parse_tensor(message.SerializeToString(), tf.variant)
+    dtype = tf.as_dtype(DTYPES[value.dtype].number)
+    if dtype.is_quantized:
+        return tf.bitcast(tf.constant(value.array), dtype)
+    return private.eager_copy(value.array, dtype)
+
+
+class Landing(NamedTuple):
+    """Memory to read a tensor into. Where it can be, it is a tensor's own, which the variable then adopts."""
+
+    dtype: str
+    array: Array
+    tensor: Any
+
+    @classmethod
+    def allocate(cls, dtype: str, shape: Shape) -> "Landing":
+        numpy = DTYPES[dtype].numpy
+        if dtype not in _ADOPTABLE or math.prod(shape) <= 1:
+            return cls(dtype, np.empty(shape, numpy), None)
+        is_small = math.prod(shape) * numpy.itemsize < _ZEROED_BYTES
+        tensor = private.eager_copy(np.zeros(shape, numpy), DTYPES[dtype].number) if is_small else _empty(dtype, shape)
+        array = private.host_view(tensor)
+        pages.ask_for_huge_pages(array)
+        return cls(dtype, array, tensor)
+
+    def finished(self) -> Any:
+        return to_tensor(Value(self.dtype, self.array)) if self.tensor is None else self.tensor
+
+
+def _empty(dtype: str, shape: Shape) -> Any:
+    """Empty has kernels for few dtypes and takes 32-bit sizes; a bitcast shares its memory."""
+    twin = {1: tf.uint8, 2: tf.float16, 4: tf.float32, 8: tf.float64}[DTYPES[dtype].itemsize]
+    if dtype == "bool" or max(shape) >= 1 << 31:
+        return tf.zeros(shape, dtype)
+    empty = tf.raw_ops.Empty(shape=private.eager_copy(np.array(shape, np.int32), tf.int32), dtype=twin)
+    return empty if twin.name == dtype else tf.bitcast(empty, dtype)
+
+
+def fingerprint(tensor: Any) -> int:
+    """Equal for equal bytes. Computed where the tensor lies."""
+    return crc32c(raw_bytes(private.host_view(tensor)).data) if is_on_host(tensor) else device_fingerprint(tensor)
+
+
+def device_fingerprint(tensor: Any) -> int:
+    with tf.device(tensor.device):
+        flat = tf.reshape(tf.cast(tensor, tf.int8) if tensor.dtype == tf.bool else tensor, [-1])
+        bits = tf.reshape(tf.bitcast(flat, {1: tf.int8, 2: tf.int16}.get(flat.dtype.size, tf.int32)), [-1])
+        total = tf.constant(0, tf.int64)
+        for start in range(0, bits.shape[0], _FINGERPRINT_WORDS):  # in parts, to bound the temporaries
+            words = tf.cast(bits[start : start + _FINGERPRINT_WORDS], tf.int64)
+            weights = tf.range(2 * start + 1, 2 * (start + words.shape[0]), 2, dtype=tf.int64)
+            total += tf.reduce_sum(words * weights)
+        return int(total)

@@ -1,0 +1,1 @@
+"""The sequence of a restore, for a run and for Checkpointer alike."""

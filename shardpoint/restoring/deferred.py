@@ -1,0 +1,77 @@
+"""Calling restores back when a program makes the objects that they wait for."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from shardpoint.adapters import private
+
+
+class Pending(Protocol):
+    uid: int
+    cancelled: bool
+
+    def supersedes(self, older: Any) -> bool: ...
+
+
+class _Waiter(NamedTuple):
+    restore: Pending
+    arrived: Callable[[Any, bool], None]  # takes the object, and whether this restore is the last to be asked
+
+
+class _Waiters:
+    """The restores that wait for one thing. The oldest goes first, so that the newest has the last word."""
+
+    def __init__(self) -> None:
+        self._waiters: list[_Waiter] = []
+
+    def add(self, waiter: _Waiter) -> None:
+        kept = (old for old in self._waiters if not (old.restore.cancelled or waiter.restore.supersedes(old.restore)))
+        self._waiters = sorted([*kept, waiter], key=lambda waiter: waiter.restore.uid)
+
+    def __call__(self, thing: Any) -> None:
+        waiters = [waiter for waiter in self._waiters if not waiter.restore.cancelled]
+        for waiter in waiters:
+            waiter.arrived(thing, waiter is waiters[-1])
+
+
+def _ours(positions: Any) -> Any:
+    return next((position for position in positions if isinstance(position, private.Position)), None)
+
+
+def on_child(parent: Any, name: str | None, restore: Pending, arrived: Callable[[Any, bool], None]) -> None:
+    """When a trackable gets a child of this name; for None, any child at any depth."""
+    positions = private.awaiting_any_child(parent) if name is None else private.awaiting_child(parent, name)
+    position = _ours(positions)
+    if position is None:
+        position = private.Position(restore.uid, _Waiters())
+        (positions.add if isinstance(positions, set) else positions.append)(position)
+    position.restore_uid = restore.uid
+    position.arrived.add(_Waiter(restore, arrived))
+
+
+class _Hook:
+    """Stands in for a method of one object, for one call."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self.waiters = _Waiters()
+        self._owner, self._name = owner, name
+        self._shadowed = vars(owner).get(name)
+        self.__wrapped__ = getattr(owner, name)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__.get("__wrapped__"), name)  # tf-keras looks for marks on `build`
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = self.__wrapped__(*args, **kwargs)
+        del vars(self._owner)[self._name]
+        if self._shadowed is not None:
+            vars(self._owner)[self._name] = self._shadowed
+        self.waiters(self._owner)
+        return result
+
+
+def after_call(owner: Any, method: str, restore: Pending, arrived: Callable[[Any, bool], None]) -> None:
+    hook = vars(owner).get(method)
+    if not isinstance(hook, _Hook):
+        hook = vars(owner)[method] = _Hook(owner, method)
+    hook.waiters.add(_Waiter(restore, arrived))

@@ -1,0 +1,183 @@
+"""How a program's objects stand to a checkpoint: what matches, what is missing, and what does not fit."""
+
+import weakref
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardpoint.adapters import keras_objects, private
+from shardpoint.errors import MismatchError
+from shardpoint.format.graph import SAVE_COUNTER
+from shardpoint.objects.walk import Live
+from shardpoint.plan.matching import Match, never_stepped
+from shardpoint.plan.rules import Rules, resolve
+from shardpoint.restoring.loading import Job, Loader
+from shardpoint.restoring.matchers import pairing
+from shardpoint.runs.reader import Bundle
+
+_SHOWN = 8
+
+
+def listing(lines: list[str]) -> str:
+    more = f"\n  and {len(lines) - _SHOWN} more" if len(lines) > _SHOWN else ""
+    return "".join(f"\n  {line}" for line in lines[:_SHOWN]) + more
+
+
+@dataclass
+class Survey:
+    live: Live
+    match: Match
+    start: int | None  # the stored node that the walk's first object stands for
+    within: str  # that object's path
+    jobs: dict[int, tuple[int, Job]] = field(default_factory=dict)  # by live node, with the stored one
+    missing: list[int] = field(default_factory=list)  # live nodes that need a stored value, and have none
+    excused: list[int] = field(default_factory=list)  # those that have none, and need none
+    omitted: set[int] = field(default_factory=set)  # the live nodes that TensorFlow would not have saved, if it did
+
+    def label(self, node: int) -> str:
+        return self.live.label(node, self.within)
+
+
+class Ledger:
+    """What one restore has matched and loaded so far. It keeps none of the program's objects alive."""
+
+    def __init__(self, live: Live, bundle: Bundle, loader: Loader, rules: Rules, afresh: Collection[str]) -> None:
+        self.uid = private.next_uid()
+        self.pairing = pairing(bundle, live, rules)
+        self.graph = self.pairing.graph
+        self.loaded: set[int] = set()  # stored nodes
+        self.consumed: set[int] = set()  # those, and the ones whose variable another value reached first
+        self.bound: dict[int, weakref.ref[Any]] = {}
+        self._bundle, self._loader, self._afresh = bundle, loader, afresh
+        self._excused: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._counter = self.graph.nodes[0].children.get(SAVE_COUNTER)
+
+    def name(self, stored: int) -> str:
+        key = next(iter(self.graph.nodes[stored].values.values()), "")
+        known = self._bundle.catalog.name(key)
+        return known if known != key else self.pairing.path(stored) or key
+
+    def stored_values(self) -> list[int]:
+        return [number for number, node in enumerate(self.graph.nodes) if node.values and number != self._counter]
+
+    def partner(self, stored: int) -> Any:
+        return self.bound[stored]() if stored in self.bound else None
+
+    def matched_anything(self) -> bool:
+        return bool(self.bound.keys() - {0, self._counter})
+
+    def excuse(self, live: Live, nodes: Collection[int]) -> None:
+        """These need no stored value, nor does what they go on to make."""
+        things = (live.objects[node] for node in nodes)
+        self._excused.update(
+            {id(thing): thing for thing in things if isinstance(thing, (private.Trackable, *keras_objects.UNTRACKABLE))}
+        )
+
+    def is_excused(self, thing: Any) -> bool:
+        return id(thing) in self._excused
+
+    def is_done(self, survey: Survey, node: int) -> bool:
+        """Whether this restore, or a later one, has given the node its value."""
+        if private.restored_at(survey.live.objects[node]) >= self.uid:
+            return True
+        return not self.pairing.by_name and node in survey.jobs and survey.jobs[node][0] in self.loaded
+
+    def survey(self, live: Live, start: int | None, late: bool, within: str = "") -> Survey:
+
+        def is_taken(stored: int, node: int) -> bool:
+            return stored in self.bound and self.bound[stored]() is not live.objects[node]
+
+        survey = Survey(live, self.pairing.pair(live, start, is_taken, late), start, within)
+        for stored, node in survey.match.pairs:
+            if node in live.resources and node not in survey.jobs and stored in self.pairing.wanted:
+                job = self.pairing.job(stored, live, node)
+                if job:
+                    survey.jobs[node] = stored, job
+        for node in live.graph.below(node for path in self._afresh for node in resolve(live.graph, path)):
+            if node in survey.jobs and self._loader.is_bound_to_layout(survey.jobs[node][1]):
+                self.excuse(live, [node])
+                del survey.jobs[node]
+        if self._bundle.is_foreign:
+            survey.omitted = self._omitted(live)
+        unmatched = live.resources.keys() - survey.jobs.keys() - {live.graph.nodes[0].children.get(SAVE_COUNTER)}
+        if unmatched:
+            expected = self.pairing.expected(live) if start == 0 else unmatched
+            needed = expected - survey.omitted - self._new_slots(survey, late)
+            for node in sorted(unmatched):
+                is_needed = node in needed and not self.is_excused(live.objects[node])
+                (survey.missing if is_needed else survey.excused).append(node)
+        return survey
+
+    def _omitted(self, live: Live) -> set[int]:
+        hidden = set(range(len(live.objects))) - live.graph.seen_by_tensorflow()
+        if self.pairing.by_name:  # names do not depend on what holds a weight
+            return {node for node in hidden if not getattr(live.objects[node], "trainable", False)}
+        return hidden
+
+    def _new_slots(self, survey: Survey, late: bool) -> set[int]:
+        """Those of optimizers that were saved before their first step, unless they already hold other values."""
+        live, slots = survey.live, set()
+        for stored, node in survey.match.pairs:
+            optimizer = live.graph.nodes[node]
+            if (optimizer.is_optimizer or optimizer.slots) and never_stepped(self.graph, stored):
+                counter = optimizer.children.get("_iterations")
+                if late or counter is None or not live.objects[counter].numpy():
+                    slots |= {n for n in live.graph.below([node]) if late or private.restored_at(live.objects[n]) < 0}
+        return slots
+
+    def check(self, survey: Survey, strict: bool) -> None:
+        problems = []
+        for optimizer, node, owner, weight in survey.match.conflicts:
+            if self.graph.below([optimizer]) & self.pairing.wanted:
+                problems.append(
+                    f"{survey.label(node)} has slots for {survey.label(weight)} where the stored ones are for "
+                    f"{self.name(owner)}. Train the same weights in the same order, or leave the optimizer out"
+                )
+        misfits = {}
+        for node, (_, job) in survey.jobs.items():
+            if self.is_done(survey, node):
+                continue
+            if self._loader.is_bound_to_layout(job):
+                problems.append(
+                    f"{survey.label(node)} is each worker's own, and was saved by another number of workers. Resume "
+                    f"on that number, or start it afresh with recovery.afresh_on_resize: [{survey.label(node)}]"
+                )
+            elif problem := self._loader.problem(job):
+                misfits[node] = problem
+        if strict:
+            misfits.update(dict.fromkeys(survey.missing, "has no stored value"))
+        if problems or misfits:
+            slots = survey.live.graph.below_optimizers()
+            problems += [f"{survey.label(node)} {misfits[node]}" for node in sorted(misfits, key=slots.__contains__)]
+            raise self.mismatch(survey, problems)
+
+    def mismatch(self, survey: Survey, problems: list[str]) -> MismatchError:
+        used = self.consumed | {stored for stored, _ in survey.jobs.values()}
+        unused = [self.name(node) for node in self.stored_values() if node not in used]
+        return MismatchError(
+            f"the program does not fit {self._bundle.files.url}:{listing(problems)}"
+            + (f"\nStored, and not matched:{listing(unused)}" if unused and survey.missing else "")
+            + ("" if self.loaded else "\nNo variable was changed.")
+        )
+
+    def refuse_no_match(self, survey: Survey) -> None:
+        """Even a partial restore means to restore something."""
+        values = self.pairing.wanted - {self._counter}
+        reached = self.graph.below(stored for stored, _ in survey.match.pairs if stored)
+        may_grow = keras_objects.build_method(survey.live.objects[0]) or (
+            self.pairing.by_name and any(map(keras_objects.build_method, survey.live.objects))
+        )
+        if values and survey.missing and not values & reached and not may_grow:
+            raise self.mismatch(survey, [f"nothing matches, such as {survey.label(node)}" for node in survey.missing])
+
+    def record(self, survey: Survey, loaded: Collection[int]) -> None:
+        live = survey.live
+        for node in loaded:
+            private.mark_restored(live.objects[node], self.uid)
+            self.loaded.add(survey.jobs[node][0])
+        for stored, node in survey.match.pairs:
+            if isinstance(live.objects[node], private.Trackable) and self.partner(stored) is None:
+                self.bound[stored] = weakref.ref(live.objects[node])
+            if node in survey.jobs:
+                self.consumed.add(stored)
+        self.excuse(live, survey.omitted)

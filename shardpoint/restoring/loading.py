@@ -1,0 +1,245 @@
+"""Moving stored values into variables: checked first, verified as they are read, a bounded amount at a time."""
+
+import functools
+import gc
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from shardpoint.adapters.handles import assign
+from shardpoint.format.dtypes import DTYPES, ENCODED, Shape
+from shardpoint.format.graph import ATTRIBUTES
+from shardpoint.format.replicas import EXTRA, Role, from_primary, replicas_key, worker_key
+from shardpoint.format.slices import Slice, owned_rows
+from shardpoint.format.values import Value
+from shardpoint.objects import pages
+from shardpoint.objects.rank import Seat
+from shardpoint.objects.resources import Hooked, LooseVariable, Opaque, Portable, Resource, Variable
+from shardpoint.objects.tensors import Landing, to_tensor
+from shardpoint.plan.reports import GRAPH_KEY
+from shardpoint.runs import exchange as exchanges
+from shardpoint.runs.exchange import Exchange
+from shardpoint.runs.reader import Bundle, Want
+
+_BATCH_BYTES = 128 << 20
+
+
+class Job(NamedTuple):
+    resource: Resource
+    key: str  # for an opaque resource, how its keys begin
+
+
+class _Need(NamedTuple):
+    key: str
+    slice: Slice
+    shape: Shape  # of the memory, which may have more rows than the slice
+    common: bool  # every worker needs the same
+
+
+def _handed_over(landings: list[Landing]) -> Iterator[Landing]:
+    """Keeps none that it has given, or a variable's first update would copy the tensor that it adopted."""
+    landings.reverse()
+    while landings:
+        yield landings.pop()
+
+
+class Loader:
+    def __init__(self, bundle: Bundle, seat: Seat) -> None:
+        self._bundle, self._seat, self._tensors = bundle, seat, bundle.tensors
+        manifest = bundle.manifest
+        self._same_workers = bundle.is_foreign or (
+            manifest is not None and manifest.layout.workers == seat.layout.workers
+        )
+        self._same_layout = manifest is not None and manifest.layout == seat.layout
+        self._sharded = set(manifest.sharded if manifest else ())
+        self._held: dict[str, tuple[Slice, Landing]] = {}
+        self._used: set[str] = set()
+        self._own_prefix = worker_key("", seat.rank)
+
+    def problem(self, job: Job) -> str | None:
+        """Why the stored value does not fit, in words that follow the resource's name."""
+        resource, key = job
+        if isinstance(resource, Variable):
+            return self._misfit(key, resource.dtype, resource.shape)
+        for ending, value in resource.read().items():
+            shape = resource.replicas[0].shape if isinstance(resource, LooseVariable) else None
+            if misfit := self._misfit(key + ending, value.dtype, shape):
+                return misfit
+        return None
+
+    def _misfit(self, key: str, dtype: str, shape: Any) -> str | None:
+        stored = self._tensors.get(key)
+        if stored is None:
+            return f"needs {key}, which the checkpoint lacks"
+        if stored.dtype == dtype and (
+            shape in (None, stored.shape) or tf.TensorShape(shape).is_compatible_with(stored.shape)
+        ):
+            return None
+        wanted = dtype if shape is None else f"{dtype}{list(shape)}"
+        return f"is {wanted}, but the stored {self._bundle.catalog.name(key)} is {stored.dtype}{list(stored.shape)}"
+
+    def is_bound_to_layout(self, job: Job) -> bool:
+        """Whether it is state of each worker's own, saved by another number of workers."""
+        resource, prefix = job
+        if isinstance(resource, Variable) or self._same_workers:
+            return False
+        trackable = resource.trackable if isinstance(resource, Hooked) else None
+        if isinstance(trackable, Portable):
+            return False
+        return isinstance(trackable, tf.data.Iterator) or any(key.startswith(prefix) for key in self._differing)
+
+    @functools.cached_property
+    def _differing(self) -> set[str]:
+        return {key.split("/", 2)[2] for key in self._tensors if key.startswith(f"{EXTRA}worker-")}
+
+    @functools.cached_property
+    def _by_prefix(self) -> dict[str, list[str]]:
+        groups = defaultdict(list)
+        for key in self._tensors:
+            groups[key.rpartition(ATTRIBUTES)[0] + ATTRIBUTES].append(key)
+        return groups
+
+    def load(self, jobs: Sequence[Job], exchange: Exchange | None = None) -> None:
+        needs = [self._needs(job) for job in jobs]
+        self._check_sizes([need for own in needs for need in own])
+        landed = self._fetch([need for own in needs for need in own], exchange)
+        for (resource, key), own in zip(jobs, needs, strict=True):
+            landings = [next(landed) for _ in own]
+            if not isinstance(resource, Variable):
+                self._write_opaque(resource, key, own, landings)
+            elif resource.role in (Role.REPLICATED, Role.SHARDED):
+                for part, landing in zip(resource.parts, landings, strict=True):
+                    assign(part.replicas, landing.finished())
+            else:
+                self._assign_per_replica(resource, key, *landings)
+            for need in own:
+                self._used.add(need.key.removeprefix(self._own_prefix))
+                self._held.pop(need.key, None)
+        next(landed, None)  # the last batch, even if it is empty here
+
+    def hold_the_rest(self, exchange: Exchange | None) -> None:
+        """Reads what variables made later may need, while damage can still be answered by falling back."""
+        mine = self._own_prefix
+        needs = []
+        for key, tensor in self._tensors.items():
+            anothers = key.startswith(f"{EXTRA}worker-") and not key.startswith(mine)
+            if key == GRAPH_KEY or anothers or key.removeprefix(mine).removeprefix(replicas_key("")) in self._used:
+                continue
+            if key in self._sharded:
+                rows = owned_rows(tensor.shape, self._seat.rank, self._seat.layout.workers)
+                needs.append(_Need(key, rows, rows.shape, common=False))
+            else:
+                needs.append(self._whole(key, common=not key.startswith((mine, replicas_key("")))))
+        needs.sort(key=lambda need: not need.common)
+        self._check_sizes(needs)
+        self._held = {
+            need.key: (need.slice, got) for need, got in zip(needs, self._fetch(needs, exchange), strict=True)
+        }
+
+    def _check_sizes(self, needs: list[_Need]) -> None:
+        """Where no manifest vouches for the index's sizes."""
+        if self._bundle.manifest is None:
+            self._bundle.check_sizes(need.key for need in needs if need.key not in self._held)
+
+    def scalar(self, key: str) -> Any:
+        return next(self._fetch([self._whole(key, common=False)], None)).array.item()
+
+    def _whole(self, key: str, common: bool) -> _Need:
+        shape = self._tensors[key].shape
+        return _Need(key, Slice.whole(shape), shape, common)
+
+    def _needs(self, job: Job) -> list[_Need]:
+        resource, key = job
+        if not isinstance(resource, Variable):
+            keys = [key + resource.ending] if isinstance(resource, LooseVariable) else self._by_prefix[key]
+            own = [worker_key(stored, self._seat.rank if self._same_workers else 0) for stored in keys]
+            return [
+                self._whole(mine if mine in self._tensors else k, common=False)
+                for k, mine in zip(keys, own, strict=True)
+            ]
+        if resource.role in (Role.REPLICATED, Role.SHARDED):
+            common = resource.role is Role.REPLICATED
+            return [
+                _Need(key, p.slice, p.slice.shape if common else tuple(p.replicas[0].shape), common)
+                for p in resource.parts
+            ]
+        stacked = self._tensors.get(replicas_key(key))
+        count = len(resource.parts[0].replicas)
+        if (
+            stacked is None
+            or not self._same_layout
+            or stacked.shape != (self._seat.layout.workers * count, *resource.shape)
+        ):
+            return [self._whole(key, common=True)]
+        rows = Slice.whole(stacked.shape).along(0, self._seat.rank * count, count)
+        return [self._whole(key, common=True), _Need(replicas_key(key), rows, rows.shape, common=False)]
+
+    def _write_opaque(self, resource: Opaque, prefix: str, needs: list[_Need], landings: list[Landing]) -> None:
+        endings = [need.key.removeprefix(self._own_prefix).removeprefix(prefix) for need in needs]
+        resource.write({end: Value(got.dtype, got.array) for end, got in zip(endings, landings, strict=True)})
+
+    def _assign_per_replica(self, variable: Variable, key: str, primary: Landing, own: Landing | None = None) -> None:
+        replicas = variable.parts[0].replicas
+        differed = replicas_key(key) in self._tensors
+        for device, replica in enumerate(replicas):
+            if own:
+                value = own.array[device, ...]
+            elif self._same_layout and not differed and variable.role is not Role.SUM:
+                value = primary.array
+            else:
+                value = from_primary(variable.role, primary.array, self._seat.rank * len(replicas) + device, differed)
+            assign(
+                (replica,), primary.finished() if value is primary.array else to_tensor(Value(variable.dtype, value))
+            )
+
+    def _fetch(self, needs: list[_Need], exchange: Exchange | None) -> Iterator[Landing]:
+        """Batches end at the same needs on every worker, since they may hold a collective."""
+        batch: list[_Need] = []
+        size, resident = 0, pages.resident_bytes()
+        for need in needs:
+            more = self._size_on_every_worker(need)
+            if size and more and size + more > _BATCH_BYTES:
+                yield from _handed_over(self._read(batch, exchange))
+                batch, size = [], 0
+                gc.collect(0)  # the collector may be paused, and a store's client may leave replies in cycles
+                pages.give_back_above(resident)
+            batch.append(need)
+            size += more
+        yield from _handed_over(self._read(batch, exchange))
+
+    def _size_on_every_worker(self, need: _Need) -> int:
+        tensor = self._tensors[need.key]
+        if need.common:
+            return need.slice.size * DTYPES[tensor.dtype].itemsize
+        return tensor.nbytes // self._seat.layout.workers if need.key in self._sharded else 0
+
+    def _read(self, needs: list[_Need], exchange: Exchange | None) -> list[Landing]:
+        landings: list[Landing] = []
+        common: list[Want] = []
+        own: list[Want] = []
+        for need in needs:
+            dtype = self._tensors[need.key].dtype
+            held_slice, held = self._held.get(need.key, (None, None))
+            if held and held_slice == need.slice and held.array.shape == need.shape:
+                landings.append(held)
+                continue
+            landings.append(Landing.allocate(dtype, need.shape))
+            out = landings[-1].array
+            if need.shape != need.slice.shape:
+                out[need.slice.shape[0] :] = 0
+                out = out[: need.slice.shape[0]]
+            if held and held_slice and held_slice.overlap(need.slice) == need.slice:
+                out[...] = held.array[need.slice.index_in(held_slice)]
+            else:
+                (common if need.common and dtype not in ENCODED else own).append(Want(need.key, need.slice, out))
+        if exchange and sum(want.out.nbytes for want in common) >= exchanges.MIN_BYTES:
+            self._bundle.fill(common, functools.partial(exchange.run, self._bundle))
+            common = []
+        read = functools.partial(self._bundle.fill, common + own)
+        if exchange:
+            exchange.together(read)
+        else:
+            read()
+        return landings

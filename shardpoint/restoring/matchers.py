@@ -1,0 +1,132 @@
+"""The two ways in which a checkpoint's values find their variables: by structure, or by name."""
+
+import dataclasses
+import functools
+from typing import Protocol
+
+from shardpoint.adapters import keras_objects, private
+from shardpoint.format.graph import ATTRIBUTES, SAVE_COUNTER, VARIABLE_VALUE, Graph, Node
+from shardpoint.objects.resources import LooseVariable, Variable
+from shardpoint.objects.walk import Live
+from shardpoint.plan import rules as rule
+from shardpoint.plan.matching import Match, Taken, match
+from shardpoint.plan.rules import Rules
+from shardpoint.restoring.loading import Job
+from shardpoint.runs.reader import Bundle
+
+
+class Pairing(Protocol):
+    graph: Graph
+    wanted: set[int]  # the stored nodes with values that the rules let through
+    by_name: bool
+
+    def path(self, node: int) -> str: ...
+
+    def pair(self, live: Live, start: int | None, is_taken: Taken, late: bool) -> Match: ...
+
+    def job(self, stored: int, live: Live, node: int) -> Job | None:
+        """None where the two are of different kinds."""
+
+    def expected(self, live: Live) -> set[int]:
+        """The live nodes that the rules ask to be restored, in a walk from the root."""
+
+
+def pairing(bundle: Bundle, live: Live, rules: Rules) -> Pairing:
+    graph = bundle.graph()
+    return _ByName(bundle, live, rules) if graph is None else _ByStructure(graph, live, rules)
+
+
+class _ByStructure:
+    by_name = False
+
+    def __init__(self, graph: Graph, live: Live, rules: Rules) -> None:
+        self._saved, self._include = graph, rules.include
+        self.graph = rule.renamed(graph, rules.rename)
+        for pattern in rules.include:
+            if not rule.resolve(self.graph, pattern.removeprefix("!")) and not (
+                pattern[:1] == "!" and rule.resolve(live.graph, pattern[1:])
+            ):
+                raise rule.no_match("include", pattern, "the checkpoint", self.graph.paths().values())
+        wanted = [("include", pattern) for pattern in rules.include if pattern[:1] != "!"]
+        for kind, path in [*wanted, *(("rename", path) for path in rules.rename.values())]:
+            if not _may_exist(live, path):
+                raise rule.no_match(kind, path, "the program", live.paths.values())
+        self.wanted = {number for number, node in enumerate(self.graph.nodes) if node.values}
+        if rules.include:
+            self.wanted &= rule.included(self.graph, rules.include)
+
+    @functools.cached_property
+    def _paths(self) -> dict[int, str]:
+        return self._saved.paths()
+
+    def path(self, node: int) -> str:
+        return self._paths.get(node, "")
+
+    def pair(self, live: Live, start: int | None, is_taken: Taken, late: bool) -> Match:
+        return Match() if start is None else match(self.graph, live.graph, start, is_taken, late)
+
+    def job(self, stored: int, live: Live, node: int) -> Job | None:
+        values, resource = self.graph.nodes[stored].values, live.resources[node]
+        if isinstance(resource, Variable):
+            return Job(resource, values[VARIABLE_VALUE]) if VARIABLE_VALUE in values else None
+        return Job(resource, next(iter(values.values())).rpartition(ATTRIBUTES)[0] + ATTRIBUTES)
+
+    def expected(self, live: Live) -> set[int]:
+        nodes = live.resources.keys() - {live.graph.nodes[0].children.get(SAVE_COUNTER)}
+        return nodes & rule.included(live.graph, self._include) if self._include else nodes
+
+
+def _may_exist(live: Live, path: str) -> bool:
+    """Whether a path is there, or leads into an object that has yet to build."""
+    if rule.resolve(live.graph, path):
+        return True
+    while not (holders := rule.resolve(live.graph, path := path.rpartition("/")[0])):
+        pass
+    return any(keras_objects.build_method(live.objects[holder]) for holder in holders)
+
+
+class _ByName:
+    by_name = True
+
+    def __init__(self, bundle: Bundle, live: Live, rules: Rules) -> None:
+        self._include = rules.include
+        keys = rule.renamed_names(list(bundle.tensors), rules.rename)
+        for pattern in rules.include:
+            if not any(rule.covers(pattern.removeprefix("!"), name) for name in keys):
+                raise rule.no_match("include", pattern, "the checkpoint", keys)
+        self._numbers = {name: number for number, name in enumerate(keys, 1)}
+        nodes = [Node(), *(Node(values={VARIABLE_VALUE: key}) for key in keys.values())]
+        self.graph = Graph(nodes, len(nodes))
+        self.wanted = {number for name, number in self._numbers.items() if rule.name_is_included(name, rules.include)}
+        names = [self._name(live, node) for node in live.resources]
+        for pattern in rules.include if not any(map(keras_objects.build_method, live.objects)) else ():
+            if pattern[:1] != "!" and not any(rule.covers(pattern, name) for name in names):
+                raise rule.no_match("include", pattern, "the program", names)
+
+    def path(self, node: int) -> str:
+        return self.graph.nodes[node].values.get(VARIABLE_VALUE, "")
+
+    def _name(self, live: Live, node: int) -> str:
+        """As with Saver, the key of a dict that is handed over counts before the variable's own name."""
+        resource = live.resources[node]
+        if live.paths[node] in self._numbers or not isinstance(resource, Variable | LooseVariable):
+            return live.paths[node]
+        return resource.name if isinstance(resource, Variable) else private.variable_name(resource.replicas[0])
+
+    def pair(self, live: Live, start: int | None, is_taken: Taken, late: bool) -> Match:
+        names = {node: self._name(live, node) for node in live.resources}
+        return Match([(self._numbers[name], node) for node, name in names.items() if name in self._numbers])
+
+    def job(self, stored: int, live: Live, node: int) -> Job | None:
+        resource, partition = live.resources[node], private.partition(live.objects[node])
+        if isinstance(resource, LooseVariable):
+            return Job(dataclasses.replace(resource, ending=""), self.path(stored))
+        if not isinstance(resource, Variable):
+            return None
+        if partition:
+            resource = resource.as_part_of(*partition)
+        return Job(resource, self.path(stored))
+
+    def expected(self, live: Live) -> set[int]:
+        nodes = live.resources.keys() - {live.graph.nodes[0].children.get(SAVE_COUNTER)}
+        return {node for node in nodes if rule.name_is_included(self._name(live, node), self._include)}

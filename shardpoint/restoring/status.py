@@ -1,0 +1,92 @@
+"""What a restore did, for the program that asked for it."""
+
+from typing import Any, Self
+
+from shardpoint.errors import MismatchError
+from shardpoint.objects.walk import walk
+from shardpoint.restoring.ledger import Survey, listing
+from shardpoint.restoring.restore import Restore
+
+
+class RestoreStatus:
+    """Its lists and assertions describe the present, so they change as variables are made."""
+
+    def __init__(self, root: Any, restore: Restore | None) -> None:
+        self._root, self._restore = root, restore
+
+    @property
+    def step(self) -> int | None:
+        """None for a new run, and for a checkpoint that TensorFlow wrote."""
+        manifest = self._restore.bundle.manifest if self._restore else None
+        return manifest.progress.step if manifest else None
+
+    @property
+    def restored(self) -> list[str]:
+        """The stored values that were loaded."""
+        return self._stored(loaded=True)
+
+    @property
+    def unused(self) -> list[str]:
+        """The stored values that nothing has taken."""
+        return self._stored(loaded=False)
+
+    @property
+    def unrestored(self) -> list[str]:
+        """The program's variables that keep their own values."""
+        if self._restore is None:
+            live = walk(self._root)
+            return [live.label(node) for node in live.resources]
+        survey = self._survey()
+        return [survey.label(node) for node in self._left(survey)]
+
+    def assert_existing_objects_matched(self) -> Self:
+        survey = self._survey()
+        left = [survey.label(node) for node in self._left(survey) if node not in survey.omitted]
+        if left:
+            raise MismatchError(f"these were not restored:{listing(left)}")
+        return self
+
+    def assert_consumed(self) -> Self:
+        self.assert_existing_objects_matched()
+        ledger = self._required().ledger
+        left = [ledger.name(node) for node in ledger.stored_values() if node not in ledger.consumed]
+        if left:
+            raise MismatchError(f"nothing took these stored values:{listing(left)}")
+        return self
+
+    def assert_nontrivial_match(self) -> Self:
+        if not self._required().ledger.matched_anything():
+            raise MismatchError(f"nothing but the root matched. The checkpoint has:{listing(self.unused)}")
+        return self
+
+    def expect_partial(self) -> Self:
+        """From here on, values that go unused and variables made with no stored value pass without a word."""
+        if self._restore:
+            self._restore.strict = False
+        return self
+
+    def __str__(self) -> str:
+        if self._restore is None:
+            return "Nothing to restore: the run is new."
+        account = f"Loaded {len(self.restored)} values from {self._restore.bundle.files.url}."
+        for heading, names in (("Skipped", self.unused), ("Left new", self.unrestored)):
+            account += f"\n{heading} ({len(names)}):{listing(names)}" if names else ""
+        return account
+
+    def _required(self) -> Restore:
+        if self._restore is None:
+            raise MismatchError("nothing was restored: the run has no checkpoint")
+        return self._restore
+
+    def _survey(self) -> Survey:
+        return self._required().ledger.survey(walk(self._root), 0, late=True)
+
+    def _left(self, survey: Survey) -> list[int]:
+        ledger = self._required().ledger
+        return sorted([*survey.missing, *survey.excused, *(n for n in survey.jobs if not ledger.is_done(survey, n))])
+
+    def _stored(self, loaded: bool) -> list[str]:
+        if self._restore is None:
+            return []
+        ledger = self._restore.ledger
+        return [ledger.name(node) for node in ledger.stored_values() if (node in ledger.loaded) == loaded]

@@ -1,0 +1,1 @@
+"""A run in a store: the log, commits, retention and verified reads. No TensorFlow."""

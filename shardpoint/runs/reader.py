@@ -1,0 +1,274 @@
+"""Reading tensors from a checkpoint by range, each byte verified."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from crc32c import crc32c
+
+from shardpoint.errors import DamagedError, MissingError, RemovedError, VersionError
+from shardpoint.format import manifest as manifests
+from shardpoint.format import table
+from shardpoint.format.dtypes import DTYPES, ENCODED, Array, raw_bytes
+from shardpoint.format.graph import Graph, read_graph
+from shardpoint.format.index import Piece, data_name, read_index
+from shardpoint.format.manifest import BLOCK_BYTES, MANIFEST, PREFIX, Catalog, Extension, Manifest, join
+from shardpoint.format.records import Folder
+from shardpoint.format.sealed import unseal
+from shardpoint.format.slices import Slice
+from shardpoint.format.values import Encoded, decode
+from shardpoint.plan.reads import Read, plan_reads, requests
+from shardpoint.plan.reports import GRAPH_KEY
+from shardpoint.runs.log import read_log
+from shardpoint.stores.backend import Readable
+from shardpoint.stores.store import Store, fill
+from shardpoint.stores.threads import LOCAL_THREADS, REMOTE_THREADS, in_parallel
+
+_CHUNK_BYTES = 512 << 10  # checked while it is still in the processor's cache
+
+
+class Files(Protocol):
+    """Where a checkpoint's data files are: in a store, or in a snapshot's memory."""
+
+    url: str
+    remote: bool
+
+    def name(self, file: int) -> str: ...
+
+    def size(self, file: int) -> int: ...
+
+    def stream(self, file: int, start: int, size: int, consume: Callable[[Readable], None]) -> None: ...
+
+
+class StoredFiles:
+    def __init__(self, store: Store, prefix: str, file_count: int) -> None:
+        self._store, self._prefix, self._file_count = store, prefix, file_count
+        self.url = store.url_of(prefix)
+        self.remote = store.backend.remote
+
+    def _path(self, file: int) -> str:
+        return data_name(self._prefix, file, self._file_count)
+
+    def name(self, file: int) -> str:
+        return self._store.url_of(self._path(file))
+
+    def size(self, file: int) -> int:
+        with _expecting(self._store, self._path(file)):
+            return self._store.size(self._path(file))
+
+    def stream(self, file: int, start: int, size: int, consume: Callable[[Readable], None]) -> None:
+        with _expecting(self._store, self._path(file)):
+            self._store.stream(self._path(file), start, size, consume)
+
+
+@contextlib.contextmanager
+def _expecting(store: Store, path: str) -> Iterator[None]:
+    """A file of a checkpoint that the log still lists is lost. One of a checkpoint that it omits was removed."""
+    try:
+        yield
+    except MissingError:
+        folder = path.partition("/")[0]
+        record = read_log(store).record if Folder.parse(folder) else None
+        if record and all(kept.folder != folder for kept in record.checkpoints):
+            raise RemovedError(f"{store.url_of(folder)} was removed by the run's writer. Open a newer one") from None
+        raise DamagedError(f"{store.url_of(path)} is missing") from None
+
+
+@contextlib.contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except DamagedError as error:
+        raise DamagedError(f"{name} is damaged: {error}") from None
+    except VersionError as error:
+        raise VersionError(f"cannot read {name}: {error}") from None
+
+
+def _read(store: Store, path: str, limit: int) -> bytes:
+    with _expecting(store, path):
+        return store.read(path, limit)
+
+
+def open_foreign(store: Store, prefix: str) -> "Bundle":
+    """A checkpoint that TensorFlow wrote."""
+    data = _read(store, f"{prefix}.index", table.MAX_BYTES)
+    with _blaming(store.url_of(f"{prefix}.index")):
+        index = read_index(data)
+    return Bundle(Catalog(index, None), StoredFiles(store, prefix, index.file_count))
+
+
+def open_folder(store: Store, folder: str) -> "Bundle":
+    """One of our checkpoints. The folder is empty text where the store's root is the checkpoint."""
+    prefix, path = (f"{folder}/{name}".lstrip("/") for name in (PREFIX, MANIFEST))
+    data = _read(store, path, manifests.MAX_BYTES)
+    with _blaming(store.url_of(path)):
+        manifest = unseal(data, Manifest)
+    data = _read(store, f"{prefix}.index", table.MAX_BYTES)
+    with _blaming(store.url_of(f"{prefix}.index")):
+        if crc32c(data) != manifest.index_crc32c:
+            raise DamagedError("it does not match the checksum in the manifest")
+        index = read_index(data)
+    with _blaming(store.url_of(path)):
+        return Bundle(join(index, manifest), StoredFiles(store, prefix, index.file_count))
+
+
+class Want(NamedTuple):
+    key: str
+    slice: Slice
+    out: Array  # contiguous, and of the slice's shape
+
+
+class Bundle:
+    def __init__(self, catalog: Catalog, files: Files) -> None:
+        self.catalog = catalog
+        self.files = files
+        self.tensors = catalog.index.tensors
+        self.manifest = catalog.manifest
+        self.block_bytes = catalog.manifest.block_bytes if catalog.manifest else BLOCK_BYTES
+        self.is_foreign = catalog.manifest is None or catalog.manifest.foreign  # TensorFlow chose what it holds
+        self._sizes: dict[int, int] = {}
+
+    def graph(self) -> Graph | None:
+        """None in a checkpoint that goes by names."""
+        if GRAPH_KEY not in self.tensors:
+            return None
+        data = self.read(GRAPH_KEY) if self.tensors[GRAPH_KEY][:2] == ("string", ()) else None
+        with _blaming(self.files.url):
+            return read_graph(
+                b"" if data is None else data.item(), self.manifest.graph if self.manifest else Extension()
+            )
+
+    def check_sizes(self, keys: Iterable[str]) -> None:
+        """Sees that the files are long enough for these tensors, before memory is set aside on the index's word."""
+        pieces = [piece for key in keys for piece in self.tensors[key].pieces if piece.size]
+        unknown = list({piece.file for piece in pieces} - self._sizes.keys())
+        self._sizes.update(zip(unknown, in_parallel(self.files.size, unknown, REMOTE_THREADS), strict=True))
+        for piece in pieces:
+            if piece.offset + piece.size > self._sizes[piece.file]:
+                raise DamagedError(f"{self.files.name(piece.file)} is cut short")
+
+    def read(self, key: str, part: Slice | None = None) -> Array:
+        tensor = self.tensors[key]
+        part = part or Slice.whole(tensor.shape)
+        if tensor.nbytes > BLOCK_BYTES:
+            self.check_sizes([key])
+        out = np.empty(part.shape, DTYPES[tensor.dtype].numpy)
+        self.fill([Want(key, part, out)])
+        return out
+
+    def peek(self, key: str, part: Slice) -> Array:
+        """As `read`, but never more than the slice's own range, even where that leaves it unverified.
+
+        TensorFlow keeps one checksum a tensor, so a part of a large one can be verified only by reading all of it.
+        """
+        tensor = self.tensors[key]
+        if self.manifest or tensor.nbytes <= BLOCK_BYTES or part.shape == tensor.shape:
+            return self.read(key, part)
+        self.check_sizes([key])
+        out = np.empty(part.shape, DTYPES[tensor.dtype].numpy)
+        self.fill([Want(key, part, out)], lambda reads: self.run([_narrowed(read) for read in reads]))
+        return out
+
+    def fill(self, wants: Sequence[Want], run: Callable[[list[Read]], None] | None = None) -> None:
+        """Reads each slice into its array, from whichever pieces overlap it."""
+        reads: list[Read] = []
+        copies: list[tuple[Array, Array]] = []
+        for key, wanted, out in wants:
+            tensor = self.tensors[key]
+            for piece in tensor.pieces:
+                if not piece.size:
+                    continue
+                if piece.slice == wanted and tensor.dtype not in ENCODED:  # the usual case, without the geometry
+                    reads += plan_reads(key, piece, self.block_bytes, 0, raw_bytes(out).data)
+                    continue
+                common = piece.slice.overlap(wanted)
+                if common is None:
+                    continue
+                target = out[common.index_in(wanted)]
+                if tensor.dtype in ENCODED:
+                    target[...] = self._decode(key, piece)[common.index_in(piece.slice)]
+                    continue
+                first, stop = common.span_in(piece.slice)
+                if stop - first != common.size or not target.flags.c_contiguous:  # cut another way than it is wanted
+                    rows = piece.slice.along(0, common.start[0] - piece.slice.start[0], common.shape[0])
+                    scratch = np.empty(rows.shape, out.dtype)
+                    copies.append((target, scratch[common.index_in(rows)]))
+                    first, target = rows.span_in(piece.slice)[0], scratch
+                reads += plan_reads(key, piece, self.block_bytes, first * out.itemsize, raw_bytes(target).data)
+        (run or self.run)(reads)
+        for target, source in copies:
+            target[...] = source
+
+    def _decode(self, key: str, piece: Piece) -> Array:
+        data = bytearray(piece.size)
+        self.run([Read(key, piece.file, piece.offset, piece.size, 0, (), 0, memoryview(data))])
+        with _blaming(f"{self.catalog.name(key)} in {self.files.name(piece.file)}"):
+            return decode(Encoded(self.tensors[key].dtype, piece.slice.shape, bytes(data), piece.crc))
+
+    def verify(self, advance: Callable[[int], None]) -> list[str]:
+        """Reads every byte and keeps none. Gives what is wrong, at most once a file."""
+        problems: dict[int, str] = {}
+        reads: list[Read] = []
+        for key, tensor in self.tensors.items():
+            for piece in tensor.pieces:
+                if tensor.dtype not in ENCODED:
+                    reads += plan_reads(key, piece, self.block_bytes, 0, memoryview(b""))
+                    continue
+                try:
+                    self.check_sizes([key])
+                    self._decode(key, piece)
+                except DamagedError as error:
+                    problems.setdefault(piece.file, str(error))
+                advance(piece.size)
+
+        def check(request: list[Read]) -> None:
+            try:
+                self._request(request)
+            except DamagedError as error:
+                problems.setdefault(request[0].file, str(error))
+            advance(sum(read.size for read in request))
+
+        in_parallel(check, requests(reads), self._threads)
+        return [problems[file] for file in sorted(problems)]
+
+    @property
+    def _threads(self) -> int:
+        return REMOTE_THREADS if self.files.remote else LOCAL_THREADS
+
+    def run(self, reads: list[Read]) -> None:
+        in_parallel(self._request, requests(reads), self._threads)
+
+    def _request(self, reads: list[Read]) -> None:
+        def consume(stream: Readable) -> None:
+            for read in reads:
+                if not _receive(stream, read):
+                    name = self.catalog.name(read.key)
+                    raise DamagedError(f"{self.files.name(read.file)} is damaged: {name} does not match its checksum")
+
+        first, last = reads[0], reads[-1]
+        self.files.stream(first.file, first.offset, last.offset + last.size - first.offset, consume)
+
+
+def _narrowed(read: Read) -> Read:
+    if len(read.target) == read.size:
+        return read
+    return read._replace(offset=read.offset + read.skip, size=len(read.target), checks=(), skip=0)
+
+
+def _receive(stream: Readable, read: Read) -> bool:
+    """Takes one read off the stream. False where a checksum fails."""
+    crc, position, stop = read.crc, 0, read.skip + len(read.target)
+    spare = memoryview(bytearray(min(read.size - len(read.target), _CHUNK_BYTES)))
+    for end, expected in read.checks or [(read.size, 0)]:
+        while position < end:
+            if read.skip <= position < stop:
+                chunk = read.target[position - read.skip : min(position + _CHUNK_BYTES, end) - read.skip]
+            else:
+                chunk = spare[: (min(end, read.skip) if position < read.skip else end) - position]
+            fill(stream, chunk)
+            crc = crc32c(chunk, crc)
+            position += len(chunk)
+        if read.checks and crc != expected:
+            return False
+    return True

@@ -1,0 +1,102 @@
+"""Looking at runs and checkpoints from Python, without TensorFlow."""
+
+import operator
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+
+from shardpoint.format.dtypes import DTYPES, Array, Shape
+from shardpoint.format.manifest import PREFIX
+from shardpoint.format.records import Kept
+from shardpoint.format.slices import Slice
+from shardpoint.runs.locations import locate
+from shardpoint.runs.log import read_log, record_path, refuse_foreign
+from shardpoint.runs.reader import Bundle
+from shardpoint.stores.store import Options, Store, Url, open_store
+
+
+@dataclass(frozen=True)
+class CheckpointInfo:
+    step: int
+    prefix: str  # what TensorFlow takes; also a LOCATION
+    time: datetime
+    size: int
+    workers: int
+    metrics: dict[str, float | None]
+
+
+def describe(store: Store, kept: Kept) -> CheckpointInfo:
+    prefix = store.url_of(f"{kept.folder}/{PREFIX}")
+    return CheckpointInfo(
+        kept.step, prefix, datetime.fromtimestamp(kept.time, UTC), kept.size, kept.workers, kept.metrics
+    )
+
+
+def checkpoints(url: Url, *, storage_options: Options = None) -> list[CheckpointInfo]:
+    """A run's committed checkpoints, oldest first. The last is the one that resumes."""
+    store = open_store(url, storage_options)
+    view = read_log(store)
+    refuse_foreign(store, view)
+    view.warn()
+    return [describe(store, kept) for kept in view.lineage()]
+
+
+def follow(url: Url, *, storage_options: Options = None, poll_seconds: float = 1.0) -> Iterator[CheckpointInfo]:
+    """Yields a run's newest checkpoint, then each new one that is still kept. Ends when the run has finished."""
+    store = open_store(url, storage_options)
+    view = read_log(store)
+    refuse_foreign(store, view)
+    seen = max((kept.record for kept in view.lineage()[:-1]), default=0)
+    while True:
+        fresh = next((kept for kept in view.lineage() if kept.record > seen), None)
+        if fresh:
+            seen = fresh.record
+            yield describe(store, fresh)
+        elif view.record and view.record.kind == "finish":
+            return
+        else:
+            time.sleep(poll_seconds)
+        if store.exists(record_path(view.number + 1)):
+            view = read_log(store)
+
+
+class LazyArray:
+    """A stored tensor. Indexing it with integers, slices and ... reads just that range."""
+
+    def __init__(self, bundle: Bundle, key: str) -> None:
+        self._bundle, self._key = bundle, key
+        self.name = bundle.catalog.name(key)
+        self.shape: Shape = bundle.tensors[key].shape
+        self.dtype = DTYPES[bundle.tensors[key].dtype].numpy
+
+    def __repr__(self) -> str:
+        return f"<{self.name}: {self._bundle.tensors[self._key].dtype}{list(self.shape)}>"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self[...], dtype)
+
+    def __getitem__(self, index: Any) -> Any:
+        given = index if isinstance(index, tuple) else (index,)
+        dots = next((position for position, item in enumerate(given) if item is Ellipsis), len(given))
+        before, after = given[:dots], given[dots + 1 :]
+        if len(before) + len(after) > len(self.shape):
+            raise IndexError(f"too many indices for {self!r}")
+        items = [*before, *[slice(None)] * (len(self.shape) - len(before) - len(after)), *after]
+        start, shape, within = [], [], []
+        for item, length in zip(items, self.shape, strict=True):
+            picked = range(length)[item] if isinstance(item, slice) else [range(length)[operator.index(item)]]
+            low, high = sorted((picked[0], picked[-1])) if picked else (0, -1)
+            start.append(low)
+            shape.append(high + 1 - low)
+            within.append(slice(None, None, item.step) if isinstance(item, slice) else 0)
+        return self._bundle.peek(self._key, Slice(tuple(start), tuple(shape)))[(*within, *given[dots : dots + 1])]
+
+
+def open_checkpoint(location: Url, *, storage_options: Options = None) -> Mapping[str, LazyArray]:
+    """The tensors of one of our checkpoints or one of TensorFlow's, by key."""
+    bundle = locate(location, storage_options).bundle
+    return {key: LazyArray(bundle, key) for key in bundle.tensors}

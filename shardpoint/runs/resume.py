@@ -1,0 +1,92 @@
+"""The start of every writer: check, claim, restore, and fall back past damage."""
+
+import logging
+from typing import Protocol
+
+from shardpoint.errors import DamagedError, RemovedError
+from shardpoint.format.records import Kept
+from shardpoint.runs.log import find_step
+from shardpoint.runs.reader import Bundle, open_folder
+from shardpoint.runs.writer import Writer
+
+logger = logging.getLogger("shardpoint")
+
+
+class Restorer(Protocol):
+    """One process's objects, or those of all workers."""
+
+    def check(self, bundle: Bundle, folder: str) -> None:
+        """Raises unless names, shapes and dtypes fit. Changes nothing."""
+
+    def load(self) -> None:
+        """Restores what was last checked."""
+
+
+def resume(writer: Writer, restorer: Restorer, step: int | None = None) -> Kept | None:
+    """Restores the head, or the given step, which then becomes the head. None means that the run is new."""
+    store = writer.store
+    damaged: dict[str, tuple[Kept, str]] = {}
+    checked = None
+    if not writer.has_claimed:
+        checked = _check_before_claiming(writer, restorer, step, damaged)
+    writer.claim()
+    candidates = writer.record.lineage()[::-1] if step is None else [find_step(store, writer.record, step)]
+    changed = False
+    for kept in candidates:
+        try:
+            if kept.folder in damaged:
+                raise DamagedError(damaged[kept.folder][1])
+            if kept.folder != checked:
+                restorer.check(open_folder(store, kept.folder), kept.folder)
+            checked, changed = None, True
+            restorer.load()
+        except DamagedError as error:
+            checked, damaged[kept.folder] = None, (kept, str(error))
+            if kept is not candidates[-1]:
+                logger.warning("the checkpoint of step %d is unusable: %s. Trying the one before", kept.step, error)
+            continue
+        if kept.record != writer.record.head:
+            writer.move_head(kept, [bad for bad, _ in damaged.values()])
+        return kept
+    if candidates:
+        raise _none_good(writer, damaged, changed)
+    _refuse_spared(writer)
+    return None
+
+
+def _check_before_claiming(
+    writer: Writer, restorer: Restorer, step: int | None, damaged: dict[str, tuple[Kept, str]]
+) -> str | None:
+    """A start that cannot resume must not replace a writer that can. Gives the folder that passed."""
+    while True:
+        view = writer.look()
+        candidates = view.lineage()[::-1] if step is None else [find_step(writer.store, view.record, step)]
+        try:
+            for kept in candidates:
+                try:
+                    restorer.check(open_folder(writer.store, kept.folder), kept.folder)
+                    return kept.folder
+                except DamagedError as error:
+                    damaged[kept.folder] = kept, str(error)
+        except RemovedError:
+            continue  # the writer that is about to be replaced has moved on
+        if candidates:
+            view.warn()
+            raise _none_good(writer, damaged, changed=False)
+        return None
+
+
+def _refuse_spared(writer: Writer) -> None:
+    """An empty list is no new run if a damaged record may have committed the first checkpoint."""
+    for name in writer.store.names() if writer.record.spared else ():
+        if any(name.endswith(f"-r{number}/") for number in writer.record.spared):
+            raise DamagedError(
+                f"the log record that may have committed {writer.store.url_of(name[:-1])} is damaged, and there is no "
+                f"older checkpoint. To go on from it: shardpoint copy {writer.store.url_of(name[:-1])} NEW_RUN"
+            )
+
+
+def _none_good(writer: Writer, damaged: dict[str, tuple[Kept, str]], changed: bool) -> DamagedError:
+    problems = "".join(f"\n  step {kept.step}: {problem}" for kept, problem in damaged.values())
+    variables = "Variables may have been overwritten on the way" if changed else "No variable was changed"
+    return DamagedError(f"{writer.store.url} has no good checkpoint to restore:{problems}\n{variables}.")

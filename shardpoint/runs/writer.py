@@ -1,0 +1,180 @@
+"""The one writer of a run: claims, commits, and the fencing between writers. docs/format.md gives the rules."""
+
+import logging
+import secrets
+from collections.abc import Collection
+from typing import Any
+
+from shardpoint.errors import DamagedError, ReplacedError, StorageError, UsageError
+from shardpoint.format import records
+from shardpoint.format.manifest import PREFIX
+from shardpoint.format.records import Folder, Kept, Record, without
+from shardpoint.format.sealed import seal
+from shardpoint.runs.garbage import garbage_folders, remove_folder
+from shardpoint.runs.log import View, read_log, record_path, refuse_foreign
+from shardpoint.runs.retention import Retention
+from shardpoint.stores.backend import NoCreateError
+from shardpoint.stores.store import Store
+
+logger = logging.getLogger("shardpoint")
+
+_PROBE = "log/probe"
+_FULL_METRICS = 5  # older entries keep only the metric that ranks them, so that a record stays small
+
+
+class Writer:
+    def __init__(self, store: Store, retention: Retention, fencing: bool = True) -> None:
+        self.store = store
+        self.retention = retention
+        self._fencing = fencing
+        self._record: Record | None = None
+        self._in_doubt: Record | None = None
+        self._claim = 0
+        self._folder_in_use = False
+        self._unlisted: list[str] = []
+        self._look_for_leftovers = False
+
+    @property
+    def has_claimed(self) -> bool:
+        return self._record is not None
+
+    @property
+    def record(self) -> Record:
+        """The last one that this writer created."""
+        assert self._record is not None
+        return self._record
+
+    def look(self) -> View:
+        view = read_log(self.store)
+        refuse_foreign(self.store, view)
+        return view
+
+    def claim(self) -> None:
+        """Becomes the run's writer, unless this already is."""
+        self._settle()
+        if self._record is None:
+            self.look()
+            self._probe()
+        while self._record is None:
+            view = self.look()
+            carried = view.record or Record(number=1, kind="claim", token="")
+            try:
+                self._append(carried, view.number + 1, "claim", spared=view.spared())
+                view.warn()
+            except ReplacedError:
+                continue  # another record came first, and the newest start wins
+
+    def move_head(self, head: Kept, damaged: Collection[Kept] = ()) -> None:
+        """Makes a listed checkpoint the one to resume from. Its descendants stay, abandoned."""
+        self._settle()
+        marks = {**{kept.record: True for kept in damaged}, head.record: False}
+        listed = [k.model_copy(update={"damaged": marks.get(k.record, k.damaged)}) for k in self.record.checkpoints]
+        self._next("claim", head=head.record, checkpoints=listed, finished=None)
+
+    def renew(self) -> None:
+        """After a failed save, which may still be writing: spends its folder's number on a claim."""
+        self._settle()
+        if self._folder_in_use:
+            self._next("claim")
+
+    def begin(self, step: int) -> str:
+        """The folder for the next checkpoint."""
+        self.renew()
+        self._folder_in_use = True
+        return str(Folder(step, self._claim, self.record.number + 1))
+
+    def commit(self, kept: Kept) -> None:
+        """Makes a whole folder the head. The same record omits what retention lets go."""
+        assert self._in_doubt is None
+        assert kept.record == self.record.number + 1
+        kept = kept.model_copy(update={"parent": self.record.head})
+        dropped = self.retention.dropped([*self.record.lineage(), kept])
+        listed = without([*self.record.checkpoints, kept], dropped)
+        listed[:-_FULL_METRICS] = map(self._slimmed, listed[:-_FULL_METRICS])
+        self._next("commit", head=kept.record, checkpoints=listed, best=self.retention.best, finished=None)
+
+    def _slimmed(self, kept: Kept) -> Kept:
+        ranking = self.retention.best.metric if self.retention.best else None
+        metrics = {name: value for name, value in kept.metrics.items() if name == ranking}
+        return kept if len(metrics) == len(kept.metrics) else kept.model_copy(update={"metrics": metrics})
+
+    def drop_abandoned(self) -> None:
+        self._settle()
+        self._next("claim", checkpoints=without(self.record.checkpoints, {k.record for k in self.record.abandoned()}))
+
+    def finish(self, steps: int) -> None:
+        self._settle()
+        self._next("finish", finished=steps)
+
+    def tidy(self) -> None:
+        """Points TensorFlow's hint at the head, and deletes what this writer's last record does not list."""
+        try:
+            for head in self.record.lineage()[-1:]:
+                self.store.write("checkpoint", f'model_checkpoint_path: "{head.folder}/{PREFIX}"\n'.encode())
+            if self._look_for_leftovers:
+                self._unlisted = garbage_folders(View(self.record.number, self.record, {}, self.store.names()))
+                self._look_for_leftovers = False
+            while self._unlisted:
+                remove_folder(self.store, self._unlisted[-1])
+                self._unlisted.pop()
+        except StorageError as error:
+            logger.warning("old checkpoints stay for now: %s", error)
+
+    def _probe(self) -> None:
+        if not self._fencing:
+            return
+        try:
+            self.store.create(_PROBE, b"1")
+            if self.store.create(_PROBE, b"2"):
+                raise NoCreateError("it overwrote a file that it was asked to create only if absent")
+        except NoCreateError as error:
+            raise UsageError(
+                f"{self.store.url} cannot keep two writers apart: {error}. If you make sure that only one runs at a "
+                "time, set checkpoint.fencing to off (fencing=False in Python, --no-fencing on a command)"
+            ) from error
+
+    def _next(self, kind: str, **changes: Any) -> None:
+        self._append(self.record, self.record.number + 1, kind, **changes)
+
+    def _append(self, base: Record, number: int, kind: str, **changes: Any) -> None:
+        self._in_doubt = base.model_copy(
+            update={"number": number, "kind": kind, "token": secrets.token_hex(8), **changes}
+        )
+        self._settle()
+
+    def _settle(self) -> None:
+        """Sends the record in doubt, the same bytes each time, until its number is known to be ours or another's."""
+        record = self._in_doubt
+        if record is None:
+            return
+        path, data = record_path(record.number), seal(record)
+        if len(data) > records.MAX_BYTES:
+            self._in_doubt = None
+            raise UsageError(f"{self.store.url} keeps more checkpoints than a record can list. Keep fewer")
+        if not self._create(path, data) and not self._holds(path, data):
+            if self._record is None:
+                self._in_doubt = None  # a writer that has claimed keeps it, and so fails here for good
+            raise ReplacedError(
+                f"another writer has claimed {self.store.url} (record {record.number}), so this one stops. It has "
+                "committed and removed nothing since"
+            )
+        before = self._record.checkpoints if self._record else []
+        listed = {kept.folder for kept in record.checkpoints}
+        self._unlisted += [kept.folder for kept in before if kept.folder not in listed]
+        self._record, self._in_doubt, self._folder_in_use = record, None, False
+        if record.kind == "claim":
+            self._claim, self._look_for_leftovers = record.number, True
+
+    def _create(self, path: str, data: bytes) -> bool:
+        if self._fencing:
+            return self.store.create(path, data)
+        if self.store.exists(path):
+            return False
+        self.store.write(path, data)
+        return True
+
+    def _holds(self, path: str, data: bytes) -> bool:
+        try:
+            return self.store.read(path, len(data)) == data
+        except DamagedError:
+            return False

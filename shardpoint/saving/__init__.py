@@ -1,0 +1,1 @@
+"""The sequence of a save, for a run and for Checkpointer alike."""

@@ -1,0 +1,145 @@
+"""Fixing the values of one worker's share at a step boundary. This is all that training waits for."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from crc32c import crc32c
+
+from shardpoint.adapters import private
+from shardpoint.adapters.handles import Reader
+from shardpoint.errors import UsageError
+from shardpoint.format.dtypes import DTYPES
+from shardpoint.format.graph import ATTRIBUTES, SAVE_COUNTER, VARIABLE_VALUE, Graph, Node, escape, write_graph
+from shardpoint.format.replicas import Role
+from shardpoint.format.values import Value
+from shardpoint.objects import collector
+from shardpoint.objects.rank import Seat
+from shardpoint.objects.resources import Hooked, Opaque, Variable
+from shardpoint.objects.walk import Live
+from shardpoint.plan.arrangement import arrange
+from shardpoint.plan.reports import Outline
+from shardpoint.plan.writes import Spec, plan_files
+
+logger = logging.getLogger("shardpoint")
+
+_COUNTER_KEY = f"{SAVE_COUNTER}{ATTRIBUTES}{VARIABLE_VALUE}"
+
+
+@dataclass
+class Capture:
+    plan: "Plan"
+    reads: dict[str, list[Any]]  # by key: each part's tensor
+    per_replica: dict[str, list[Any]]
+    own: dict[str, Value]
+    compared: dict[str, list[Any]]  # by key: of each part in turn, each replica's tensor
+
+
+class Plan:
+    """What one worker stores of a set of objects. It holds for as long as they keep their structure."""
+
+    @collector.paused()
+    def __init__(self, live: Live, seat: Seat) -> None:
+        _refuse_by_kind(live)
+        self.seat = seat
+        self.variables: dict[str, Variable] = {}
+        self._opaque: list[tuple[str, Opaque]] = []
+        self._just_read: dict[str, Value] | None = {}  # serves the first capture, which follows at once
+        names = {}
+        for number, resource in live.resources.items():
+            node, prefix = live.graph.nodes[number], live.key_paths[number] + ATTRIBUTES
+            if isinstance(resource, Variable):
+                node.values, node.full_name = {VARIABLE_VALUE: prefix + VARIABLE_VALUE}, resource.name
+                self.variables[prefix + VARIABLE_VALUE] = resource
+                names[prefix + VARIABLE_VALUE] = live.label(number)
+            else:
+                endings = _read_opaque(live, number, resource)
+                self._just_read.update({prefix + end: value for end, value in endings.items()})
+                attributes = resource.attributes if isinstance(resource, Hooked) else endings
+                node.values = {name: prefix + (name if name in endings else escape(name)) for name in attributes}
+                names.update({prefix + end: live.label(number) + f" ({end})" * (len(endings) > 1) for end in endings})
+                self._opaque.append((prefix, resource))
+        self._adds_counter = SAVE_COUNTER not in live.graph.nodes[0].children
+        names.update({_COUNTER_KEY: SAVE_COUNTER} if self._adds_counter else {})
+        spread = {Role.REPLICATED, Role.SHARDED} if seat.layout.replicas > 1 else set(Role)
+        self._specs = [
+            Spec(key, variable.dtype, variable.shape, variable.role is Role.SHARDED)
+            for key, variable in self.variables.items()
+            if variable.role in spread
+        ]
+        per_replica = {key: one.parts[0].replicas for key, one in self.variables.items() if one.role not in spread}
+        sharded = [spec.key for spec in self._specs if spec.sharded]
+        ranks = [seat.rank] if seat.covers is None or sharded else [seat.rank, seat.covers]
+        self.arrangement = arrange({rank: plan_files(self._specs, rank, seat.layout.workers) for rank in ranks})
+        self.learned = {key for key in self.arrangement.cuts if self.variables[key].learns}
+        self._primaries = Reader(
+            {key: [p.replicas[0] for p in self.variables[key].parts] for key in self.arrangement.cuts}
+        )
+        self._per_replica = Reader(per_replica)
+        self.structure = crc32c(repr((self._specs, list(per_replica), list(names))).encode())
+        graph = _with_counter(live.graph) if self._adds_counter else live.graph
+        self.outline = None if seat.rank else Outline(*write_graph(graph), names, sharded)
+
+    @collector.paused()
+    def capture(self, compare: bool) -> Capture:
+        """Reads local components only, so it runs no collective."""
+        own, self._just_read = self._just_read, None
+        if own is None:
+            own = {prefix + end: value for prefix, resource in self._opaque for end, value in resource.read().items()}
+        if self._adds_counter:
+            own[_COUNTER_KEY] = Value("int64", np.array(1, np.int64))
+        alike = (
+            [spec.key for spec in self._specs if not spec.sharded] if compare and self.seat.layout.replicas > 1 else []
+        )
+        compared = Reader({key: [one for part in self.variables[key].parts for one in part.replicas] for key in alike})
+        return Capture(self, self._primaries.read(), self._per_replica.read(), own, compared.read())
+
+
+def _with_counter(graph: Graph) -> Graph:
+    """Stock restore wants a save_counter. It becomes the last of TensorFlow's nodes, and the rest move up by one."""
+
+    def moved(node: Node) -> Node:
+        children = {name: child + (child >= graph.native) for name, child in node.children.items()}
+        return Node(children, node.extra, node.values, node.slots, node.full_name)
+
+    nodes = [moved(node) if node.children else node for node in graph.nodes]
+    nodes[0] = moved(graph.nodes[0])
+    nodes[0].children[SAVE_COUNTER] = graph.native
+    nodes.insert(graph.native, Node(values={VARIABLE_VALUE: _COUNTER_KEY}, full_name=SAVE_COUNTER))
+    return Graph(nodes, graph.native + 1)
+
+
+def check_savable(live: Live, seat: Seat) -> None:
+    """Refuses now what a save would refuse after hours of training."""
+    _refuse_by_kind(live)
+    for number, resource in live.resources.items():
+        if not isinstance(resource, Variable):
+            _read_opaque(live, number, resource)
+        elif resource.role is Role.SHARDED and not DTYPES[resource.dtype].sliceable and not seat.rank:
+            logger.warning(
+                "stock TensorFlow cannot read %s, as it reads no slices of %s", live.label(number), resource.dtype
+            )
+
+
+def _refuse_by_kind(live: Live) -> None:
+    for number, thing in enumerate(live.objects):
+        if isinstance(thing, private.Trackable) and private.has_registered_saver(thing):
+            raise UsageError(
+                f"{live.label(number)} has a registered saver, which writes files of its own. Give it "
+                "_serialize_to_tensors and _restore_from_tensors instead"
+            )
+    for number, variable in live.variables().items():
+        if variable.dtype not in DTYPES:
+            raise UsageError(f"{live.label(number)} has dtype {variable.dtype}, which no checkpoint can hold")
+        if not variable.parts:
+            raise UsageError(f"{live.label(number)} has no value, as Keras has not finished building it")
+
+
+def _read_opaque(live: Live, number: int, resource: Opaque) -> dict[str, Value]:
+    try:
+        return resource.read()
+    except (tf.errors.OpError, TypeError, ValueError, NotImplementedError) as error:
+        reason = getattr(error, "message", str(error)).rpartition("}} ")[2]
+        raise UsageError(f"{live.label(number)} cannot be saved: {reason}") from error

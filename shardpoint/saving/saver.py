@@ -1,0 +1,78 @@
+"""The background half of a save: one copy and one upload at a time, in bounded memory."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import TypeVar
+
+from shardpoint.format.manifest import Progress
+from shardpoint.objects.tensors import is_on_host
+from shardpoint.saving.capture import Capture
+from shardpoint.saving.snapshot import Buffer, Snapshot, take_snapshot
+
+T = TypeVar("T")
+
+
+def _in_background(work: Callable[[], T]) -> Future[T]:
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="shardpoint-save").start()
+    return future
+
+
+class Saver:
+    def __init__(self, buffers: Sequence[Buffer]) -> None:
+        self._buffers = list(buffers)  # the longest unused first
+        self._copy: Future[Snapshot] | None = None
+        self._upload: Future[None] | None = None
+        self._uploading: Buffer | None = None
+        self.copy_seconds = 0.0  # of processor time, for the last snapshot
+
+    def save(
+        self, capture: Callable[[], Capture], progress: Progress, upload: Callable[[Snapshot], None] | None = None
+    ) -> None:
+        """Takes a snapshot, and hands it to `upload`. Raises what the save before it failed with."""
+        self.wait(for_upload=upload is not None or len(self._buffers) == 1)
+        buffer = next(buffer for buffer in self._buffers if buffer is not self._uploading)
+        self._buffers.remove(buffer)
+        self._buffers.append(buffer)
+        captured = capture()
+        on_host = all(is_on_host(held[0]) for held in (*captured.reads.values(), *captured.compared.values()))
+        self._copy = copy = _in_background(lambda: self._take(captured, progress, buffer))
+        if upload:
+            self._uploading = buffer
+            self._upload = _in_background(lambda: None if copy.exception() else upload(copy.result()))
+        if not on_host:
+            copy.exception()  # an update of a variable that is still held would double its device memory
+
+    def _take(self, capture: Capture, progress: Progress, buffer: Buffer) -> Snapshot:
+        snapshot = take_snapshot(capture, progress, buffer)
+        self.copy_seconds = time.thread_time()
+        return snapshot
+
+    def poll(self) -> None:
+        """Raises a failure that has already happened."""
+        if self._copy is None or self._copy.done():
+            self.wait(for_upload=False)
+
+    def wait(self, for_upload: bool = True) -> None:
+        """Each failure is raised once."""
+        if self._copy:
+            error, self._copy = self._copy.exception(), None
+            if error:
+                raise error
+        if self._upload and (for_upload or self._upload.done()):
+            error = self._upload.exception()
+            self._upload = self._uploading = None
+            if error:
+                raise error
+
+    def forget(self) -> None:
+        self._copy = self._upload = self._uploading = None

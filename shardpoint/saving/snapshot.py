@@ -1,0 +1,100 @@
+"""Copying a capture into a reused buffer, laid out as the data files that it will become."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from shardpoint.adapters import private
+from shardpoint.format.dtypes import DTYPES, Array
+from shardpoint.format.manifest import Progress
+from shardpoint.format.values import encode
+from shardpoint.objects.resources import Part
+from shardpoint.objects.tensors import fingerprint, host_slice
+from shardpoint.plan.reports import PerReplica, Share, place, running_checksums
+from shardpoint.plan.writes import Cut
+from shardpoint.saving.capture import Capture
+
+_INLINE_BYTES = 64 << 10  # of a worker's own value; a larger one gets a file, and never passes the coordinator
+
+
+class Buffer(Protocol):
+    def reserve(self, size: int) -> Array:
+        """At least so many bytes. What the buffer held is void from here on."""
+
+    def complete(self, snapshot: "Snapshot") -> None:
+        """The bytes are in place."""
+
+
+class PrivateBuffer:
+    def __init__(self) -> None:
+        self._memory = np.empty(0, np.uint8)
+
+    def reserve(self, size: int) -> Array:
+        if len(self._memory) < size:
+            self._memory = np.empty(0, np.uint8)  # free the old one first
+            self._memory = np.empty(size, np.uint8)
+        return self._memory
+
+    def complete(self, snapshot: "Snapshot") -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    rank: int
+    share: Share
+    memory: Array
+    offsets: dict[tuple[int, int], int]  # where each file begins, by worker and its number for the file
+    learned: set[str]  # the keys of weights and slots
+
+    def file(self, number: int) -> Array:
+        start = self.offsets[self.rank, number]
+        return self.memory[start : start + self.share.files[number]]
+
+
+def take_snapshot(capture: Capture, progress: Progress, buffer: Buffer) -> Snapshot:
+    """Empties the capture, and lets go of each tensor as soon as it can, so that the next update need not copy it."""
+    plan, rank, arranged = capture.plan, capture.plan.seat.rank, capture.plan.arrangement
+    share = Share(progress, plan.seat.layout, plan.structure, plan.outline, list(arranged.files), arranged.pieces)
+    for key, tensors in capture.per_replica.items():
+        variable = plan.variables[key]
+        share.per_replica[key] = PerReplica(
+            variable.role, variable.dtype, [private.host_view(t).copy() for t in tensors]
+        )
+    capture.per_replica.clear()
+    own = {key: encode(capture.own.pop(key)) for key in list(capture.own)}
+    large = {key: value for key, value in own.items() if len(value.data) > _INLINE_BYTES}
+    memory = buffer.reserve(arranged.size + sum(len(value.data) for value in large.values()))
+
+    for key in dict.fromkeys([*capture.compared, *capture.reads]):
+        parts = plan.variables[key].parts
+        _copy(parts, capture.reads.pop(key, []), arranged.cuts.get(key, []), memory)
+        if key in capture.compared:
+            prints, replicas = list(map(fingerprint, capture.compared.pop(key))), len(parts[0].replicas)
+            share.fingerprints[key] = [hash(tuple(prints[device::replicas])) for device in range(replicas)]
+    view, end = memory.data, 0
+    for placed in arranged.pieces:
+        start, end = end, end + placed.piece.size
+        share.checksums.append(running_checksums(view[start:end]))
+
+    share.own.update(own)
+    offsets, start = dict(arranged.offsets), arranged.size
+    for number, (key, value) in enumerate(large.items(), len(arranged.files)):
+        memory[start : start + len(value.data)] = np.frombuffer(value.data, np.uint8)
+        share.files.append(len(value.data))
+        share.own[key], offsets[rank, number] = place(key, value, number, 0), start
+        start += len(value.data)
+    snapshot = Snapshot(rank, share, memory, offsets, plan.learned)
+    buffer.complete(snapshot)
+    return snapshot
+
+
+def _copy(parts: list[Part], tensors: list[Any], cuts: list[tuple[Cut, int]], memory: Array) -> None:
+    for cut, start in cuts:
+        out: Array = np.ndarray(cut.slice.shape, DTYPES[cut.spec.dtype].numpy, memory.data, start)
+        for (part, _), tensor in zip(parts, tensors, strict=True) if cut.size else ():
+            if part == cut.slice and private.shape_of(tensor) == part.shape:
+                out[...] = private.host_view(tensor).view(out.dtype)
+            elif common := part.overlap(cut.slice):
+                out[common.index_in(cut.slice)] = host_slice(tensor, common.relative_to(part)).view(out.dtype)

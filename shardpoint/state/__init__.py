@@ -1,1 +1,0 @@
-"""TensorFlow objects to named tensors, and back."""

@@ -1,1 +1,0 @@
-"""Stores, the commit log, retention and transfer. No TensorFlow."""

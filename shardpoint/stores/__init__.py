@@ -1,0 +1,1 @@
+"""Where bytes live: a disk, S3, or any fsspec store."""

@@ -1,0 +1,216 @@
+"""S3 and its look-alikes, through s3fs's client: one request a call, with no copy and no second hash."""
+
+import base64
+import contextlib
+import hashlib
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import botocore.exceptions as boto
+import tenacity
+from crc32c import crc32c
+
+from shardpoint.stores.backend import Bytes, NoCreateError, Readable
+from shardpoint.stores.remote import FsspecBackend
+from shardpoint.stores.signed import SignedReader
+from shardpoint.stores.threads import in_parallel
+
+PART_BYTES = 128 << 20
+_MAX_PARTS = 10_000
+_PARTS_AT_ONCE = 4
+_PART_TRIES = 4
+_PASSING = {"RequestTimeout", "BadDigest", "IncompleteBody", "ExpiredToken", "TokenRefreshRequired", "SlowDown"}
+_CHECKSUM_REFUSED = {"NotImplemented", "InvalidArgument", "InvalidRequest", "BadRequest", "400", "501"}
+
+
+class S3Backend(FsspecBackend):
+    def __init__(self, url: str, options: dict[str, Any], timeout: float) -> None:
+        given = options.get("config_kwargs", {})
+        config = {
+            "request_checksum_calculation": "when_required",
+            "response_checksum_validation": "when_required",
+            "max_pool_connections": 32,
+            "connect_timeout": timeout,
+            "signature_version": "s3v4",
+            **given,
+            "retries": {"total_max_attempts": 1},  # the store retries, with a fresh body and under one deadline
+            "s3": {"payload_signing_enabled": False, **given.get("s3", {})},
+        }
+        super().__init__(url, {**options, "config_kwargs": config}, timeout)
+        self.fs.retries = 1
+        self._bucket, _, self._prefix = self._root.partition("/")
+        self._takes_crc = True
+        self._signed = SignedReader(self._sign, timeout) if SignedReader.suits(options) else None
+
+    def _key(self, path: str) -> str:
+        return f"{self._prefix}/{path}" if self._prefix else path
+
+    def _request(self, operation: str, **arguments: Any) -> Any:
+        return self._call("call_s3", operation, Bucket=self._bucket, **arguments)
+
+    def _sign(self, path: str) -> str:
+        return str(self._call("url", self._full(path)))
+
+    def size(self, path: str) -> int:
+        return int(self._request("head_object", Key=self._key(path))["ContentLength"])
+
+    def version(self, path: str) -> str:
+        return str(self._request("head_object", Key=self._key(path))["ETag"])
+
+    @contextlib.contextmanager
+    def open(self, path: str, start: int, size: int) -> Iterator[Readable]:
+        with contextlib.ExitStack() as stack:
+            stream = stack.enter_context(self._signed.open(path, start, size)) if self._signed else None
+            # Whatever the plain request cannot do, the client does, or explains.
+            yield stream or stack.enter_context(super().open(path, start, size))
+
+    def write(self, path: str, data: Bytes) -> None:
+        view = memoryview(data)
+        if len(view) <= PART_BYTES:
+            self._checked_put(view, Key=self._key(path))
+        else:
+            self._write_parts(self._key(path), view)
+
+    def create(self, path: str, data: bytes) -> None:
+        try:
+            self._checked_put(memoryview(data), Key=self._key(path), IfNoneMatch="*")
+        except OSError as error:
+            if _code(error) == "PreconditionFailed":
+                raise FileExistsError(path) from None
+            if _code(error) == "NotImplemented":
+                raise NoCreateError("it does not implement If-None-Match") from error
+            raise
+
+    def _checked_put(self, view: memoryview, **arguments: Any) -> None:
+        if self._takes_crc:
+            try:
+                self._send("put_object", view, _crc(view), **arguments)
+                return
+            except OSError as error:
+                if _code(error) not in _CHECKSUM_REFUSED:
+                    raise
+        self._send("put_object", view, _md5(view), **arguments)
+        self._takes_crc = False
+
+    def _send(self, operation: str, view: memoryview, checksum: dict[str, str], **arguments: Any) -> Any:
+        body = _Body(view) if len(view) > 1 << 16 else bytes(view)
+        return self._request(operation, Body=body, nbytes=len(view), **checksum, **arguments)
+
+    def _write_parts(self, key: str, view: memoryview) -> None:
+        def begin(**algorithm: str) -> dict[str, str]:
+            return {"Key": key, "UploadId": self._request("create_multipart_upload", Key=key, **algorithm)["UploadId"]}
+
+        try:
+            upload = begin(ChecksumAlgorithm="CRC32C") if self._takes_crc else begin()
+        except OSError as error:
+            if _code(error) not in _CHECKSUM_REFUSED:
+                raise
+            upload, self._takes_crc = begin(), False
+        size = max(PART_BYTES, -(-len(view) // _MAX_PARTS))
+
+        def send(number: int) -> dict[str, Any]:
+            part = view[(number - 1) * size : number * size]
+            crc = _crc(part) if self._takes_crc else {}
+            # A few tries of its own, or one throttled part would send the whole file again.
+            for attempt in tenacity.Retrying(
+                retry=tenacity.retry_if_exception(lambda error: isinstance(error, Exception) and self.passing(error)),
+                wait=tenacity.wait_random_exponential(multiplier=0.1),
+                stop=tenacity.stop_after_attempt(_PART_TRIES),
+                reraise=True,
+            ):
+                with attempt:
+                    reply = self._send("upload_part", part, crc or _md5(part), PartNumber=number, **upload)
+            return {"PartNumber": number, "ETag": reply["ETag"], **crc}
+
+        try:
+            parts = in_parallel(send, range(1, -(-len(view) // size) + 1), _PARTS_AT_ONCE)
+            self._request("complete_multipart_upload", MultipartUpload={"Parts": parts}, nbytes=size, **upload)
+        except Exception:
+            with contextlib.suppress(Exception):  # garbage collection finds what this misses
+                self._request("abort_multipart_upload", **upload)
+            raise
+
+    def names(self, folder: str) -> list[str]:
+        prefix = self._key(f"{folder}/" if folder else "")
+        names: list[str] = []
+        page: dict[str, str] = {}
+        while True:
+            reply = self._request("list_objects_v2", Prefix=prefix, Delimiter="/", **page)
+            names += [item["Prefix"] for item in reply.get("CommonPrefixes", [])]
+            names += [item["Key"] for item in reply.get("Contents", [])]
+            if not reply.get("IsTruncated"):
+                return [name[len(prefix) :] for name in names if name != prefix]
+            page = {"ContinuationToken": reply["NextContinuationToken"]}
+
+    def uploads(self) -> Iterator[tuple[str, str]]:
+        prefix = self._key("")
+        # MinIO takes a prefix for a whole key, so the bucket's uploads are listed and sifted here.
+        page: dict[str, str] = {}
+        while True:
+            reply = self._request("list_multipart_uploads", **page)
+            for upload in reply.get("Uploads", []):
+                if upload["Key"].startswith(prefix):
+                    yield upload["Key"][len(prefix) :], upload["UploadId"]
+            if not reply.get("IsTruncated"):
+                return
+            page = {"KeyMarker": reply["NextKeyMarker"], "UploadIdMarker": reply["NextUploadIdMarker"]}
+
+    def abort(self, path: str, upload: str) -> None:
+        self._request("abort_multipart_upload", Key=self._key(path), UploadId=upload)
+
+    def passing(self, error: Exception) -> bool:
+        if isinstance(error.__cause__, boto.ClientError):
+            status = self._status(error)
+            # An answer to HEAD has no body, so expired credentials show there as a bare 400.
+            return _code(error) in _PASSING or _code(error) == "400" or status in (408, 409, 429, 500, 502, 503, 504)
+        lasting = (
+            boto.NoCredentialsError,
+            boto.PartialCredentialsError,
+            boto.ParamValidationError,
+            boto.ProfileNotFound,
+        )
+        return not isinstance(error, lasting) and super().passing(error)
+
+    def _status(self, error: Exception) -> int | None:
+        if isinstance(error.__cause__, boto.ClientError):
+            return int(error.__cause__.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500))
+        return super()._status(error)
+
+
+def _code(error: Exception) -> str:
+    cause = error.__cause__
+    return str(cause.response["Error"].get("Code")) if isinstance(cause, boto.ClientError) else ""
+
+
+def _crc(view: memoryview) -> dict[str, str]:
+    return {"ChecksumCRC32C": base64.b64encode(crc32c(view).to_bytes(4, "big")).decode()}
+
+
+def _md5(view: memoryview) -> dict[str, str]:
+    return {"ContentMD5": base64.b64encode(hashlib.md5(view, usedforsecurity=False).digest()).decode()}
+
+
+class _Body(io.RawIOBase):
+    """Memory as a request body. botocore refuses a memoryview, and bytes would be a copy of the whole file."""
+
+    def __init__(self, view: memoryview) -> None:
+        self._view, self._position = view, 0
+
+    def __len__(self) -> int:
+        return len(self._view)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, len(self._view))[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        chunk = self._view[self._position : self._position + size if size >= 0 else None]
+        self._position += len(chunk)
+        return bytes(chunk)
