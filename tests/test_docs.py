@@ -6,8 +6,8 @@ import pytest
 
 import shardpoint
 from benchmarks import chart
-from orchestrator.config import Config
-from orchestrator.config_file import _sections
+from shardpoint_orchestrator.config.file import _sections
+from shardpoint_orchestrator.config.keys import Config
 from tests.support import cli
 from tests.support.servers import ROOT
 from tests.support.tensorflow import tf

@@ -8,9 +8,9 @@ import jsonschema
 import pytest
 from ruamel.yaml import YAML
 
-from orchestrator.config import json_schema
-from orchestrator.config_file import ConfigFile
 from shardpoint.errors import UsageError
+from shardpoint_orchestrator.config.file import ConfigFile
+from shardpoint_orchestrator.config.keys import json_schema
 from tests.support.cli import shardpoint
 from tests.support.servers import ROOT
 
@@ -144,7 +144,10 @@ def test_the_command_masks_secrets_and_its_output_is_a_config(tmp_path, monkeypa
 def test_the_shipped_schema_is_current_and_takes_the_shipped_configs():
     schema = json.loads((ROOT / "configs/schema.json").read_text())
     assert schema == json_schema()
-    for path in [*(ROOT / "configs").glob("*.yaml"), ROOT / "orchestrator/templates/run.yaml"]:
+    for path in [
+        *(ROOT / "configs").glob("*.yaml"),
+        ROOT / "orchestrator/shardpoint_orchestrator/cli/templates/run.yaml",
+    ]:
         jsonschema.validate(YAML(typ="safe").load(path), schema)
         assert ConfigFile.read(path).check_unexpanded()["steps"]
     with pytest.raises(jsonschema.ValidationError):

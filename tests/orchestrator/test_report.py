@@ -1,7 +1,7 @@
 import pytest
 
-from orchestrator import report
-from orchestrator.report_page import render
+from shardpoint_orchestrator.report import account
+from shardpoint_orchestrator.report.page import render
 
 
 def events():
@@ -30,7 +30,7 @@ def events():
 
 
 def test_the_time_adds_up_and_each_step_has_its_latest_value():
-    summary = report.summary(report.account(events(), "run"))
+    summary = account.summary(account.account(events(), "run"))
     assert summary["seconds"] == pytest.approx(
         {"useful": 5, "redone": 2, "saving": 1, "recovering": 5, "starting": 11, "other": 0}
     )
@@ -39,7 +39,7 @@ def test_the_time_adds_up_and_each_step_has_its_latest_value():
 
 
 def test_the_page_stands_alone_and_keeps_text_as_text():
-    page = render(report.account(events(), "s3://a/<i>"))
+    page = render(account.account(events(), "s3://a/<i>"))
     assert not any(text in page for text in ("<script", "<b>", "a/<i>", "http", "src="))
     assert "&lt;script&gt;alert(1)" in page
     assert "<polyline" in page

@@ -3,12 +3,12 @@ import pickle
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.pace import Pace
-from orchestrator.snapshots import Holder, Snapshots, cover
 from shardpoint.training.protocol import StepDone
+from shardpoint_orchestrator.machine.pace import Pace
+from shardpoint_orchestrator.runtime.snapshots import Holder, Snapshots, cover
+from shardpoint_workers.keeper import Held
+from shardpoint_workers.messages import SnapshotTaken
 from tests.support.arrays import shares_of, state
-from workers.keeper import Held
-from workers.messages import SnapshotTaken
 
 
 def test_the_newest_whole_snapshot_is_chosen_even_from_another_nodes_copy():

@@ -2,8 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator import submit
 from shardpoint.errors import UsageError
+from shardpoint_orchestrator.cli import submit
 
 
 def test_what_cannot_work_as_a_job_is_refused_before_it_is_sent(tmp_path):

@@ -5,13 +5,13 @@ from types import SimpleNamespace
 import pytest
 import ray
 
-from orchestrator import ray_private
-from orchestrator.config import Workers
-from orchestrator.seats import Seats
+from shardpoint_orchestrator.config.keys import Workers
+from shardpoint_orchestrator.runtime import ray_private
+from shardpoint_orchestrator.runtime.reservations import Seats
+from shardpoint_workers.messages import Devices
+from shardpoint_workers.strategy import visible_devices
 from tests.support.runs import Project
 from tests.support.tensorflow import tf
-from workers.messages import Devices
-from workers.strategy import visible_devices
 
 GPUS, TPUS = (len(tf.config.list_physical_devices(kind)) for kind in ("GPU", "TPU"))
 

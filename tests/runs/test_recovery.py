@@ -11,11 +11,11 @@ from pathlib import Path
 import psutil
 import pytest
 
+from shardpoint_workers.messages import GENERATIONS
 from tests.support import cli
 from tests.support.runs import Project, descendants, end_all, is_alive, titled
 from tests.support.servers import wait_until
 from tests.support.tensorflow import tf
-from workers.messages import GENERATIONS
 
 
 def full_keepers(coordinator):

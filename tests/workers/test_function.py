@@ -1,7 +1,7 @@
 import pytest
 
-from workers.function import bind_params
-from workers.messages import ConfigKeyError
+from shardpoint_workers.function import bind_params
+from shardpoint_workers.messages import ConfigKeyError
 
 
 def train(

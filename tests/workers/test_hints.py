@@ -6,8 +6,8 @@ import keras
 import numpy as np
 import pytest
 
+from shardpoint_workers.hints import with_hint
 from tests.support.alone import train
-from workers.hints import with_hint
 
 X = np.ones((8, 2), np.float32)
 

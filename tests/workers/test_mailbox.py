@@ -4,8 +4,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from shardpoint.training.protocol import Topic
-from workers.mailbox import Mailbox
-from workers.messages import Gather
+from shardpoint_workers.mailbox import Mailbox
+from shardpoint_workers.messages import Gather
 
 
 def test_workers_at_different_steps_meet_at_one():

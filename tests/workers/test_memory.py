@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from workers.mailbox import Mailbox
-from workers.memory import SharedMemory
-from workers.messages import NoRoom
+from shardpoint_workers.mailbox import Mailbox
+from shardpoint_workers.memory import SharedMemory
+from shardpoint_workers.messages import NoRoom
 
 
 @pytest.mark.parametrize("lack", ["small", "full"])

@@ -1,0 +1,120 @@
+"""The command line. Each command imports what it needs, so that the quick ones stay quick."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardpoint.errors import DamagedError, ShardpointError, UsageError
+from shardpoint_orchestrator import output
+from shardpoint_orchestrator.cli import tools
+from shardpoint_orchestrator.config.secrets import redactor, secrets_in
+from shardpoint_orchestrator.runtime.signals import InterruptedRunError
+
+app = typer.Typer(
+    help="Train TensorFlow on Ray, and lose nothing.",
+    epilog="Exit codes: 0 done, 1 failed, 2 bad usage or config, 3 damage or a difference, 75 interrupted and saved.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="The run's YAML file.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Overrides a key, such as workers.count=3.")
+]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("shardpoint"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def init() -> None:
+    """Write a config and a training function into the current folder."""
+    templates = [Path(__file__).parent / "templates" / name for name in ("run.yaml", "train.py")]
+    for template in templates:
+        if os.path.lexists(template.name):
+            raise UsageError(f"{template.name} is already here. Move it away, or use an empty folder")
+    try:
+        for template in templates:
+            Path(template.name).write_bytes(template.read_bytes())
+    except OSError as error:
+        raise ShardpointError(f"cannot write {error.filename}: {error.strerror}") from None
+    output.say("Wrote run.yaml and train.py. Next: shardpoint run run.yaml")
+
+
+@app.command()
+def run(
+    config: ConfigPath, overrides: Overrides = None, set_from: Annotated[Path | None, typer.Option(hidden=True)] = None
+) -> None:
+    """Train, or resume. Joins the Ray cluster in RAY_ADDRESS, or else starts a private one."""
+    from shardpoint_orchestrator.config.file import ConfigFile
+    from shardpoint_orchestrator.runtime.launch import launch
+
+    submitted = json.loads(set_from.read_bytes()) if set_from else []
+    launch(ConfigFile.read(config, [*submitted, *(overrides or ())]))
+
+
+@app.command()
+def submit(
+    config: ConfigPath,
+    address: Annotated[str, typer.Option(metavar="URL", help="Ray's dashboard, such as http://head:8265.")],
+    overrides: Overrides = None,
+    wait: Annotated[bool, typer.Option(help="Follow the log, and exit with the job's result.")] = True,
+) -> None:
+    """Run a config as a Ray job."""
+    from shardpoint_orchestrator.cli.submit import submit_job
+
+    raise typer.Exit(submit_job(config, overrides or [], address, wait))
+
+
+@app.command("config")
+def show_config(config: ConfigPath, overrides: Overrides = None) -> None:
+    """Check a config and print it resolved, as JSON, with secrets masked."""
+    from shardpoint_orchestrator.config.file import ConfigFile
+
+    resolved = ConfigFile.read(config, overrides or ()).resolve()
+    output.say(json.dumps(redactor.data(resolved.model_dump(mode="json")), indent=2, sort_keys=True))
+
+
+@app.command()
+def schema() -> None:
+    """Print the config's JSON Schema, for editors."""
+    from shardpoint_orchestrator.config.keys import json_schema
+
+    print(json.dumps(json_schema(), indent=2))
+
+
+app.add_typer(tools.app)
+
+
+def main() -> None:
+    output.print_log()
+    redactor.learn(secrets_in(dict(os.environ)))
+    code = 0
+    try:
+        app(prog_name="shardpoint")
+    except InterruptedRunError:
+        code = 75
+    except ShardpointError as error:
+        output.complain(f"error: {error}")
+        code = 2 if isinstance(error, UsageError) else 3 if isinstance(error, DamagedError) else 1
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)  # without waiting for a thread that is still trying a store which is away

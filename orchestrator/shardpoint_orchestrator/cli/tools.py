@@ -1,0 +1,264 @@
+"""The commands that look after checkpoints. They import neither TensorFlow nor Ray."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from shardpoint.errors import DamagedError, ShardpointError, UsageError
+from shardpoint.format.replicas import EXTRA
+from shardpoint.runs import comparing, garbage, retention
+from shardpoint.runs.copying import copy_checkpoint
+from shardpoint.runs.locations import locate, open_run, select, split_selector
+from shardpoint.runs.log import View, read_log, refuse_foreign
+from shardpoint.runs.reader import Bundle, open_folder
+from shardpoint.runs.reading import describe
+from shardpoint.runs.retention import Retention
+from shardpoint.runs.writer import Writer
+from shardpoint.stores.store import local_path, open_store
+from shardpoint_orchestrator import output
+from shardpoint_orchestrator.config.options import parse_options
+from shardpoint_orchestrator.report import listing
+
+app = typer.Typer()
+
+_LOCATION = "A run, RUN@STEP, RUN@best, a TensorFlow checkpoint, a SavedModel, or a config file."
+Location = Annotated[str, typer.Argument(metavar="LOCATION", help=_LOCATION)]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's path or URL, or its config file.")]
+Options = Annotated[
+    list[str] | None, typer.Option("--storage-option", metavar="KEY=VALUE", help="For fsspec, such as endpoint_url=...")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Fencing = Annotated[bool, typer.Option(help="Off for a store that cannot create a file only if it is absent.")]
+
+
+def _target(location: str, pairs: list[str] | None) -> tuple[str, dict[str, Any]]:
+    """A config file stands for its run, with its storage options."""
+    path, selector = split_selector(location)
+    options = parse_options(pairs or ())
+    if not path.lower().endswith((".yaml", ".yml")) or not local_path(path) or os.path.isdir(path):
+        return location, options
+    from shardpoint_orchestrator.config.file import ConfigFile
+
+    checkpoint = ConfigFile.read(Path(path)).checkpoint()
+    return checkpoint.url + f"@{selector}" * bool(selector), {**checkpoint.storage_options, **options}
+
+
+def _print(as_json: bool, data: Any, text: str) -> None:
+    if as_json:
+        print(json.dumps(data, indent=2, default=lambda time: time.isoformat()))
+    else:
+        output.say(text)
+
+
+@contextlib.contextmanager
+def _progress(verb: str, total: int) -> Iterator[Callable[[int], None]]:
+    if not sys.stderr.isatty():
+        yield lambda count: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (verb, progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn())
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(verb, total=total)
+        yield lambda count: bar.advance(task, count)
+
+
+def _bytes(bundle: Bundle) -> int:
+    return sum(tensor.nbytes for tensor in bundle.tensors.values())
+
+
+@app.command("list")
+def list_checkpoints(
+    run: Run,
+    options: Options = None,
+    as_json: Json = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Also those that were rolled back or found damaged.")
+    ] = False,
+) -> None:
+    """List a run's committed checkpoints, oldest first."""
+    store = open_store(*_target(run, options))
+    view = read_log(store)
+    refuse_foreign(store, view)
+    view.warn()
+    live, abandoned = view.lineage(), view.record.abandoned() if view.record else []
+    shown = sorted([*live, *(abandoned if everything else ())], key=lambda kept: kept.record)
+    states = {kept.record: "damaged" if kept.damaged else "abandoned" for kept in abandoned}
+    best = list(retention.best(view.record.best)(live))[:1] if view.record and view.record.best else []
+    rows = [
+        {
+            **dataclasses.asdict(describe(store, kept)),
+            "state": states.get(kept.record, "head" if kept is live[-1] else "kept"),
+            "best": kept in best,
+        }
+        for kept in shown
+    ]
+    nothing = f"{store.url} has no checkpoints" if view.number else f"There is no run at {store.url}"
+    text = listing.checkpoint_table(rows) if rows else nothing
+    _print(as_json, rows, text + f"\n{len(abandoned)} abandoned: see --all" * bool(abandoned and not everything))
+
+
+@app.command()
+def inspect(location: Location, options: Options = None, as_json: Json = False) -> None:
+    """Show what a checkpoint holds."""
+    contents = listing.contents(locate(*_target(location, options)).bundle)
+    _print(as_json, contents, "" if as_json else listing.tree(contents))
+
+
+@app.command()
+def verify(location: Location, options: Options = None, as_json: Json = False) -> None:
+    """Check every byte of a checkpoint. Exits 3 on damage."""
+    url, storage_options = _target(location, options)
+    checked, problems = 0, []
+    try:
+        located = locate(url, storage_options)
+        url, checked, problems = located.bundle.files.url, _bytes(located.bundle), list(located.damaged_records)
+        with _progress("Verifying", checked) as advance:
+            problems += located.bundle.verify(advance)
+    except DamagedError as error:
+        problems.append(str(error))
+    if as_json or not problems:
+        result = {"location": url, "ok": not problems, "size": checked, "problems": problems}
+        _print(as_json, result, f"{url} is whole: {output.size(checked)} checked")
+    if problems:
+        raise DamagedError("\n".join(problems))
+
+
+@app.command()
+def diff(
+    a: Annotated[str, typer.Argument(metavar="A", help=_LOCATION)],
+    b: Annotated[str, typer.Argument(metavar="B")],
+    options: Options = None,
+    as_json: Json = False,
+) -> None:
+    """Show which tensors differ, and by how much. Exits 3 if any does."""
+    left, right = (locate(*_target(location, options)).bundle for location in (a, b))
+    names = {**listing.names(right), **listing.names(left)}
+    with _progress("Comparing", _bytes(left)) as advance:
+        found = sorted(comparing.differences(left, right, names, advance), key=lambda one: one.key.startswith(EXTRA))
+    count = len(comparing.compared_keys(left, right))
+    result = {"equal": not found, "tensors": count, "differences": list(map(dataclasses.asdict, found))}
+    _print(as_json, result, listing.difference_lines(found, count))
+    if found:
+        raise typer.Exit(3)
+
+
+@app.command()
+def copy(
+    location: Location,
+    new_run: Annotated[str, typer.Argument(metavar="NEW_RUN", help="A path or URL with no checkpoints.")],
+    options: Options = None,
+    as_json: Json = False,
+    fencing: Fencing = True,
+) -> None:
+    """Make a verified copy of one checkpoint, as a new run that resumes from it."""
+    located = locate(*_target(location, options))
+    source, store = located.bundle, open_store(*_target(new_run, options))
+    numbered = re.search(r"-(\d{1,18})$", located.prefix)  # as CheckpointManager and Saver name theirs
+    step = source.manifest.progress.step if source.manifest else int(numbered[1]) if numbered else 0
+    with _progress("Copying and verifying", 2 * _bytes(source)) as advance:
+        info = describe(store, copy_checkpoint(source, Writer(store, Retention(), fencing), step, advance))
+    _print(as_json, dataclasses.asdict(info), f"Copied step {step} ({output.size(info.size)}) to {store.url}")
+
+
+@app.command()
+def rollback(
+    location: Annotated[str, typer.Argument(metavar="RUN@STEP", help="Or RUN@best.")],
+    options: Options = None,
+    as_json: Json = False,
+    fencing: Fencing = True,
+) -> None:
+    """Make an older checkpoint the one that resumes. This stops a writer that is running."""
+    target, storage_options = _target(location, options)
+    url, selector = split_selector(target)
+    if selector is None:
+        raise UsageError("say which checkpoint to go back to: RUN@STEP or RUN@best")
+    store, view = open_run(url, storage_options)
+    kept = select(store, view, selector)
+    bundle = open_folder(store, kept.folder)
+    with _progress("Verifying", _bytes(bundle)) as advance:
+        if problems := bundle.verify(advance):
+            raise DamagedError(f"step {kept.step} is damaged, so nothing was changed: {problems[0]}")
+    writer = Writer(store, Retention(), fencing)
+    writer.claim()
+    if all(listed.folder != kept.folder for listed in writer.record.checkpoints):
+        raise ShardpointError(f"the run's writer removed step {kept.step} just before it was stopped")
+    writer.move_head(kept)
+    writer.tidy()
+    abandoned = [other.step for other in writer.record.abandoned()]
+    text = f"{store.url} now resumes from step {kept.step}. {len(abandoned)} abandoned, kept until `gc --abandoned`"
+    _print(as_json, {"step": kept.step, "abandoned": abandoned}, text)
+
+
+@app.command()
+def gc(
+    run: Run,
+    options: Options = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    abandoned: Annotated[
+        bool, typer.Option("--abandoned", help="Also what was rolled back or damaged. This stops a running writer.")
+    ] = False,
+    as_json: Json = False,
+    fencing: Fencing = True,
+) -> None:
+    """Remove what failed saves have left behind. Safe beside a running writer."""
+    store, view = open_run(*_target(run, options))
+    given_up = [kept.folder for kept in view.record.abandoned()] if abandoned and view.record else []
+    if given_up and not dry_run:
+        writer = Writer(store, Retention(), fencing)
+        writer.claim()
+        writer.drop_abandoned()
+        if writer.record.finished is not None:
+            writer.finish(writer.record.finished)  # so that followers still see the run's end
+        view = View(writer.record.number, writer.record, {}, store.names())
+    found = garbage.find_garbage(store, view)
+    if not dry_run:
+        garbage.collect(store, found)
+    folders = sorted({*found.folders, *given_up})
+    verb = "Would remove" if dry_run else "Removed"
+    lines = [
+        *(f"{verb} {folder}" for folder in folders),
+        *(f"{verb} the unfinished upload of {p}" for p, _ in found.uploads),
+    ]
+    result = {"dry_run": dry_run, "folders": folders, "uploads": [path for path, _ in found.uploads]}
+    staying = len(view.record.abandoned()) if view.record and not abandoned else 0
+    hint = f"\n{staying} abandoned, which only --abandoned removes" * bool(staying)
+    _print(as_json, result, ("\n".join(lines) or "Nothing to remove") + hint)
+
+
+@app.command()
+def report(
+    run: Run,
+    options: Options = None,
+    as_json: Json = False,
+    html: Annotated[bool, typer.Option("--html", help="Write one self-contained page.")] = False,
+    page: Annotated[
+        Path | None, typer.Argument(metavar="[PAGE]", help="Where --html writes; report.html by default.")
+    ] = None,
+) -> None:
+    """Show where a run's time went."""
+    from shardpoint_orchestrator.report import account as reports
+    from shardpoint_orchestrator.report.journal import read_events
+    from shardpoint_orchestrator.report.page import render
+
+    if page and not html:
+        raise UsageError("a second argument is the page to write, and needs --html")
+    store, _ = open_run(*_target(run, options))
+    account = reports.account(read_events(store), store.url)
+    _print(as_json, reports.summary(account), reports.text(account))
+    if html:
+        page = page or Path("report.html")
+        try:
+            page.write_text(render(account), "utf-8")
+        except OSError as error:
+            raise ShardpointError(f"cannot write {page}: {error.strerror}") from None
+        output.complain(f"Wrote {page}")

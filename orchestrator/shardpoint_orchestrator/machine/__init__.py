@@ -1,0 +1,1 @@
+"""What the coordinator decides. It is pure: no Ray, no threads, no clock and no I/O."""

@@ -1,0 +1,1 @@
+"""What a run has recorded, as tables and as a page."""

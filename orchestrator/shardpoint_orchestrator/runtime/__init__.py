@@ -1,0 +1,1 @@
+"""What carries out the coordinator's decisions: Ray, the store and signals."""

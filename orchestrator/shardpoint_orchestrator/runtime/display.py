@@ -1,0 +1,83 @@
+"""A run's progress: a bar on a terminal, and plain lines elsewhere."""
+
+import math
+import sys
+import time
+from typing import Self
+
+from rich import progress
+from rich.console import Console
+
+from shardpoint_orchestrator.config.secrets import redactor
+from shardpoint_orchestrator.output import printable, say
+
+_LINE_SECONDS = 5.0
+_SHOWN_METRICS = 4
+
+
+class Display:
+    def __init__(self, total: int) -> None:
+        self._total = total
+        self._metrics: dict[str, float] = {}
+        self._step, self._saved = 0, "none"
+        self._line_at = -math.inf
+        self._said: set[str] = set()
+        columns = (
+            progress.TextColumn("step {task.completed}/{task.total}"),
+            progress.BarColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            progress.TimeRemainingColumn(),
+        )
+        self._bar = (
+            progress.Progress(*columns, console=Console(), refresh_per_second=4) if sys.stdout.isatty() else None
+        )
+        self._task = self._bar.add_task("starting", total=total) if self._bar else progress.TaskID(0)
+
+    def __enter__(self) -> Self:
+        if self._bar:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def relay(self, text: str, to_stderr: bool) -> None:
+        """What the training function printed, colours and all."""
+        print(redactor.text(text), file=sys.stderr if to_stderr else sys.stdout, flush=True)
+
+    def say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            say(text)
+
+    def restart(self, step: int, saved: bool) -> None:
+        self._step, self._line_at = step, -math.inf
+        self._saved = str(step) if saved else self._saved
+        if self._bar:
+            self._bar.reset(self._task, completed=step)
+
+    def step(self, step: int, metrics: dict[str, float]) -> None:
+        self._step = step
+        self._metrics.update(metrics)
+        if self._bar:
+            self._redraw()
+        elif step == self._total or time.monotonic() - self._line_at >= _LINE_SECONDS:
+            self._line_at = time.monotonic()
+            say(f"step {step}/{self._total}  {self._figures(self._metrics)}")
+
+    def checkpoint(self, step: int, metrics: dict[str, float], detail: str) -> None:
+        self._saved = str(step)
+        if self._bar:
+            self._redraw()
+        else:
+            say(f"Saved step {step} ({detail})  {self._figures(metrics)}".rstrip())
+
+    def _redraw(self) -> None:
+        assert self._bar is not None
+        text = printable(f"{self._figures(self._metrics)}  last checkpoint: {self._saved}")
+        self._bar.update(self._task, completed=self._step, description=text)
+
+    def _figures(self, metrics: dict[str, float]) -> str:
+        names = sorted(metrics, key=lambda name: (name != "loss", not name.startswith("val")))[:_SHOWN_METRICS]
+        return "  ".join(f"{name} {metrics[name]:.4f}" for name in names)

@@ -1,0 +1,66 @@
+"""What can be known before Ray starts."""
+
+import logging
+from pathlib import Path
+
+from shardpoint.errors import UsageError
+from shardpoint.format.records import Best
+from shardpoint.plan.rules import Rules
+from shardpoint.runs.locations import locate
+from shardpoint.training.protocol import Check, Stored, is_in_job_copy
+from shardpoint_orchestrator.config.keys import Config
+
+_PACKAGES = ("orchestrator", "workers", "shardpoint")
+RELATIVE_IN_JOB = (
+    "checkpoint.url is a relative path, and in a Ray job that means a temporary copy of the folder, which Ray deletes. "
+    "Use a bucket, or an absolute path on a disk that all nodes mount"
+)
+
+logger = logging.getLogger("shardpoint")
+
+
+def refuse_shadowing(folder: Path) -> None:
+    """Ray puts a program's folders first on every worker's import path."""
+    if folder.resolve() == Path(__file__).resolve().parent.parent:
+        return
+    for name in _PACKAGES:
+        for path in (folder / f"{name}.py", folder / name / "__init__.py"):
+            if path.exists():
+                raise UsageError(f"{path} would hide Shardpoint's own package {name} from the workers. Rename it")
+
+
+def refuse_temporary(config: Config) -> None:
+    if is_in_job_copy(config.checkpoint.url):
+        raise UsageError(RELATIVE_IN_JOB)
+
+
+def refuse_resume(config: Config, has_checkpoints: bool) -> None:
+    if config.resume == "never" and has_checkpoints:
+        raise UsageError(
+            f"resume is never, and {config.checkpoint.url} has checkpoints. Give the run another checkpoint.url"
+        )
+
+
+def warm_start(config: Config) -> Check | None:
+    source = config.init_from
+    if source is None:
+        return None
+    options = source.storage_options
+    if options is None:
+        same_scheme = source.url.partition("://")[0] == config.checkpoint.url.partition("://")[0]
+        options = config.checkpoint.storage_options if same_scheme else {}
+    located = locate(source.url, options)
+    return Check(
+        located.bundle.catalog,
+        Stored(located.url, options, located.prefix),
+        Rules(True, tuple(source.include), source.rename),
+    )
+
+
+def name_another_best(before: Best | None, now: Best | None) -> None:
+    if before and (now is None or (before.metric, before.mode) != (now.metric, now.mode)):
+        logger.warning(
+            "checkpoint.keep.best was the %s of %s. The config's wins, so the next save may remove the best by that",
+            before.mode,
+            before.metric,
+        )

@@ -1,0 +1,61 @@
+"""One entry of the training function, from the strategy's set-up to what it failed with."""
+
+import dataclasses
+import os
+import traceback
+from pathlib import Path
+
+import tensorflow as tf
+
+import shardpoint
+from shardpoint.errors import ShardpointError
+from shardpoint.training.protocol import Peers
+from shardpoint.training.run import Run, enter
+from shardpoint_workers.function import bind_params, load_function
+from shardpoint_workers.hints import with_hint
+from shardpoint_workers.messages import Assignment, Failed
+from shardpoint_workers.strategy import make_strategy
+
+_FROM_A_LOST_PEER = (
+    tf.errors.UnavailableError,
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+    tf.errors.DeadlineExceededError,
+    tf.errors.InternalError,
+    tf.errors.UnknownError,
+)
+
+
+def train(assignment: Assignment, peers: Peers) -> Failed:
+    """It returns only on a failure. At any other end the coordinator ends the process."""
+    try:
+        settings = dataclasses.replace(assignment.settings, folder=os.path.abspath(assignment.settings.folder))
+        strategy = make_strategy(assignment)  # first, as importing the user's module may run an op
+        function = load_function(assignment.function, settings.folder)
+        enter(Run(strategy, peers, settings), function, bind_params(function, assignment.params))
+    except ShardpointError as error:
+        return Failed(_plain(error))
+    except BaseException as error:
+        in_python = "Traceback (most recent call last)" in getattr(error, "message", "")  # from a py_function
+        from_op = isinstance(error, tf.errors.OpError) and len(assignment.addresses) > 1
+        is_passing = isinstance(error, _FROM_A_LOST_PEER) and not in_python
+        text = f"the training function raised:\n{with_hint(_traceback(error))}"
+        return Failed(ShardpointError(text), from_op, is_passing)
+    return Failed(ShardpointError("the coordinator answered a worker that had ended"))
+
+
+def _plain(error: ShardpointError) -> ShardpointError:
+    """Without its cause, and as one of our own classes: AutoGraph raises subclasses that no other process has."""
+    kind = next(
+        kind for kind in type(error).__mro__ if kind.__module__ in ("shardpoint.errors", "shardpoint_workers.messages")
+    )
+    return kind(str(error))  # type: ignore[no-any-return]
+
+
+def _traceback(error: BaseException) -> str:
+    """From the user's first frame on."""
+    ours = (str(Path(__file__).parent) + os.sep, str(Path(shardpoint.__file__).parent) + os.sep, "<frozen")
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(ours):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
