@@ -18,7 +18,7 @@ from benchmarks.table import Targets, show, spread
 from shardpoint.format.graph import Graph, Node, write_graph
 from shardpoint.format.manifest import BLOCK_BYTES, Layout, Progress
 from shardpoint.plan.arrangement import arrange
-from shardpoint.plan.reports import Outline, Share, assemble
+from shardpoint.plan.reports import Outline, WorkerReport, assemble
 from shardpoint.plan.writes import Spec, plan_files
 from shardpoint.runs.commit import commit, destinations
 from shardpoint.runs.retention import Retention
@@ -146,7 +146,7 @@ def planning(targets: Targets) -> None:
         arranged = arrange({rank: plan_files(specs, rank, 1000)})
         checksums = [(0, bytes(4 * ((placed.piece.size - 1) // BLOCK_BYTES))) for placed in arranged.pieces]
         layout = Layout(workers=1000, devices=1)
-        shares.append(Share(Progress(step=1), layout, 0, outline, arranged.files, arranged.pieces, checksums))
+        shares.append(WorkerReport(Progress(step=1), layout, 0, outline, arranged.files, arranged.pieces, checksums))
 
     def coordinate() -> float:
         with tempfile.TemporaryDirectory() as url:

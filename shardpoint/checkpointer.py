@@ -13,7 +13,7 @@ from shardpoint.errors import DivergedError, ShardpointError, UsageError
 from shardpoint.format.manifest import Metrics, Progress
 from shardpoint.format.records import Best, storable
 from shardpoint.objects import collector
-from shardpoint.objects.rank import lone_seat
+from shardpoint.objects.rank import lone_rank
 from shardpoint.objects.walk import walk
 from shardpoint.plan.reports import assemble, disagreement
 from shardpoint.plan.rules import Rules
@@ -21,7 +21,7 @@ from shardpoint.restoring.restore import Restore
 from shardpoint.restoring.status import RestoreStatus
 from shardpoint.runs.commit import commit, destinations
 from shardpoint.runs.locations import locate
-from shardpoint.runs.reader import Bundle
+from shardpoint.runs.reader import CheckpointReader
 from shardpoint.runs.resume import resume
 from shardpoint.runs.retention import Retention, usual_mode
 from shardpoint.runs.writer import Writer
@@ -48,7 +48,7 @@ def restore(
     rules = Rules(partial, (include,) if isinstance(include, str) else tuple(include or ()), dict(rename or {}))
     with collector.paused():
         restorer = _Restorer(root, rules, hold_the_rest=False)
-        restorer.check(locate(location, storage_options).bundle, "")
+        restorer.check(locate(location, storage_options).reader, "")
         restorer.load()
     return RestoreStatus(root, restorer.restore)
 
@@ -57,11 +57,11 @@ class _Restorer:
     def __init__(self, root: Any, rules: Rules, hold_the_rest: bool) -> None:
         self._root, self._rules, self._hold_the_rest = root, rules, hold_the_rest
         self.live = walk(root)
-        self.seat = lone_seat(self.live)
+        self.rank = lone_rank(self.live)
         self.restore: Restore | None = None
 
-    def check(self, bundle: Bundle, folder: str) -> None:
-        self.restore = Restore(self._root, self.live, bundle, self.seat, self._rules)
+    def check(self, reader: CheckpointReader, folder: str) -> None:
+        self.restore = Restore(self._root, self.live, reader, self.rank, self._rules)
 
     def load(self) -> None:
         assert self.restore is not None
@@ -103,7 +103,7 @@ class Checkpointer:
         self.wait()
         with collector.paused():
             restorer = _Restorer(root, Rules(partial), hold_the_rest=True)
-            check_savable(restorer.live, restorer.seat)
+            check_savable(restorer.live, restorer.rank)
             self._may_save = False  # a restore that fails midway leaves variables that must not be saved
             resume(self._writer, restorer, step)
         self._unsettled, self._may_save = restorer.restore, True
@@ -147,7 +147,7 @@ class Checkpointer:
     def _plan(self, root: Any) -> Plan:
         live = self._unsettled.settle(root, complete=False) if self._unsettled else walk(root)
         self._unsettled = None
-        return Plan(live, lone_seat(live))
+        return Plan(live, lone_rank(live))
 
     def _claim_empty_run(self) -> None:
         """Looks first, so that a refusal replaces no writer; and again, as one may have committed in between."""
@@ -160,10 +160,10 @@ class Checkpointer:
 
     def _publish(self, metrics: Metrics, snapshot: Snapshot) -> None:
         writer = self._writer
-        if problem := disagreement([snapshot.share]):
+        if problem := disagreement([snapshot.report]):
             raise DivergedError(problem)
-        assembly = assemble([snapshot.share])
-        folder = writer.begin(snapshot.share.progress.step)
+        assembly = assemble([snapshot.report])
+        folder = writer.begin(snapshot.report.progress.step)
         non_finite = upload(writer.store, snapshot, destinations(assembly, folder, 1)[0])
         commit(writer, folder, assembly, metrics, non_finite)
         writer.tidy()

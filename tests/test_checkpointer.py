@@ -13,7 +13,7 @@ import shardpoint
 from shardpoint import Checkpointer
 from shardpoint.errors import MismatchError, ReplacedError, StorageError, UsageError
 from shardpoint.restoring import loading
-from shardpoint.runs.reader import Bundle
+from shardpoint.runs.reader import CheckpointReader
 from shardpoint.stores.local import LocalBackend
 from tests.support.arrays import flip
 from tests.support.servers import ROOT
@@ -151,9 +151,9 @@ def test_the_garbage_collector_is_left_as_it_was(tmp_path, enabled):
 def test_a_restore_reads_a_large_tensor_by_itself(tmp_path, monkeypatch):
     root = {name: tf.Variable(tf.ones(size)) for name, size in zip("abcd", (900, 5000, 300, 400), strict=True)}
     saved(tmp_path, root)
-    batches, fill = [], Bundle.fill
+    batches, fill = [], CheckpointReader.fill
     monkeypatch.setattr(loading, "_BATCH_BYTES", 4000)
-    monkeypatch.setattr(Bundle, "fill", lambda bundle, wants: (batches.append(wants), fill(bundle, wants)))
+    monkeypatch.setattr(CheckpointReader, "fill", lambda bundle, wants: (batches.append(wants), fill(bundle, wants)))
     shardpoint.restore(root, tmp_path)
     assert [[want.out.size for want in wants] for wants in batches[-3:]] == [[900], [5000], [300, 400]]
 

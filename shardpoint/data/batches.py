@@ -12,7 +12,7 @@ import tensorflow as tf
 from shardpoint.data.shuffle import example_indices, example_seeds
 from shardpoint.errors import UsageError
 from shardpoint.format.dtypes import Array
-from shardpoint.objects.rank import Seat
+from shardpoint.objects.rank import Rank
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -92,11 +92,11 @@ def _stacked(rows: Any) -> Any:
     return stacked.astype(np.float32) if is_python and stacked.dtype == np.float64 else stacked  # as TensorFlow would
 
 
-def replica_ranges(size: int, seat: Seat) -> list[tuple[int, int]]:
+def replica_ranges(size: int, rank: Rank) -> list[tuple[int, int]]:
     """Where each of this worker's replicas begins and ends in a global batch. The first ones take the remainder."""
-    each, more = divmod(size, seat.layout.replicas)
-    first = seat.rank * seat.layout.devices
-    return list(itertools.pairwise(r * each + min(r, more) for r in range(first, first + seat.layout.devices + 1)))
+    each, more = divmod(size, rank.layout.replicas)
+    first = rank.number * rank.layout.devices
+    return list(itertools.pairwise(r * each + min(r, more) for r in range(first, first + rank.layout.devices + 1)))
 
 
 def distribute(strategy: Any, shares: list[Any]) -> Any:
@@ -124,10 +124,10 @@ def prefetched(make: Callable[[T], R], keys: Iterable[T]) -> Iterator[R]:
 
 
 def shuffled(
-    examples: Examples, positions: range, seed: int, seat: Seat, transform: Transform | None
+    examples: Examples, positions: range, seed: int, rank: Rank, transform: Transform | None
 ) -> Iterator[list[Any]]:
     """This worker's shares of the global batch at each position."""
-    ranges = replica_ranges(positions.step, seat)
+    ranges = replica_ranges(positions.step, rank)
 
     def make(position: int) -> list[Any]:
         spans = [(position + start, position + stop) for start, stop in ranges]
@@ -143,11 +143,11 @@ def shuffled(
     return prefetched(make, positions)
 
 
-def in_order(examples: Examples, batch_size: int, seat: Seat) -> Iterator[tuple[list[Any], list[int]]]:
+def in_order(examples: Examples, batch_size: int, rank: Rank) -> Iterator[tuple[list[Any], list[int]]]:
     """Each example once, with the size of each share. An empty share holds a stand-in, to take part in collectives."""
 
     def make(position: int) -> tuple[list[Any], list[int]]:
-        ranges = replica_ranges(min(batch_size, examples.length - position), seat)
+        ranges = replica_ranges(min(batch_size, examples.length - position), rank)
         shares = [examples.batch(position + (np.arange(a, b) if b > a else np.zeros(1, int))) for a, b in ranges]
         return shares, [stop - start for start, stop in ranges]
 

@@ -28,7 +28,7 @@ class Folder(NamedTuple):
         return f"step-{self.step:09d}-a{self.claim}-r{self.record}"
 
 
-class Kept(Stored):
+class CheckpointEntry(Stored):
     """A committed checkpoint."""
 
     folder: Annotated[str, Field(pattern=f"^{_FOLDER}$")]
@@ -67,7 +67,7 @@ class Record(Stored):
     kind: Literal["claim", "commit", "finish"]
     token: str
     head: PositiveInt | None = None  # the record that committed the checkpoint to resume from
-    checkpoints: list[Kept] = []
+    checkpoints: list[CheckpointEntry] = []
     spared: list[PositiveInt] = []  # damaged records, whose folders are never collected
     best: Best | None = None
     finished: NonNegativeInt | None = None  # the `steps` of a run that has ended
@@ -75,40 +75,40 @@ class Record(Stored):
     @model_validator(mode="after")
     def _is_a_family(self) -> Self:
         seen: set[int | None] = {None}
-        for kept in self.checkpoints:
-            if kept.record in seen or kept.parent not in seen or kept.record > self.number:
-                raise ValueError(f"{kept.folder} is out of place")
-            seen.add(kept.record)
+        for entry in self.checkpoints:
+            if entry.record in seen or entry.parent not in seen or entry.record > self.number:
+                raise ValueError(f"{entry.folder} is out of place")
+            seen.add(entry.record)
         if self.head not in seen or (self.head is None and self.checkpoints):
             raise ValueError("the head is not listed")
         return self
 
-    def lineage(self) -> list[Kept]:
+    def lineage(self) -> list[CheckpointEntry]:
         """The head and its undamaged ancestors, oldest first."""
         line, wanted = [], self.head
-        for kept in reversed(self.checkpoints):
-            if kept.record == wanted:
-                wanted = kept.parent
-                if not kept.damaged:
-                    line.append(kept)
+        for entry in reversed(self.checkpoints):
+            if entry.record == wanted:
+                wanted = entry.parent
+                if not entry.damaged:
+                    line.append(entry)
         return line[::-1]
 
-    def abandoned(self) -> list[Kept]:
+    def abandoned(self) -> list[CheckpointEntry]:
         """What was rolled back or found damaged."""
-        live = {kept.record for kept in self.lineage()}
-        return [kept for kept in self.checkpoints if kept.record not in live]
+        live = {entry.record for entry in self.lineage()}
+        return [entry for entry in self.checkpoints if entry.record not in live]
 
 
-def without(checkpoints: list[Kept], records: Collection[int]) -> list[Kept]:
+def without(checkpoints: list[CheckpointEntry], records: Collection[int]) -> list[CheckpointEntry]:
     """Leaves some out, and hands their children to the nearest ancestor that stays."""
     heirs: dict[int | None, int | None] = {}
     rest = []
-    for kept in checkpoints:
-        parent = heirs.get(kept.parent, kept.parent)
-        if kept.record in records:
-            heirs[kept.record] = parent
+    for entry in checkpoints:
+        parent = heirs.get(entry.parent, entry.parent)
+        if entry.record in records:
+            heirs[entry.record] = parent
         else:
-            rest.append(kept if parent == kept.parent else kept.model_copy(update={"parent": parent}))
+            rest.append(entry if parent == entry.parent else entry.model_copy(update={"parent": parent}))
     return rest
 
 

@@ -1,4 +1,4 @@
-"""Which worker of how many a save or a restore is for."""
+"""Which worker, of how many, a save or a restore is for."""
 
 from dataclasses import dataclass
 
@@ -7,19 +7,19 @@ import tensorflow as tf
 from shardpoint.adapters import private
 from shardpoint.errors import UsageError
 from shardpoint.format.manifest import Layout
-from shardpoint.objects.walk import Live
+from shardpoint.objects.walk import ObjectGraph
 
 
 @dataclass(frozen=True)
-class Seat:
+class Rank:
     """A worker's place in its group."""
 
-    rank: int
+    number: int
     layout: Layout
     covers: int | None = None  # a worker on another node, whose replicated share this one's snapshots hold too
 
 
-def lone_seat(live: Live) -> Seat:
+def lone_rank(live: ObjectGraph) -> Rank:
     """For a script of one process, with any number of devices."""
     if not tf.executing_eagerly():
         raise UsageError("Shardpoint saves and restores eagerly: call it outside tf.function and graph mode")
@@ -29,4 +29,4 @@ def lone_seat(live: Live) -> Seat:
         raise UsageError(
             "this serves one process, and the strategy has several workers. Use `shardpoint run` for those"
         )
-    return Seat(0, Layout(workers=1, devices=max(map(len, replicas), default=1)))
+    return Rank(0, Layout(workers=1, devices=max(map(len, replicas), default=1)))

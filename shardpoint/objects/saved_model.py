@@ -13,15 +13,15 @@ import tensorflow as tf
 
 from shardpoint.adapters import keras_objects, private
 from shardpoint.errors import DamagedError, UsageError
-from shardpoint.objects.rank import lone_seat
-from shardpoint.objects.walk import Live, walk
+from shardpoint.objects.rank import lone_rank
+from shardpoint.objects.walk import ObjectGraph, walk
 from shardpoint.runs import exports
 from shardpoint.stores.store import Options, Url, open_store
 
 
 def export_saved_model(root: Any, url: Url, signatures: Any = None, *, storage_options: Options = None) -> None:
     """Writes a SavedModel with one plain variable for each distributed one. It replaces an earlier export."""
-    lone_seat(walk(root))
+    lone_rank(walk(root))
     store = open_store(url, storage_options)
     with written(root, signatures) as folder:
         exports.publish(folder, store)
@@ -65,7 +65,7 @@ def _without_optimizer(children: dict[str, Any]) -> dict[str, Any]:
     return {name: child for name, child in children.items() if name != "optimizer"}
 
 
-def _root_children(live: Live, children: dict[str, Any]) -> dict[str, Any]:
+def _root_children(live: ObjectGraph, children: dict[str, Any]) -> dict[str, Any]:
     """Adds what Keras 3 hides and a function may use; and to one of its models, what fine-tuning needs."""
     root = live.objects[0]
     hidden = live.graph.below([0]) - live.graph.seen_by_tensorflow()

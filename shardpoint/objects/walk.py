@@ -19,7 +19,7 @@ _PLAIN = (dict, list, tuple)
 
 
 @dataclass
-class Live:
+class ObjectGraph:
     graph: Graph = field(default_factory=lambda: Graph([], 0))
     objects: list[Any] = field(default_factory=list)
     key_paths: list[str] = field(default_factory=list)  # how each node's keys begin
@@ -48,7 +48,7 @@ class Live:
         return number
 
 
-def walk(root: Any) -> Live:
+def walk(root: Any) -> ObjectGraph:
     """`root` is what a user hands over: a trackable, a tf.train.Checkpoint, or a dict of them."""
     if isinstance(root, tf.train.Checkpoint):
         return walk_from(*private.checkpoint_root(root))
@@ -59,8 +59,8 @@ def walk(root: Any) -> Live:
 
 
 @collector.paused()
-def walk_from(start: Any, attached: dict[str, Any]) -> Live:
-    live = Live()
+def walk_from(start: Any, attached: dict[str, Any]) -> ObjectGraph:
+    live = ObjectGraph()
     live.add(start, "")
     nodes = live.graph.nodes
 
@@ -134,7 +134,7 @@ def _require_state(thing: Any, path: str) -> None:
         )
 
 
-def _add_slots(live: Live) -> None:
+def _add_slots(live: ObjectGraph) -> None:
     """Of the older optimizers, which keep theirs by weight and name."""
     things = list(live.objects)
     for number, optimizer in enumerate(things):
@@ -149,7 +149,7 @@ def _add_slots(live: Live) -> None:
                     live.graph.nodes[number].slots[owner, name] = live.add(slot, path)
 
 
-def _add_tf_keras_owners(live: Live) -> None:
+def _add_tf_keras_owners(live: ObjectGraph) -> None:
     for number, node in list(enumerate(live.graph.nodes)):
         if node.is_optimizer and OWNERS not in node.children:
             optimizer = private.unwrapped(live.objects[number])
@@ -161,7 +161,7 @@ def _add_tf_keras_owners(live: Live) -> None:
             }
 
 
-def _assign_roles(live: Live) -> None:
+def _assign_roles(live: ObjectGraph) -> None:
     """What a variable is for shows in what holds it."""
     graph, variables = live.graph, live.variables()
     optimizers = [number for number, node in enumerate(graph.nodes) if node.is_optimizer or node.slots]

@@ -5,7 +5,7 @@ from itertools import chain
 from operator import is_, methodcaller
 from typing import Any
 
-from shardpoint.objects.walk import Live
+from shardpoint.objects.walk import ObjectGraph
 
 _LONG = 10_000  # a list this long is data, and only its length is watched
 
@@ -13,7 +13,7 @@ _LONG = 10_000  # a list this long is data, and only its length is watched
 class Watch:
     """Compares what each object and container holds, by identity. It may cry wolf, which costs a walk."""
 
-    def __init__(self, live: Live) -> None:
+    def __init__(self, live: ObjectGraph) -> None:
         holders: dict[int, Any] = {}
         variables = live.variables()
         for number, thing in enumerate(live.objects):

@@ -44,7 +44,7 @@ class PerReplica(NamedTuple):
 
 
 @dataclass
-class Share:
+class WorkerReport:
     progress: Progress
     layout: Layout
     structure: int  # a checksum of the keys, dtypes and shapes
@@ -80,21 +80,21 @@ def place(key: str, value: Encoded, file: int, offset: int) -> Placed:
     return Placed(key, value.dtype, value.shape, piece)
 
 
-def assemble(shares: Sequence[Share]) -> Assembly:
-    first = shares[0]
+def assemble(reports: Sequence[WorkerReport]) -> Assembly:
+    first = reports[0]
     assert first.outline is not None
-    for rank, share in enumerate(shares):
-        if (share.structure, share.progress.step) != (first.structure, first.progress.step):
+    for rank, report in enumerate(reports):
+        if (report.structure, report.progress.step) != (first.structure, first.progress.step):
             raise DivergedError(f"workers 0 and {rank} track other variables, shapes or dtypes, or are at other steps")
     small = {GRAPH_KEY: encode(Value("string", of_bytes([first.outline.graph], ())))}
     large: list[tuple[int, Placed]] = []
     for key, (role, dtype, _) in first.per_replica.items():
-        primary, stacked = to_primary(role, dtype, [v for share in shares for v in share.per_replica[key].values])
+        primary, stacked = to_primary(role, dtype, [v for report in reports for v in report.per_replica[key].values])
         small[key] = encode(Value(dtype, primary))
         if stacked is not None:
             small[replicas_key(key)] = encode(Value(dtype, stacked))
-    for rank, share in enumerate(shares):
-        for key, own in share.own.items():
+    for rank, report in enumerate(reports):
+        for key, own in report.own.items():
             if rank and _identity(own) == _identity(first.own[key]):
                 continue
             stored_key = worker_key(key, rank) if rank else key
@@ -103,13 +103,13 @@ def assemble(shares: Sequence[Share]) -> Assembly:
             else:
                 small[stored_key] = own
 
-    used = {(rank, item.piece.file) for rank, share in enumerate(shares) for item in share.pieces}
+    used = {(rank, item.piece.file) for rank, report in enumerate(reports) for item in report.pieces}
     origins = sorted(used | {(rank, item.piece.file) for rank, item in large})
     numbers = {origin: number for number, origin in enumerate(origins)}
     items = [
         Placed(key, dtype, shape, Piece(piece.slice, numbers[rank, piece.file], piece.offset, piece.size, crc, blocks))
-        for rank, share in enumerate(shares)
-        for (key, dtype, shape, piece), (crc, blocks) in zip(share.pieces, share.checksums, strict=True)
+        for rank, report in enumerate(reports)
+        for (key, dtype, shape, piece), (crc, blocks) in zip(report.pieces, report.checksums, strict=True)
     ]
     items += [item._replace(piece=item.piece._replace(file=numbers[rank, item.piece.file])) for rank, item in large]
     offset = 0
@@ -121,7 +121,7 @@ def assemble(shares: Sequence[Share]) -> Assembly:
         progress=first.progress,
         layout=first.layout,
         block_bytes=BLOCK_BYTES,
-        files=list_files(index, [*(shares[rank].files[file] for rank, file in origins), offset]),
+        files=list_files(index, [*(reports[rank].files[file] for rank, file in origins), offset]),
         graph=first.outline.extension,
         names=first.outline.names,
         sharded=first.outline.sharded,
@@ -148,14 +148,14 @@ def _tensors(items: list[Placed]) -> dict[str, Tensor]:
     return tensors
 
 
-def disagreement(shares: Sequence[Share]) -> str | None:
+def disagreement(reports: Sequence[WorkerReport]) -> str | None:
     """Names the first replicated variable whose replicas differ, and who holds which value."""
-    outline = shares[0].outline
+    outline = reports[0].outline
     assert outline is not None
-    for key in shares[0].fingerprints:
+    for key in reports[0].fingerprints:
         holders: dict[int, list[str]] = {}
-        for rank, share in enumerate(shares):
-            prints = share.fingerprints[key]
+        for rank, report in enumerate(reports):
+            prints = report.fingerprints[key]
             for device, fingerprint in enumerate(prints):
                 holders.setdefault(fingerprint, []).append(f"worker {rank}" + f" device {device}" * (len(prints) > 1))
         if len(holders) > 1:

@@ -8,12 +8,12 @@ from typing import Any
 from shardpoint.adapters import keras_objects, private
 from shardpoint.errors import MismatchError
 from shardpoint.format.graph import SAVE_COUNTER
-from shardpoint.objects.walk import Live
+from shardpoint.objects.walk import ObjectGraph
 from shardpoint.plan.matching import Match, never_stepped
 from shardpoint.plan.rules import Rules, resolve
-from shardpoint.restoring.loading import Job, Loader
-from shardpoint.restoring.matchers import pairing
-from shardpoint.runs.reader import Bundle
+from shardpoint.restoring.loading import Loader, LoadTask
+from shardpoint.restoring.matchers import matcher_for
+from shardpoint.runs.reader import CheckpointReader
 
 _SHOWN = 8
 
@@ -24,12 +24,12 @@ def listing(lines: list[str]) -> str:
 
 
 @dataclass
-class Survey:
-    live: Live
+class MatchResult:
+    live: ObjectGraph
     match: Match
     start: int | None  # the stored node that the walk's first object stands for
     within: str  # that object's path
-    jobs: dict[int, tuple[int, Job]] = field(default_factory=dict)  # by live node, with the stored one
+    tasks: dict[int, tuple[int, LoadTask]] = field(default_factory=dict)  # by live node, with the stored one
     missing: list[int] = field(default_factory=list)  # live nodes that need a stored value, and have none
     excused: list[int] = field(default_factory=list)  # those that have none, and need none
     omitted: set[int] = field(default_factory=set)  # the live nodes that TensorFlow would not have saved, if it did
@@ -41,21 +41,23 @@ class Survey:
 class Ledger:
     """What one restore has matched and loaded so far. It keeps none of the program's objects alive."""
 
-    def __init__(self, live: Live, bundle: Bundle, loader: Loader, rules: Rules, afresh: Collection[str]) -> None:
+    def __init__(
+        self, live: ObjectGraph, reader: CheckpointReader, loader: Loader, rules: Rules, afresh: Collection[str]
+    ) -> None:
         self.uid = private.next_uid()
-        self.pairing = pairing(bundle, live, rules)
-        self.graph = self.pairing.graph
+        self.matcher = matcher_for(reader, live, rules)
+        self.graph = self.matcher.graph
         self.loaded: set[int] = set()  # stored nodes
         self.consumed: set[int] = set()  # those, and the ones whose variable another value reached first
         self.bound: dict[int, weakref.ref[Any]] = {}
-        self._bundle, self._loader, self._afresh = bundle, loader, afresh
+        self._reader, self._loader, self._afresh = reader, loader, afresh
         self._excused: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._counter = self.graph.nodes[0].children.get(SAVE_COUNTER)
 
     def name(self, stored: int) -> str:
         key = next(iter(self.graph.nodes[stored].values.values()), "")
-        known = self._bundle.catalog.name(key)
-        return known if known != key else self.pairing.path(stored) or key
+        known = self._reader.catalog.name(key)
+        return known if known != key else self.matcher.path(stored) or key
 
     def stored_values(self) -> list[int]:
         return [number for number, node in enumerate(self.graph.nodes) if node.values and number != self._counter]
@@ -66,7 +68,7 @@ class Ledger:
     def matched_anything(self) -> bool:
         return bool(self.bound.keys() - {0, self._counter})
 
-    def excuse(self, live: Live, nodes: Collection[int]) -> None:
+    def excuse(self, live: ObjectGraph, nodes: Collection[int]) -> None:
         """These need no stored value, nor does what they go on to make."""
         things = (live.objects[node] for node in nodes)
         self._excused.update(
@@ -76,108 +78,112 @@ class Ledger:
     def is_excused(self, thing: Any) -> bool:
         return id(thing) in self._excused
 
-    def is_done(self, survey: Survey, node: int) -> bool:
+    def is_done(self, matched: MatchResult, node: int) -> bool:
         """Whether this restore, or a later one, has given the node its value."""
-        if private.restored_at(survey.live.objects[node]) >= self.uid:
+        if private.restored_at(matched.live.objects[node]) >= self.uid:
             return True
-        return not self.pairing.by_name and node in survey.jobs and survey.jobs[node][0] in self.loaded
+        return not self.matcher.by_name and node in matched.tasks and matched.tasks[node][0] in self.loaded
 
-    def survey(self, live: Live, start: int | None, late: bool, within: str = "") -> Survey:
+    def compare(self, live: ObjectGraph, start: int | None, is_deferred: bool, within: str = "") -> MatchResult:
 
         def is_taken(stored: int, node: int) -> bool:
             return stored in self.bound and self.bound[stored]() is not live.objects[node]
 
-        survey = Survey(live, self.pairing.pair(live, start, is_taken, late), start, within)
-        for stored, node in survey.match.pairs:
-            if node in live.resources and node not in survey.jobs and stored in self.pairing.wanted:
-                job = self.pairing.job(stored, live, node)
-                if job:
-                    survey.jobs[node] = stored, job
+        matched = MatchResult(live, self.matcher.pair(live, start, is_taken, is_deferred), start, within)
+        for stored, node in matched.match.pairs:
+            if node in live.resources and node not in matched.tasks and stored in self.matcher.wanted:
+                task = self.matcher.task(stored, live, node)
+                if task:
+                    matched.tasks[node] = stored, task
         for node in live.graph.below(node for path in self._afresh for node in resolve(live.graph, path)):
-            if node in survey.jobs and self._loader.is_bound_to_layout(survey.jobs[node][1]):
+            if node in matched.tasks and self._loader.is_bound_to_layout(matched.tasks[node][1]):
                 self.excuse(live, [node])
-                del survey.jobs[node]
-        if self._bundle.is_foreign:
-            survey.omitted = self._omitted(live)
-        unmatched = live.resources.keys() - survey.jobs.keys() - {live.graph.nodes[0].children.get(SAVE_COUNTER)}
+                del matched.tasks[node]
+        if self._reader.is_foreign:
+            matched.omitted = self._omitted(live)
+        unmatched = live.resources.keys() - matched.tasks.keys() - {live.graph.nodes[0].children.get(SAVE_COUNTER)}
         if unmatched:
-            expected = self.pairing.expected(live) if start == 0 else unmatched
-            needed = expected - survey.omitted - self._new_slots(survey, late)
+            expected = self.matcher.expected(live) if start == 0 else unmatched
+            needed = expected - matched.omitted - self._new_slots(matched, is_deferred)
             for node in sorted(unmatched):
                 is_needed = node in needed and not self.is_excused(live.objects[node])
-                (survey.missing if is_needed else survey.excused).append(node)
-        return survey
+                (matched.missing if is_needed else matched.excused).append(node)
+        return matched
 
-    def _omitted(self, live: Live) -> set[int]:
+    def _omitted(self, live: ObjectGraph) -> set[int]:
         hidden = set(range(len(live.objects))) - live.graph.seen_by_tensorflow()
-        if self.pairing.by_name:  # names do not depend on what holds a weight
+        if self.matcher.by_name:  # names do not depend on what holds a weight
             return {node for node in hidden if not getattr(live.objects[node], "trainable", False)}
         return hidden
 
-    def _new_slots(self, survey: Survey, late: bool) -> set[int]:
+    def _new_slots(self, matched: MatchResult, is_deferred: bool) -> set[int]:
         """Those of optimizers that were saved before their first step, unless they already hold other values."""
-        live, slots = survey.live, set()
-        for stored, node in survey.match.pairs:
+        live, slots = matched.live, set()
+        for stored, node in matched.match.pairs:
             optimizer = live.graph.nodes[node]
             if (optimizer.is_optimizer or optimizer.slots) and never_stepped(self.graph, stored):
                 counter = optimizer.children.get("_iterations")
-                if late or counter is None or not live.objects[counter].numpy():
-                    slots |= {n for n in live.graph.below([node]) if late or private.restored_at(live.objects[n]) < 0}
+                if is_deferred or counter is None or not live.objects[counter].numpy():
+                    slots |= {
+                        n for n in live.graph.below([node]) if is_deferred or private.restored_at(live.objects[n]) < 0
+                    }
         return slots
 
-    def check(self, survey: Survey, strict: bool) -> None:
+    def check(self, matched: MatchResult, strict: bool) -> None:
         problems = []
-        for optimizer, node, owner, weight in survey.match.conflicts:
-            if self.graph.below([optimizer]) & self.pairing.wanted:
+        for optimizer, node, owner, weight in matched.match.conflicts:
+            if self.graph.below([optimizer]) & self.matcher.wanted:
                 problems.append(
-                    f"{survey.label(node)} has slots for {survey.label(weight)} where the stored ones are for "
+                    f"{matched.label(node)} has slots for {matched.label(weight)} where the stored ones are for "
                     f"{self.name(owner)}. Train the same weights in the same order, or leave the optimizer out"
                 )
         misfits = {}
-        for node, (_, job) in survey.jobs.items():
-            if self.is_done(survey, node):
+        for node, (_, task) in matched.tasks.items():
+            if self.is_done(matched, node):
                 continue
-            if self._loader.is_bound_to_layout(job):
+            if self._loader.is_bound_to_layout(task):
                 problems.append(
-                    f"{survey.label(node)} is each worker's own, and was saved by another number of workers. Resume "
-                    f"on that number, or start it afresh with recovery.afresh_on_resize: [{survey.label(node)}]"
+                    f"{matched.label(node)} is each worker's own, and was saved by another number of workers. Resume "
+                    f"on that number, or start it afresh with recovery.afresh_on_resize: [{matched.label(node)}]"
                 )
-            elif problem := self._loader.problem(job):
+            elif problem := self._loader.problem(task):
                 misfits[node] = problem
         if strict:
-            misfits.update(dict.fromkeys(survey.missing, "has no stored value"))
+            misfits.update(dict.fromkeys(matched.missing, "has no stored value"))
         if problems or misfits:
-            slots = survey.live.graph.below_optimizers()
-            problems += [f"{survey.label(node)} {misfits[node]}" for node in sorted(misfits, key=slots.__contains__)]
-            raise self.mismatch(survey, problems)
+            slots = matched.live.graph.below_optimizers()
+            problems += [f"{matched.label(node)} {misfits[node]}" for node in sorted(misfits, key=slots.__contains__)]
+            raise self.mismatch(matched, problems)
 
-    def mismatch(self, survey: Survey, problems: list[str]) -> MismatchError:
-        used = self.consumed | {stored for stored, _ in survey.jobs.values()}
+    def mismatch(self, matched: MatchResult, problems: list[str]) -> MismatchError:
+        used = self.consumed | {stored for stored, _ in matched.tasks.values()}
         unused = [self.name(node) for node in self.stored_values() if node not in used]
         return MismatchError(
-            f"the program does not fit {self._bundle.files.url}:{listing(problems)}"
-            + (f"\nStored, and not matched:{listing(unused)}" if unused and survey.missing else "")
+            f"the program does not fit {self._reader.files.url}:{listing(problems)}"
+            + (f"\nStored, and not matched:{listing(unused)}" if unused and matched.missing else "")
             + ("" if self.loaded else "\nNo variable was changed.")
         )
 
-    def refuse_no_match(self, survey: Survey) -> None:
+    def refuse_no_match(self, matched: MatchResult) -> None:
         """Even a partial restore means to restore something."""
-        values = self.pairing.wanted - {self._counter}
-        reached = self.graph.below(stored for stored, _ in survey.match.pairs if stored)
-        may_grow = keras_objects.build_method(survey.live.objects[0]) or (
-            self.pairing.by_name and any(map(keras_objects.build_method, survey.live.objects))
+        values = self.matcher.wanted - {self._counter}
+        reached = self.graph.below(stored for stored, _ in matched.match.pairs if stored)
+        may_grow = keras_objects.build_method(matched.live.objects[0]) or (
+            self.matcher.by_name and any(map(keras_objects.build_method, matched.live.objects))
         )
-        if values and survey.missing and not values & reached and not may_grow:
-            raise self.mismatch(survey, [f"nothing matches, such as {survey.label(node)}" for node in survey.missing])
+        if values and matched.missing and not values & reached and not may_grow:
+            raise self.mismatch(
+                matched, [f"nothing matches, such as {matched.label(node)}" for node in matched.missing]
+            )
 
-    def record(self, survey: Survey, loaded: Collection[int]) -> None:
-        live = survey.live
+    def record(self, matched: MatchResult, loaded: Collection[int]) -> None:
+        live = matched.live
         for node in loaded:
             private.mark_restored(live.objects[node], self.uid)
-            self.loaded.add(survey.jobs[node][0])
-        for stored, node in survey.match.pairs:
+            self.loaded.add(matched.tasks[node][0])
+        for stored, node in matched.match.pairs:
             if isinstance(live.objects[node], private.Trackable) and self.partner(stored) is None:
                 self.bound[stored] = weakref.ref(live.objects[node])
-            if node in survey.jobs:
+            if node in matched.tasks:
                 self.consumed.add(stored)
-        self.excuse(live, survey.omitted)
+        self.excuse(live, matched.omitted)

@@ -15,18 +15,18 @@ from shardpoint.format.replicas import EXTRA, Role, from_primary, replicas_key, 
 from shardpoint.format.slices import Slice, owned_rows
 from shardpoint.format.values import Value
 from shardpoint.objects import pages
-from shardpoint.objects.rank import Seat
+from shardpoint.objects.rank import Rank
 from shardpoint.objects.resources import Hooked, LooseVariable, Opaque, Portable, Resource, Variable
 from shardpoint.objects.tensors import Landing, to_tensor
 from shardpoint.plan.reports import GRAPH_KEY
 from shardpoint.runs import exchange as exchanges
 from shardpoint.runs.exchange import Exchange
-from shardpoint.runs.reader import Bundle, Want
+from shardpoint.runs.reader import CheckpointReader, Want
 
 _BATCH_BYTES = 128 << 20
 
 
-class Job(NamedTuple):
+class LoadTask(NamedTuple):
     resource: Resource
     key: str  # for an opaque resource, how its keys begin
 
@@ -46,21 +46,21 @@ def _handed_over(landings: list[Landing]) -> Iterator[Landing]:
 
 
 class Loader:
-    def __init__(self, bundle: Bundle, seat: Seat) -> None:
-        self._bundle, self._seat, self._tensors = bundle, seat, bundle.tensors
-        manifest = bundle.manifest
-        self._same_workers = bundle.is_foreign or (
-            manifest is not None and manifest.layout.workers == seat.layout.workers
+    def __init__(self, reader: CheckpointReader, rank: Rank) -> None:
+        self._reader, self._rank, self._tensors = reader, rank, reader.tensors
+        manifest = reader.manifest
+        self._same_workers = reader.is_foreign or (
+            manifest is not None and manifest.layout.workers == rank.layout.workers
         )
-        self._same_layout = manifest is not None and manifest.layout == seat.layout
+        self._same_layout = manifest is not None and manifest.layout == rank.layout
         self._sharded = set(manifest.sharded if manifest else ())
         self._held: dict[str, tuple[Slice, Landing]] = {}
         self._used: set[str] = set()
-        self._own_prefix = worker_key("", seat.rank)
+        self._own_prefix = worker_key("", rank.number)
 
-    def problem(self, job: Job) -> str | None:
+    def problem(self, task: LoadTask) -> str | None:
         """Why the stored value does not fit, in words that follow the resource's name."""
-        resource, key = job
+        resource, key = task
         if isinstance(resource, Variable):
             return self._misfit(key, resource.dtype, resource.shape)
         for ending, value in resource.read().items():
@@ -78,11 +78,11 @@ class Loader:
         ):
             return None
         wanted = dtype if shape is None else f"{dtype}{list(shape)}"
-        return f"is {wanted}, but the stored {self._bundle.catalog.name(key)} is {stored.dtype}{list(stored.shape)}"
+        return f"is {wanted}, but the stored {self._reader.catalog.name(key)} is {stored.dtype}{list(stored.shape)}"
 
-    def is_bound_to_layout(self, job: Job) -> bool:
+    def is_bound_to_layout(self, task: LoadTask) -> bool:
         """Whether it is state of each worker's own, saved by another number of workers."""
-        resource, prefix = job
+        resource, prefix = task
         if isinstance(resource, Variable) or self._same_workers:
             return False
         trackable = resource.trackable if isinstance(resource, Hooked) else None
@@ -101,11 +101,11 @@ class Loader:
             groups[key.rpartition(ATTRIBUTES)[0] + ATTRIBUTES].append(key)
         return groups
 
-    def load(self, jobs: Sequence[Job], exchange: Exchange | None = None) -> None:
-        needs = [self._needs(job) for job in jobs]
+    def load(self, tasks: Sequence[LoadTask], exchange: Exchange | None = None) -> None:
+        needs = [self._needs(task) for task in tasks]
         self._check_sizes([need for own in needs for need in own])
         landed = self._fetch([need for own in needs for need in own], exchange)
-        for (resource, key), own in zip(jobs, needs, strict=True):
+        for (resource, key), own in zip(tasks, needs, strict=True):
             landings = [next(landed) for _ in own]
             if not isinstance(resource, Variable):
                 self._write_opaque(resource, key, own, landings)
@@ -128,7 +128,7 @@ class Loader:
             if key == GRAPH_KEY or anothers or key.removeprefix(mine).removeprefix(replicas_key("")) in self._used:
                 continue
             if key in self._sharded:
-                rows = owned_rows(tensor.shape, self._seat.rank, self._seat.layout.workers)
+                rows = owned_rows(tensor.shape, self._rank.number, self._rank.layout.workers)
                 needs.append(_Need(key, rows, rows.shape, common=False))
             else:
                 needs.append(self._whole(key, common=not key.startswith((mine, replicas_key("")))))
@@ -140,8 +140,8 @@ class Loader:
 
     def _check_sizes(self, needs: list[_Need]) -> None:
         """Where no manifest vouches for the index's sizes."""
-        if self._bundle.manifest is None:
-            self._bundle.check_sizes(need.key for need in needs if need.key not in self._held)
+        if self._reader.manifest is None:
+            self._reader.check_sizes(need.key for need in needs if need.key not in self._held)
 
     def scalar(self, key: str) -> Any:
         return next(self._fetch([self._whole(key, common=False)], None)).array.item()
@@ -150,11 +150,11 @@ class Loader:
         shape = self._tensors[key].shape
         return _Need(key, Slice.whole(shape), shape, common)
 
-    def _needs(self, job: Job) -> list[_Need]:
-        resource, key = job
+    def _needs(self, task: LoadTask) -> list[_Need]:
+        resource, key = task
         if not isinstance(resource, Variable):
             keys = [key + resource.ending] if isinstance(resource, LooseVariable) else self._by_prefix[key]
-            own = [worker_key(stored, self._seat.rank if self._same_workers else 0) for stored in keys]
+            own = [worker_key(stored, self._rank.number if self._same_workers else 0) for stored in keys]
             return [
                 self._whole(mine if mine in self._tensors else k, common=False)
                 for k, mine in zip(keys, own, strict=True)
@@ -170,10 +170,10 @@ class Loader:
         if (
             stacked is None
             or not self._same_layout
-            or stacked.shape != (self._seat.layout.workers * count, *resource.shape)
+            or stacked.shape != (self._rank.layout.workers * count, *resource.shape)
         ):
             return [self._whole(key, common=True)]
-        rows = Slice.whole(stacked.shape).along(0, self._seat.rank * count, count)
+        rows = Slice.whole(stacked.shape).along(0, self._rank.number * count, count)
         return [self._whole(key, common=True), _Need(replicas_key(key), rows, rows.shape, common=False)]
 
     def _write_opaque(self, resource: Opaque, prefix: str, needs: list[_Need], landings: list[Landing]) -> None:
@@ -189,7 +189,7 @@ class Loader:
             elif self._same_layout and not differed and variable.role is not Role.SUM:
                 value = primary.array
             else:
-                value = from_primary(variable.role, primary.array, self._seat.rank * len(replicas) + device, differed)
+                value = from_primary(variable.role, primary.array, self._rank.number * len(replicas) + device, differed)
             assign(
                 (replica,), primary.finished() if value is primary.array else to_tensor(Value(variable.dtype, value))
             )
@@ -213,7 +213,7 @@ class Loader:
         tensor = self._tensors[need.key]
         if need.common:
             return need.slice.size * DTYPES[tensor.dtype].itemsize
-        return tensor.nbytes // self._seat.layout.workers if need.key in self._sharded else 0
+        return tensor.nbytes // self._rank.layout.workers if need.key in self._sharded else 0
 
     def _read(self, needs: list[_Need], exchange: Exchange | None) -> list[Landing]:
         landings: list[Landing] = []
@@ -235,9 +235,9 @@ class Loader:
             else:
                 (common if need.common and dtype not in ENCODED else own).append(Want(need.key, need.slice, out))
         if exchange and sum(want.out.nbytes for want in common) >= exchanges.MIN_BYTES:
-            self._bundle.fill(common, functools.partial(exchange.run, self._bundle))
+            self._reader.fill(common, functools.partial(exchange.run, self._reader))
             common = []
-        read = functools.partial(self._bundle.fill, common + own)
+        read = functools.partial(self._reader.fill, common + own)
         if exchange:
             exchange.together(read)
         else:

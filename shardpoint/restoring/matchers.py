@@ -7,39 +7,39 @@ from typing import Protocol
 from shardpoint.adapters import keras_objects, private
 from shardpoint.format.graph import ATTRIBUTES, SAVE_COUNTER, VARIABLE_VALUE, Graph, Node
 from shardpoint.objects.resources import LooseVariable, Variable
-from shardpoint.objects.walk import Live
+from shardpoint.objects.walk import ObjectGraph
 from shardpoint.plan import rules as rule
 from shardpoint.plan.matching import Match, Taken, match
 from shardpoint.plan.rules import Rules
-from shardpoint.restoring.loading import Job
-from shardpoint.runs.reader import Bundle
+from shardpoint.restoring.loading import LoadTask
+from shardpoint.runs.reader import CheckpointReader
 
 
-class Pairing(Protocol):
+class Matcher(Protocol):
     graph: Graph
     wanted: set[int]  # the stored nodes with values that the rules let through
     by_name: bool
 
     def path(self, node: int) -> str: ...
 
-    def pair(self, live: Live, start: int | None, is_taken: Taken, late: bool) -> Match: ...
+    def pair(self, live: ObjectGraph, start: int | None, is_taken: Taken, is_deferred: bool) -> Match: ...
 
-    def job(self, stored: int, live: Live, node: int) -> Job | None:
+    def task(self, stored: int, live: ObjectGraph, node: int) -> LoadTask | None:
         """None where the two are of different kinds."""
 
-    def expected(self, live: Live) -> set[int]:
+    def expected(self, live: ObjectGraph) -> set[int]:
         """The live nodes that the rules ask to be restored, in a walk from the root."""
 
 
-def pairing(bundle: Bundle, live: Live, rules: Rules) -> Pairing:
-    graph = bundle.graph()
-    return _ByName(bundle, live, rules) if graph is None else _ByStructure(graph, live, rules)
+def matcher_for(reader: CheckpointReader, live: ObjectGraph, rules: Rules) -> Matcher:
+    graph = reader.graph()
+    return _ByName(reader, live, rules) if graph is None else _ByStructure(graph, live, rules)
 
 
 class _ByStructure:
     by_name = False
 
-    def __init__(self, graph: Graph, live: Live, rules: Rules) -> None:
+    def __init__(self, graph: Graph, live: ObjectGraph, rules: Rules) -> None:
         self._saved, self._include = graph, rules.include
         self.graph = rule.renamed(graph, rules.rename)
         for pattern in rules.include:
@@ -62,21 +62,21 @@ class _ByStructure:
     def path(self, node: int) -> str:
         return self._paths.get(node, "")
 
-    def pair(self, live: Live, start: int | None, is_taken: Taken, late: bool) -> Match:
-        return Match() if start is None else match(self.graph, live.graph, start, is_taken, late)
+    def pair(self, live: ObjectGraph, start: int | None, is_taken: Taken, is_deferred: bool) -> Match:
+        return Match() if start is None else match(self.graph, live.graph, start, is_taken, is_deferred)
 
-    def job(self, stored: int, live: Live, node: int) -> Job | None:
+    def task(self, stored: int, live: ObjectGraph, node: int) -> LoadTask | None:
         values, resource = self.graph.nodes[stored].values, live.resources[node]
         if isinstance(resource, Variable):
-            return Job(resource, values[VARIABLE_VALUE]) if VARIABLE_VALUE in values else None
-        return Job(resource, next(iter(values.values())).rpartition(ATTRIBUTES)[0] + ATTRIBUTES)
+            return LoadTask(resource, values[VARIABLE_VALUE]) if VARIABLE_VALUE in values else None
+        return LoadTask(resource, next(iter(values.values())).rpartition(ATTRIBUTES)[0] + ATTRIBUTES)
 
-    def expected(self, live: Live) -> set[int]:
+    def expected(self, live: ObjectGraph) -> set[int]:
         nodes = live.resources.keys() - {live.graph.nodes[0].children.get(SAVE_COUNTER)}
         return nodes & rule.included(live.graph, self._include) if self._include else nodes
 
 
-def _may_exist(live: Live, path: str) -> bool:
+def _may_exist(live: ObjectGraph, path: str) -> bool:
     """Whether a path is there, or leads into an object that has yet to build."""
     if rule.resolve(live.graph, path):
         return True
@@ -88,9 +88,9 @@ def _may_exist(live: Live, path: str) -> bool:
 class _ByName:
     by_name = True
 
-    def __init__(self, bundle: Bundle, live: Live, rules: Rules) -> None:
+    def __init__(self, reader: CheckpointReader, live: ObjectGraph, rules: Rules) -> None:
         self._include = rules.include
-        keys = rule.renamed_names(list(bundle.tensors), rules.rename)
+        keys = rule.renamed_names(list(reader.tensors), rules.rename)
         for pattern in rules.include:
             if not any(rule.covers(pattern.removeprefix("!"), name) for name in keys):
                 raise rule.no_match("include", pattern, "the checkpoint", keys)
@@ -106,27 +106,27 @@ class _ByName:
     def path(self, node: int) -> str:
         return self.graph.nodes[node].values.get(VARIABLE_VALUE, "")
 
-    def _name(self, live: Live, node: int) -> str:
+    def _name(self, live: ObjectGraph, node: int) -> str:
         """As with Saver, the key of a dict that is handed over counts before the variable's own name."""
         resource = live.resources[node]
         if live.paths[node] in self._numbers or not isinstance(resource, Variable | LooseVariable):
             return live.paths[node]
         return resource.name if isinstance(resource, Variable) else private.variable_name(resource.replicas[0])
 
-    def pair(self, live: Live, start: int | None, is_taken: Taken, late: bool) -> Match:
+    def pair(self, live: ObjectGraph, start: int | None, is_taken: Taken, is_deferred: bool) -> Match:
         names = {node: self._name(live, node) for node in live.resources}
         return Match([(self._numbers[name], node) for node, name in names.items() if name in self._numbers])
 
-    def job(self, stored: int, live: Live, node: int) -> Job | None:
+    def task(self, stored: int, live: ObjectGraph, node: int) -> LoadTask | None:
         resource, partition = live.resources[node], private.partition(live.objects[node])
         if isinstance(resource, LooseVariable):
-            return Job(dataclasses.replace(resource, ending=""), self.path(stored))
+            return LoadTask(dataclasses.replace(resource, ending=""), self.path(stored))
         if not isinstance(resource, Variable):
             return None
         if partition:
             resource = resource.as_part_of(*partition)
-        return Job(resource, self.path(stored))
+        return LoadTask(resource, self.path(stored))
 
-    def expected(self, live: Live) -> set[int]:
+    def expected(self, live: ObjectGraph) -> set[int]:
         nodes = live.resources.keys() - {live.graph.nodes[0].children.get(SAVE_COUNTER)}
         return {node for node in nodes if rule.name_is_included(self._name(live, node), self._include)}

@@ -14,14 +14,14 @@ import tensorflow as tf
 from shardpoint.adapters import keras_objects, private
 from shardpoint.format.graph import UNBUILT, VARIABLE_VALUE
 from shardpoint.format.replicas import Role
-from shardpoint.objects.rank import Seat
-from shardpoint.objects.walk import Live, walk, walk_from
+from shardpoint.objects.rank import Rank
+from shardpoint.objects.walk import ObjectGraph, walk, walk_from
 from shardpoint.plan.rules import Rules
 from shardpoint.restoring import deferred
-from shardpoint.restoring.ledger import Ledger, Survey, listing
+from shardpoint.restoring.ledger import Ledger, MatchResult, listing
 from shardpoint.restoring.loading import Loader
 from shardpoint.runs.exchange import Exchange
-from shardpoint.runs.reader import Bundle
+from shardpoint.runs.reader import CheckpointReader
 
 logger = logging.getLogger("shardpoint")
 
@@ -35,31 +35,37 @@ def _eagerly() -> Iterator[None]:
 
 class Restore:
     def __init__(
-        self, root: Any, live: Live, bundle: Bundle, seat: Seat, rules: Rules, afresh: Collection[str] = ()
+        self,
+        root: Any,
+        live: ObjectGraph,
+        reader: CheckpointReader,
+        rank: Rank,
+        rules: Rules,
+        afresh: Collection[str] = (),
     ) -> None:
         """Checks that the two fit, and changes nothing."""
-        self.bundle, self.rules = bundle, rules
+        self.reader, self.rules = reader, rules
         self.strict = not rules.partial
         self.cancelled = False
-        self._loader = Loader(bundle, seat)
-        self.ledger = Ledger(live, bundle, self._loader, rules, afresh)
+        self._loader = Loader(reader, rank)
+        self.ledger = Ledger(live, reader, self._loader, rules, afresh)
         self.uid = self.ledger.uid
         nodes = enumerate(self.ledger.graph.nodes)
         self._slots = [(number, *key, slot) for number, node in nodes for key, slot in node.slots.items()]
-        survey = self.ledger.survey(live, 0, late=False)
-        self.ledger.check(survey, self.strict)
-        self.ledger.refuse_no_match(survey)
-        self._first = [(survey, root)]
+        matched = self.ledger.compare(live, 0, is_deferred=False)
+        self.ledger.check(matched, self.strict)
+        self.ledger.refuse_no_match(matched)
+        self._first = [(matched, root)]
 
     def load(self, hold_the_rest: bool = False, exchange: Exchange | None = None) -> None:
-        survey, root = self._first.pop()
+        matched, root = self._first.pop()
         with _eagerly():
-            self._load(survey, exchange)
+            self._load(matched, exchange)
             if hold_the_rest:
                 self._loader.hold_the_rest(exchange)
-            self._wait_for_more(survey, root)
-        omitted = [node for node in survey.excused if node in survey.omitted]
-        weights = [survey.label(node) for node in omitted if getattr(survey.live.objects[node], "trainable", False)]
+            self._wait_for_more(matched, root)
+        omitted = [node for node in matched.excused if node in matched.omitted]
+        weights = [matched.label(node) for node in omitted if getattr(matched.live.objects[node], "trainable", False)]
         if weights:
             logger.warning(
                 "TensorFlow did not save these weights with the model, so they keep their values. If it saved them "
@@ -70,75 +76,75 @@ class Restore:
     def extend(self, root: Any) -> None:
         """Takes in objects that were added to the root."""
         with _eagerly():
-            self._advance(self.ledger.survey(walk(root), 0, late=False), self.strict, root)
+            self._advance(self.ledger.compare(walk(root), 0, is_deferred=False), self.strict, root)
 
     def supersedes(self, older: "Restore") -> bool:
         plain = not (self.rules.selective or older.rules.selective)
-        return older is self or (plain and self.bundle.tensors.keys() >= older.bundle.tensors.keys())
+        return older is self or (plain and self.reader.tensors.keys() >= older.reader.tensors.keys())
 
-    def settle(self, root: Any, complete: bool) -> Live:
+    def settle(self, root: Any, complete: bool) -> ObjectGraph:
         """Before the first save, which must lose nothing that is still waiting. Variables made after it are new.
 
         With `complete`, every variable must have been restored by now. Gives the objects as they now are.
         """
         ledger = self.ledger
-        survey = ledger.survey(walk(root), 0, late=True)
-        variables = survey.live.variables()
-        holders = [(stored, node) for stored, node in survey.match.pairs if node not in variables]
+        matched = ledger.compare(walk(root), 0, is_deferred=True)
+        variables = matched.live.variables()
+        holders = [(stored, node) for stored, node in matched.match.pairs if node not in variables]
         has_built = False
         for stored, node in holders:
-            optimizer = private.unwrapped(survey.live.objects[node])
+            optimizer = private.unwrapped(matched.live.objects[node])
             weights = [ledger.partner(owner) for owner in ledger.graph.owners(stored).values()]
             if weights and all(w is not None for w in weights) and keras_objects.build_method(optimizer):
                 keras_objects.build_optimizer(optimizer, weights)
                 has_built = True
         problems = []
         for stored, node in holders if self.strict else ():
-            thing = private.unwrapped(survey.live.objects[node])
+            thing = private.unwrapped(matched.live.objects[node])
             empty = keras_objects.is_optimizer(thing) or (keras_objects.is_layer(thing) and not thing.weights)
             if empty and keras_objects.build_method(thing) and ledger.graph.below([stored]) & self._waiting():
-                problems.append(f"{survey.label(node)} is not built yet, so a save would drop its stored values")
+                problems.append(f"{matched.label(node)} is not built yet, so a save would drop its stored values")
         if complete and self.strict:
-            problems += [f"{survey.label(node)} has no stored value" for node in survey.missing]
+            problems += [f"{matched.label(node)} has no stored value" for node in matched.missing]
         if self.strict:
             problems += [
-                f"{survey.label(node)} never got its stored value. Make it before the restore, and of the same shape"
-                for node in survey.jobs
-                if not ledger.is_done(survey, node)
+                f"{matched.label(node)} never got its stored value. Make it before the restore, and of the same shape"
+                for node in matched.tasks
+                if not ledger.is_done(matched, node)
             ]
         if problems:
-            raise ledger.mismatch(survey, problems)
+            raise ledger.mismatch(matched, problems)
         if self.strict and (unused := sorted(self._waiting() & set(ledger.stored_values()))):
             names = listing([ledger.name(node) for node in unused])
             logger.warning("nothing took these stored values, and new checkpoints will not have them:%s", names)
         self.strict = False
-        return walk(root) if has_built else survey.live
+        return walk(root) if has_built else matched.live
 
     def _waiting(self) -> set[int]:
-        return self.ledger.pairing.wanted - self.ledger.consumed
+        return self.ledger.matcher.wanted - self.ledger.consumed
 
-    def _advance(self, survey: Survey, strict: bool, root: Any) -> None:
-        self.ledger.check(survey, strict)
-        self._load(survey)
-        self._wait_for_more(survey, root)
+    def _advance(self, matched: MatchResult, strict: bool, root: Any) -> None:
+        self.ledger.check(matched, strict)
+        self._load(matched)
+        self._wait_for_more(matched, root)
 
-    def _load(self, survey: Survey, exchange: Exchange | None = None) -> None:
-        objects = survey.live.objects
-        due = [n for n in survey.jobs if not (self.ledger.is_done(survey, n) or keras_objects.is_unborn(objects[n]))]
-        self._loader.load([survey.jobs[node][1] for node in due], exchange)
-        self.ledger.record(survey, due)
+    def _load(self, matched: MatchResult, exchange: Exchange | None = None) -> None:
+        objects = matched.live.objects
+        due = [n for n in matched.tasks if not (self.ledger.is_done(matched, n) or keras_objects.is_unborn(objects[n]))]
+        self._loader.load([matched.tasks[node][1] for node in due], exchange)
+        self.ledger.record(matched, due)
         for thing in objects:
             if keras_objects.derives_constants(type(thing)):
                 keras_objects.derive_constants(thing)
 
-    def _wait_for_more(self, survey: Survey, root: Any) -> None:
-        """Leaves a hook wherever a variable may yet appear. `root` is what the survey's walk began at."""
-        live, graph = survey.live, self.ledger.graph
-        firsts = {node: stored for stored, node in reversed(survey.match.pairs)}
+    def _wait_for_more(self, matched: MatchResult, root: Any) -> None:
+        """Leaves a hook wherever a variable may yet appear. `root` is what the walk of `matched` began at."""
+        live, graph = matched.live, self.ledger.graph
+        firsts = {node: stored for stored, node in reversed(matched.match.pairs)}
 
         def arrival(stored: int | None, node: int, name: str = "") -> Callable[[Any, bool], None]:
             return functools.partial(
-                self._arrived, stored, "/".join(filter(None, [survey.within, live.paths[node], name]))
+                self._arrived, stored, "/".join(filter(None, [matched.within, live.paths[node], name]))
             )
 
         optimizers = []
@@ -148,20 +154,20 @@ class Restore:
             if method and keras_objects.is_optimizer(thing):
                 optimizers.append(node)
                 deferred.after_call(
-                    thing, method, self, functools.partial(self._optimizer_built, root, survey.start, survey.within)
+                    thing, method, self, functools.partial(self._optimizer_built, root, matched.start, matched.within)
                 )
                 self._carry_loss_scale(thing, firsts.get(node))
             elif method:
                 deferred.after_call(thing, method, self, arrival(firsts.get(node), node))
-            elif node in survey.jobs and keras_objects.is_unborn(thing):
+            elif node in matched.tasks and keras_objects.is_unborn(thing):
                 derived = [weakref.ref(layer) for layer in live.objects if keras_objects.derives_constants(type(layer))]
-                stored, job = survey.jobs[node]
-                born = functools.partial(self._born, stored, getattr(job.resource, "role", Role.OWN), derived)
+                stored, task = matched.tasks[node]
+                born = functools.partial(self._born, stored, getattr(task.resource, "role", Role.OWN), derived)
                 deferred.after_call(thing, keras_objects.BIRTH_METHOD, self, born)
-            if self.ledger.pairing.by_name and node not in live.resources and isinstance(thing, private.Trackable):
+            if self.ledger.matcher.by_name and node not in live.resources and isinstance(thing, private.Trackable):
                 deferred.on_child(thing, None, self, arrival(None, node))
         positional = live.graph.below(optimizers)  # their slots wait until all are made, and the owners can be checked
-        for stored, node in survey.match.pairs:
+        for stored, node in matched.match.pairs:
             if isinstance(live.objects[node], private.Trackable) and node not in positional:
                 for name, child in graph.nodes[stored].children.items():
                     if name not in live.graph.nodes[node].children and child in self._leads_to_values:
@@ -174,7 +180,7 @@ class Restore:
         for number, node in enumerate(self.ledger.graph.nodes):
             for child in (*node.children.values(), *node.slots.values()):
                 parents[child].append(number)
-        found, fresh = set(), self.ledger.pairing.wanted
+        found, fresh = set(), self.ledger.matcher.wanted
         while fresh:
             found |= fresh
             fresh = {parent for child in fresh for parent in parents[child]} - found
@@ -185,32 +191,32 @@ class Restore:
         with _eagerly():
             live = walk_from(thing, {})
             was_unbuilt = stored is not None and UNBUILT in ledger.graph.nodes[stored].children
-            survey = ledger.survey(live, stored, late=True, within=within)
+            matched = ledger.compare(live, stored, is_deferred=True, within=within)
             if was_unbuilt or ledger.is_excused(thing):
                 ledger.excuse(live, range(len(live.objects)))
-                survey.missing = []
-            self._advance_late(survey, last, thing)
+                matched.missing = []
+            self._advance_deferred(matched, last, thing)
 
     def _optimizer_built(self, root: Any, start: int | None, within: str, _: Any, last: bool) -> None:
         with _eagerly():
             live = walk_from(root, {}) if within else walk(root)
-            survey = self.ledger.survey(live, start, late=True, within=within)
+            matched = self.ledger.compare(live, start, is_deferred=True, within=within)
             slots = live.graph.below_optimizers()
-            survey.missing = [node for node in survey.missing if node in slots]
-            self._advance_late(survey, last, root)
+            matched.missing = [node for node in matched.missing if node in slots]
+            self._advance_deferred(matched, last, root)
 
-    def _advance_late(self, survey: Survey, last: bool, root: Any) -> None:
+    def _advance_deferred(self, matched: MatchResult, last: bool, root: Any) -> None:
         """Another restore may have a value where this one has none."""
-        survey.missing = [node for node in survey.missing if private.restored_at(survey.live.objects[node]) < 0]
-        self._advance(survey, self.strict and last and not self.rules.include, root)
+        matched.missing = [node for node in matched.missing if private.restored_at(matched.live.objects[node]) < 0]
+        self._advance(matched, self.strict and last and not self.rules.include, root)
 
     def _born(self, stored: int, role: Role, derived: list[weakref.ref[Any]], variable: Any, _: bool) -> None:
         with _eagerly():
             live = walk_from(variable, {})
             live.variables()[0].role = Role.REPLICATED if role is Role.SHARDED else role
-            job = self.ledger.pairing.job(stored, live, 0)
-            if job and private.restored_at(variable) <= self.uid:
-                self._loader.load([job])
+            task = self.ledger.matcher.task(stored, live, 0)
+            if task and private.restored_at(variable) <= self.uid:
+                self._loader.load([task])
                 private.mark_restored(variable, self.uid)
                 self.ledger.loaded.add(stored)
             for layer in filter(None, (reference() for reference in derived)):
@@ -220,7 +226,7 @@ class Restore:
         """Keras 3 scales the first loss before it builds the variable that holds the scale."""
         graph = self.ledger.graph
         scale = None if stored is None else graph.nodes[stored].children.get("dynamic_scale")
-        if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) and scale in self.ledger.pairing.wanted:
+        if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) and scale in self.ledger.matcher.wanted:
             optimizer.initial_scale = self._loader.scalar(graph.nodes[scale].values[VARIABLE_VALUE])
 
     def _make_slots(self) -> None:
@@ -229,8 +235,8 @@ class Restore:
         ready = [slot for slot in self._slots if slot[0] in ledger.bound and slot[1] in ledger.bound]
         self._slots = [slot for slot in self._slots if slot[0] not in ledger.bound or slot[1] not in ledger.bound]
         for optimizer, owner, name, slot in ready:
-            if slot in ledger.pairing.wanted and slot not in ledger.consumed and ledger.partner(owner) is not None:
-                tensor = self.bundle.tensors[ledger.graph.nodes[slot].values[VARIABLE_VALUE]]
+            if slot in ledger.matcher.wanted and slot not in ledger.consumed and ledger.partner(owner) is not None:
+                tensor = self.reader.tensors[ledger.graph.nodes[slot].values[VARIABLE_VALUE]]
                 arrived = functools.partial(self._slot_made, slot)
                 position = private.Position(self.uid, arrived, functools.partial(tf.zeros, tensor.shape, tensor.dtype))
                 private.make_slot(ledger.partner(optimizer), ledger.partner(owner), name, position)
@@ -239,4 +245,4 @@ class Restore:
         if not self.cancelled:
             if private.restored_at(slot) == self.uid:  # TensorFlow took the zeros that it was made with for its value
                 private.mark_restored(slot, -1)
-            self._arrived(stored, self.ledger.pairing.path(stored), slot, last=True)
+            self._arrived(stored, self.ledger.matcher.path(stored), slot, last=True)

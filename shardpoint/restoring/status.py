@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from shardpoint.errors import MismatchError
 from shardpoint.objects.walk import walk
-from shardpoint.restoring.ledger import Survey, listing
+from shardpoint.restoring.ledger import MatchResult, listing
 from shardpoint.restoring.restore import Restore
 
 
@@ -17,7 +17,7 @@ class RestoreStatus:
     @property
     def step(self) -> int | None:
         """None for a new run, and for a checkpoint that TensorFlow wrote."""
-        manifest = self._restore.bundle.manifest if self._restore else None
+        manifest = self._restore.reader.manifest if self._restore else None
         return manifest.progress.step if manifest else None
 
     @property
@@ -36,12 +36,12 @@ class RestoreStatus:
         if self._restore is None:
             live = walk(self._root)
             return [live.label(node) for node in live.resources]
-        survey = self._survey()
-        return [survey.label(node) for node in self._left(survey)]
+        matched = self._matched()
+        return [matched.label(node) for node in self._left(matched)]
 
     def assert_existing_objects_matched(self) -> Self:
-        survey = self._survey()
-        left = [survey.label(node) for node in self._left(survey) if node not in survey.omitted]
+        matched = self._matched()
+        left = [matched.label(node) for node in self._left(matched) if node not in matched.omitted]
         if left:
             raise MismatchError(f"these were not restored:{listing(left)}")
         return self
@@ -68,7 +68,7 @@ class RestoreStatus:
     def __str__(self) -> str:
         if self._restore is None:
             return "Nothing to restore: the run is new."
-        account = f"Loaded {len(self.restored)} values from {self._restore.bundle.files.url}."
+        account = f"Loaded {len(self.restored)} values from {self._restore.reader.files.url}."
         for heading, names in (("Skipped", self.unused), ("Left new", self.unrestored)):
             account += f"\n{heading} ({len(names)}):{listing(names)}" if names else ""
         return account
@@ -78,12 +78,14 @@ class RestoreStatus:
             raise MismatchError("nothing was restored: the run has no checkpoint")
         return self._restore
 
-    def _survey(self) -> Survey:
-        return self._required().ledger.survey(walk(self._root), 0, late=True)
+    def _matched(self) -> MatchResult:
+        return self._required().ledger.compare(walk(self._root), 0, is_deferred=True)
 
-    def _left(self, survey: Survey) -> list[int]:
+    def _left(self, matched: MatchResult) -> list[int]:
         ledger = self._required().ledger
-        return sorted([*survey.missing, *survey.excused, *(n for n in survey.jobs if not ledger.is_done(survey, n))])
+        return sorted(
+            [*matched.missing, *matched.excused, *(n for n in matched.tasks if not ledger.is_done(matched, n))]
+        )
 
     def _stored(self, loaded: bool) -> list[str]:
         if self._restore is None:

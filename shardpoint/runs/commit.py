@@ -8,7 +8,7 @@ from crc32c import crc32c
 
 from shardpoint.format.index import write_index
 from shardpoint.format.manifest import INDEX, MANIFEST, Catalog, Metrics
-from shardpoint.format.records import Kept
+from shardpoint.format.records import CheckpointEntry
 from shardpoint.format.sealed import seal
 from shardpoint.plan.reports import Assembly
 from shardpoint.runs.writer import Writer
@@ -26,12 +26,12 @@ def destinations(assembly: Assembly, folder: str, workers: int) -> list[dict[int
     return paths
 
 
-def commit(writer: Writer, folder: str, assembly: Assembly, metrics: Metrics, non_finite: list[str]) -> Kept:
+def commit(writer: Writer, folder: str, assembly: Assembly, metrics: Metrics, non_finite: list[str]) -> CheckpointEntry:
     """Once the workers' files are in place. `non_finite` has the keys of weights with NaN or infinity."""
     index, manifest = assembly.catalog.index, assembly.catalog.manifest
     assert manifest is not None
     first = assembly.catalog.name(non_finite[0]) if non_finite else None
-    if first and all(kept.finite for kept in writer.record.lineage()[-1:]):
+    if first and all(entry.finite for entry in writer.record.lineage()[-1:]):
         step = manifest.progress.step
         logger.warning("%s holds NaN or infinity at step %d. The last finite checkpoint will be kept", first, step)
     catalog = Catalog(index, manifest.model_copy(update={"metrics": metrics, "non_finite": first}))
@@ -40,7 +40,7 @@ def commit(writer: Writer, folder: str, assembly: Assembly, metrics: Metrics, no
 
 def publish(
     writer: Writer, folder: str, catalog: Catalog, remaining: dict[str, bytes], check: Callable[[], None] = lambda: None
-) -> Kept:
+) -> CheckpointEntry:
     """Writes the remaining data files, the index and the manifest, and commits unless `check` raises."""
     assert catalog.manifest is not None
     index = write_index(catalog.index)
@@ -48,7 +48,7 @@ def publish(
     files = {**remaining, INDEX: index, MANIFEST: seal(manifest)}
     in_parallel(lambda name: writer.store.write(f"{folder}/{name}", files[name]), list(files), len(files))
     check()
-    kept = Kept(
+    entry = CheckpointEntry(
         folder=folder,
         time=int(time.time()),
         size=sum(file.size for file in manifest.files),
@@ -56,5 +56,5 @@ def publish(
         metrics=manifest.metrics,
         finite=manifest.non_finite is None,
     )
-    writer.commit(kept)
-    return kept
+    writer.commit(entry)
+    return entry

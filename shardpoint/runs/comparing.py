@@ -10,7 +10,7 @@ from shardpoint.format.dtypes import ENCODED, Array, raw_bytes
 from shardpoint.format.graph import ATTRIBUTES, SAVE_COUNTER
 from shardpoint.format.slices import Slice
 from shardpoint.plan.reports import GRAPH_KEY
-from shardpoint.runs.reader import Bundle
+from shardpoint.runs.reader import CheckpointReader
 
 _CHUNK_ELEMENTS = 2 << 20
 
@@ -26,7 +26,7 @@ class Difference:
     max_difference: float | None = None  # None where it is no finite number
 
 
-def compared_keys(a: Bundle, b: Bundle) -> list[str]:
+def compared_keys(a: CheckpointReader, b: CheckpointReader) -> list[str]:
     return [
         key
         for key in sorted({*a.tensors, *b.tensors})
@@ -34,7 +34,9 @@ def compared_keys(a: Bundle, b: Bundle) -> list[str]:
     ]
 
 
-def differences(a: Bundle, b: Bundle, names: Mapping[str, str], advance: Callable[[int], None]) -> Iterator[Difference]:
+def differences(
+    a: CheckpointReader, b: CheckpointReader, names: Mapping[str, str], advance: Callable[[int], None]
+) -> Iterator[Difference]:
     for key in compared_keys(a, b):
         left, right = a.tensors.get(key), b.tensors.get(key)
         name = names[key]

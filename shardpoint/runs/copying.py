@@ -8,16 +8,18 @@ from shardpoint.errors import DamagedError, UsageError
 from shardpoint.format.dtypes import ENCODED
 from shardpoint.format.index import Index, Piece
 from shardpoint.format.manifest import BLOCK_BYTES, Catalog, Layout, Manifest, Progress, list_files
-from shardpoint.format.records import Kept
+from shardpoint.format.records import CheckpointEntry
 from shardpoint.plan.reads import Read, plan_reads
 from shardpoint.plan.reports import running_checksums
 from shardpoint.plan.writes import FILE_BYTES, MAX_FILES
 from shardpoint.runs.commit import publish
-from shardpoint.runs.reader import Bundle, open_folder
+from shardpoint.runs.reader import CheckpointReader, open_folder
 from shardpoint.runs.writer import Writer
 
 
-def copy_checkpoint(source: Bundle, writer: Writer, step: int, advance: Callable[[int], None]) -> Kept:
+def copy_checkpoint(
+    source: CheckpointReader, writer: Writer, step: int, advance: Callable[[int], None]
+) -> CheckpointEntry:
     """Verifies each piece as it reads it, and all again where it has written them, before it commits.
 
     Pieces are packed into new files, so memory holds one file, or one piece that is larger, however the source lay.
@@ -57,9 +59,9 @@ def copy_checkpoint(source: Bundle, writer: Writer, step: int, advance: Callable
         if problems := open_folder(writer.store, folder).verify(advance):
             raise DamagedError(f"the copy was not committed: {problems[0]}")
 
-    kept = publish(writer, folder, Catalog(index, manifest), {}, verify)
+    entry = publish(writer, folder, Catalog(index, manifest), {}, verify)
     writer.tidy()
-    return kept
+    return entry
 
 
 def _foreign_manifest(step: int, layout: dict[str, object]) -> Manifest:
@@ -68,7 +70,7 @@ def _foreign_manifest(step: int, layout: dict[str, object]) -> Manifest:
     )
 
 
-def _pack(source: Bundle) -> list[list[tuple[str, Piece]]]:
+def _pack(source: CheckpointReader) -> list[list[tuple[str, Piece]]]:
     pieces = sorted(
         ((key, p) for key, tensor in source.tensors.items() for p in tensor.pieces), key=lambda item: item[1][1:3]
     )
@@ -84,7 +86,7 @@ def _pack(source: Bundle) -> list[list[tuple[str, Piece]]]:
     return files
 
 
-def _read(source: Bundle, file: list[tuple[str, Piece]], size: int) -> memoryview:
+def _read(source: CheckpointReader, file: list[tuple[str, Piece]], size: int) -> memoryview:
     data = np.empty(size, np.uint8).data
     reads: list[Read] = []
     offset = 0

@@ -10,7 +10,7 @@ import numpy as np
 from shardpoint.errors import ShardpointError
 from shardpoint.format.dtypes import Array
 from shardpoint.plan.reads import Read, rounds
-from shardpoint.runs.reader import Bundle
+from shardpoint.runs.reader import CheckpointReader
 
 ROUND_BYTES = 64 << 20
 MIN_BYTES = 4 << 20  # below this, a request each is quicker than a collective
@@ -26,7 +26,7 @@ class Exchange:
     workers: int
     add_up: Callable[[Array], Array]  # the sum of an int32 vector over all workers
 
-    def run(self, bundle: Bundle, reads: list[Read]) -> None:
+    def run(self, reader: CheckpointReader, reads: list[Read]) -> None:
         """Every worker calls this with the same reads, and all succeed or all fail."""
         for group in rounds(reads, ROUND_BYTES):
             ends = list(accumulate(len(read.target) for read in group))
@@ -37,7 +37,7 @@ class Exchange:
                 for read, (start, end) in zip(group, spans, strict=True)
                 if (start + end) * self.workers // (2 * ends[-1] + 1) == self.rank
             ]
-            total = self._add_up_after(functools.partial(bundle.run, mine), words)
+            total = self._add_up_after(functools.partial(reader.run, mine), words)
             for read, (start, end) in zip(group, spans, strict=True):
                 read.target[:] = total.view(np.uint8)[start:end].data
 

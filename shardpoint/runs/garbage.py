@@ -20,7 +20,7 @@ class Garbage:
 
 def is_garbage(folder: Folder, view: View) -> bool:
     """A folder above the newest record may yet be committed. One at or below it never can be."""
-    listed = view.record is not None and any(kept.folder == str(folder) for kept in view.record.checkpoints)
+    listed = view.record is not None and any(entry.folder == str(folder) for entry in view.record.checkpoints)
     return folder.record <= view.number and not listed and folder.record not in view.spared()
 
 

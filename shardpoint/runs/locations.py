@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from shardpoint.errors import StorageError, UsageError
 from shardpoint.format.manifest import INDEX, MANIFEST, PREFIX
-from shardpoint.format.records import Folder, Kept
+from shardpoint.format.records import CheckpointEntry, Folder
 from shardpoint.runs import retention
 from shardpoint.runs.log import View, find_step, folders, read_log
-from shardpoint.runs.reader import Bundle, open_folder, open_foreign
+from shardpoint.runs.reader import CheckpointReader, open_folder, open_foreign
 from shardpoint.stores.store import Options, Store, Url, open_store, split_url
 
 _SELECTOR = re.compile(r"(.+)@([0-9]{1,19}|best)", re.DOTALL)
@@ -19,7 +19,7 @@ _HINT = re.compile(r'^model_checkpoint_path:\s*"(?:.*[/\\])?(.*)"', re.MULTILINE
 class Located(NamedTuple):
     url: str  # of the folder that the prefix is relative to
     prefix: str
-    bundle: Bundle
+    reader: CheckpointReader
     damaged_records: tuple[str, ...] = ()
 
 
@@ -53,7 +53,7 @@ def open_run(url: Url, options: Options) -> tuple[Store, View]:
     return store, view
 
 
-def select(store: Store, view: View, selector: str | None) -> Kept:
+def select(store: Store, view: View, selector: str | None) -> CheckpointEntry:
     lineage = view.lineage()
     if selector not in (None, "best"):
         return find_step(store, view.record, int(selector))
@@ -63,8 +63,8 @@ def select(store: Store, view: View, selector: str | None) -> Kept:
         return lineage[-1]
     if view.record.best is None:
         raise UsageError(f"{store.url} has no best checkpoint, as it was not run with keep.best")
-    for kept in retention.best(view.record.best)(lineage):
-        return kept
+    for entry in retention.best(view.record.best)(lineage):
+        return entry
     raise UsageError(f"no checkpoint of {store.url} has a finite value of {view.record.best.metric}")
 
 

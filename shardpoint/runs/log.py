@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from shardpoint.errors import DamagedError, MissingError, UsageError, VersionError
 from shardpoint.format import records
-from shardpoint.format.records import Folder, Kept, Record
+from shardpoint.format.records import CheckpointEntry, Folder, Record
 from shardpoint.format.sealed import unseal
 from shardpoint.stores.store import Store
 
@@ -25,7 +25,7 @@ class View:
     damaged: dict[int, str]  # the records after that, and what is wrong with each
     names: list[str]  # what lay in the run's folder just before
 
-    def lineage(self) -> list[Kept]:
+    def lineage(self) -> list[CheckpointEntry]:
         return self.record.lineage() if self.record else []
 
     def spared(self) -> list[int]:
@@ -107,11 +107,11 @@ def refuse_foreign(store: Store, view: View) -> None:
         )
 
 
-def find_step(store: Store, record: Record | None, step: int) -> Kept:
+def find_step(store: Store, record: Record | None, step: int) -> CheckpointEntry:
     """The checkpoint of a step: among the head's ancestors first, else among those that were abandoned."""
     listed = [*record.abandoned(), *record.lineage()] if record else []
-    for kept in reversed(listed):
-        if kept.step == step:
-            return kept
-    steps = ", ".join(map(str, sorted({kept.step for kept in listed})[-20:])) or "none"
+    for entry in reversed(listed):
+        if entry.step == step:
+            return entry
+    steps = ", ".join(map(str, sorted({entry.step for entry in listed})[-20:])) or "none"
     raise UsageError(f"{store.url} has no checkpoint of step {step}. It has: {steps}")

@@ -70,7 +70,7 @@ def _expecting(store: Store, path: str) -> Iterator[None]:
     except MissingError:
         folder = path.partition("/")[0]
         record = read_log(store).record if Folder.parse(folder) else None
-        if record and all(kept.folder != folder for kept in record.checkpoints):
+        if record and all(entry.folder != folder for entry in record.checkpoints):
             raise RemovedError(f"{store.url_of(folder)} was removed by the run's writer. Open a newer one") from None
         raise DamagedError(f"{store.url_of(path)} is missing") from None
 
@@ -90,15 +90,15 @@ def _read(store: Store, path: str, limit: int) -> bytes:
         return store.read(path, limit)
 
 
-def open_foreign(store: Store, prefix: str) -> "Bundle":
+def open_foreign(store: Store, prefix: str) -> "CheckpointReader":
     """A checkpoint that TensorFlow wrote."""
     data = _read(store, f"{prefix}.index", table.MAX_BYTES)
     with _blaming(store.url_of(f"{prefix}.index")):
         index = read_index(data)
-    return Bundle(Catalog(index, None), StoredFiles(store, prefix, index.file_count))
+    return CheckpointReader(Catalog(index, None), StoredFiles(store, prefix, index.file_count))
 
 
-def open_folder(store: Store, folder: str) -> "Bundle":
+def open_folder(store: Store, folder: str) -> "CheckpointReader":
     """One of our checkpoints. The folder is empty text where the store's root is the checkpoint."""
     prefix, path = (f"{folder}/{name}".lstrip("/") for name in (PREFIX, MANIFEST))
     data = _read(store, path, manifests.MAX_BYTES)
@@ -110,7 +110,7 @@ def open_folder(store: Store, folder: str) -> "Bundle":
             raise DamagedError("it does not match the checksum in the manifest")
         index = read_index(data)
     with _blaming(store.url_of(path)):
-        return Bundle(join(index, manifest), StoredFiles(store, prefix, index.file_count))
+        return CheckpointReader(join(index, manifest), StoredFiles(store, prefix, index.file_count))
 
 
 class Want(NamedTuple):
@@ -119,7 +119,7 @@ class Want(NamedTuple):
     out: Array  # contiguous, and of the slice's shape
 
 
-class Bundle:
+class CheckpointReader:
     def __init__(self, catalog: Catalog, files: Files) -> None:
         self.catalog = catalog
         self.files = files

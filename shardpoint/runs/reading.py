@@ -11,11 +11,11 @@ import numpy as np
 
 from shardpoint.format.dtypes import DTYPES, Array, Shape
 from shardpoint.format.manifest import PREFIX
-from shardpoint.format.records import Kept
+from shardpoint.format.records import CheckpointEntry
 from shardpoint.format.slices import Slice
 from shardpoint.runs.locations import locate
 from shardpoint.runs.log import read_log, record_path, refuse_foreign
-from shardpoint.runs.reader import Bundle
+from shardpoint.runs.reader import CheckpointReader
 from shardpoint.stores.store import Options, Store, Url, open_store
 
 
@@ -29,10 +29,10 @@ class CheckpointInfo:
     metrics: dict[str, float | None]
 
 
-def describe(store: Store, kept: Kept) -> CheckpointInfo:
-    prefix = store.url_of(f"{kept.folder}/{PREFIX}")
+def describe(store: Store, entry: CheckpointEntry) -> CheckpointInfo:
+    prefix = store.url_of(f"{entry.folder}/{PREFIX}")
     return CheckpointInfo(
-        kept.step, prefix, datetime.fromtimestamp(kept.time, UTC), kept.size, kept.workers, kept.metrics
+        entry.step, prefix, datetime.fromtimestamp(entry.time, UTC), entry.size, entry.workers, entry.metrics
     )
 
 
@@ -42,7 +42,7 @@ def checkpoints(url: Url, *, storage_options: Options = None) -> list[Checkpoint
     view = read_log(store)
     refuse_foreign(store, view)
     view.warn()
-    return [describe(store, kept) for kept in view.lineage()]
+    return [describe(store, entry) for entry in view.lineage()]
 
 
 def follow(url: Url, *, storage_options: Options = None, poll_seconds: float = 1.0) -> Iterator[CheckpointInfo]:
@@ -50,9 +50,9 @@ def follow(url: Url, *, storage_options: Options = None, poll_seconds: float = 1
     store = open_store(url, storage_options)
     view = read_log(store)
     refuse_foreign(store, view)
-    seen = max((kept.record for kept in view.lineage()[:-1]), default=0)
+    seen = max((entry.record for entry in view.lineage()[:-1]), default=0)
     while True:
-        fresh = next((kept for kept in view.lineage() if kept.record > seen), None)
+        fresh = next((entry for entry in view.lineage() if entry.record > seen), None)
         if fresh:
             seen = fresh.record
             yield describe(store, fresh)
@@ -67,14 +67,14 @@ def follow(url: Url, *, storage_options: Options = None, poll_seconds: float = 1
 class LazyArray:
     """A stored tensor. Indexing it with integers, slices and ... reads just that range."""
 
-    def __init__(self, bundle: Bundle, key: str) -> None:
-        self._bundle, self._key = bundle, key
-        self.name = bundle.catalog.name(key)
-        self.shape: Shape = bundle.tensors[key].shape
-        self.dtype = DTYPES[bundle.tensors[key].dtype].numpy
+    def __init__(self, reader: CheckpointReader, key: str) -> None:
+        self._reader, self._key = reader, key
+        self.name = reader.catalog.name(key)
+        self.shape: Shape = reader.tensors[key].shape
+        self.dtype = DTYPES[reader.tensors[key].dtype].numpy
 
     def __repr__(self) -> str:
-        return f"<{self.name}: {self._bundle.tensors[self._key].dtype}{list(self.shape)}>"
+        return f"<{self.name}: {self._reader.tensors[self._key].dtype}{list(self.shape)}>"
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self[...], dtype)
@@ -93,10 +93,10 @@ class LazyArray:
             start.append(low)
             shape.append(high + 1 - low)
             within.append(slice(None, None, item.step) if isinstance(item, slice) else 0)
-        return self._bundle.peek(self._key, Slice(tuple(start), tuple(shape)))[(*within, *given[dots : dots + 1])]
+        return self._reader.peek(self._key, Slice(tuple(start), tuple(shape)))[(*within, *given[dots : dots + 1])]
 
 
 def open_checkpoint(location: Url, *, storage_options: Options = None) -> Mapping[str, LazyArray]:
     """The tensors of one of our checkpoints or one of TensorFlow's, by key."""
-    bundle = locate(location, storage_options).bundle
-    return {key: LazyArray(bundle, key) for key in bundle.tensors}
+    reader = locate(location, storage_options).reader
+    return {key: LazyArray(reader, key) for key in reader.tensors}

@@ -4,9 +4,9 @@ import logging
 from typing import Protocol
 
 from shardpoint.errors import DamagedError, RemovedError
-from shardpoint.format.records import Kept
+from shardpoint.format.records import CheckpointEntry
 from shardpoint.runs.log import find_step
-from shardpoint.runs.reader import Bundle, open_folder
+from shardpoint.runs.reader import CheckpointReader, open_folder
 from shardpoint.runs.writer import Writer
 
 logger = logging.getLogger("shardpoint")
@@ -15,39 +15,39 @@ logger = logging.getLogger("shardpoint")
 class Restorer(Protocol):
     """One process's objects, or those of all workers."""
 
-    def check(self, bundle: Bundle, folder: str) -> None:
+    def check(self, reader: CheckpointReader, folder: str) -> None:
         """Raises unless names, shapes and dtypes fit. Changes nothing."""
 
     def load(self) -> None:
         """Restores what was last checked."""
 
 
-def resume(writer: Writer, restorer: Restorer, step: int | None = None) -> Kept | None:
+def resume(writer: Writer, restorer: Restorer, step: int | None = None) -> CheckpointEntry | None:
     """Restores the head, or the given step, which then becomes the head. None means that the run is new."""
     store = writer.store
-    damaged: dict[str, tuple[Kept, str]] = {}
+    damaged: dict[str, tuple[CheckpointEntry, str]] = {}
     checked = None
     if not writer.has_claimed:
         checked = _check_before_claiming(writer, restorer, step, damaged)
     writer.claim()
     candidates = writer.record.lineage()[::-1] if step is None else [find_step(store, writer.record, step)]
     changed = False
-    for kept in candidates:
+    for entry in candidates:
         try:
-            if kept.folder in damaged:
-                raise DamagedError(damaged[kept.folder][1])
-            if kept.folder != checked:
-                restorer.check(open_folder(store, kept.folder), kept.folder)
+            if entry.folder in damaged:
+                raise DamagedError(damaged[entry.folder][1])
+            if entry.folder != checked:
+                restorer.check(open_folder(store, entry.folder), entry.folder)
             checked, changed = None, True
             restorer.load()
         except DamagedError as error:
-            checked, damaged[kept.folder] = None, (kept, str(error))
-            if kept is not candidates[-1]:
-                logger.warning("the checkpoint of step %d is unusable: %s. Trying the one before", kept.step, error)
+            checked, damaged[entry.folder] = None, (entry, str(error))
+            if entry is not candidates[-1]:
+                logger.warning("the checkpoint of step %d is unusable: %s. Trying the one before", entry.step, error)
             continue
-        if kept.record != writer.record.head:
-            writer.move_head(kept, [bad for bad, _ in damaged.values()])
-        return kept
+        if entry.record != writer.record.head:
+            writer.move_head(entry, [bad for bad, _ in damaged.values()])
+        return entry
     if candidates:
         raise _none_good(writer, damaged, changed)
     _refuse_spared(writer)
@@ -55,19 +55,19 @@ def resume(writer: Writer, restorer: Restorer, step: int | None = None) -> Kept 
 
 
 def _check_before_claiming(
-    writer: Writer, restorer: Restorer, step: int | None, damaged: dict[str, tuple[Kept, str]]
+    writer: Writer, restorer: Restorer, step: int | None, damaged: dict[str, tuple[CheckpointEntry, str]]
 ) -> str | None:
     """A start that cannot resume must not replace a writer that can. Gives the folder that passed."""
     while True:
         view = writer.look()
         candidates = view.lineage()[::-1] if step is None else [find_step(writer.store, view.record, step)]
         try:
-            for kept in candidates:
+            for entry in candidates:
                 try:
-                    restorer.check(open_folder(writer.store, kept.folder), kept.folder)
-                    return kept.folder
+                    restorer.check(open_folder(writer.store, entry.folder), entry.folder)
+                    return entry.folder
                 except DamagedError as error:
-                    damaged[kept.folder] = kept, str(error)
+                    damaged[entry.folder] = entry, str(error)
         except RemovedError:
             continue  # the writer that is about to be replaced has moved on
         if candidates:
@@ -86,7 +86,7 @@ def _refuse_spared(writer: Writer) -> None:
             )
 
 
-def _none_good(writer: Writer, damaged: dict[str, tuple[Kept, str]], changed: bool) -> DamagedError:
-    problems = "".join(f"\n  step {kept.step}: {problem}" for kept, problem in damaged.values())
+def _none_good(writer: Writer, damaged: dict[str, tuple[CheckpointEntry, str]], changed: bool) -> DamagedError:
+    problems = "".join(f"\n  step {entry.step}: {problem}" for entry, problem in damaged.values())
     variables = "Variables may have been overwritten on the way" if changed else "No variable was changed"
     return DamagedError(f"{writer.store.url} has no good checkpoint to restore:{problems}\n{variables}.")

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shardpoint.format.manifest import Metrics
-from shardpoint.format.records import Best, Kept
+from shardpoint.format.records import Best, CheckpointEntry
 
-Policy = Callable[[list[Kept]], Iterable[Kept]]
+Policy = Callable[[list[CheckpointEntry]], Iterable[CheckpointEntry]]
 
 _HIGHER_IS_BETTER = re.compile(r"(?:^|[^a-z])(acc|accuracy|auc|precision|recall|f1|f1_score|r2_score|iou|io_u)(_\d+)?$")
 
@@ -26,9 +26,9 @@ def last(count: int) -> Policy:
 def every(steps: int) -> Policy:
     """The first checkpoint at or after each multiple, since saves on a timer seldom land on one."""
 
-    def pick(lineage: list[Kept]) -> Iterable[Kept]:
-        firsts = {kept.step // steps: kept for kept in reversed(lineage)}
-        return [kept for period, kept in firsts.items() if period or kept.step == 0]
+    def pick(lineage: list[CheckpointEntry]) -> Iterable[CheckpointEntry]:
+        firsts = {entry.step // steps: entry for entry in reversed(lineage)}
+        return [entry for period, entry in firsts.items() if period or entry.step == 0]
 
     return pick
 
@@ -36,15 +36,15 @@ def every(steps: int) -> Policy:
 def best(rule: Best) -> Policy:
     """Best first. Of equals, the earlier wins."""
 
-    def pick(lineage: list[Kept]) -> Iterable[Kept]:
-        scored = [kept for kept in lineage if rule.cost(kept.metrics) < math.inf]
-        return sorted(scored, key=lambda kept: rule.cost(kept.metrics))[: rule.count]
+    def pick(lineage: list[CheckpointEntry]) -> Iterable[CheckpointEntry]:
+        scored = [entry for entry in lineage if rule.cost(entry.metrics) < math.inf]
+        return sorted(scored, key=lambda entry: rule.cost(entry.metrics))[: rule.count]
 
     return pick
 
 
-def last_finite(lineage: list[Kept]) -> Iterable[Kept]:
-    return [kept for kept in lineage if kept.finite][-1:]
+def last_finite(lineage: list[CheckpointEntry]) -> Iterable[CheckpointEntry]:
+    return [entry for entry in lineage if entry.finite][-1:]
 
 
 @dataclass(frozen=True)
@@ -53,17 +53,17 @@ class Retention:
     every: int | None = None
     best: Best | None = None
 
-    def dropped(self, lineage: list[Kept]) -> set[int]:
+    def dropped(self, lineage: list[CheckpointEntry]) -> set[int]:
         """The records of the checkpoints to remove. Saving a step again replaces it, unless that loses something."""
         *earlier, head = lineage
-        counted = [*(kept for kept in earlier if kept.step != head.step), head]
+        counted = [*(entry for entry in earlier if entry.step != head.step), head]
         picked = [*last(self.last)(counted), *last_finite(lineage)]
         if self.every:
             picked += every(self.every)(counted)
         if self.best:
-            again = [kept for kept in earlier if kept.step == head.step]
+            again = [entry for entry in earlier if entry.step == head.step]
             picked += best(self.best)([*counted, *again])
-        return {kept.record for kept in lineage} - {kept.record for kept in picked}
+        return {entry.record for entry in lineage} - {entry.record for entry in picked}
 
     def would_rank(self, known: Iterable[Metrics], metrics: Metrics) -> bool:
         """Whether a checkpoint with these metrics would be among the best."""

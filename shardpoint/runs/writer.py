@@ -8,7 +8,7 @@ from typing import Any
 from shardpoint.errors import DamagedError, ReplacedError, StorageError, UsageError
 from shardpoint.format import records
 from shardpoint.format.manifest import PREFIX
-from shardpoint.format.records import Folder, Kept, Record, without
+from shardpoint.format.records import CheckpointEntry, Folder, Record, without
 from shardpoint.format.sealed import seal
 from shardpoint.runs.garbage import garbage_folders, remove_folder
 from shardpoint.runs.log import View, read_log, record_path, refuse_foreign
@@ -51,7 +51,7 @@ class Writer:
 
     def claim(self) -> None:
         """Becomes the run's writer, unless this already is."""
-        self._settle()
+        self._resolve_doubt()
         if self._record is None:
             self.look()
             self._probe()
@@ -64,16 +64,16 @@ class Writer:
             except ReplacedError:
                 continue  # another record came first, and the newest start wins
 
-    def move_head(self, head: Kept, damaged: Collection[Kept] = ()) -> None:
+    def move_head(self, head: CheckpointEntry, damaged: Collection[CheckpointEntry] = ()) -> None:
         """Makes a listed checkpoint the one to resume from. Its descendants stay, abandoned."""
-        self._settle()
-        marks = {**{kept.record: True for kept in damaged}, head.record: False}
+        self._resolve_doubt()
+        marks = {**{entry.record: True for entry in damaged}, head.record: False}
         listed = [k.model_copy(update={"damaged": marks.get(k.record, k.damaged)}) for k in self.record.checkpoints]
         self._next("claim", head=head.record, checkpoints=listed, finished=None)
 
     def renew(self) -> None:
         """After a failed save, which may still be writing: spends its folder's number on a claim."""
-        self._settle()
+        self._resolve_doubt()
         if self._folder_in_use:
             self._next("claim")
 
@@ -83,27 +83,27 @@ class Writer:
         self._folder_in_use = True
         return str(Folder(step, self._claim, self.record.number + 1))
 
-    def commit(self, kept: Kept) -> None:
+    def commit(self, entry: CheckpointEntry) -> None:
         """Makes a whole folder the head. The same record omits what retention lets go."""
         assert self._in_doubt is None
-        assert kept.record == self.record.number + 1
-        kept = kept.model_copy(update={"parent": self.record.head})
-        dropped = self.retention.dropped([*self.record.lineage(), kept])
-        listed = without([*self.record.checkpoints, kept], dropped)
+        assert entry.record == self.record.number + 1
+        entry = entry.model_copy(update={"parent": self.record.head})
+        dropped = self.retention.dropped([*self.record.lineage(), entry])
+        listed = without([*self.record.checkpoints, entry], dropped)
         listed[:-_FULL_METRICS] = map(self._slimmed, listed[:-_FULL_METRICS])
-        self._next("commit", head=kept.record, checkpoints=listed, best=self.retention.best, finished=None)
+        self._next("commit", head=entry.record, checkpoints=listed, best=self.retention.best, finished=None)
 
-    def _slimmed(self, kept: Kept) -> Kept:
+    def _slimmed(self, entry: CheckpointEntry) -> CheckpointEntry:
         ranking = self.retention.best.metric if self.retention.best else None
-        metrics = {name: value for name, value in kept.metrics.items() if name == ranking}
-        return kept if len(metrics) == len(kept.metrics) else kept.model_copy(update={"metrics": metrics})
+        metrics = {name: value for name, value in entry.metrics.items() if name == ranking}
+        return entry if len(metrics) == len(entry.metrics) else entry.model_copy(update={"metrics": metrics})
 
     def drop_abandoned(self) -> None:
-        self._settle()
+        self._resolve_doubt()
         self._next("claim", checkpoints=without(self.record.checkpoints, {k.record for k in self.record.abandoned()}))
 
     def finish(self, steps: int) -> None:
-        self._settle()
+        self._resolve_doubt()
         self._next("finish", finished=steps)
 
     def tidy(self) -> None:
@@ -140,9 +140,9 @@ class Writer:
         self._in_doubt = base.model_copy(
             update={"number": number, "kind": kind, "token": secrets.token_hex(8), **changes}
         )
-        self._settle()
+        self._resolve_doubt()
 
-    def _settle(self) -> None:
+    def _resolve_doubt(self) -> None:
         """Sends the record in doubt, the same bytes each time, until its number is known to be ours or another's."""
         record = self._in_doubt
         if record is None:
@@ -159,8 +159,8 @@ class Writer:
                 "committed and removed nothing since"
             )
         before = self._record.checkpoints if self._record else []
-        listed = {kept.folder for kept in record.checkpoints}
-        self._unlisted += [kept.folder for kept in before if kept.folder not in listed]
+        listed = {entry.folder for entry in record.checkpoints}
+        self._unlisted += [entry.folder for entry in before if entry.folder not in listed]
         self._record, self._in_doubt, self._folder_in_use = record, None, False
         if record.kind == "claim":
             self._claim, self._look_for_leftovers = record.number, True

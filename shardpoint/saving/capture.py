@@ -16,9 +16,9 @@ from shardpoint.format.graph import ATTRIBUTES, SAVE_COUNTER, VARIABLE_VALUE, Gr
 from shardpoint.format.replicas import Role
 from shardpoint.format.values import Value
 from shardpoint.objects import collector
-from shardpoint.objects.rank import Seat
+from shardpoint.objects.rank import Rank
 from shardpoint.objects.resources import Hooked, Opaque, Variable
-from shardpoint.objects.walk import Live
+from shardpoint.objects.walk import ObjectGraph
 from shardpoint.plan.arrangement import arrange
 from shardpoint.plan.reports import Outline
 from shardpoint.plan.writes import Spec, plan_files
@@ -41,9 +41,9 @@ class Plan:
     """What one worker stores of a set of objects. It holds for as long as they keep their structure."""
 
     @collector.paused()
-    def __init__(self, live: Live, seat: Seat) -> None:
+    def __init__(self, live: ObjectGraph, rank: Rank) -> None:
         _refuse_by_kind(live)
-        self.seat = seat
+        self.rank = rank
         self.variables: dict[str, Variable] = {}
         self._opaque: list[tuple[str, Opaque]] = []
         self._just_read: dict[str, Value] | None = {}  # serves the first capture, which follows at once
@@ -63,7 +63,7 @@ class Plan:
                 self._opaque.append((prefix, resource))
         self._adds_counter = SAVE_COUNTER not in live.graph.nodes[0].children
         names.update({_COUNTER_KEY: SAVE_COUNTER} if self._adds_counter else {})
-        spread = {Role.REPLICATED, Role.SHARDED} if seat.layout.replicas > 1 else set(Role)
+        spread = {Role.REPLICATED, Role.SHARDED} if rank.layout.replicas > 1 else set(Role)
         self._specs = [
             Spec(key, variable.dtype, variable.shape, variable.role is Role.SHARDED)
             for key, variable in self.variables.items()
@@ -71,8 +71,8 @@ class Plan:
         ]
         per_replica = {key: one.parts[0].replicas for key, one in self.variables.items() if one.role not in spread}
         sharded = [spec.key for spec in self._specs if spec.sharded]
-        ranks = [seat.rank] if seat.covers is None or sharded else [seat.rank, seat.covers]
-        self.arrangement = arrange({rank: plan_files(self._specs, rank, seat.layout.workers) for rank in ranks})
+        ranks = [rank.number] if rank.covers is None or sharded else [rank.number, rank.covers]
+        self.arrangement = arrange({one: plan_files(self._specs, one, rank.layout.workers) for one in ranks})
         self.learned = {key for key in self.arrangement.cuts if self.variables[key].learns}
         self._primaries = Reader(
             {key: [p.replicas[0] for p in self.variables[key].parts] for key in self.arrangement.cuts}
@@ -80,7 +80,7 @@ class Plan:
         self._per_replica = Reader(per_replica)
         self.structure = crc32c(repr((self._specs, list(per_replica), list(names))).encode())
         graph = _with_counter(live.graph) if self._adds_counter else live.graph
-        self.outline = None if seat.rank else Outline(*write_graph(graph), names, sharded)
+        self.outline = None if rank.number else Outline(*write_graph(graph), names, sharded)
 
     @collector.paused()
     def capture(self, compare: bool) -> Capture:
@@ -91,7 +91,7 @@ class Plan:
         if self._adds_counter:
             own[_COUNTER_KEY] = Value("int64", np.array(1, np.int64))
         alike = (
-            [spec.key for spec in self._specs if not spec.sharded] if compare and self.seat.layout.replicas > 1 else []
+            [spec.key for spec in self._specs if not spec.sharded] if compare and self.rank.layout.replicas > 1 else []
         )
         compared = Reader({key: [one for part in self.variables[key].parts for one in part.replicas] for key in alike})
         return Capture(self, self._primaries.read(), self._per_replica.read(), own, compared.read())
@@ -111,19 +111,19 @@ def _with_counter(graph: Graph) -> Graph:
     return Graph(nodes, graph.native + 1)
 
 
-def check_savable(live: Live, seat: Seat) -> None:
+def check_savable(live: ObjectGraph, rank: Rank) -> None:
     """Refuses now what a save would refuse after hours of training."""
     _refuse_by_kind(live)
     for number, resource in live.resources.items():
         if not isinstance(resource, Variable):
             _read_opaque(live, number, resource)
-        elif resource.role is Role.SHARDED and not DTYPES[resource.dtype].sliceable and not seat.rank:
+        elif resource.role is Role.SHARDED and not DTYPES[resource.dtype].sliceable and not rank.number:
             logger.warning(
                 "stock TensorFlow cannot read %s, as it reads no slices of %s", live.label(number), resource.dtype
             )
 
 
-def _refuse_by_kind(live: Live) -> None:
+def _refuse_by_kind(live: ObjectGraph) -> None:
     for number, thing in enumerate(live.objects):
         if isinstance(thing, private.Trackable) and private.has_registered_saver(thing):
             raise UsageError(
@@ -137,7 +137,7 @@ def _refuse_by_kind(live: Live) -> None:
             raise UsageError(f"{live.label(number)} has no value, as Keras has not finished building it")
 
 
-def _read_opaque(live: Live, number: int, resource: Opaque) -> dict[str, Value]:
+def _read_opaque(live: ObjectGraph, number: int, resource: Opaque) -> dict[str, Value]:
     try:
         return resource.read()
     except (tf.errors.OpError, TypeError, ValueError, NotImplementedError) as error:

@@ -11,7 +11,7 @@ from shardpoint.format.manifest import Progress
 from shardpoint.format.values import encode
 from shardpoint.objects.resources import Part
 from shardpoint.objects.tensors import fingerprint, host_slice
-from shardpoint.plan.reports import PerReplica, Share, place, running_checksums
+from shardpoint.plan.reports import PerReplica, WorkerReport, place, running_checksums
 from shardpoint.plan.writes import Cut
 from shardpoint.saving.capture import Capture
 
@@ -43,23 +43,25 @@ class PrivateBuffer:
 @dataclass(frozen=True)
 class Snapshot:
     rank: int
-    share: Share
+    report: WorkerReport
     memory: Array
     offsets: dict[tuple[int, int], int]  # where each file begins, by worker and its number for the file
     learned: set[str]  # the keys of weights and slots
 
     def file(self, number: int) -> Array:
         start = self.offsets[self.rank, number]
-        return self.memory[start : start + self.share.files[number]]
+        return self.memory[start : start + self.report.files[number]]
 
 
 def take_snapshot(capture: Capture, progress: Progress, buffer: Buffer) -> Snapshot:
     """Empties the capture, and lets go of each tensor as soon as it can, so that the next update need not copy it."""
-    plan, rank, arranged = capture.plan, capture.plan.seat.rank, capture.plan.arrangement
-    share = Share(progress, plan.seat.layout, plan.structure, plan.outline, list(arranged.files), arranged.pieces)
+    plan, rank, arranged = capture.plan, capture.plan.rank.number, capture.plan.arrangement
+    report = WorkerReport(
+        progress, plan.rank.layout, plan.structure, plan.outline, list(arranged.files), arranged.pieces
+    )
     for key, tensors in capture.per_replica.items():
         variable = plan.variables[key]
-        share.per_replica[key] = PerReplica(
+        report.per_replica[key] = PerReplica(
             variable.role, variable.dtype, [private.host_view(t).copy() for t in tensors]
         )
     capture.per_replica.clear()
@@ -72,20 +74,20 @@ def take_snapshot(capture: Capture, progress: Progress, buffer: Buffer) -> Snaps
         _copy(parts, capture.reads.pop(key, []), arranged.cuts.get(key, []), memory)
         if key in capture.compared:
             prints, replicas = list(map(fingerprint, capture.compared.pop(key))), len(parts[0].replicas)
-            share.fingerprints[key] = [hash(tuple(prints[device::replicas])) for device in range(replicas)]
+            report.fingerprints[key] = [hash(tuple(prints[device::replicas])) for device in range(replicas)]
     view, end = memory.data, 0
     for placed in arranged.pieces:
         start, end = end, end + placed.piece.size
-        share.checksums.append(running_checksums(view[start:end]))
+        report.checksums.append(running_checksums(view[start:end]))
 
-    share.own.update(own)
+    report.own.update(own)
     offsets, start = dict(arranged.offsets), arranged.size
     for number, (key, value) in enumerate(large.items(), len(arranged.files)):
         memory[start : start + len(value.data)] = np.frombuffer(value.data, np.uint8)
-        share.files.append(len(value.data))
-        share.own[key], offsets[rank, number] = place(key, value, number, 0), start
+        report.files.append(len(value.data))
+        report.own[key], offsets[rank, number] = place(key, value, number, 0), start
         start += len(value.data)
-    snapshot = Snapshot(rank, share, memory, offsets, plan.learned)
+    snapshot = Snapshot(rank, report, memory, offsets, plan.learned)
     buffer.complete(snapshot)
     return snapshot
 

@@ -10,7 +10,7 @@ from shardpoint.stores.threads import REMOTE_THREADS, give_way, in_parallel
 def upload(store: Store, snapshot: Snapshot, paths: dict[int, str]) -> list[str]:
     """Writes a worker's files. Gives the keys of the weights in them that are not finite."""
     by_file: dict[int, list[Placed]] = {}
-    for placed in snapshot.share.pieces:
+    for placed in snapshot.report.pieces:
         if placed.key in snapshot.learned:
             by_file.setdefault(placed.piece.file, []).append(placed)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from shardpoint.format.manifest import Progress
-from shardpoint.training.protocol import Busy, Decision, Peers, Settings, StepDone, Sums, Topic, Wishes
+from shardpoint.training.protocol import Busy, Decision, Peers, Settings, StepDone, Sums, SyncRequest, Topic
 from shardpoint.training.saving import Saving
 
 
@@ -76,7 +76,7 @@ class Loop:
         self._saving.check()
         wanted = self.wants_save or self.wants_stop or bool(self._score)
         decision = (
-            self._meet() if self._peers.must_meet(step, wanted) else Decision(snapshot_every=self._snapshot_every)
+            self._meet() if self._peers.must_sync(step, wanted) else Decision(snapshot_every=self._snapshot_every)
         )
         every = self._settings.save_every
         if self._act(decision, saves=bool(every and step % every == 0)) or self._is_over():
@@ -87,7 +87,7 @@ class Loop:
         return False
 
     def _meet(self) -> Decision:
-        wishes = Wishes(self.progress.step, self.wants_save, self.wants_stop, self._score)
+        wishes = SyncRequest(self.progress.step, self.wants_save, self.wants_stop, self._score)
         self.wants_save, self.wants_stop, self._score = False, False, {}
         decision: Decision = self._peers.gather(Topic.MEET, wishes)
         return decision

@@ -62,7 +62,7 @@ class Topic(enum.Enum):
     LEFT = enum.auto()  # None, and no answer
 
 
-class Stored(NamedTuple):
+class InStore(NamedTuple):
     url: str
     storage_options: dict[str, Any]
     prefix: str
@@ -87,7 +87,7 @@ class Proceed:
 
 
 @dataclass(frozen=True)
-class Wishes:
+class SyncRequest:
     step: int
     save: bool = False
     stop: bool = False
@@ -126,7 +126,7 @@ class Peers(Protocol):
     def tell(self, message: Callable[[], StepDone | Busy]) -> None:
         """The message is made when it is sent, off the training thread."""
 
-    def must_meet(self, step: int, wanted: bool) -> bool:
+    def must_sync(self, step: int, wanted: bool) -> bool:
         """Called at every step boundary. It costs no round trip unless someone wants a meeting."""
 
     def buffers(self) -> list[Any]:

@@ -11,20 +11,20 @@ from shardpoint.adapters import private
 from shardpoint.adapters.handles import read_replica
 from shardpoint.errors import ShardpointError, UsageError
 from shardpoint.format.dtypes import Array
-from shardpoint.objects.rank import Seat
-from shardpoint.objects.walk import Live
+from shardpoint.objects.rank import Rank
+from shardpoint.objects.walk import ObjectGraph
 from shardpoint.plan.rules import Rules
 from shardpoint.restoring.restore import Restore
 from shardpoint.runs.exchange import Exchange
-from shardpoint.runs.reader import Bundle, StoredFiles
+from shardpoint.runs.reader import CheckpointReader, StoredFiles
 from shardpoint.stores.store import Store, open_store
-from shardpoint.training.protocol import Check, Peers, Proceed, Settings, Stored, Topic
+from shardpoint.training.protocol import Check, InStore, Peers, Proceed, Settings, Topic
 
 logger = logging.getLogger("shardpoint")
 
 
 def follow_orders(
-    root: Any, live: Live, strategy: Any, seat: Seat, peers: Peers, settings: Settings, store: Store
+    root: Any, live: ObjectGraph, strategy: Any, rank: Rank, peers: Peers, settings: Settings, store: Store
 ) -> tuple[Restore | None, Proceed]:
     restore, warm, failure = None, False, None
     rates = _learning_rates(live)
@@ -35,19 +35,19 @@ def follow_orders(
                 if restore:
                     restore.cancelled = True
                 warm = order.rules is not None
-                restore = Restore(root, live, _open(order, peers), seat, order.rules or Rules(), settings.afresh)
+                restore = Restore(root, live, _open(order, peers), rank, order.rules or Rules(), settings.afresh)
             else:
                 assert restore is not None
-                shares = restore.bundle.files.remote and seat.layout.workers > 1
-                restore.load(not warm, Exchange(seat.rank, seat.layout.workers, adder(strategy)) if shares else None)
+                shares = restore.reader.files.remote and rank.layout.workers > 1
+                restore.load(not warm, Exchange(rank.number, rank.layout.workers, adder(strategy)) if shares else None)
         except ShardpointError as error:
             failure = type(error)(str(error))
     if order.claim and not store.exists(order.claim):
         raise UsageError(
-            f"worker {seat.rank} cannot see what the coordinator wrote to {store.url}. Every node must reach the "
+            f"worker {rank.number} cannot see what the coordinator wrote to {store.url}. Every node must reach the "
             "same store: use a bucket, or a disk that all of them mount"
         )
-    if order.restored and not seat.rank:
+    if order.restored and not rank.number:
         for name, rate in _learning_rates(live).items():
             if rate != rates.get(name, rate):
                 logger.warning(
@@ -57,11 +57,13 @@ def follow_orders(
     return (restore if order.restored else None), order
 
 
-def _open(order: Check, peers: Peers) -> Bundle:
-    if not isinstance(order.source, Stored):
-        return Bundle(order.catalog, peers.open_snapshot(order.source))
+def _open(order: Check, peers: Peers) -> CheckpointReader:
+    if not isinstance(order.source, InStore):
+        return CheckpointReader(order.catalog, peers.open_snapshot(order.source))
     url, options, prefix = order.source
-    return Bundle(order.catalog, StoredFiles(open_store(url, options), prefix, order.catalog.index.file_count))
+    return CheckpointReader(
+        order.catalog, StoredFiles(open_store(url, options), prefix, order.catalog.index.file_count)
+    )
 
 
 def adder(strategy: Any) -> Callable[[Array], Array]:
@@ -80,7 +82,7 @@ def adder(strategy: Any) -> Callable[[Array], Array]:
     return add_up
 
 
-def _learning_rates(live: Live) -> dict[str, float]:
+def _learning_rates(live: ObjectGraph) -> dict[str, float]:
     variables = live.variables()
     return {
         live.paths[number]: float(read_replica(variables[rate].parts[0].replicas[0]))

@@ -14,7 +14,7 @@ from shardpoint.data.batches import Examples, Transform
 from shardpoint.errors import UsageError
 from shardpoint.format.manifest import Progress
 from shardpoint.objects import saved_model
-from shardpoint.objects.rank import Seat
+from shardpoint.objects.rank import Rank
 from shardpoint.objects.walk import walk
 from shardpoint.restoring.restore import Restore
 from shardpoint.restoring.status import RestoreStatus
@@ -44,11 +44,11 @@ class Run:
         self.total_steps = settings.steps
         self.resumed = settings.resumes
         self._peers, self._settings = peers, settings
-        self._seat = Seat(peers.rank, settings.layout, settings.covers[peers.rank] if settings.covers else None)
+        self._rank = Rank(peers.rank, settings.layout, settings.covers[peers.rank] if settings.covers else None)
         self._store = open_store(settings.url, settings.storage_options)
         self._root: dict[str, Any] = {}
         self._restore: Restore | None = None
-        self._saving = Saving(self._root, self._seat, peers, settings, self._store)
+        self._saving = Saving(self._root, self._rank, peers, settings, self._store)
         self._loop = Loop(
             Progress(step=0, seed=self.seed, params=settings.params), peers, settings, self._saving, self._settle
         )
@@ -69,19 +69,19 @@ class Run:
         if self._loop.has_begun or not objects or objects.keys() & self._root.keys():
             raise UsageError("call run.track before the loop, with at least one object, and with each name once")
         live = walk({**self._root, **objects})
-        check_savable(live, self._seat)
+        check_savable(live, self._rank)
         is_first = not self._root
         self._root.update(objects)
         if is_first:
             self._resume(live)
         elif self._restore:
             self._restore.extend(self._root)
-        fold_seeds(live, self._seat)
+        fold_seeds(live, self._rank)
         return RestoreStatus(self._root, self._restore)
 
     def _resume(self, live: Any) -> None:
         self._restore, proceed = follow_orders(
-            self._root, live, self.strategy, self._seat, self._peers, self._settings, self._store
+            self._root, live, self.strategy, self._rank, self._peers, self._settings, self._store
         )
         self.resumed = proceed.progress is not None
         if proceed.progress:
@@ -94,7 +94,7 @@ class Run:
         live = self._restore.settle(self._root, complete) if self._restore else walk(self._root)
         if self._restore and not self.resumed and self.rank == 0:
             logger.info("Warm start: %s", RestoreStatus(self._root, self._restore))
-        fold_seeds(live, self._seat)
+        fold_seeds(live, self._rank)
 
     def steps(self) -> Iterator[int]:
         """The loop without data. It yields `run.step`."""
@@ -105,7 +105,7 @@ class Run:
         """The loop: this worker's share of each global batch, shuffled from the seed alone."""
         self._require_no_loop()
         source, progress = Examples(examples), self._loop.progress
-        self._require_batch_size(batch_size, least=self._seat.layout.replicas)
+        self._require_batch_size(batch_size, least=self._rank.layout.replicas)
         for name, before, now in (
             ("batch size", progress.batch_size, batch_size),
             ("number of examples", progress.examples, source.length),
@@ -121,7 +121,7 @@ class Run:
         positions = range(
             progress.position, progress.position + (self.total_steps - self.step) * batch_size, batch_size
         )
-        shares = batches.shuffled(source, positions, self.seed, self._seat, map)
+        shares = batches.shuffled(source, positions, self.seed, self._rank, map)
         return (batches.distribute(self.strategy, next(shares)) for _ in self._loop.steps(int(batch_size)))
 
     def _require_no_loop(self) -> None:
@@ -173,7 +173,7 @@ class Run:
 
     def _in_order(self, examples: Any, batch_size: int) -> Iterator[tuple[Any, list[int]]]:
         self._require_batch_size(batch_size, least=1)
-        for shares, sizes in batches.in_order(Examples(examples), batch_size, self._seat):
+        for shares, sizes in batches.in_order(Examples(examples), batch_size, self._rank):
             self._peers.tell(Busy)
             yield batches.distribute(self.strategy, shares), sizes
 

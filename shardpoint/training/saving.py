@@ -5,7 +5,7 @@ from typing import Any
 
 from shardpoint.errors import StorageError
 from shardpoint.format.manifest import Progress
-from shardpoint.objects.rank import Seat
+from shardpoint.objects.rank import Rank
 from shardpoint.objects.walk import walk
 from shardpoint.objects.watch import Watch
 from shardpoint.saving.capture import Capture, Plan
@@ -19,8 +19,8 @@ _RETRY_SECONDS = 1.0
 
 
 class Saving:
-    def __init__(self, root: Any, seat: Seat, peers: Peers, settings: Settings, store: Store) -> None:
-        self._root, self._seat, self._peers, self._settings, self._store = root, seat, peers, settings, store
+    def __init__(self, root: Any, rank: Rank, peers: Peers, settings: Settings, store: Store) -> None:
+        self._root, self._rank, self._peers, self._settings, self._store = root, rank, peers, settings, store
         self._saver = Saver(peers.buffers() or [PrivateBuffer()])
         self._planned: tuple[Plan, Watch] | None = None
         self.committed: Progress | None = None
@@ -53,11 +53,11 @@ class Saving:
         """A snapshot, which may come every step, walks the objects again only if one of them has changed."""
         if checkpoint or self._planned is None or self._planned[1].has_changed():
             live = walk(self._root)
-            self._planned = Plan(live, self._seat), Watch(live)
+            self._planned = Plan(live, self._rank), Watch(live)
         return self._planned[0].capture(compare=checkpoint and self._settings.compare_replicas)
 
     def _upload(self, snapshot: Snapshot) -> None:
-        paths = self._peers.gather(Topic.SHARES, snapshot.share)
+        paths = self._peers.gather(Topic.SHARES, snapshot.report)
         if paths is None:
             return
         try:
@@ -65,4 +65,4 @@ class Saving:
         except StorageError as error:
             outcome = StorageError(str(error))
         if self._peers.gather(Topic.UPLOADED, outcome):
-            self.committed = snapshot.share.progress
+            self.committed = snapshot.report.progress

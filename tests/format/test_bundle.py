@@ -42,7 +42,7 @@ def test_tensorflow_reads_what_three_workers_wrote_in_slices(tmp_path):
     arrays = {f"{dtype}{shape}": random_bits(dtype, shape) for dtype in common for shape in [(), (0, 3), (1, 90, 70)]}
     arrays["long"] = random_bits("float32", (700_001,))
     save(start(tmp_path)[0], 1, arrays, workers=3)
-    bundle = locate(tmp_path).bundle
+    bundle = locate(tmp_path).reader
     assert len(bundle.tensors["long"].pieces) > 1
     for key, array in arrays.items():
         assert stock_read(bundle.files.url, key, array.dtype.name).numpy().tobytes() == array.tobytes(), key
@@ -53,7 +53,7 @@ def test_tensorflow_reads_what_three_workers_wrote_in_slices(tmp_path):
 def test_only_what_tensorflow_reads_in_slices_is_cut(tmp_path, dtype):
     array = random_bits(dtype, (300, 100))
     save(start(tmp_path)[0], 1, {"x": array}, workers=3)
-    bundle = locate(tmp_path).bundle
+    bundle = locate(tmp_path).reader
     assert len(bundle.tensors["x"].pieces) == (3 if DTYPES[dtype].sliceable else 1)
     assert stock_read(bundle.files.url, "x", dtype).numpy().tobytes() == array.tobytes()
 

@@ -108,7 +108,7 @@ def test_a_size_that_the_data_file_lacks_is_refused_before_memory_is_taken(tmp_p
     (tmp_path / "x.index").write_bytes(index_of(shape={"dim": [{"size": 1 << 44}]}, size=4 << 44))
     (tmp_path / "x.data-00000-of-00001").write_bytes(b"tiny")
     with pytest.raises(DamagedError, match=r"x\.data-00000-of-00001 is cut short"):
-        locate(tmp_path).bundle.read("x")
+        locate(tmp_path).reader.read("x")
 
 
 @pytest.mark.parametrize(

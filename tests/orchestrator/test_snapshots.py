@@ -8,13 +8,13 @@ from shardpoint_orchestrator.machine.pace import Pace
 from shardpoint_orchestrator.runtime.snapshots import Holder, Snapshots, cover
 from shardpoint_workers.keeper import Held
 from shardpoint_workers.messages import SnapshotTaken
-from tests.support.arrays import shares_of, state
+from tests.support.arrays import reports_of, state
 
 
 def test_the_newest_whole_snapshot_is_chosen_even_from_another_nodes_copy():
     snapshots = Snapshots(2)
     for step, ranks in ((1, (0, 1)), (2, (0, 1)), (3, (0,))):
-        shares, _ = shares_of(state(step), step, 2)
+        shares, _ = reports_of(state(step), step, 2)
         for rank in ranks:
             offsets = {(rank, 0): 0, **({(1, 0): 99} if (step, rank) == (1, 0) else {})}
             lasting = pickle.dumps((shares[rank].outline, shares[rank].pieces)) if step == 1 else None

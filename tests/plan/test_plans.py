@@ -12,7 +12,7 @@ from shardpoint.format.replicas import Role, from_primary, to_primary
 from shardpoint.format.slices import Slice, owned_rows, tiles
 from shardpoint.plan.reports import assemble
 from shardpoint.plan.writes import Spec, plan_files
-from tests.support.arrays import shares_of
+from tests.support.arrays import reports_of
 
 shapes = st.lists(st.integers(0, 3000), max_size=3).map(tuple)
 
@@ -50,7 +50,7 @@ def test_tiling_agrees_with_counting(boxes):
 
 
 def test_a_gap_in_the_rows_is_an_error():
-    shares, _ = shares_of({"table": np.zeros((103, 4), np.float32)}, 1, 3, sharded=["table"])
+    shares, _ = reports_of({"table": np.zeros((103, 4), np.float32)}, 1, 3, sharded=["table"])
     shares[1].pieces, shares[1].checksums = [], []
     with pytest.raises(DivergedError, match="table leave a gap"):
         assemble(shares)

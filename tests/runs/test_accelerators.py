@@ -7,7 +7,7 @@ import ray
 
 from shardpoint_orchestrator.config.keys import Workers
 from shardpoint_orchestrator.runtime import ray_private
-from shardpoint_orchestrator.runtime.reservations import Seats
+from shardpoint_orchestrator.runtime.reservations import Reservations
 from shardpoint_workers.messages import Devices
 from shardpoint_workers.strategy import visible_devices
 from tests.support.runs import Project
@@ -26,7 +26,7 @@ def driver(cluster):
     ("kind", "count", "each", "variable"), [("gpus", 2, 2, "CUDA_VISIBLE_DEVICES"), ("tpus", 1, 4, "TPU_VISIBLE_CHIPS")]
 )
 def test_each_worker_sees_its_own_accelerators(driver, kind, count, each, variable):
-    pool = Seats(Workers(count=count, **{kind: each}), {}, [])
+    pool = Reservations(Workers(count=count, **{kind: each}), {}, [])
     try:
         assignments = [
             SimpleNamespace(accelerators=seat.place.accelerators, devices=Devices(**{kind: each}))

@@ -21,7 +21,7 @@ from tests.support.tensorflow import tf
 def full_keepers(coordinator):
     """Those that have all of a worker's snapshots open."""
     found = set()
-    for keeper in titled(descendants(coordinator.pid), "Keeper"):
+    for keeper in titled(descendants(coordinator.pid), "SnapshotKeeper"):
         with contextlib.suppress(OSError):
             files = [os.readlink(link) for link in Path(f"/proc/{keeper.pid}/fd").iterdir()]
             if sum(file.startswith("/dev/shm/#") for file in files) >= GENERATIONS:
@@ -37,7 +37,7 @@ def test_deaths_a_frozen_worker_and_a_signal_cost_a_step_or_two(tmp_path, uninte
     )
     with run.running() as process:
         run.reaches(8)
-        killed = titled(descendants(process.pid), "Keeper")
+        killed = titled(descendants(process.pid), "SnapshotKeeper")
         end_all(killed)
         run.until(lambda: len(full_keepers(process) - set(killed)) == 2, "new keepers to be handed the snapshots")
         run.release(8)
@@ -121,12 +121,12 @@ def test_kills_at_random_moments_end_bit_equal_and_leave_nothing(tmp_path, reque
                 ours = descendants(process.pid)
                 seen.update(ours)
                 pids = {note["pid"]: f"worker {note['rank']}" for note in run.notes("start")}
-                workers = [trainer for trainer in titled(ours, "Trainer") if trainer.pid in pids]
+                workers = [trainer for trainer in titled(ours, "Worker") if trainer.pid in pids]
                 some = lambda processes: rng.sample(processes, min(len(processes), 1))  # noqa: E731
                 choices = {
-                    "any trainer": some(titled(ours, "Trainer")),
+                    "any trainer": some(titled(ours, "Worker")),
                     "all workers": workers,
-                    "keeper": some(titled(ours, "Keeper")),
+                    "keeper": some(titled(ours, "SnapshotKeeper")),
                     "coordinator": ours[:1],
                 }
                 chosen = choices.get(victims[-1], [worker for worker in workers if pids[worker.pid] == victims[-1]])

@@ -9,7 +9,7 @@ from shardpoint.runs.reader import open_folder
 from shardpoint.runs.retention import Retention
 from shardpoint.runs.writer import Writer
 from shardpoint.stores.store import open_store
-from shardpoint.training.protocol import LOAD, Check, Decision, Proceed, Settings, StepDone, Stored, Topic, means
+from shardpoint.training.protocol import LOAD, Check, Decision, InStore, Proceed, Settings, StepDone, Topic, means
 from shardpoint.training.run import Run, enter
 from tests.support.tensorflow import mirrored, tf
 
@@ -24,7 +24,7 @@ class Alone:
         for head in self.writer.record.lineage()[-1:]:
             catalog = open_folder(self.writer.store, head.folder).catalog
             self._orders = [
-                Check(catalog, Stored(url, {}, f"{head.folder}/{PREFIX}")),
+                Check(catalog, InStore(url, {}, f"{head.folder}/{PREFIX}")),
                 LOAD,
                 Proceed(True, catalog.manifest.progress, True, None),
             ]
@@ -50,7 +50,7 @@ class Alone:
         if isinstance(sent := message(), StepDone) and sent.logs:
             self.logs.append(means([sent.logs]))
 
-    def must_meet(self, step, wanted):
+    def must_sync(self, step, wanted):
         return wanted
 
     def buffers(self):

@@ -6,7 +6,7 @@ from shardpoint.format.graph import Graph, Node, write_graph
 from shardpoint.format.manifest import Layout, Progress
 from shardpoint.format.slices import Slice
 from shardpoint.plan.arrangement import arrange
-from shardpoint.plan.reports import Outline, Share, assemble, running_checksums
+from shardpoint.plan.reports import Outline, WorkerReport, assemble, running_checksums
 from shardpoint.plan.writes import Spec, plan_files
 from shardpoint.runs.commit import commit, destinations
 from shardpoint.runs.resume import resume
@@ -19,7 +19,7 @@ def state(step):
     return {"w": np.full((64, 40), step, np.float32), "n": np.array(step)}
 
 
-def shares_of(arrays, step, workers, sharded=()):
+def reports_of(arrays, step, workers, sharded=()):
     specs = [Spec(key, array.dtype.name, array.shape, key in sharded) for key, array in arrays.items()]
     outline = Outline(*write_graph(Graph([Node()], 1)), {}, list(sharded))
     shares, files = [], []
@@ -32,13 +32,13 @@ def shares_of(arrays, step, workers, sharded=()):
         ]
         checksums = [running_checksums(memoryview(chunk)) for file in chunks for chunk in file]
         layout = Layout(workers=workers, devices=1)
-        shares.append(Share(Progress(step=step), layout, 0, outline, arranged.files, arranged.pieces, checksums))
+        shares.append(WorkerReport(Progress(step=step), layout, 0, outline, arranged.files, arranged.pieces, checksums))
         files.append([b"".join(file) for file in chunks])
     return shares, files
 
 
 def upload(writer, step, arrays=None, workers=2, sharded=()):
-    shares, files = shares_of(state(step) if arrays is None else arrays, step, workers, sharded)
+    shares, files = reports_of(state(step) if arrays is None else arrays, step, workers, sharded)
     assembly, folder = assemble(shares), writer.begin(step)
     for own, paths in zip(files, destinations(assembly, folder, workers), strict=True):
         for number, path in paths.items():

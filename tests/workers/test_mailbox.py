@@ -18,7 +18,7 @@ def test_workers_at_different_steps_meet_at_one():
         for step in range(1, 10**9):
             collective.wait()
             time.sleep(rng.random() / 2000)
-            if mailbox.must_meet(step, wanted=False):
+            if mailbox.must_sync(step, wanted=False):
                 steps.append(step)
                 met.wait()
                 if len(steps) == 30:

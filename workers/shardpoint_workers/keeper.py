@@ -26,7 +26,7 @@ class Held(NamedTuple):
     path: str
 
 
-class Keeper:
+class SnapshotKeeper:
     def __init__(self) -> None:
         self._buffers: dict[str, int] = {}
         self._trainer: int | None = None

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shardpoint.training.protocol import Topic
-from shardpoint_workers.messages import Gather, MeetingWanted
+from shardpoint_workers.messages import Gather, SyncWanted
 
 _LINGER_SECONDS = 0.1  # routine messages wait for company
 _HEARTBEAT_SECONDS = 1.0
@@ -63,10 +63,10 @@ class Mailbox:
             self._holding = True
             self.send(Gather(Topic.HOLD, self._passed + 1))
 
-    def must_meet(self, step: int, wanted: bool) -> bool:
+    def must_sync(self, step: int, wanted: bool) -> bool:
         with self._changed:
             if wanted and self._meet_at is None:
-                self.send(MeetingWanted())
+                self.send(SyncWanted())
             if wanted or self._holding:
                 self._changed.wait_for(lambda: self._meet_at is not None)
             self._passed = step

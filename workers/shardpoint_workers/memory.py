@@ -77,11 +77,11 @@ class SharedMemory:
 
     def announce(self, name: str, header: Array, snapshot: "Snapshot") -> None:
         header[0] = stamp = next(self._stamps)
-        share, lasting = snapshot.share, None
-        if share.pieces is not self._pieces:  # each plan has its own
-            self._pieces, lasting = share.pieces, pickle.dumps((share.outline, share.pieces))
-        rest = pickle.dumps(dataclasses.replace(share, outline=None, pieces=[], fingerprints={}))
-        step, is_stopped = share.progress.step, share.progress.stopped_before is not None
+        report, lasting = snapshot.report, None
+        if report.pieces is not self._pieces:  # each plan has its own
+            self._pieces, lasting = report.pieces, pickle.dumps((report.outline, report.pieces))
+        rest = pickle.dumps(dataclasses.replace(report, outline=None, pieces=[], fingerprints={}))
+        step, is_stopped = report.progress.step, report.progress.stopped_before is not None
         self._mailbox.send(SnapshotTaken(step, name, stamp, snapshot.offsets, rest, lasting, is_stopped))
 
 

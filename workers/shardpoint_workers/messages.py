@@ -36,7 +36,7 @@ class Gather(NamedTuple):
     payload: Any
 
 
-class MeetingWanted(NamedTuple):
+class SyncWanted(NamedTuple):
     """By a worker that would save, stop or log a score."""
 
 

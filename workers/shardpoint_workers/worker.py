@@ -33,7 +33,7 @@ class _Peers(Mailbox):
         return SnapshotFiles(source)
 
 
-class Trainer:
+class Worker:
     def __init__(self, environment: dict[str, str], preload: list[str]) -> None:
         os.environ.update(environment)
         gc.disable()  # importing makes no garbage, and collecting is a fifth of its time

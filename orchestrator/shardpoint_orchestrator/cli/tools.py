@@ -18,7 +18,7 @@ from shardpoint.runs import comparing, garbage, retention
 from shardpoint.runs.copying import copy_checkpoint
 from shardpoint.runs.locations import locate, open_run, select, split_selector
 from shardpoint.runs.log import View, read_log, refuse_foreign
-from shardpoint.runs.reader import Bundle, open_folder
+from shardpoint.runs.reader import CheckpointReader, open_folder
 from shardpoint.runs.reading import describe
 from shardpoint.runs.retention import Retention
 from shardpoint.runs.writer import Writer
@@ -72,8 +72,8 @@ def _progress(verb: str, total: int) -> Iterator[Callable[[int], None]]:
         yield lambda count: bar.advance(task, count)
 
 
-def _bytes(bundle: Bundle) -> int:
-    return sum(tensor.nbytes for tensor in bundle.tensors.values())
+def _bytes(reader: CheckpointReader) -> int:
+    return sum(tensor.nbytes for tensor in reader.tensors.values())
 
 
 @app.command("list")
@@ -91,16 +91,16 @@ def list_checkpoints(
     refuse_foreign(store, view)
     view.warn()
     live, abandoned = view.lineage(), view.record.abandoned() if view.record else []
-    shown = sorted([*live, *(abandoned if everything else ())], key=lambda kept: kept.record)
-    states = {kept.record: "damaged" if kept.damaged else "abandoned" for kept in abandoned}
+    shown = sorted([*live, *(abandoned if everything else ())], key=lambda entry: entry.record)
+    states = {entry.record: "damaged" if entry.damaged else "abandoned" for entry in abandoned}
     best = list(retention.best(view.record.best)(live))[:1] if view.record and view.record.best else []
     rows = [
         {
-            **dataclasses.asdict(describe(store, kept)),
-            "state": states.get(kept.record, "head" if kept is live[-1] else "kept"),
-            "best": kept in best,
+            **dataclasses.asdict(describe(store, entry)),
+            "state": states.get(entry.record, "head" if entry is live[-1] else "kept"),
+            "best": entry in best,
         }
-        for kept in shown
+        for entry in shown
     ]
     nothing = f"{store.url} has no checkpoints" if view.number else f"There is no run at {store.url}"
     text = listing.checkpoint_table(rows) if rows else nothing
@@ -110,7 +110,7 @@ def list_checkpoints(
 @app.command()
 def inspect(location: Location, options: Options = None, as_json: Json = False) -> None:
     """Show what a checkpoint holds."""
-    contents = listing.contents(locate(*_target(location, options)).bundle)
+    contents = listing.contents(locate(*_target(location, options)).reader)
     _print(as_json, contents, "" if as_json else listing.tree(contents))
 
 
@@ -121,9 +121,9 @@ def verify(location: Location, options: Options = None, as_json: Json = False) -
     checked, problems = 0, []
     try:
         located = locate(url, storage_options)
-        url, checked, problems = located.bundle.files.url, _bytes(located.bundle), list(located.damaged_records)
+        url, checked, problems = located.reader.files.url, _bytes(located.reader), list(located.damaged_records)
         with _progress("Verifying", checked) as advance:
-            problems += located.bundle.verify(advance)
+            problems += located.reader.verify(advance)
     except DamagedError as error:
         problems.append(str(error))
     if as_json or not problems:
@@ -141,7 +141,7 @@ def diff(
     as_json: Json = False,
 ) -> None:
     """Show which tensors differ, and by how much. Exits 3 if any does."""
-    left, right = (locate(*_target(location, options)).bundle for location in (a, b))
+    left, right = (locate(*_target(location, options)).reader for location in (a, b))
     names = {**listing.names(right), **listing.names(left)}
     with _progress("Comparing", _bytes(left)) as advance:
         found = sorted(comparing.differences(left, right, names, advance), key=lambda one: one.key.startswith(EXTRA))
@@ -162,7 +162,7 @@ def copy(
 ) -> None:
     """Make a verified copy of one checkpoint, as a new run that resumes from it."""
     located = locate(*_target(location, options))
-    source, store = located.bundle, open_store(*_target(new_run, options))
+    source, store = located.reader, open_store(*_target(new_run, options))
     numbered = re.search(r"-(\d{1,18})$", located.prefix)  # as CheckpointManager and Saver name theirs
     step = source.manifest.progress.step if source.manifest else int(numbered[1]) if numbered else 0
     with _progress("Copying and verifying", 2 * _bytes(source)) as advance:
@@ -183,20 +183,20 @@ def rollback(
     if selector is None:
         raise UsageError("say which checkpoint to go back to: RUN@STEP or RUN@best")
     store, view = open_run(url, storage_options)
-    kept = select(store, view, selector)
-    bundle = open_folder(store, kept.folder)
-    with _progress("Verifying", _bytes(bundle)) as advance:
-        if problems := bundle.verify(advance):
-            raise DamagedError(f"step {kept.step} is damaged, so nothing was changed: {problems[0]}")
+    entry = select(store, view, selector)
+    reader = open_folder(store, entry.folder)
+    with _progress("Verifying", _bytes(reader)) as advance:
+        if problems := reader.verify(advance):
+            raise DamagedError(f"step {entry.step} is damaged, so nothing was changed: {problems[0]}")
     writer = Writer(store, Retention(), fencing)
     writer.claim()
-    if all(listed.folder != kept.folder for listed in writer.record.checkpoints):
-        raise ShardpointError(f"the run's writer removed step {kept.step} just before it was stopped")
-    writer.move_head(kept)
+    if all(listed.folder != entry.folder for listed in writer.record.checkpoints):
+        raise ShardpointError(f"the run's writer removed step {entry.step} just before it was stopped")
+    writer.move_head(entry)
     writer.tidy()
     abandoned = [other.step for other in writer.record.abandoned()]
-    text = f"{store.url} now resumes from step {kept.step}. {len(abandoned)} abandoned, kept until `gc --abandoned`"
-    _print(as_json, {"step": kept.step, "abandoned": abandoned}, text)
+    text = f"{store.url} now resumes from step {entry.step}. {len(abandoned)} abandoned, kept until `gc --abandoned`"
+    _print(as_json, {"step": entry.step, "abandoned": abandoned}, text)
 
 
 @app.command()
@@ -212,7 +212,7 @@ def gc(
 ) -> None:
     """Remove what failed saves have left behind. Safe beside a running writer."""
     store, view = open_run(*_target(run, options))
-    given_up = [kept.folder for kept in view.record.abandoned()] if abandoned and view.record else []
+    given_up = [entry.folder for entry in view.record.abandoned()] if abandoned and view.record else []
     if given_up and not dry_run:
         writer = Writer(store, Retention(), fencing)
         writer.claim()

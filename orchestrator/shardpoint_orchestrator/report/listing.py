@@ -7,7 +7,7 @@ from shardpoint.format.graph import ATTRIBUTES
 from shardpoint.format.replicas import EXTRA
 from shardpoint.plan.reports import GRAPH_KEY
 from shardpoint.runs.comparing import Difference
-from shardpoint.runs.reader import Bundle
+from shardpoint.runs.reader import CheckpointReader
 from shardpoint_orchestrator.output import size
 
 
@@ -39,11 +39,11 @@ def checkpoint_table(checkpoints: list[dict[str, Any]]) -> str:
     return table(rows, right=(0, 2, 3))
 
 
-def _variable_names(bundle: Bundle) -> dict[str, str]:
+def _variable_names(reader: CheckpointReader) -> dict[str, str]:
     """Ours are in the manifest. TensorFlow's have their path in the graph, and the variable's name."""
-    graph = bundle.graph() if bundle.is_foreign else None
+    graph = reader.graph() if reader.is_foreign else None
     if graph is None:
-        return bundle.manifest.names if bundle.manifest else {}
+        return reader.manifest.names if reader.manifest else {}
     return {
         key: path + f" ({graph.nodes[node].full_name or attribute})"
         for node, path in graph.paths().items()
@@ -51,9 +51,9 @@ def _variable_names(bundle: Bundle) -> dict[str, str]:
     }
 
 
-def names(bundle: Bundle) -> dict[str, str]:
+def names(reader: CheckpointReader) -> dict[str, str]:
     """What to call each key."""
-    known = _variable_names(bundle)
+    known = _variable_names(reader)
 
     def name(key: str) -> str:
         _, whose, plain = key.split("/", 2) if key.startswith(EXTRA) and key.count("/") > 1 else ("", "", key)
@@ -61,11 +61,11 @@ def names(bundle: Bundle) -> dict[str, str]:
             return f"{known[plain]} [{'each replica' if whose == 'replicas' else whose}]"
         return known.get(key, key.replace(ATTRIBUTES, "/"))
 
-    return {key: name(key) for key in bundle.tensors}
+    return {key: name(key) for key in reader.tensors}
 
 
-def contents(bundle: Bundle) -> dict[str, Any]:
-    called, manifest = names(bundle), bundle.manifest
+def contents(reader: CheckpointReader) -> dict[str, Any]:
+    called, manifest = names(reader), reader.manifest
     tensors = [
         {
             "key": key,
@@ -75,7 +75,7 @@ def contents(bundle: Bundle) -> dict[str, Any]:
             "size": tensor.nbytes,
             "slices": len(tensor.pieces),
         }
-        for key, tensor in bundle.tensors.items()
+        for key, tensor in reader.tensors.items()
         if key != GRAPH_KEY
     ]
     details = (
@@ -89,9 +89,9 @@ def contents(bundle: Bundle) -> dict[str, Any]:
         else {}
     )
     return {
-        "prefix": bundle.files.url,
+        "prefix": reader.files.url,
         **details,
-        "size": sum(t.nbytes for t in bundle.tensors.values()),
+        "size": sum(t.nbytes for t in reader.tensors.values()),
         "tensors": tensors,
     }
 

@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 from shardpoint.errors import StorageError, UsageError
-from shardpoint.training.protocol import Busy, Decision, StepDone, Topic, Wishes, means
+from shardpoint.training.protocol import Busy, Decision, StepDone, SyncRequest, Topic, means
 from shardpoint_orchestrator.machine.pace import Pace
 from shardpoint_orchestrator.runtime import ray_private
 from shardpoint_orchestrator.runtime.context import Context
@@ -16,7 +16,7 @@ from shardpoint_orchestrator.runtime.group import Gathered, Group, WorkerLostErr
 from shardpoint_orchestrator.runtime.reservations import is_ready
 from shardpoint_orchestrator.runtime.snapshots import Snapshots
 from shardpoint_orchestrator.runtime.starting import Start
-from shardpoint_workers.messages import Failed, Logged, MeetingWanted, NoRoom, Printed, SnapshotTaken
+from shardpoint_workers.messages import Failed, Logged, NoRoom, Printed, SnapshotTaken, SyncWanted
 
 logger = logging.getLogger("shardpoint")
 
@@ -95,7 +95,7 @@ class Attempt:
                 self._gathered(topic, payloads)
             case Busy(in_loop):
                 self._progress_at[rank] = time.monotonic() if in_loop and self._progress_at[rank] else None
-            case MeetingWanted():
+            case SyncWanted():
                 self._call_meeting()
             case Printed(text, to_stderr):
                 self._context.display.relay(f"[worker {rank}] {text}" if rank else text, to_stderr)
@@ -171,7 +171,7 @@ class Attempt:
         every = self._config.recovery.snapshot_every
         return None if not self._context.takes_snapshots else every if isinstance(every, int) else self._pace.period
 
-    def _decide(self, wishes: list[Wishes]) -> Decision:
+    def _decide(self, wishes: list[SyncRequest]) -> Decision:
         step, score = wishes[0].step, means([wish.score for wish in wishes])
         self._is_meeting, self._period = False, self._snapshot_period()
         context, save = self._context, self._is_save_due() or any(wish.save for wish in wishes)

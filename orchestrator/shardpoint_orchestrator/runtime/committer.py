@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from shardpoint.errors import DivergedError, StorageError
-from shardpoint.format.records import Kept, storable
-from shardpoint.plan.reports import Assembly, Share, assemble, disagreement
+from shardpoint.format.records import CheckpointEntry, storable
+from shardpoint.plan.reports import Assembly, WorkerReport, assemble, disagreement
 from shardpoint.runs.commit import commit, destinations
 from shardpoint.runs.writer import Writer
 from shardpoint.training.protocol import Topic
@@ -40,7 +40,7 @@ class _Save:
 class Committer:
     """Only its one thread uses the writer while workers train, so that what it does happens in order."""
 
-    def __init__(self, writer: Writer, config: Config, committed: Callable[[Kept, float], None]) -> None:
+    def __init__(self, writer: Writer, config: Config, committed: Callable[[CheckpointEntry, float], None]) -> None:
         self._writer, self._config, self._committed = writer, config, committed
         self._thread = ThreadPoolExecutor(1, "shardpoint-commit")
         self._tasks: list[Future[None]] = []
@@ -61,7 +61,7 @@ class Committer:
         """A save failed, the store answers again, and the next regular one may be hours away."""
         return self._outage is not None and not self.is_away and time.monotonic() - self.began_at > _RESAVE_SECONDS
 
-    def begin(self, workers: Workers, shares: list[Share], metrics: dict[str, float]) -> None:
+    def begin(self, workers: Workers, shares: list[WorkerReport], metrics: dict[str, float]) -> None:
         if self.is_away:  # training must not wait for the store
             workers.answer(Topic.SHARES, None)
             self._end()
@@ -99,7 +99,7 @@ class Committer:
     def _end(self) -> None:
         self._save, self.is_saving = None, False
 
-    def _begin(self, workers: Workers, shares: list[Share], metrics: dict[str, float]) -> None:
+    def _begin(self, workers: Workers, shares: list[WorkerReport], metrics: dict[str, float]) -> None:
         began, assembly = time.monotonic(), assemble(shares)
         if problem := disagreement(shares):
             if self._config.checkpoint.replica_check == "error":

@@ -11,7 +11,7 @@ from shardpoint_orchestrator.config.keys import Config
 from shardpoint_orchestrator.runtime.committer import Committer
 from shardpoint_orchestrator.runtime.display import Display
 from shardpoint_orchestrator.runtime.observer import Observer
-from shardpoint_orchestrator.runtime.reservations import Seats
+from shardpoint_orchestrator.runtime.reservations import Reservations
 from shardpoint_orchestrator.runtime.signals import InterruptedRunError, Signals
 from shardpoint_orchestrator.runtime.snapshots import Snapshots
 from shardpoint_workers.messages import ConfigKeyError
@@ -23,7 +23,7 @@ class Context:
     config: Config
     writer: Writer
     committer: Committer
-    pool: Seats
+    pool: Reservations
     display: Display
     observer: Observer
     signals: Signals

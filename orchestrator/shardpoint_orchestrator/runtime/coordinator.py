@@ -13,7 +13,7 @@ from shardpoint_orchestrator.runtime import cluster, starting
 from shardpoint_orchestrator.runtime.attempt import Attempt, Ending
 from shardpoint_orchestrator.runtime.context import Context
 from shardpoint_orchestrator.runtime.group import Group, WorkerLostError
-from shardpoint_orchestrator.runtime.reservations import Seat
+from shardpoint_orchestrator.runtime.reservations import Reservation
 from shardpoint_orchestrator.runtime.signals import InterruptedRunError
 from shardpoint_orchestrator.runtime.snapshots import Holder, cover
 from shardpoint_workers.messages import Assignment, Devices
@@ -151,7 +151,7 @@ class Coordinator:
 
     def _assignment(self, group: Group, settings: Settings, rank: int, addresses: list[str]) -> Assignment:
         workers = self._config.workers
-        seat: Seat = group.seats[rank]
+        seat: Reservation = group.seats[rank]
         threads = None
         if not (workers.gpus or workers.tpus):  # a private cluster has the machine to itself
             threads = max(int(workers.cpus), (os.cpu_count() or 1) // len(group) if cluster.is_private() else 0, 1)

@@ -10,7 +10,7 @@ import ray
 
 from shardpoint.errors import ShardpointError
 from shardpoint.training.protocol import Topic
-from shardpoint_orchestrator.runtime.reservations import Seat, Seats, finished
+from shardpoint_orchestrator.runtime.reservations import Reservation, Reservations, finished
 from shardpoint_workers.messages import Assignment, Gather
 
 _POLL_SECONDS = 0.1
@@ -26,7 +26,7 @@ class Gathered(NamedTuple):
 
 
 class Group:
-    def __init__(self, pool: Seats, seats: list[Seat]) -> None:
+    def __init__(self, pool: Reservations, seats: list[Reservation]) -> None:
         self.seats = seats
         self.nodes = [seat.place.node if seat.place else "" for seat in seats]
         self._pool = pool
@@ -104,7 +104,7 @@ class Group:
         for trainer in self._trainers:
             trainer.hold.remote()
 
-    def introduce_keeper(self, seat: Seat) -> None:
+    def introduce_keeper(self, seat: Reservation) -> None:
         if seat in self.seats and self._trainers:
             rank = self.seats.index(seat)
             if seat.place and seat.place.node == self.nodes[rank]:  # on another node, the id is another process's

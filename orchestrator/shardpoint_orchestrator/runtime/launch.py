@@ -61,7 +61,7 @@ def _coordinate(
     from shardpoint_orchestrator.runtime.context import Context
     from shardpoint_orchestrator.runtime.coordinator import Coordinator
     from shardpoint_orchestrator.runtime.observer import Observer
-    from shardpoint_orchestrator.runtime.reservations import Seats
+    from shardpoint_orchestrator.runtime.reservations import Reservations
 
     forwarded = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
     preload = ["shardpoint.stores.s3", "s3fs"] if config.checkpoint.url.startswith("s3") else []
@@ -69,7 +69,7 @@ def _coordinate(
         observer = stack.enter_context(Observer(writer.store, display))
         committer = stack.enter_context(contextlib.closing(Committer(writer, config, observer.committed)))
         pool = stack.enter_context(
-            contextlib.closing(Seats(config.workers, {**forwarded, **config.job.env_vars}, preload))
+            contextlib.closing(Reservations(config.workers, {**forwarded, **config.job.env_vars}, preload))
         )
         takes_snapshots = config.recovery.snapshot_every != "never"
         context = Context(file, config, writer, committer, pool, display, observer, signals, takes_snapshots)

@@ -8,7 +8,7 @@ from typing import Self
 from ray.util.metrics import Counter, Gauge
 
 from shardpoint.errors import ReplacedError, StorageError
-from shardpoint.format.records import Kept, storable
+from shardpoint.format.records import CheckpointEntry, storable
 from shardpoint.stores.store import Store
 from shardpoint.training.protocol import StepDone
 from shardpoint_orchestrator import output
@@ -91,7 +91,7 @@ class Observer:
             logger.info("After step %d:  %s", step, "  ".join(f"{name} {value:.4f}" for name, value in logs.items()))
             self._journal.add("logs", step=step, logs=storable(logs))
 
-    def committed(self, kept: Kept, seconds: float) -> None:
+    def committed(self, kept: CheckpointEntry, seconds: float) -> None:
         for name, value in (("saved_step", kept.step), ("save_seconds", seconds), ("save_bytes", kept.size)):
             self._gauges[name].set(value)
         metrics = {name: float("nan" if value is None else value) for name, value in kept.metrics.items()}

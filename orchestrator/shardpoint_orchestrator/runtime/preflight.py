@@ -7,7 +7,7 @@ from shardpoint.errors import UsageError
 from shardpoint.format.records import Best
 from shardpoint.plan.rules import Rules
 from shardpoint.runs.locations import locate
-from shardpoint.training.protocol import Check, Stored, is_in_job_copy
+from shardpoint.training.protocol import Check, InStore, is_in_job_copy
 from shardpoint_orchestrator.config.keys import Config
 
 _PACKAGES = ("orchestrator", "workers", "shardpoint")
@@ -51,8 +51,8 @@ def warm_start(config: Config) -> Check | None:
         options = config.checkpoint.storage_options if same_scheme else {}
     located = locate(source.url, options)
     return Check(
-        located.bundle.catalog,
-        Stored(located.url, options, located.prefix),
+        located.reader.catalog,
+        InStore(located.url, options, located.prefix),
         Rules(True, tuple(source.include), source.rename),
     )
 

@@ -13,8 +13,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from shardpoint.errors import ShardpointError
 from shardpoint_orchestrator.config.keys import Workers
 from shardpoint_orchestrator.runtime import cluster, ray_private
-from shardpoint_workers.keeper import Held, Keeper, Place
-from shardpoint_workers.worker import Trainer
+from shardpoint_workers.keeper import Held, Place, SnapshotKeeper
+from shardpoint_workers.worker import Worker
 
 logger = logging.getLogger("shardpoint")
 
@@ -37,7 +37,7 @@ def finished(calls: Collection[Any], timeout: float) -> list[Any]:
 
 
 @dataclass(eq=False)
-class Seat:
+class Reservation:
     group: Any
     bundle: int
     keeper: Any = None
@@ -51,20 +51,20 @@ class Seat:
         return ray.remote(kind).options(scheduling_strategy=strategy, max_concurrency=8, **options)
 
 
-class Seats:
+class Reservations:
     """The least that a run needs are placed together or not at all. Each further one has a group of its own."""
 
     def __init__(self, workers: Workers, environment: dict[str, str], preload: list[str]) -> None:
         self._workers, self._trainer_arguments = workers, (environment, preload)
-        self._seats: list[Seat] = []
+        self._seats: list[Reservation] = []
         self.open()
 
     def open(self) -> None:
         least = self._workers.count.min
         group = ray.util.placement_group([self._workers.bundle] * least, strategy="PACK")
-        self._add([Seat(group, index) for index in range(least)])
+        self._add([Reservation(group, index) for index in range(least)])
 
-    def _add(self, seats: list[Seat]) -> None:
+    def _add(self, seats: list[Reservation]) -> None:
         self._seats += seats
         for seat in seats:
             self._start_keeper(seat)
@@ -74,7 +74,7 @@ class Seats:
         """Only once the least are placed: a further seat that came first could take the room that they need."""
         wanted = self._workers.count.max - len(self._seats)
         if wanted and self._is_placed(self._seats[0]):
-            more = [Seat(ray.util.placement_group([self._workers.bundle]), 0) for _ in range(wanted)]
+            more = [Reservation(ray.util.placement_group([self._workers.bundle]), 0) for _ in range(wanted)]
             self._add(more)
             more[-1].group.wait(_PLACING_SECONDS)
 
@@ -84,7 +84,7 @@ class Seats:
             ray.util.remove_placement_group(group)
         self._seats = []
 
-    def _start_keeper(self, seat: Seat) -> None:
+    def _start_keeper(self, seat: Reservation) -> None:
         if seat.keeper is not None:
             ray.kill(seat.keeper)
         if seat.standby is not None:  # it has most likely gone the same way
@@ -92,10 +92,10 @@ class Seats:
             seat.standby = None
         resources = self._workers.bundle
         cpus, gpus = resources.pop("CPU", 0), resources.pop("GPU", 0)
-        seat.keeper = seat.actor(Keeper, num_cpus=cpus, num_gpus=gpus, resources=resources).remote()
+        seat.keeper = seat.actor(SnapshotKeeper, num_cpus=cpus, num_gpus=gpus, resources=resources).remote()
         seat.call, seat.place = seat.keeper.place.remote(), None
 
-    def refresh(self) -> list[Seat]:
+    def refresh(self) -> list[Reservation]:
         """Replaces dead keepers, without waiting. Gives the seats whose keeper has just come up."""
         self._ask_for_more()
         calls = {seat.call: seat for seat in self._seats}
@@ -109,10 +109,10 @@ class Seats:
                 self._start_keeper(seat)
         return arrived
 
-    def ready(self) -> list[Seat]:
+    def ready(self) -> list[Reservation]:
         return [seat for seat in self._seats if seat.place]
 
-    def inventory(self) -> dict[Seat, dict[str, Held]]:
+    def inventory(self) -> dict[Reservation, dict[str, Held]]:
         """What each keeper holds. One that does not answer is replaced."""
         calls = {seat: seat.keeper.held.remote() for seat in self.ready()}
         if calls:
@@ -125,7 +125,7 @@ class Seats:
                 self._start_keeper(seat)
         return held
 
-    def wait(self, is_first: bool, needed: Callable[[], int]) -> list[Seat]:
+    def wait(self, is_first: bool, needed: Callable[[], int]) -> list[Reservation]:
         """All the seats that can be had now, and at least so many as `needed` says. It may raise to end the wait."""
         began = time.monotonic()
         remind_at = began + 5.0
@@ -144,7 +144,7 @@ class Seats:
                 remind_at = time.monotonic() + _REMINDER_SECONDS
             time.sleep(0.02 if coming else 0.2)
 
-    def _is_placed(self, seat: Seat) -> bool:
+    def _is_placed(self, seat: Reservation) -> bool:
         return bool(ray.util.placement_group_table(seat.group)["state"] == "CREATED")
 
     def _room(self) -> int:
@@ -168,14 +168,14 @@ class Seats:
         if waited > patience:
             raise ShardpointError(f"too few workers: {self._shortage()}. Lower workers.count, or add nodes")
 
-    def warm_up(self, seats: list[Seat]) -> None:
+    def warm_up(self, seats: list[Reservation]) -> None:
         """Sees that each has a standby, starting or started."""
         for seat in seats:
             if seat.standby is None:
-                seat.standby = seat.actor(Trainer, num_cpus=0).remote(*self._trainer_arguments)
+                seat.standby = seat.actor(Worker, num_cpus=0).remote(*self._trainer_arguments)
                 seat.introduction = seat.standby.introduce.remote()
 
-    def take_standby(self, seat: Seat) -> tuple[Any, Any]:
+    def take_standby(self, seat: Reservation) -> tuple[Any, Any]:
         """A trainer, and the call that gives its address."""
         self.warm_up([seat])
         trainer, seat.standby = seat.standby, None

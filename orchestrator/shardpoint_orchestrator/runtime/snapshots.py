@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shardpoint.plan.reports import Share, assemble
+from shardpoint.plan.reports import WorkerReport, assemble
 from shardpoint.training.protocol import Check
 from shardpoint_workers.keeper import Held
 from shardpoint_workers.messages import InMemory, MemoryFile, SnapshotTaken
@@ -59,10 +59,10 @@ class Snapshots:
         return None
 
 
-def _share(taken: SnapshotTaken) -> Share:
+def _share(taken: SnapshotTaken) -> WorkerReport:
     """These pickles come from our own workers' memory, and never were in a store."""
     assert taken.lasting is not None
-    share: Share = pickle.loads(taken.share)
+    share: WorkerReport = pickle.loads(taken.share)
     share.outline, share.pieces = pickle.loads(taken.lasting)
     return share
 

@@ -8,10 +8,10 @@ from typing import Any
 from shardpoint.errors import DamagedError, ShardpointError
 from shardpoint.format.manifest import PREFIX, Manifest, Progress
 from shardpoint.runs.exchange import PeerError
-from shardpoint.runs.reader import Bundle
+from shardpoint.runs.reader import CheckpointReader
 from shardpoint.runs.resume import resume
 from shardpoint.runs.writer import Writer
-from shardpoint.training.protocol import LOAD, Check, Stored
+from shardpoint.training.protocol import LOAD, Check, InStore
 from shardpoint_orchestrator.config.keys import Config
 from shardpoint_orchestrator.runtime.group import WorkerLostError
 from shardpoint_orchestrator.runtime.preflight import refuse_resume
@@ -37,9 +37,9 @@ class _AllWorkers:
         self._ask, self._checkpoint = ask, config.checkpoint
         self.manifest: Manifest | None = None
 
-    def check(self, bundle: Bundle, folder: str) -> None:
+    def check(self, bundle: CheckpointReader, folder: str) -> None:
         self.order(
-            Check(bundle.catalog, Stored(self._checkpoint.url, self._checkpoint.storage_options, f"{folder}/{PREFIX}"))
+            Check(bundle.catalog, InStore(self._checkpoint.url, self._checkpoint.storage_options, f"{folder}/{PREFIX}"))
         )
         self.manifest = bundle.manifest
 

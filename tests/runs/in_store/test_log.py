@@ -7,7 +7,7 @@ import pytest
 
 import shardpoint
 from shardpoint.errors import DamagedError, RemovedError, ReplacedError, StorageError, UsageError
-from shardpoint.format.records import Best, Folder, Kept, Record, storable
+from shardpoint.format.records import Best, CheckpointEntry, Folder, Record, storable
 from shardpoint.format.sealed import seal
 from shardpoint.runs import garbage
 from shardpoint.runs.commit import commit
@@ -113,7 +113,7 @@ def test_the_best_stays_best_over_a_restart(tmp_path):
     for step, loss in enumerate([0.5, math.nan, 0.1, 0.2, 0.3, 0.4, 0.5], 2):
         save(writer, step, metrics=storable({"loss": loss}))
     assert steps(tmp_path) == [1, 8]
-    assert locate(f"{tmp_path}@best").bundle.read("n") == 1
+    assert locate(f"{tmp_path}@best").reader.read("n") == 1
 
 
 def test_keeping_one_of_each_period(tmp_path):
@@ -153,7 +153,7 @@ def test_a_damaged_record_keeps_its_number_and_its_folder(tmp_path, caplog):
     assert record_path(3) in caplog.text
     save(writer, 3)
     assert garbage.find_garbage(writer.store, read_log(writer.store)).folders == []
-    assert locate(tmp_path / second.folder).bundle.read("n") == 2
+    assert locate(tmp_path / second.folder).reader.read("n") == 2
 
 
 @pytest.mark.parametrize(
@@ -218,7 +218,7 @@ def test_a_long_log_costs_few_requests_and_small_records():
     memory, calls = Memory(), []
     numbers = range(100, 100_001, 100)
     listed = [
-        Kept(
+        CheckpointEntry(
             folder=str(Folder(n * 1000, 1, n)),
             parent=n - 100 or None,
             time=1 << 31,
