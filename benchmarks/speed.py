@@ -144,9 +144,9 @@ def planning(targets: Targets) -> None:
     outline, shares = Outline(*write_graph(Graph([Node()], 1)), {spec.key: spec.key for spec in specs}, []), []
     for rank in range(1000):
         arranged = arrange({rank: plan_files(specs, rank, 1000)})
-        checksums = [(0, bytes(4 * ((placed.piece.size - 1) // BLOCK_BYTES))) for placed in arranged.pieces]
+        checksums = [(0, bytes(4 * ((item.piece.size - 1) // BLOCK_BYTES))) for item in arranged.items]
         layout = Layout(workers=1000, devices=1)
-        shares.append(WorkerReport(Progress(step=1), layout, 0, outline, arranged.files, arranged.pieces, checksums))
+        shares.append(WorkerReport(Progress(step=1), layout, 0, outline, arranged.files, arranged.items, checksums))
 
     def coordinate() -> float:
         with tempfile.TemporaryDirectory() as url:

@@ -153,9 +153,9 @@ def test_a_restore_reads_a_large_tensor_by_itself(tmp_path, monkeypatch):
     saved(tmp_path, root)
     batches, fill = [], CheckpointReader.fill
     monkeypatch.setattr(loading, "_BATCH_BYTES", 4000)
-    monkeypatch.setattr(CheckpointReader, "fill", lambda bundle, wants: (batches.append(wants), fill(bundle, wants)))
+    monkeypatch.setattr(CheckpointReader, "fill", lambda reader, items: (batches.append(items), fill(reader, items)))
     shardpoint.restore(root, tmp_path)
-    assert [[want.out.size for want in wants] for wants in batches[-3:]] == [[900], [5000], [300, 400]]
+    assert [[out.size for _, out in items] for items in batches[-3:]] == [[900], [5000], [300, 400]]
 
 
 def test_a_frozen_weight_never_changes_and_a_new_variable_is_saved(tmp_path):

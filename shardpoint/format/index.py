@@ -117,9 +117,9 @@ def _read_tensor(name: bytes, rows: dict[bytes, bytes], file_count: int) -> Tens
         raise DamagedError(f"the slices of {label} leave a gap or overlap")
     for part, stored in parts:
         fits = part.size <= stored.size <= MAX_TENSOR_BYTES if dtype in ENCODED else stored.size == part.size * itemsize
-        placed = 0 <= stored.shard_id < file_count and 0 <= stored.offset <= MAX_TENSOR_BYTES
+        item = 0 <= stored.shard_id < file_count and 0 <= stored.offset <= MAX_TENSOR_BYTES
         agrees = stored is entry or (stored.dtype == entry.dtype and _shape(stored) == part.shape)
-        if not (fits and placed and agrees):
+        if not (fits and item and agrees):
             raise DamagedError(f"the entry of {label} contradicts its shape, dtype or the number of files")
     return Tensor(dtype, shape, tuple(Piece(s, e.shard_id, e.offset, e.size, unmask(e.crc32c)) for s, e in parts))
 

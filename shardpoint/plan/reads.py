@@ -5,9 +5,24 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from shardpoint.format.dtypes import Shape
 from shardpoint.format.index import Piece
+from shardpoint.format.slices import Slice
 
 REQUEST_BYTES = 16 << 20
+
+
+class ReadItem(NamedTuple):
+    """A slice of a stored tensor that a restore wants."""
+
+    key: str
+    slice: Slice
+    padded: Shape | None = None  # the shape of its memory, where that has more rows than the slice
+    common: bool = False  # every worker wants the same
+
+    @property
+    def shape(self) -> Shape:
+        return self.slice.shape if self.padded is None else self.padded
 
 
 class Read(NamedTuple):

@@ -8,12 +8,13 @@ import numpy as np
 from crc32c import crc32c
 
 from shardpoint.errors import DivergedError
-from shardpoint.format.dtypes import ENCODED, Array, Shape
+from shardpoint.format.dtypes import ENCODED, Array
 from shardpoint.format.index import Index, Piece, Tensor
 from shardpoint.format.manifest import BLOCK_BYTES, Catalog, Extension, Layout, Manifest, Progress, list_files
 from shardpoint.format.replicas import Role, replicas_key, to_primary, worker_key
 from shardpoint.format.slices import Slice, tiles
 from shardpoint.format.values import Encoded, Value, encode, of_bytes
+from shardpoint.plan.writes import WriteItem
 
 GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
@@ -26,15 +27,6 @@ class Outline:
     extension: Extension
     names: dict[str, str]
     sharded: list[str]
-
-
-class Placed(NamedTuple):
-    """A piece in one of the worker's files, which it numbers from 0."""
-
-    key: str
-    dtype: str
-    shape: Shape
-    piece: Piece
 
 
 class PerReplica(NamedTuple):
@@ -50,10 +42,10 @@ class WorkerReport:
     structure: int  # a checksum of the keys, dtypes and shapes
     outline: Outline | None  # from worker 0
     files: list[int] = field(default_factory=list)  # their sizes
-    pieces: list[Placed] = field(default_factory=list)  # without checksums, so they last as long as the outline
-    checksums: list[tuple[int, bytes]] = field(default_factory=list)  # of each piece, and of its blocks
+    items: list[WriteItem] = field(default_factory=list)  # without checksums, so they last as long as the outline
+    checksums: list[tuple[int, bytes]] = field(default_factory=list)  # of each item, and of its blocks
     per_replica: dict[str, PerReplica] = field(default_factory=dict)
-    own: dict[str, Encoded | Placed] = field(default_factory=dict)  # a large one has a file to itself
+    own: dict[str, Encoded | WriteItem] = field(default_factory=dict)  # a large one has a file to itself
     fingerprints: dict[str, list[int]] = field(default_factory=dict)
 
 
@@ -74,10 +66,10 @@ def running_checksums(data: memoryview) -> tuple[int, bytes]:
     return running[-1], np.array(running[1:-1], "<u4").tobytes()
 
 
-def place(key: str, value: Encoded, file: int, offset: int) -> Placed:
+def place(key: str, value: Encoded, file: int, offset: int) -> WriteItem:
     blocks = b"" if value.dtype in ENCODED else running_checksums(memoryview(value.data))[1]
     piece = Piece(Slice.whole(value.shape), file, offset, len(value.data), value.crc, blocks)
-    return Placed(key, value.dtype, value.shape, piece)
+    return WriteItem(key, value.dtype, value.shape, piece)
 
 
 def assemble(reports: Sequence[WorkerReport]) -> Assembly:
@@ -87,7 +79,7 @@ def assemble(reports: Sequence[WorkerReport]) -> Assembly:
         if (report.structure, report.progress.step) != (first.structure, first.progress.step):
             raise DivergedError(f"workers 0 and {rank} track other variables, shapes or dtypes, or are at other steps")
     small = {GRAPH_KEY: encode(Value("string", of_bytes([first.outline.graph], ())))}
-    large: list[tuple[int, Placed]] = []
+    large: list[tuple[int, WriteItem]] = []
     for key, (role, dtype, _) in first.per_replica.items():
         primary, stacked = to_primary(role, dtype, [v for report in reports for v in report.per_replica[key].values])
         small[key] = encode(Value(dtype, primary))
@@ -98,18 +90,20 @@ def assemble(reports: Sequence[WorkerReport]) -> Assembly:
             if rank and _identity(own) == _identity(first.own[key]):
                 continue
             stored_key = worker_key(key, rank) if rank else key
-            if isinstance(own, Placed):
+            if isinstance(own, WriteItem):
                 large.append((rank, own._replace(key=stored_key)))
             else:
                 small[stored_key] = own
 
-    used = {(rank, item.piece.file) for rank, report in enumerate(reports) for item in report.pieces}
+    used = {(rank, item.piece.file) for rank, report in enumerate(reports) for item in report.items}
     origins = sorted(used | {(rank, item.piece.file) for rank, item in large})
     numbers = {origin: number for number, origin in enumerate(origins)}
     items = [
-        Placed(key, dtype, shape, Piece(piece.slice, numbers[rank, piece.file], piece.offset, piece.size, crc, blocks))
+        WriteItem(
+            key, dtype, shape, Piece(piece.slice, numbers[rank, piece.file], piece.offset, piece.size, crc, blocks)
+        )
         for rank, report in enumerate(reports)
-        for (key, dtype, shape, piece), (crc, blocks) in zip(report.pieces, report.checksums, strict=True)
+        for (key, dtype, shape, piece), (crc, blocks) in zip(report.items, report.checksums, strict=True)
     ]
     items += [item._replace(piece=item.piece._replace(file=numbers[rank, item.piece.file])) for rank, item in large]
     offset = 0
@@ -129,14 +123,14 @@ def assemble(reports: Sequence[WorkerReport]) -> Assembly:
     return Assembly(Catalog(index, manifest), origins, b"".join(value.data for value in small.values()))
 
 
-def _identity(own: Encoded | Placed) -> object:
-    if isinstance(own, Placed):
+def _identity(own: Encoded | WriteItem) -> object:
+    if isinstance(own, WriteItem):
         return own.shape, own.piece.size, own.piece.crc, own.piece.blocks
     return own
 
 
-def _tensors(items: list[Placed]) -> dict[str, Tensor]:
-    groups: dict[str, list[Placed]] = {}
+def _tensors(items: list[WriteItem]) -> dict[str, Tensor]:
+    groups: dict[str, list[WriteItem]] = {}
     for item in items:
         groups.setdefault(item.key, []).append(item)
     tensors = {}

@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 from shardpoint.format.dtypes import DTYPES, Shape
+from shardpoint.format.index import Piece
 from shardpoint.format.slices import MAX_SLICED_RANK, Slice, owned_rows
 
 FILE_BYTES = 32 << 20
@@ -25,55 +28,59 @@ class Spec(NamedTuple):
         return DTYPES[self.dtype].itemsize
 
 
-class Cut(NamedTuple):
-    """A slice that is contiguous in its tensor."""
+class WriteItem(NamedTuple):
+    """A slice that is contiguous in its tensor, and its place in one of the worker's files, which it numbers from 0."""
 
-    spec: Spec
-    slice: Slice
-    size: int
+    key: str
+    dtype: str
+    shape: Shape  # of the whole tensor
+    piece: Piece
 
 
-def plan_files(specs: Sequence[Spec], rank: int, workers: int) -> list[list[Cut]]:
+def plan_files(specs: Sequence[Spec], rank: int, workers: int) -> list[list[WriteItem]]:
     """One worker's data files: an equal share of the replicated bytes, and its rows of the sharded ones."""
-    replicated = [_cut(spec, Slice.whole(spec.shape)) for spec in specs if not spec.sharded]
-    mine = [cut for share, cut in _divide(replicated, workers) if share == rank]
+    replicated = [(spec, Slice.whole(spec.shape)) for spec in specs if not spec.sharded]
+    mine = [(spec, part) for share, spec, part in _divide(replicated, workers) if share == rank]
     for spec in specs:
         if spec.sharded and (rows := owned_rows(spec.shape, rank, workers)).size:
-            mine.append(_cut(spec, rows))
-    count = min(math.ceil(sum(cut.size for cut in mine) / FILE_BYTES), MAX_FILES // workers) or 1
-    files: dict[int, list[Cut]] = {}
-    for file, cut in _divide(mine, count):
-        files.setdefault(file, []).append(cut)
-    return list(files.values())
+            mine.append((spec, rows))
+    count = min(math.ceil(_bytes(mine) / FILE_BYTES), MAX_FILES // workers) or 1
+    files: list[list[WriteItem]] = []
+    for number, (_, parts) in enumerate(groupby(_divide(mine, count), itemgetter(0))):
+        files.append([])
+        offset = 0
+        for _, spec, part in parts:
+            piece = Piece(part, number, offset, part.size * spec.itemsize, crc=0)
+            files[number].append(WriteItem(spec.key, spec.dtype, spec.shape, piece))
+            offset += piece.size
+    return files
 
 
-def _cut(spec: Spec, part: Slice) -> Cut:
-    return Cut(spec, part, part.size * spec.itemsize)
+def _bytes(parts: list[tuple[Spec, Slice]]) -> int:
+    return sum(part.size * spec.itemsize for spec, part in parts)
 
 
-def _divide(cuts: list[Cut], shares: int) -> Iterator[tuple[int, Cut]]:
-    """Deals the cuts out in order, splitting those that cross the end of a share."""
-    each = math.ceil(sum(cut.size for cut in cuts) / shares) or 1
+def _divide(parts: list[tuple[Spec, Slice]], shares: int) -> Iterator[tuple[int, Spec, Slice]]:
+    """Deals the slices out in order, splitting those that cross the end of a share."""
+    each = math.ceil(_bytes(parts) / shares) or 1
     done = 0
-    for rest in cuts:
+    for spec, rest in parts:
         while True:
             share = min(done // each, shares - 1)
-            first, remainder = _split(rest, (share + 1) * each - done)
-            yield share, first
-            done += first.size
+            first, remainder = _split(spec, rest, (share + 1) * each - done)
+            yield share, spec, first
+            done += first.size * spec.itemsize
             if remainder is None:
                 break
             rest = remainder
 
 
-def _split(cut: Cut, room: int) -> tuple[Cut, Cut | None]:
-    shape = cut.slice.shape
-    if cut.size < room + _MIN_CUT_BYTES or not DTYPES[cut.spec.dtype].sliceable or len(shape) > MAX_SLICED_RANK:
-        return cut, None
+def _split(spec: Spec, part: Slice, room: int) -> tuple[Slice, Slice | None]:
+    shape, size = part.shape, part.size * spec.itemsize
+    if size < room + _MIN_CUT_BYTES or not DTYPES[spec.dtype].sliceable or len(shape) > MAX_SLICED_RANK:
+        return part, None
     axis = next(axis for axis, length in enumerate(shape) if length > 1)
-    rows = math.ceil(room / (cut.size // shape[axis]))
+    rows = math.ceil(room / (size // shape[axis]))
     if rows >= shape[axis]:
-        return cut, None
-    return _cut(cut.spec, cut.slice.along(axis, 0, rows)), _cut(
-        cut.spec, cut.slice.along(axis, rows, shape[axis] - rows)
-    )
+        return part, None
+    return part.along(axis, 0, rows), part.along(axis, rows, shape[axis] - rows)

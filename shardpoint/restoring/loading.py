@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from shardpoint.adapters.handles import assign
-from shardpoint.format.dtypes import DTYPES, ENCODED, Shape
+from shardpoint.format.dtypes import DTYPES, ENCODED, Array
 from shardpoint.format.graph import ATTRIBUTES
 from shardpoint.format.replicas import EXTRA, Role, from_primary, replicas_key, worker_key
 from shardpoint.format.slices import Slice, owned_rows
@@ -18,10 +18,11 @@ from shardpoint.objects import pages
 from shardpoint.objects.rank import Rank
 from shardpoint.objects.resources import Hooked, LooseVariable, Opaque, Portable, Resource, Variable
 from shardpoint.objects.tensors import Landing, to_tensor
+from shardpoint.plan.reads import ReadItem
 from shardpoint.plan.reports import GRAPH_KEY
 from shardpoint.runs import exchange as exchanges
 from shardpoint.runs.exchange import Exchange
-from shardpoint.runs.reader import CheckpointReader, Want
+from shardpoint.runs.reader import CheckpointReader
 
 _BATCH_BYTES = 128 << 20
 
@@ -29,13 +30,6 @@ _BATCH_BYTES = 128 << 20
 class LoadTask(NamedTuple):
     resource: Resource
     key: str  # for an opaque resource, how its keys begin
-
-
-class _Need(NamedTuple):
-    key: str
-    slice: Slice
-    shape: Shape  # of the memory, which may have more rows than the slice
-    common: bool  # every worker needs the same
 
 
 def _handed_over(landings: list[Landing]) -> Iterator[Landing]:
@@ -102,10 +96,10 @@ class Loader:
         return groups
 
     def load(self, tasks: Sequence[LoadTask], exchange: Exchange | None = None) -> None:
-        needs = [self._needs(task) for task in tasks]
-        self._check_sizes([need for own in needs for need in own])
-        landed = self._fetch([need for own in needs for need in own], exchange)
-        for (resource, key), own in zip(tasks, needs, strict=True):
+        items = [self._items(task) for task in tasks]
+        self._check_sizes([item for own in items for item in own])
+        landed = self._fetch([item for own in items for item in own], exchange)
+        for (resource, key), own in zip(tasks, items, strict=True):
             landings = [next(landed) for _ in own]
             if not isinstance(resource, Variable):
                 self._write_opaque(resource, key, own, landings)
@@ -114,43 +108,42 @@ class Loader:
                     assign(part.replicas, landing.finished())
             else:
                 self._assign_per_replica(resource, key, *landings)
-            for need in own:
-                self._used.add(need.key.removeprefix(self._own_prefix))
-                self._held.pop(need.key, None)
+            for item in own:
+                self._used.add(item.key.removeprefix(self._own_prefix))
+                self._held.pop(item.key, None)
         next(landed, None)  # the last batch, even if it is empty here
 
     def hold_the_rest(self, exchange: Exchange | None) -> None:
         """Reads what variables made later may need, while damage can still be answered by falling back."""
         mine = self._own_prefix
-        needs = []
+        items = []
         for key, tensor in self._tensors.items():
             anothers = key.startswith(f"{EXTRA}worker-") and not key.startswith(mine)
             if key == GRAPH_KEY or anothers or key.removeprefix(mine).removeprefix(replicas_key("")) in self._used:
                 continue
             if key in self._sharded:
                 rows = owned_rows(tensor.shape, self._rank.number, self._rank.layout.workers)
-                needs.append(_Need(key, rows, rows.shape, common=False))
+                items.append(ReadItem(key, rows))
             else:
-                needs.append(self._whole(key, common=not key.startswith((mine, replicas_key("")))))
-        needs.sort(key=lambda need: not need.common)
-        self._check_sizes(needs)
+                items.append(self._whole(key, common=not key.startswith((mine, replicas_key("")))))
+        items.sort(key=lambda item: not item.common)
+        self._check_sizes(items)
         self._held = {
-            need.key: (need.slice, got) for need, got in zip(needs, self._fetch(needs, exchange), strict=True)
+            item.key: (item.slice, got) for item, got in zip(items, self._fetch(items, exchange), strict=True)
         }
 
-    def _check_sizes(self, needs: list[_Need]) -> None:
+    def _check_sizes(self, items: list[ReadItem]) -> None:
         """Where no manifest vouches for the index's sizes."""
         if self._reader.manifest is None:
-            self._reader.check_sizes(need.key for need in needs if need.key not in self._held)
+            self._reader.check_sizes(item.key for item in items if item.key not in self._held)
 
     def scalar(self, key: str) -> Any:
         return next(self._fetch([self._whole(key, common=False)], None)).array.item()
 
-    def _whole(self, key: str, common: bool) -> _Need:
-        shape = self._tensors[key].shape
-        return _Need(key, Slice.whole(shape), shape, common)
+    def _whole(self, key: str, common: bool) -> ReadItem:
+        return ReadItem(key, Slice.whole(self._tensors[key].shape), common=common)
 
-    def _needs(self, task: LoadTask) -> list[_Need]:
+    def _items(self, task: LoadTask) -> list[ReadItem]:
         resource, key = task
         if not isinstance(resource, Variable):
             keys = [key + resource.ending] if isinstance(resource, LooseVariable) else self._by_prefix[key]
@@ -162,8 +155,7 @@ class Loader:
         if resource.role in (Role.REPLICATED, Role.SHARDED):
             common = resource.role is Role.REPLICATED
             return [
-                _Need(key, p.slice, p.slice.shape if common else tuple(p.replicas[0].shape), common)
-                for p in resource.parts
+                ReadItem(key, p.slice, None if common else tuple(p.replicas[0].shape), common) for p in resource.parts
             ]
         stacked = self._tensors.get(replicas_key(key))
         count = len(resource.parts[0].replicas)
@@ -174,10 +166,10 @@ class Loader:
         ):
             return [self._whole(key, common=True)]
         rows = Slice.whole(stacked.shape).along(0, self._rank.number * count, count)
-        return [self._whole(key, common=True), _Need(replicas_key(key), rows, rows.shape, common=False)]
+        return [self._whole(key, common=True), ReadItem(replicas_key(key), rows)]
 
-    def _write_opaque(self, resource: Opaque, prefix: str, needs: list[_Need], landings: list[Landing]) -> None:
-        endings = [need.key.removeprefix(self._own_prefix).removeprefix(prefix) for need in needs]
+    def _write_opaque(self, resource: Opaque, prefix: str, items: list[ReadItem], landings: list[Landing]) -> None:
+        endings = [item.key.removeprefix(self._own_prefix).removeprefix(prefix) for item in items]
         resource.write({end: Value(got.dtype, got.array) for end, got in zip(endings, landings, strict=True)})
 
     def _assign_per_replica(self, variable: Variable, key: str, primary: Landing, own: Landing | None = None) -> None:
@@ -194,47 +186,47 @@ class Loader:
                 (replica,), primary.finished() if value is primary.array else to_tensor(Value(variable.dtype, value))
             )
 
-    def _fetch(self, needs: list[_Need], exchange: Exchange | None) -> Iterator[Landing]:
+    def _fetch(self, items: list[ReadItem], exchange: Exchange | None) -> Iterator[Landing]:
         """Batches end at the same needs on every worker, since they may hold a collective."""
-        batch: list[_Need] = []
+        batch: list[ReadItem] = []
         size, resident = 0, pages.resident_bytes()
-        for need in needs:
-            more = self._size_on_every_worker(need)
+        for item in items:
+            more = self._size_on_every_worker(item)
             if size and more and size + more > _BATCH_BYTES:
                 yield from _handed_over(self._read(batch, exchange))
                 batch, size = [], 0
                 gc.collect(0)  # the collector may be paused, and a store's client may leave replies in cycles
                 pages.give_back_above(resident)
-            batch.append(need)
+            batch.append(item)
             size += more
         yield from _handed_over(self._read(batch, exchange))
 
-    def _size_on_every_worker(self, need: _Need) -> int:
-        tensor = self._tensors[need.key]
-        if need.common:
-            return need.slice.size * DTYPES[tensor.dtype].itemsize
-        return tensor.nbytes // self._rank.layout.workers if need.key in self._sharded else 0
+    def _size_on_every_worker(self, item: ReadItem) -> int:
+        tensor = self._tensors[item.key]
+        if item.common:
+            return item.slice.size * DTYPES[tensor.dtype].itemsize
+        return tensor.nbytes // self._rank.layout.workers if item.key in self._sharded else 0
 
-    def _read(self, needs: list[_Need], exchange: Exchange | None) -> list[Landing]:
+    def _read(self, items: list[ReadItem], exchange: Exchange | None) -> list[Landing]:
         landings: list[Landing] = []
-        common: list[Want] = []
-        own: list[Want] = []
-        for need in needs:
-            dtype = self._tensors[need.key].dtype
-            held_slice, held = self._held.get(need.key, (None, None))
-            if held and held_slice == need.slice and held.array.shape == need.shape:
+        common: list[tuple[ReadItem, Array]] = []
+        own: list[tuple[ReadItem, Array]] = []
+        for item in items:
+            dtype = self._tensors[item.key].dtype
+            held_slice, held = self._held.get(item.key, (None, None))
+            if held and held_slice == item.slice and held.array.shape == item.shape:
                 landings.append(held)
                 continue
-            landings.append(Landing.allocate(dtype, need.shape))
+            landings.append(Landing.allocate(dtype, item.shape))
             out = landings[-1].array
-            if need.shape != need.slice.shape:
-                out[need.slice.shape[0] :] = 0
-                out = out[: need.slice.shape[0]]
-            if held and held_slice and held_slice.overlap(need.slice) == need.slice:
-                out[...] = held.array[need.slice.index_in(held_slice)]
+            if item.shape != item.slice.shape:
+                out[item.slice.shape[0] :] = 0
+                out = out[: item.slice.shape[0]]
+            if held and held_slice and held_slice.overlap(item.slice) == item.slice:
+                out[...] = held.array[item.slice.index_in(held_slice)]
             else:
-                (common if need.common and dtype not in ENCODED else own).append(Want(need.key, need.slice, out))
-        if exchange and sum(want.out.nbytes for want in common) >= exchanges.MIN_BYTES:
+                (common if item.common and dtype not in ENCODED else own).append((item, out))
+        if exchange and sum(out.nbytes for _, out in common) >= exchanges.MIN_BYTES:
             self._reader.fill(common, functools.partial(exchange.run, self._reader))
             common = []
         read = functools.partial(self._reader.fill, common + own)

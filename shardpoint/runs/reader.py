@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 from crc32c import crc32c
@@ -18,7 +18,7 @@ from shardpoint.format.records import Folder
 from shardpoint.format.sealed import unseal
 from shardpoint.format.slices import Slice
 from shardpoint.format.values import Encoded, decode
-from shardpoint.plan.reads import Read, plan_reads, requests
+from shardpoint.plan.reads import Read, ReadItem, plan_reads, requests
 from shardpoint.plan.reports import GRAPH_KEY
 from shardpoint.runs.log import read_log
 from shardpoint.stores.backend import Readable
@@ -113,12 +113,6 @@ def open_folder(store: Store, folder: str) -> "CheckpointReader":
         return CheckpointReader(join(index, manifest), StoredFiles(store, prefix, index.file_count))
 
 
-class Want(NamedTuple):
-    key: str
-    slice: Slice
-    out: Array  # contiguous, and of the slice's shape
-
-
 class CheckpointReader:
     def __init__(self, catalog: Catalog, files: Files) -> None:
         self.catalog = catalog
@@ -154,7 +148,7 @@ class CheckpointReader:
         if tensor.nbytes > BLOCK_BYTES:
             self.check_sizes([key])
         out = np.empty(part.shape, DTYPES[tensor.dtype].numpy)
-        self.fill([Want(key, part, out)])
+        self.fill([(ReadItem(key, part), out)])
         return out
 
     def peek(self, key: str, part: Slice) -> Array:
@@ -167,14 +161,14 @@ class CheckpointReader:
             return self.read(key, part)
         self.check_sizes([key])
         out = np.empty(part.shape, DTYPES[tensor.dtype].numpy)
-        self.fill([Want(key, part, out)], lambda reads: self.run([_narrowed(read) for read in reads]))
+        self.fill([(ReadItem(key, part), out)], lambda reads: self.run([_narrowed(read) for read in reads]))
         return out
 
-    def fill(self, wants: Sequence[Want], run: Callable[[list[Read]], None] | None = None) -> None:
-        """Reads each slice into its array, from whichever pieces overlap it."""
+    def fill(self, items: Sequence[tuple[ReadItem, Array]], run: Callable[[list[Read]], None] | None = None) -> None:
+        """Reads each slice into its array, which is contiguous and of its shape, from whichever pieces overlap it."""
         reads: list[Read] = []
         copies: list[tuple[Array, Array]] = []
-        for key, wanted, out in wants:
+        for (key, wanted, _, _), out in items:
             tensor = self.tensors[key]
             for piece in tensor.pieces:
                 if not piece.size:

@@ -73,9 +73,9 @@ class Plan:
         sharded = [spec.key for spec in self._specs if spec.sharded]
         ranks = [rank.number] if rank.covers is None or sharded else [rank.number, rank.covers]
         self.arrangement = arrange({one: plan_files(self._specs, one, rank.layout.workers) for one in ranks})
-        self.learned = {key for key in self.arrangement.cuts if self.variables[key].learns}
+        self.learned = {key for key in self.arrangement.by_key if self.variables[key].learns}
         self._primaries = Reader(
-            {key: [p.replicas[0] for p in self.variables[key].parts] for key in self.arrangement.cuts}
+            {key: [p.replicas[0] for p in self.variables[key].parts] for key in self.arrangement.by_key}
         )
         self._per_replica = Reader(per_replica)
         self.structure = crc32c(repr((self._specs, list(per_replica), list(names))).encode())

@@ -12,7 +12,7 @@ from shardpoint.format.values import encode
 from shardpoint.objects.resources import Part
 from shardpoint.objects.tensors import fingerprint, host_slice
 from shardpoint.plan.reports import PerReplica, WorkerReport, place, running_checksums
-from shardpoint.plan.writes import Cut
+from shardpoint.plan.writes import WriteItem
 from shardpoint.saving.capture import Capture
 
 _INLINE_BYTES = 64 << 10  # of a worker's own value; a larger one gets a file, and never passes the coordinator
@@ -57,7 +57,7 @@ def take_snapshot(capture: Capture, progress: Progress, buffer: Buffer) -> Snaps
     """Empties the capture, and lets go of each tensor as soon as it can, so that the next update need not copy it."""
     plan, rank, arranged = capture.plan, capture.plan.rank.number, capture.plan.arrangement
     report = WorkerReport(
-        progress, plan.rank.layout, plan.structure, plan.outline, list(arranged.files), arranged.pieces
+        progress, plan.rank.layout, plan.structure, plan.outline, list(arranged.files), arranged.items
     )
     for key, tensors in capture.per_replica.items():
         variable = plan.variables[key]
@@ -71,13 +71,13 @@ def take_snapshot(capture: Capture, progress: Progress, buffer: Buffer) -> Snaps
 
     for key in dict.fromkeys([*capture.compared, *capture.reads]):
         parts = plan.variables[key].parts
-        _copy(parts, capture.reads.pop(key, []), arranged.cuts.get(key, []), memory)
+        _copy(parts, capture.reads.pop(key, []), arranged.by_key.get(key, []), memory)
         if key in capture.compared:
             prints, replicas = list(map(fingerprint, capture.compared.pop(key))), len(parts[0].replicas)
             report.fingerprints[key] = [hash(tuple(prints[device::replicas])) for device in range(replicas)]
     view, end = memory.data, 0
-    for placed in arranged.pieces:
-        start, end = end, end + placed.piece.size
+    for item in arranged.items:
+        start, end = end, end + item.piece.size
         report.checksums.append(running_checksums(view[start:end]))
 
     report.own.update(own)
@@ -92,11 +92,12 @@ def take_snapshot(capture: Capture, progress: Progress, buffer: Buffer) -> Snaps
     return snapshot
 
 
-def _copy(parts: list[Part], tensors: list[Any], cuts: list[tuple[Cut, int]], memory: Array) -> None:
-    for cut, start in cuts:
-        out: Array = np.ndarray(cut.slice.shape, DTYPES[cut.spec.dtype].numpy, memory.data, start)
-        for (part, _), tensor in zip(parts, tensors, strict=True) if cut.size else ():
-            if part == cut.slice and private.shape_of(tensor) == part.shape:
+def _copy(parts: list[Part], tensors: list[Any], items: list[tuple[WriteItem, int]], memory: Array) -> None:
+    for (_, dtype, _, piece), start in items:
+        wanted = piece.slice
+        out: Array = np.ndarray(wanted.shape, DTYPES[dtype].numpy, memory.data, start)
+        for (part, _), tensor in zip(parts, tensors, strict=True) if piece.size else ():
+            if part == wanted and private.shape_of(tensor) == part.shape:
                 out[...] = private.host_view(tensor).view(out.dtype)
-            elif common := part.overlap(cut.slice):
-                out[common.index_in(cut.slice)] = host_slice(tensor, common.relative_to(part)).view(out.dtype)
+            elif common := part.overlap(wanted):
+                out[common.index_in(wanted)] = host_slice(tensor, common.relative_to(part)).view(out.dtype)

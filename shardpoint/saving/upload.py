@@ -1,7 +1,7 @@
 """Writing a snapshot's files to the store, and noticing weights that are not finite on the way."""
 
 from shardpoint.format.dtypes import Array, all_finite
-from shardpoint.plan.reports import Placed
+from shardpoint.plan.writes import WriteItem
 from shardpoint.saving.snapshot import Snapshot
 from shardpoint.stores.store import Store
 from shardpoint.stores.threads import REMOTE_THREADS, give_way, in_parallel
@@ -9,10 +9,10 @@ from shardpoint.stores.threads import REMOTE_THREADS, give_way, in_parallel
 
 def upload(store: Store, snapshot: Snapshot, paths: dict[int, str]) -> list[str]:
     """Writes a worker's files. Gives the keys of the weights in them that are not finite."""
-    by_file: dict[int, list[Placed]] = {}
-    for placed in snapshot.report.pieces:
-        if placed.key in snapshot.learned:
-            by_file.setdefault(placed.piece.file, []).append(placed)
+    by_file: dict[int, list[WriteItem]] = {}
+    for item in snapshot.report.items:
+        if item.key in snapshot.learned:
+            by_file.setdefault(item.piece.file, []).append(item)
 
     def write(number: int) -> list[str]:
         data = snapshot.file(number)
@@ -23,17 +23,17 @@ def upload(store: Store, snapshot: Snapshot, paths: dict[int, str]) -> list[str]
     return [key for keys in in_parallel(write, list(paths), REMOTE_THREADS) for key in keys]
 
 
-def _not_finite(data: Array, pieces: list[Placed]) -> list[str]:
+def _not_finite(data: Array, pieces: list[WriteItem]) -> list[str]:
     """Neighbours of one dtype are checked together first, since a check of a small tensor is all overhead."""
-    runs: list[list[Placed]] = []
+    runs: list[list[WriteItem]] = []
     end = None
-    for placed in pieces:
-        if end != (placed.piece.offset, placed.dtype):
+    for item in pieces:
+        if end != (item.piece.offset, item.dtype):
             runs.append([])
-        runs[-1].append(placed)
-        end = placed.piece.offset + placed.piece.size, placed.dtype
+        runs[-1].append(item)
+        end = item.piece.offset + item.piece.size, item.dtype
 
-    def is_finite(first: Placed, last: Placed) -> bool:
+    def is_finite(first: WriteItem, last: WriteItem) -> bool:
         return all_finite(data[first.piece.offset : last.piece.offset + last.piece.size], first.dtype)
 
     return [one.key for run in runs if not is_finite(run[0], run[-1]) for one in run if not is_finite(one, one)]

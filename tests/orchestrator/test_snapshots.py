@@ -17,7 +17,7 @@ def test_the_newest_whole_snapshot_is_chosen_even_from_another_nodes_copy():
         shares, _ = reports_of(state(step), step, 2)
         for rank in ranks:
             offsets = {(rank, 0): 0, **({(1, 0): 99} if (step, rank) == (1, 0) else {})}
-            lasting = pickle.dumps((shares[rank].outline, shares[rank].pieces)) if step == 1 else None
+            lasting = pickle.dumps((shares[rank].outline, shares[rank].items)) if step == 1 else None
             snapshots.add(
                 rank, SnapshotTaken(step, f"1/{rank}/{step}", step, offsets, pickle.dumps(shares[rank]), lasting)
             )

@@ -26,9 +26,9 @@ def test_the_workers_write_each_element_once(tensors, workers):
         Spec(str(n), dtype, shape, sharded and bool(shape) and all(shape))
         for n, (shape, dtype, sharded) in enumerate(tensors)
     ]
-    cuts = [cut for rank in range(workers) for file in plan_files(specs, rank, workers) for cut in file]
+    items = [item for rank in range(workers) for file in plan_files(specs, rank, workers) for item in file]
     for spec in specs:
-        slices = [cut.slice for cut in cuts if cut.spec == spec]
+        slices = [item.piece.slice for item in items if item.key == spec.key]
         assert slices
         assert tiles(slices, spec.shape)
 
@@ -36,7 +36,7 @@ def test_the_workers_write_each_element_once(tensors, workers):
 def test_shares_are_equal_and_files_are_few():
     specs = [Spec(str(n), "float32", (50_000, 1000)) for n in range(500)]
     plans = [plan_files(specs, rank, 7) for rank in range(7)]
-    sizes = [sum(cut.size for file in plan for cut in file) for plan in plans]
+    sizes = [sum(item.piece.size for file in plan for item in file) for plan in plans]
     assert max(sizes) - min(sizes) < 10_000
     assert 400 < sum(map(len, plans)) < 512
 
@@ -51,7 +51,7 @@ def test_tiling_agrees_with_counting(boxes):
 
 def test_a_gap_in_the_rows_is_an_error():
     shares, _ = reports_of({"table": np.zeros((103, 4), np.float32)}, 1, 3, sharded=["table"])
-    shares[1].pieces, shares[1].checksums = [], []
+    shares[1].items, shares[1].checksums = [], []
     with pytest.raises(DivergedError, match="table leave a gap"):
         assemble(shares)
 

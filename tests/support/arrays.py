@@ -27,12 +27,12 @@ def reports_of(arrays, step, workers, sharded=()):
         planned = plan_files(specs, rank, workers)
         arranged = arrange({rank: planned})
         chunks = [
-            [np.ascontiguousarray(arrays[s.key][part.index_in(Slice.whole(s.shape))]).tobytes() for s, part, _ in cuts]
-            for cuts in planned
+            [arrays[key][piece.slice.index_in(Slice.whole(shape))].tobytes() for key, _, shape, piece in items]
+            for items in planned
         ]
         checksums = [running_checksums(memoryview(chunk)) for file in chunks for chunk in file]
         layout = Layout(workers=workers, devices=1)
-        shares.append(WorkerReport(Progress(step=step), layout, 0, outline, arranged.files, arranged.pieces, checksums))
+        shares.append(WorkerReport(Progress(step=step), layout, 0, outline, arranged.files, arranged.items, checksums))
         files.append([b"".join(file) for file in chunks])
     return shares, files
 

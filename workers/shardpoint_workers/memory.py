@@ -18,7 +18,7 @@ import ray
 
 from shardpoint.errors import DamagedError
 from shardpoint.format.dtypes import Array
-from shardpoint.plan.reports import Placed
+from shardpoint.plan.writes import WriteItem
 from shardpoint.stores.backend import Readable
 from shardpoint_workers.keeper import STAMP_BYTES
 from shardpoint_workers.mailbox import Mailbox
@@ -37,7 +37,7 @@ class SharedMemory:
     def __init__(self, assignment: Assignment, mailbox: Mailbox) -> None:
         self._keeper, self._mailbox = assignment.keeper, mailbox
         self._copies_on_node = GENERATIONS * assignment.neighbours
-        self._pieces: list[Placed] | None = None
+        self._pieces: list[WriteItem] | None = None
         self._stamps = itertools.count(1)
         self._has_room = True
         self.buffers = [_Buffer(self, f"{assignment.attempt}/{assignment.rank}/{n}") for n in range(GENERATIONS)]
@@ -78,9 +78,9 @@ class SharedMemory:
     def announce(self, name: str, header: Array, snapshot: "Snapshot") -> None:
         header[0] = stamp = next(self._stamps)
         report, lasting = snapshot.report, None
-        if report.pieces is not self._pieces:  # each plan has its own
-            self._pieces, lasting = report.pieces, pickle.dumps((report.outline, report.pieces))
-        rest = pickle.dumps(dataclasses.replace(report, outline=None, pieces=[], fingerprints={}))
+        if report.items is not self._pieces:  # each plan has its own
+            self._pieces, lasting = report.items, pickle.dumps((report.outline, report.items))
+        rest = pickle.dumps(dataclasses.replace(report, outline=None, items=[], fingerprints={}))
         step, is_stopped = report.progress.step, report.progress.stopped_before is not None
         self._mailbox.send(SnapshotTaken(step, name, stamp, snapshot.offsets, rest, lasting, is_stopped))
 

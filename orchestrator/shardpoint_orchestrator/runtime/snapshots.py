@@ -63,7 +63,7 @@ def _share(taken: SnapshotTaken) -> WorkerReport:
     """These pickles come from our own workers' memory, and never were in a store."""
     assert taken.lasting is not None
     share: WorkerReport = pickle.loads(taken.share)
-    share.outline, share.pieces = pickle.loads(taken.lasting)
+    share.outline, share.items = pickle.loads(taken.lasting)
     return share
 
 

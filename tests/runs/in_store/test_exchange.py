@@ -7,8 +7,9 @@ import numpy as np
 
 from shardpoint.errors import DamagedError
 from shardpoint.format.slices import Slice
+from shardpoint.plan.reads import ReadItem
 from shardpoint.runs.exchange import Exchange, PeerError
-from shardpoint.runs.reader import Want, open_folder
+from shardpoint.runs.reader import open_folder
 from tests.support.arrays import flip, save, start
 
 ARRAY = np.arange(1, 2_000_002)
@@ -25,7 +26,7 @@ def share_a_read(store, folder, workers, rows):
             return sum(parts.values())
 
         bundle, out = open_folder(store, folder), np.empty_like(ARRAY[rows])
-        want, exchange = Want("x", Slice((rows.start,), out.shape), out), Exchange(rank, workers, add_up)
+        want, exchange = (ReadItem("x", Slice((rows.start,), out.shape)), out), Exchange(rank, workers, add_up)
         try:
             bundle.fill([want], lambda reads: exchange.run(bundle, reads))
         except (DamagedError, PeerError) as error:
