@@ -154,7 +154,7 @@ def test_the_shipped_schema_is_current_and_takes_the_shipped_configs():
         jsonschema.validate(YAML(typ="safe").load(CLEAN.replace("every", "evry")), schema)
 
 
-@pytest.mark.parametrize("name", ["workers.py", "orchestrator.py"])
+@pytest.mark.parametrize("name", ["shardpoint.py", "shardpoint_workers.py"])
 @pytest.mark.parametrize("command", [["run"], ["submit", "--address", "http://127.0.0.1:1"]])
 def test_a_module_that_would_hide_ours_is_refused_by_name(tmp_path, name, command):
     (tmp_path / "c.yaml").write_text(CLEAN)

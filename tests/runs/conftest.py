@@ -20,5 +20,7 @@ def project(tmp_path, cluster):
 def uninterrupted(tmp_path_factory, cluster):
     """Thirty steps on two workers, which every other way of getting there is compared with."""
     reference = Project(tmp_path_factory.mktemp("uninterrupted"), address=cluster.address)
+    for name in ("workers.py", "orchestrator.py"):  # names that a project may well have
+        (reference.folder / name).write_text("raise ImportError('this is the project, not Shardpoint')")
     reference.run()
     return reference

@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+import shardpoint
 from shardpoint.errors import UsageError
 from shardpoint.format.records import Best
 from shardpoint.plan.rules import Rules
@@ -10,7 +11,7 @@ from shardpoint.runs.locations import locate
 from shardpoint.training.protocol import Check, InStore, is_in_job_copy
 from shardpoint_orchestrator.config.keys import Config
 
-_PACKAGES = ("orchestrator", "workers", "shardpoint")
+_PACKAGES = ("shardpoint", "shardpoint_workers", "shardpoint_orchestrator")
 RELATIVE_IN_JOB = (
     "checkpoint.url is a relative path, and in a Ray job that means a temporary copy of the folder, which Ray deletes. "
     "Use a bucket, or an absolute path on a disk that all nodes mount"
@@ -21,11 +22,9 @@ logger = logging.getLogger("shardpoint")
 
 def refuse_shadowing(folder: Path) -> None:
     """Ray puts a program's folders first on every worker's import path."""
-    if folder.resolve() == Path(__file__).resolve().parent.parent:
-        return
     for name in _PACKAGES:
         for path in (folder / f"{name}.py", folder / name / "__init__.py"):
-            if path.exists():
+            if path.exists() and not path.samefile(shardpoint.__file__):
                 raise UsageError(f"{path} would hide Shardpoint's own package {name} from the workers. Rename it")
 
 
