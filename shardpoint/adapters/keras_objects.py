@@ -1,6 +1,6 @@
 """What Keras 3 and tf-keras hold that TensorFlow's object graph lacks, and when they make it.
 
-Their private attributes are read here and in training/optimizers.py, and nowhere else.
+Their private attributes are read here and in keras_optimizers.py, and nowhere else.
 """
 
 import contextlib

@@ -20,6 +20,7 @@ from shardpoint.format.dtypes import Array
 from shardpoint.format.slices import Slice
 
 Trackable = base.Trackable
+Reference = base.TrackableReference  # a second listing of a child that its parent also holds by name
 Delegating = base_delegate.DelegatingTrackableMixin
 Containers = (data_structures.TrackableDataStructure, data_structures._TupleWrapper)
 ResourceVariable = resource_variable_ops.BaseResourceVariable
@@ -204,6 +205,7 @@ def make_slot(optimizer: Any, owner: Any, name: str, position: Position) -> None
 @contextlib.contextmanager
 def overriding(thing: Any, method: str, replacement: Any) -> Iterator[None]:
     """Replaces a method of one object meanwhile, past any tracking of its attributes."""
+    getattr(thing, method)  # if a release has renamed it, the replacement would silently never be called
     vars(thing)[method] = replacement
     try:
         yield

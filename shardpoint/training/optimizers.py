@@ -5,15 +5,14 @@ and its own sum is bypassed.
 """
 
 import contextlib
-import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from shardpoint.adapters import private
+from shardpoint.adapters import keras_optimizers, private
 from shardpoint.errors import UsageError
 from shardpoint.objects.resources import ROWS
 
@@ -101,40 +100,22 @@ def _apply(
     call: Callable[..., Any], optimizer: Any, variables: list[Any], gradients: list[Any], rows: dict[int, Any]
 ) -> None:
     ids = {id(variables[position]): row_ids for position, row_ids in rows.items()}
+
+    def own_rows(gradients: list[Any], variables: list[Any]) -> list[Any]:
+        return [_own_rows(g, v, ids[id(v)]) if id(v) in ids else g for g, v in zip(gradients, variables, strict=True)]
+
     wrapped = getattr(optimizer, "inner_optimizer", optimizer)
     with contextlib.ExitStack() as bypasses:
         for inner in getattr(wrapped, "optimizers", [wrapped]):
             clips_sums = inner.gradient_accumulation_steps and (inner.clipnorm or inner.global_clipnorm)
-            has_table = not ids.keys().isdisjoint(map(id, inner._trainable_variables))
+            has_table = not ids.keys().isdisjoint(map(id, keras_optimizers.trained_by(inner)))
             if has_table and (clips_sums or isinstance(inner, _WHOLE_TENSOR_RULES)):
                 raise UsageError(
                     "a ShardedEmbedding cannot be trained by a rule that needs a norm of the whole table: Lamb, "
                     "Adafactor, Muon, or clipping by norm together with gradient accumulation"
                 )
-            bypasses.enter_context(_bypassing(inner, ids))
+            bypasses.enter_context(keras_optimizers.taking_summed_gradients(inner, own_rows))
         call(lambda gradients: optimizer.apply(gradients, variables), gradients)
-
-
-@contextlib.contextmanager
-def _bypassing(optimizer: Any, ids: dict[int, Any]) -> Iterator[None]:
-    def own_rows(gradients: list[Any], variables: list[Any]) -> list[Any]:
-        return [_own_rows(g, v, ids[id(v)]) if id(v) in ids else g for g, v in zip(gradients, variables, strict=True)]
-
-    update = optimizer._backend_update_step
-    with contextlib.ExitStack() as changes:
-        changes.enter_context(private.overriding(optimizer, "_all_reduce_sum_gradients", list))
-        if optimizer.gradient_accumulation_steps:
-            accumulate = functools.partial(_accumulate, optimizer)
-            changes.enter_context(
-                private.overriding(optimizer, "_backend_apply_gradients", lambda g, v: accumulate(own_rows(g, v), v))
-            )
-        elif ids:
-            changes.enter_context(
-                private.overriding(
-                    optimizer, "_backend_update_step", lambda g, v, rate: update(own_rows(g, v), v, rate)
-                )
-            )
-        yield
 
 
 def _own_rows(values: Any, variable: Any, ids: Any) -> Any:
@@ -144,38 +125,3 @@ def _own_rows(values: Any, variable: Any, ids: Any) -> Any:
     return tf.IndexedSlices(
         tf.boolean_mask(values, mine), tf.boolean_mask(local, mine), tf.constant(list(variable.shape), ids.dtype)
     )
-
-
-def _accumulate(optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:
-    """Keras's own branches inside the replicas, where a branch may not call across them."""
-    steps = optimizer.gradient_accumulation_steps
-    sums = [optimizer._accumulated_gradients[optimizer._get_variable_index(variable)] for variable in variables]
-
-    def update(gradients: list[Any]) -> None:
-        means = [(gradient + total) / steps for gradient, total in zip(gradients, sums, strict=True)]
-        means = optimizer._clip_gradients(means)
-        optimizer._apply_weight_decay(variables)
-        optimizer._backend_update_step(means, variables, optimizer.learning_rate)
-        optimizer._backend_reset_gradient_accumulators()
-
-    def add(gradients: list[Any]) -> None:
-        optimizer._backend_increment_gradient_accumulators(gradients, sums)
-
-    def decide(call: Callable[..., Any], gradients: list[Any]) -> None:
-        def branch(function: Callable[[list[Any]], None]) -> None:
-            call(function, (gradients,))
-
-        tf.cond((optimizer._iterations + 1) % steps == 0, lambda: branch(update), lambda: branch(add))
-
-    dense = [tf.convert_to_tensor(gradient) for gradient in gradients]
-    if private.needs_no_merge_call():
-        decide(lambda function, args: function(*args), dense)
-    else:
-        context = tf.distribute.get_replica_context()
-        context.merge_call(
-            lambda strategy, dense: decide(strategy.extended.call_for_each_replica, dense), args=(dense,)
-        )
-    if optimizer.use_ema:
-        optimizer._update_model_variables_moving_average(optimizer._trainable_variables)
-        if optimizer.ema_overwrite_frequency:
-            optimizer._backend_maybe_overwrite_model_variables(optimizer._trainable_variables)
