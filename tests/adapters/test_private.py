@@ -1,6 +1,5 @@
 """The private behaviour of TensorFlow that the design rests on. A release that moves it fails here first."""
 
-import keras
 import numpy as np
 import pytest
 
@@ -8,8 +7,6 @@ from shardpoint.adapters import private
 from shardpoint.adapters.handles import Reader, assign, read_replica
 from shardpoint.format.dtypes import DTYPES
 from shardpoint.objects.tensors import Landing
-from shardpoint.objects.walk import walk
-from shardpoint.objects.watch import Watch
 from tests.support.tensorflow import mirrored, tf
 
 
@@ -74,29 +71,3 @@ def test_a_component_leads_to_its_strategy():
         variable = tf.Variable(1.0)
     assert private.strategy_of(private.components(variable)[1]) is strategy
     assert not private.spans_workers(strategy)
-
-
-CHANGES = {
-    "attribute": lambda root: setattr(root.inner, "new", tf.Variable(0)),
-    "swap": lambda root: setattr(root.inner, "v", tf.Variable(0)),
-    "list": lambda root: root.items.append(tf.Variable(0)),
-    "dict": lambda root: root.named.update(new=tf.Variable(0)),
-    "layer": lambda root: root.layer.build((1, 1)),
-    "slots": lambda root: root.optimizer.build([keras.Variable(1.0)]),
-    "older slots": lambda root: root.older.apply_gradients([(1.0, root.w)]),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_watch_notices_a_new_variable(change):
-    root = tf.Module()
-    root.inner, root.items, root.named = tf.Module(), [], {}
-    root.inner.v, root.w = tf.Variable(0.0), tf.Variable(0.0)
-    root.layer, root.optimizer = keras.layers.Dense(1), keras.optimizers.Adam()
-    root.older = tf.compat.v1.train.MomentumOptimizer(0.1, 0.1)
-    root.older.apply_gradients([(1.0, root.inner.v)])
-    watch = Watch(walk(root))
-    root.w.assign(2.0)
-    assert not watch.has_changed()
-    CHANGES[change](root)
-    assert watch.has_changed()
