@@ -1,7 +1,8 @@
 """The start of every writer: check, claim, restore, and fall back past damage."""
 
 import logging
-from typing import Protocol
+from collections.abc import Generator
+from typing import Protocol, TypeVar
 
 from shardpoint.errors import DamagedError, RemovedError
 from shardpoint.format.records import CheckpointEntry
@@ -11,9 +12,11 @@ from shardpoint.runs.writer import Writer
 
 logger = logging.getLogger("shardpoint")
 
+T = TypeVar("T")
+
 
 class Restorer(Protocol):
-    """One process's objects, or those of all workers."""
+    """One process's objects."""
 
     def check(self, reader: CheckpointReader, folder: str) -> None:
         """Raises unless names, shapes and dtypes fit. Changes nothing."""
@@ -22,13 +25,35 @@ class Restorer(Protocol):
         """Restores what was last checked."""
 
 
+Order = tuple[CheckpointReader, str] | None  # a checkpoint and its folder to check, or None to load what was checked
+Orders = Generator[Order, None, T]
+
+
 def resume(writer: Writer, restorer: Restorer, step: int | None = None) -> CheckpointEntry | None:
     """Restores the head, or the given step, which then becomes the head. None means that the run is new."""
+    orders, failure = resume_orders(writer, step), None
+    while True:
+        try:
+            order = orders.throw(failure) if failure else next(orders)
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+        try:
+            failure = None
+            if order:
+                restorer.check(*order)
+            else:
+                restorer.load()
+        except (DamagedError, RemovedError) as error:
+            failure = error
+
+
+def resume_orders(writer: Writer, step: int | None = None) -> Orders[CheckpointEntry | None]:
+    """As `resume`, for a caller that must not wait for the restorer. An order's failure is thrown back in."""
     store = writer.store
     damaged: dict[str, tuple[CheckpointEntry, str]] = {}
     checked = None
     if not writer.has_claimed:
-        checked = _check_before_claiming(writer, restorer, step, damaged)
+        checked = yield from _check_before_claiming(writer, step, damaged)
     writer.claim()
     candidates = writer.record.lineage()[::-1] if step is None else [find_step(store, writer.record, step)]
     changed = False
@@ -37,9 +62,9 @@ def resume(writer: Writer, restorer: Restorer, step: int | None = None) -> Check
             if entry.folder in damaged:
                 raise DamagedError(damaged[entry.folder][1])
             if entry.folder != checked:
-                restorer.check(open_folder(store, entry.folder), entry.folder)
+                yield open_folder(store, entry.folder), entry.folder
             checked, changed = None, True
-            restorer.load()
+            yield None
         except DamagedError as error:
             checked, damaged[entry.folder] = None, (entry, str(error))
             if entry is not candidates[-1]:
@@ -55,8 +80,8 @@ def resume(writer: Writer, restorer: Restorer, step: int | None = None) -> Check
 
 
 def _check_before_claiming(
-    writer: Writer, restorer: Restorer, step: int | None, damaged: dict[str, tuple[CheckpointEntry, str]]
-) -> str | None:
+    writer: Writer, step: int | None, damaged: dict[str, tuple[CheckpointEntry, str]]
+) -> Orders[str | None]:
     """A start that cannot resume must not replace a writer that can. Gives the folder that passed."""
     while True:
         view = writer.look()
@@ -64,7 +89,7 @@ def _check_before_claiming(
         try:
             for entry in candidates:
                 try:
-                    restorer.check(open_folder(writer.store, entry.folder), entry.folder)
+                    yield open_folder(writer.store, entry.folder), entry.folder
                     return entry.folder
                 except DamagedError as error:
                     damaged[entry.folder] = entry, str(error)
