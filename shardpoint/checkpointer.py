@@ -9,17 +9,15 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
-from shardpoint.errors import DivergedError, ShardpointError, UsageError
-from shardpoint.format.manifest import Metrics, Progress
+from shardpoint.errors import ShardpointError, UsageError
+from shardpoint.format.manifest import Progress
 from shardpoint.format.records import Best, storable
 from shardpoint.objects import collector
 from shardpoint.objects.rank import lone_rank
 from shardpoint.objects.walk import walk
-from shardpoint.plan.reports import assemble, disagreement
 from shardpoint.plan.rules import Rules
 from shardpoint.restoring.restore import Restore
 from shardpoint.restoring.status import RestoreStatus
-from shardpoint.runs.commit import commit, destinations
 from shardpoint.runs.locations import locate
 from shardpoint.runs.reader import CheckpointReader
 from shardpoint.runs.resume import resume
@@ -28,8 +26,8 @@ from shardpoint.runs.writer import Writer
 from shardpoint.saving import exiting
 from shardpoint.saving.capture import Plan, check_savable
 from shardpoint.saving.saver import Saver
-from shardpoint.saving.snapshot import PrivateBuffer, Snapshot
-from shardpoint.saving.upload import upload
+from shardpoint.saving.sequence import save_alone
+from shardpoint.saving.snapshot import PrivateBuffer
 from shardpoint.stores.store import Options, Url, open_store
 
 logger = logging.getLogger("shardpoint")
@@ -123,7 +121,9 @@ class Checkpointer:
             self._claim_empty_run()
 
         self._saver.save(
-            functools.partial(plan.capture, compare=True), progress, functools.partial(self._publish, numbers)
+            functools.partial(plan.capture, compare=True),
+            progress,
+            functools.partial(save_alone, self._writer, metrics=numbers),
         )
         exiting.wait_at_exit(self._saver)
 
@@ -157,16 +157,6 @@ class Checkpointer:
             self._may_save = not writer.record.checkpoints
         if not self._may_save:
             raise UsageError(f"{writer.store.url} already has checkpoints. Call restore first, or save to another URL")
-
-    def _publish(self, metrics: Metrics, snapshot: Snapshot) -> None:
-        writer = self._writer
-        if problem := disagreement([snapshot.report]):
-            raise DivergedError(problem)
-        assembly = assemble([snapshot.report])
-        folder = writer.begin(snapshot.report.progress.step)
-        non_finite = upload(writer.store, snapshot, destinations(assembly, folder, 1)[0])
-        commit(writer, folder, assembly, metrics, non_finite)
-        writer.tidy()
 
 
 def _whole(name: str, value: Any, least: int) -> int:

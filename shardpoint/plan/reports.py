@@ -47,6 +47,14 @@ class WorkerReport:
     per_replica: dict[str, PerReplica] = field(default_factory=dict)
     own: dict[str, Encoded | WriteItem] = field(default_factory=dict)  # a large one has a file to itself
     fingerprints: dict[str, list[int]] = field(default_factory=dict)
+    learned: set[str] = field(default_factory=set)  # the keys of weights and slots
+
+    def weights_by_file(self) -> dict[int, list[WriteItem]]:
+        by_file: dict[int, list[WriteItem]] = {}
+        for item in self.items:
+            if item.key in self.learned:
+                by_file.setdefault(item.piece.file, []).append(item)
+        return by_file
 
 
 @dataclass(frozen=True)

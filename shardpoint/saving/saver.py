@@ -9,7 +9,8 @@ from typing import TypeVar
 from shardpoint.format.manifest import Progress
 from shardpoint.objects.tensors import is_on_host
 from shardpoint.saving.capture import Capture
-from shardpoint.saving.snapshot import Buffer, Snapshot, take_snapshot
+from shardpoint.saving.copying import take_snapshot
+from shardpoint.saving.snapshot import Buffer, Snapshot
 
 T = TypeVar("T")
 

@@ -1,5 +1,8 @@
 """Writing a snapshot's files to the store, and noticing weights that are not finite on the way."""
 
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
 from shardpoint.format.dtypes import Array, all_finite
 from shardpoint.plan.writes import WriteItem
 from shardpoint.saving.snapshot import Snapshot
@@ -7,20 +10,26 @@ from shardpoint.stores.store import Store
 from shardpoint.stores.threads import REMOTE_THREADS, give_way, in_parallel
 
 
-def upload(store: Store, snapshot: Snapshot, paths: dict[int, str]) -> list[str]:
-    """Writes a worker's files. Gives the keys of the weights in them that are not finite."""
-    by_file: dict[int, list[WriteItem]] = {}
-    for item in snapshot.report.items:
-        if item.key in snapshot.learned:
-            by_file.setdefault(item.piece.file, []).append(item)
+class File(NamedTuple):
+    path: str
+    data: Array
+    weights: list[WriteItem]  # the items in it that must be finite
 
-    def write(number: int) -> list[str]:
-        data = snapshot.file(number)
-        store.write(paths[number], data.data)
-        return _not_finite(data, by_file.get(number, []))
+
+def files_of(snapshot: Snapshot, paths: Mapping[int, str]) -> list[File]:
+    weights = snapshot.report.weights_by_file()
+    return [File(path, snapshot.file(number), weights.get(number, [])) for number, path in paths.items()]
+
+
+def upload(store: Store, files: Sequence[File]) -> list[str]:
+    """Gives the keys of the weights in the files that are not finite."""
+
+    def write(file: File) -> list[str]:
+        store.write(file.path, file.data.data)
+        return _not_finite(file.data, file.weights)
 
     give_way()  # threads inherit it
-    return [key for keys in in_parallel(write, list(paths), REMOTE_THREADS) for key in keys]
+    return [key for keys in in_parallel(write, files, REMOTE_THREADS) for key in keys]
 
 
 def _not_finite(data: Array, pieces: list[WriteItem]) -> list[str]:

@@ -11,7 +11,7 @@ from shardpoint.objects.watch import Watch
 from shardpoint.saving.capture import Capture, Plan
 from shardpoint.saving.saver import Saver
 from shardpoint.saving.snapshot import PrivateBuffer, Snapshot
-from shardpoint.saving.upload import upload
+from shardpoint.saving.upload import files_of, upload
 from shardpoint.stores.store import Store
 from shardpoint.training.protocol import Peers, Settings, Topic
 
@@ -61,7 +61,7 @@ class Saving:
         if paths is None:
             return
         try:
-            outcome: list[str] | StorageError = upload(self._store, snapshot, paths)
+            outcome: list[str] | StorageError = upload(self._store, files_of(snapshot, paths))
         except StorageError as error:
             outcome = StorageError(str(error))
         if self._peers.gather(Topic.UPLOADED, outcome):

@@ -1,0 +1,43 @@
+"""The one sequence of a save: check the replicas, assemble, name the files, upload them, and commit.
+
+In a run the coordinator takes these steps, and workers or keepers do the uploading. One process takes them all.
+"""
+
+from collections.abc import Sequence
+
+from shardpoint.errors import DivergedError
+from shardpoint.format.manifest import Metrics
+from shardpoint.format.records import CheckpointEntry
+from shardpoint.plan.reports import Assembly, WorkerReport, assemble, disagreement
+from shardpoint.runs.commit import commit, destinations
+from shardpoint.runs.writer import Writer
+from shardpoint.saving.snapshot import Snapshot
+from shardpoint.saving.upload import files_of, upload
+
+
+def assemble_checked(reports: Sequence[WorkerReport], must_agree: bool = True) -> tuple[Assembly, str | None]:
+    """Gives the checkpoint that the reports add up to, and a warning if its replicas differ and may."""
+    assembly, problem = assemble(reports), disagreement(reports)
+    if problem and must_agree:
+        raise DivergedError(f"step {reports[0].progress.step} was not saved: {problem}")
+    return assembly, problem and f"{problem.partition('. Every')[0]}. Each worker's share is saved from its own copy"
+
+
+class Save:
+    """A save that has its folder. `paths` says, for each worker, where each of its files must go before `commit`."""
+
+    def __init__(self, writer: Writer, assembly: Assembly) -> None:
+        manifest = assembly.catalog.manifest
+        assert manifest is not None
+        self._writer, self._assembly = writer, assembly
+        self.folder = writer.begin(manifest.progress.step)
+        self.paths = destinations(assembly, self.folder, manifest.layout.workers)
+
+    def commit(self, metrics: Metrics, non_finite: list[str]) -> CheckpointEntry:
+        return commit(self._writer, self.folder, self._assembly, metrics, non_finite)
+
+
+def save_alone(writer: Writer, snapshot: Snapshot, metrics: Metrics) -> None:
+    save = Save(writer, assemble_checked([snapshot.report])[0])
+    save.commit(metrics, upload(writer.store, files_of(snapshot, save.paths[0])))
+    writer.tidy()
