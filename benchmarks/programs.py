@@ -66,7 +66,9 @@ def alternating(run: Any, out: str, block: int) -> None:
             yield batch
         note(out, marks=marks)
 
-    run._saving.snapshot = lambda progress: snapshot(progress) if is_on(progress.step - 1) else None
+    run._saving.snapshot = lambda progress, logs, afresh=False: (
+        snapshot(progress, logs, afresh) if afresh or is_on(progress.step - 1) else None
+    )
     run.batches = timed_batches
     language_model.train(run)
 

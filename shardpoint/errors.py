@@ -9,6 +9,10 @@ class UsageError(ShardpointError):
     """A config, argument or call is wrong."""
 
 
+class ConfigKeyError(ShardpointError):
+    """The training function and the config do not fit. The text begins with the key and a colon."""
+
+
 class StorageError(ShardpointError):
     """The store failed or refused. This says nothing about the stored bytes."""
 
@@ -19,6 +23,10 @@ class MissingError(StorageError):
 
 class DamagedError(ShardpointError):
     """Stored bytes are not the ones that were written."""
+
+
+class PeerError(ShardpointError):
+    """Another worker could not read its part of a checkpoint. That worker has the reason."""
 
 
 class RemovedError(ShardpointError):
@@ -39,3 +47,11 @@ class MismatchError(ShardpointError, AssertionError):
 
 class DivergedError(ShardpointError):
     """Replicas that must be equal are not."""
+
+
+def plain(error: BaseException) -> ShardpointError:
+    """Without its cause, and as one of these classes: AutoGraph raises subclasses that no other process has."""
+    for kind in type(error).__mro__:
+        if kind.__module__ == __name__:
+            return kind(str(error))  # type: ignore[no-any-return]
+    return ShardpointError(f"{type(error).__name__}: {error}")

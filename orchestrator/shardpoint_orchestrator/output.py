@@ -1,12 +1,20 @@
 """Everything that the commands print: as plain text, with secrets masked."""
 
+import contextlib
 import logging
+import os
+import queue
 import re
 import sys
+import threading
+from collections.abc import Callable
+from typing import NoReturn
 
 from shardpoint_orchestrator.config.secrets import redactor
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_SHOW_CURSOR = "\x1b[?25h"  # a progress bar hides it
+_BACKLOG = 100_000  # lines
 
 
 def printable(text: str) -> str:
@@ -14,12 +22,72 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], redactor.text(text))
 
 
+class _Printer:
+    """Prints on a thread of its own, so that a terminal or pipe that takes no more holds up nothing else."""
+
+    def __init__(self) -> None:
+        self.tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self.is_hurried = False
+        threading.Thread(target=self._work, name="shardpoint-print", daemon=True).start()
+
+    def _work(self) -> None:
+        while True:
+            # The terminal may have hung up, or the pipe's reader be gone, to which rich answers with an exit.
+            with contextlib.suppress(OSError, ValueError, SystemExit):
+                self.tasks.get()()
+
+
+_printer: _Printer | None = None
+
+
+def print_in_background() -> None:
+    global _printer
+    _printer = _Printer()
+
+
+def later(task: Callable[[], object]) -> None:
+    """Does some printing, in its turn."""
+    if _printer:
+        _printer.tasks.put(task)
+    else:
+        task()
+
+
+def is_backed_up() -> bool:
+    return _printer is not None and _printer.tasks.qsize() > _BACKLOG
+
+
+def hurry() -> None:
+    """After a signal, the end of the process does not wait long for what is still to be printed."""
+    if _printer:
+        _printer.is_hurried = True
+
+
+def end(code: int, patience: float = 5.0) -> NoReturn:
+    """Ends the process once all is printed, without waiting for a thread that is still trying a store."""
+    printed = threading.Event()
+
+    def flush() -> None:
+        try:
+            for stream in (sys.stdout, sys.stderr):
+                stream.write(_SHOW_CURSOR if _printer and stream.isatty() else "")
+                stream.flush()
+        finally:
+            printed.set()
+
+    with contextlib.suppress(OSError):
+        later(flush)
+    while not printed.wait(patience) and not (_printer and _printer.is_hurried):
+        pass
+    os._exit(code)
+
+
 def say(text: str) -> None:
-    print(printable(text), flush=True)
+    later(lambda: print(printable(text), flush=True))
 
 
 def complain(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+    later(lambda: print(printable(text), file=sys.stderr, flush=True))
 
 
 def size(count: float) -> str:

@@ -14,6 +14,7 @@ from shardpoint.format.manifest import BLOCK_BYTES, Catalog, Extension, Layout, 
 from shardpoint.format.replicas import Role, replicas_key, to_primary, worker_key
 from shardpoint.format.slices import Slice, tiles
 from shardpoint.format.values import Encoded, Value, encode, of_bytes
+from shardpoint.plan.logs import Sums
 from shardpoint.plan.writes import WriteItem
 
 GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -27,6 +28,7 @@ class Outline:
     extension: Extension
     names: dict[str, str]
     sharded: list[str]
+    bound: dict[str, str] = field(default_factory=dict)  # by the start of its keys: what a resize refuses if it differs
 
 
 class PerReplica(NamedTuple):
@@ -48,6 +50,7 @@ class WorkerReport:
     own: dict[str, Encoded | WriteItem] = field(default_factory=dict)  # a large one has a file to itself
     fingerprints: dict[str, list[int]] = field(default_factory=dict)
     learned: set[str] = field(default_factory=set)  # the keys of weights and slots
+    logs: Sums = field(default_factory=dict)  # of the step, which become the checkpoint's metrics
 
     def weights_by_file(self) -> dict[int, list[WriteItem]]:
         by_file: dict[int, list[WriteItem]] = {}
@@ -129,6 +132,18 @@ def assemble(reports: Sequence[WorkerReport]) -> Assembly:
         sharded=first.outline.sharded,
     )
     return Assembly(Catalog(index, manifest), origins, b"".join(value.data for value in small.values()))
+
+
+def differing(reports: Sequence[WorkerReport]) -> set[str]:
+    """The names of the values that differ by worker, and for which a resize would therefore be refused."""
+    first = reports[0]
+    assert first.outline is not None
+    return {
+        name
+        for prefix, name in first.outline.bound.items()
+        for key, own in first.own.items()
+        if key.startswith(prefix) and any(_identity(report.own[key]) != _identity(own) for report in reports[1:])
+    }
 
 
 def _identity(own: Encoded | WriteItem) -> object:

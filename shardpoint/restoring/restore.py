@@ -82,10 +82,11 @@ class Restore:
         plain = not (self.rules.selective or older.rules.selective)
         return older is self or (plain and self.reader.tensors.keys() >= older.reader.tensors.keys())
 
-    def settle(self, root: Any, complete: bool) -> ObjectGraph:
+    def settle(self, root: Any, complete: bool, lossless: bool = False) -> ObjectGraph:
         """Before the first save, which must lose nothing that is still waiting. Variables made after it are new.
 
-        With `complete`, every variable must have been restored by now. Gives the objects as they now are.
+        With `complete`, every variable must have been restored by now; with `lossless`, every stored value must have
+        been taken. Gives the objects as they now are.
         """
         ledger = self.ledger
         matched = ledger.compare(walk(root), 0, is_deferred=True)
@@ -112,13 +113,25 @@ class Restore:
                 for node in matched.tasks
                 if not ledger.is_done(matched, node)
             ]
+        unused = self.untaken() if self.strict else []
+        if unused and lossless and not problems:
+            problems = [
+                f"{name} is not made yet, so a save would drop its stored value. Make it before the loop, or call "
+                "expect_partial() on what run.track returns"
+                for name in unused
+            ]
         if problems:
             raise ledger.mismatch(matched, problems)
-        if self.strict and (unused := sorted(self._waiting() & set(ledger.stored_values()))):
-            names = listing([ledger.name(node) for node in unused])
-            logger.warning("nothing took these stored values, and new checkpoints will not have them:%s", names)
+        if unused:
+            logger.warning(
+                "nothing took these stored values, and new checkpoints will not have them:%s", listing(unused)
+            )
         self.strict = False
         return walk(root) if has_built else matched.live
+
+    def untaken(self) -> list[str]:
+        """The stored values that wait for objects which the program has not made."""
+        return [self.ledger.name(node) for node in sorted(self._waiting() & set(self.ledger.stored_values()))]
 
     def _waiting(self) -> set[int]:
         return self.ledger.matcher.wanted - self.ledger.consumed

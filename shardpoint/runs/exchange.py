@@ -7,17 +7,13 @@ from itertools import accumulate
 
 import numpy as np
 
-from shardpoint.errors import ShardpointError
+from shardpoint.errors import PeerError
 from shardpoint.format.dtypes import Array
 from shardpoint.plan.reads import Read, rounds
 from shardpoint.runs.reader import CheckpointReader
 
 ROUND_BYTES = 64 << 20
 MIN_BYTES = 4 << 20  # below this, a request each is quicker than a collective
-
-
-class PeerError(ShardpointError):
-    """Another worker could not read its part. That worker has the reason."""
 
 
 @dataclass(frozen=True)

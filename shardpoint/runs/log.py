@@ -97,6 +97,15 @@ def _newest_number(store: Store, names: list[str]) -> int:
     return known
 
 
+def require_visible(store: Store, number: int) -> None:
+    """Files that a node wrote to a disk of its own would be committed, and be missing for everyone else."""
+    if not store.exists(record_path(number)):
+        raise UsageError(
+            f"it cannot see what the coordinator wrote to {store.url}. Every node must reach the same store: use a "
+            "bucket, or a disk that all of them mount"
+        )
+
+
 def refuse_foreign(store: Store, view: View) -> None:
     """A folder of TensorFlow's own checkpoints is never taken for a new run."""
     foreign = [name for name in view.names if name.endswith(".index") or name in ("checkpoint", "saved_model.pb")]

@@ -1,7 +1,7 @@
 """Reading tensors from a checkpoint by range, each byte verified."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -200,12 +200,12 @@ class CheckpointReader:
         with _blaming(f"{self.catalog.name(key)} in {self.files.name(piece.file)}"):
             return decode(Encoded(self.tensors[key].dtype, piece.slice.shape, bytes(data), piece.crc))
 
-    def verify(self, advance: Callable[[int], None]) -> list[str]:
-        """Reads every byte and keeps none. Gives what is wrong, at most once a file."""
+    def verify(self, advance: Callable[[int], None], files: Container[int] | None = None) -> list[str]:
+        """Reads every byte, or those of some data files, and keeps none. Gives what is wrong, at most once a file."""
         problems: dict[int, str] = {}
         reads: list[Read] = []
         for key, tensor in self.tensors.items():
-            for piece in tensor.pieces:
+            for piece in (piece for piece in tensor.pieces if files is None or piece.file in files):
                 if tensor.dtype not in ENCODED:
                     reads += plan_reads(key, piece, self.block_bytes, 0, memoryview(b""))
                     continue

@@ -1,6 +1,8 @@
 """Fixing the values of one worker's share at a step boundary. This is all that training waits for."""
 
+import functools
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +22,7 @@ from shardpoint.objects.rank import Rank
 from shardpoint.objects.resources import Hooked, Opaque, Variable
 from shardpoint.objects.walk import ObjectGraph
 from shardpoint.plan.arrangement import arrange
+from shardpoint.plan.logs import Sums
 from shardpoint.plan.reports import Outline
 from shardpoint.plan.writes import Spec, plan_files
 
@@ -35,6 +38,7 @@ class Capture:
     per_replica: dict[str, list[Any]]
     own: dict[str, Value]
     compared: dict[str, list[Any]]  # by key: of each part in turn, each replica's tensor
+    logs: Callable[[], Sums]
 
 
 class Plan:
@@ -71,8 +75,8 @@ class Plan:
         ]
         per_replica = {key: one.parts[0].replicas for key, one in self.variables.items() if one.role not in spread}
         sharded = [spec.key for spec in self._specs if spec.sharded]
-        ranks = [rank.number] if rank.covers is None or sharded else [rank.number, rank.covers]
-        self.arrangement = arrange({one: plan_files(self._specs, one, rank.layout.workers) for one in ranks})
+        self.ranks = (rank.number,) if rank.covers is None or sharded else (rank.number, rank.covers)
+        self.arrangement = arrange({one: plan_files(self._specs, one, rank.layout.workers) for one in self.ranks})
         self.learned = {key for key in self.arrangement.by_key if self.variables[key].learns}
         self._primaries = Reader(
             {key: [p.replicas[0] for p in self.variables[key].parts] for key in self.arrangement.by_key}
@@ -83,18 +87,20 @@ class Plan:
         self.outline = None if rank.number else Outline(*write_graph(graph), names, sharded)
 
     @collector.paused()
-    def capture(self, compare: bool) -> Capture:
+    def capture(self, compare: bool, logs: Callable[[], Sums] = dict) -> Capture:
         """Reads local components only, so it runs no collective."""
         own, self._just_read = self._just_read, None
         if own is None:
             own = {prefix + end: value for prefix, resource in self._opaque for end, value in resource.read().items()}
         if self._adds_counter:
             own[_COUNTER_KEY] = Value("int64", np.array(1, np.int64))
-        alike = (
-            [spec.key for spec in self._specs if not spec.sharded] if compare and self.rank.layout.replicas > 1 else []
-        )
-        compared = Reader({key: [one for part in self.variables[key].parts for one in part.replicas] for key in alike})
-        return Capture(self, self._primaries.read(), self._per_replica.read(), own, compared.read())
+        compared = self._alike.read() if compare and self.rank.layout.replicas > 1 else {}
+        return Capture(self, self._primaries.read(), self._per_replica.read(), own, compared, logs)
+
+    @functools.cached_property
+    def _alike(self) -> Reader:
+        keys = (spec.key for spec in self._specs if not spec.sharded)
+        return Reader({key: [one for part in self.variables[key].parts for one in part.replicas] for key in keys})
 
 
 def _with_counter(graph: Graph) -> Graph:

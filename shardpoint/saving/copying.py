@@ -47,13 +47,14 @@ def take_snapshot(capture: Capture, progress: Progress, buffer: Buffer) -> Snaps
         report.checksums.append(running_checksums(view[start:end]))
 
     report.own.update(own)
+    report.logs = capture.logs()
     offsets, start = dict(arranged.offsets), arranged.size
     for number, (key, value) in enumerate(large.items(), len(arranged.files)):
         memory[start : start + len(value.data)] = np.frombuffer(value.data, np.uint8)
         report.files.append(len(value.data))
         report.own[key], offsets[rank, number] = place(key, value, number, 0), start
         start += len(value.data)
-    snapshot = Snapshot(rank, report, memory, offsets)
+    snapshot = Snapshot(plan.ranks, report, memory, offsets)
     buffer.complete(snapshot)
     return snapshot
 

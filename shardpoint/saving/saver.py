@@ -32,6 +32,7 @@ class Saver:
     def __init__(self, buffers: Sequence[Buffer]) -> None:
         self._buffers = list(buffers)  # the longest unused first
         self._copy: Future[Snapshot] | None = None
+        self._last: Future[Snapshot] | None = None  # the same, even once it has been waited for
         self._upload: Future[None] | None = None
         self._uploading: Buffer | None = None
         self.copy_seconds = 0.0  # of processor time, for the last snapshot
@@ -44,14 +45,24 @@ class Saver:
         buffer = next(buffer for buffer in self._buffers if buffer is not self._uploading)
         self._buffers.remove(buffer)
         self._buffers.append(buffer)
+        self._last = None  # so that a buffer that must grow can free its memory first
         captured = capture()
         on_host = all(is_on_host(held[0]) for held in (*captured.reads.values(), *captured.compared.values()))
-        self._copy = copy = _in_background(lambda: self._take(captured, progress, buffer))
+        self._copy = self._last = copy = _in_background(lambda: self._take(captured, progress, buffer))
         if upload:
-            self._uploading = buffer
-            self._upload = _in_background(lambda: None if copy.exception() else upload(copy.result()))
+            self._start_upload(copy, upload)
         if not on_host:
             copy.exception()  # an update of a variable that is still held would double its device memory
+
+    def upload_last(self, upload: Callable[[Snapshot], None]) -> None:
+        """Hands the newest snapshot to `upload`, perhaps once more."""
+        self.wait()
+        assert self._last is not None
+        self._start_upload(self._last, upload)
+
+    def _start_upload(self, copy: Future[Snapshot], upload: Callable[[Snapshot], None]) -> None:
+        self._uploading = self._buffers[-1]
+        self._upload = _in_background(lambda: None if copy.exception() else upload(copy.result()))
 
     def _take(self, capture: Capture, progress: Progress, buffer: Buffer) -> Snapshot:
         snapshot = take_snapshot(capture, progress, buffer)

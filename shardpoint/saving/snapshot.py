@@ -33,10 +33,14 @@ class PrivateBuffer:
 
 @dataclass(frozen=True)
 class Snapshot:
-    rank: int
+    ranks: tuple[int, ...]  # whose files it holds: the worker that took it, and any that it covers
     report: WorkerReport
     memory: Array
     offsets: dict[tuple[int, int], int]  # where each file begins, by worker and its number for the file
+
+    @property
+    def rank(self) -> int:
+        return self.ranks[0]
 
     def file(self, number: int) -> Array:
         start = self.offsets[self.rank, number]

@@ -1,19 +1,34 @@
-"""The step boundary: where a worker reports, meets the others, saves, and leaves."""
+"""The step boundary: where a worker reports, syncs with the others, saves, and leaves."""
 
 import functools
+import threading
 import time
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from shardpoint.format.manifest import Progress
-from shardpoint.training.protocol import Busy, Decision, Peers, Settings, StepDone, Sums, SyncRequest, Topic
-from shardpoint.training.saving import Saving
+from shardpoint.plan.logs import Sums
+from shardpoint.training.messages import (
+    Decision,
+    GoOn,
+    LoggedAfterLoop,
+    LoopExited,
+    Moment,
+    Parked,
+    Returned,
+    StepDone,
+    SyncRequest,
+)
+from shardpoint.training.protocol import Peers, Settings
+from shardpoint.training.restoring import Restored
+from shardpoint.training.saving import Logs, Saving
 
 
 class Leave(BaseException):
-    """Ends the training function for a signal or a resize. Its state is saved."""
+    """Ends the training function for a signal or a resize. Its state is safe."""
 
 
 def sums(logged: dict[str, list[Any]]) -> Sums:
@@ -24,72 +39,88 @@ def sums(logged: dict[str, list[Any]]) -> Sums:
 
 class Loop:
     def __init__(
-        self, progress: Progress, peers: Peers, settings: Settings, saving: Saving, settle: Callable[[bool], None]
+        self, progress: Progress, peers: Peers, settings: Settings, saving: Saving, restored: Restored
     ) -> None:
         self.progress = progress
         self.logged: dict[str, list[Any]] = {}
         self.wants_save = self.wants_stop = False
-        self.has_begun = self.has_ended = False
-        self._peers, self._settings, self._saving, self._settle = peers, settings, saving, settle
+        self.has_begun = self.has_left = False
+        self._peers, self._settings, self._saving, self._restored = peers, settings, saving, restored
+        self._logs: Logs = dict  # of the last step
         self._score: Sums = {}
         self._snapshot_every: int | None = None
-        self._is_settled = False
+        self._has_ended = False
+        self._failure: Exception | None = None
 
     def _is_over(self) -> bool:
         stopped_before = self.progress.stopped_before
         return self.progress.step >= self._settings.steps or (stopped_before or 0) >= self._settings.steps
 
     def steps(self, batch_size: int) -> Iterator[int]:
+        try:
+            yield from self._steps(batch_size)
+        except GeneratorExit:  # a `break`, or an exception in the loop's body
+            self._peers.tell(LoopExited)
+            raise
+        except Exception as error:
+            self._failure = error  # the program may swallow it, and must not then pass for finished
+            raise
+
+    def _steps(self, batch_size: int) -> Iterator[int]:
         first = self.progress.step
         waited = snapshot_seconds = 0.0
         if not self._is_over():
             self.progress = self.progress.model_copy(update={"stopped_before": None})
-            self._act(self._meet(), saves=False)
+            self._begin()
         while not self._is_over():
             began = time.perf_counter()
-            try:
-                yield self.progress.step
-            except GeneratorExit:  # a `break`, after which no step is to be waited for
-                self._peers.tell(functools.partial(Busy, in_loop=False))
-                raise
+            yield self.progress.step
             ended = time.perf_counter()
             step = self.progress.step + 1
             self.progress = self.progress.model_copy(
                 update={"step": step, "position": self.progress.position + batch_size}
             )
             self._report(ended - began, snapshot_seconds, waited)
-            self.settle(complete=True)
+            self._restored.settle(has_stepped=True)
             snapshot = self._at_boundary(step, is_first=step == first + 1)
             waited = time.perf_counter() - ended
             snapshot_seconds = waited + self._saving.snapshot_seconds if snapshot else 0.0
-        self.commit()
-        self.has_ended = True
+        self._park()
+        self._has_ended = True
+
+    def _begin(self) -> None:
+        """A save that is asked for before the loop waits for the first step if that is to make restored variables."""
+        is_too_early = self._restored.begin_loop()
+        wants_save, self.wants_save = self.wants_save, self.wants_save and not is_too_early
+        self._act(self._sync(), saves=False)
+        self.wants_save = wants_save and is_too_early
 
     def _report(self, seconds: float, snapshot_seconds: float, waited: float) -> None:
         logged, self.logged, step = self.logged, {}, self.progress.step
         if self._settings.best_metric in logged:
             self._score = sums({self._settings.best_metric: logged[self._settings.best_metric]})
-        self._peers.tell(lambda: StepDone(step, sums(logged), seconds, snapshot_seconds, waited))
+        self._logs = logs = functools.cache(lambda: sums(logged))
+        self._peers.tell(lambda: StepDone(step, logs(), seconds, snapshot_seconds, waited))
 
     def _at_boundary(self, step: int, is_first: bool) -> bool:
         """Gives whether it took a snapshot and no more."""
         self._saving.check()
         wanted = self.wants_save or self.wants_stop or bool(self._score)
         decision = (
-            self._meet() if self._peers.must_sync(step, wanted) else Decision(snapshot_every=self._snapshot_every)
+            self._sync() if self._peers.must_sync(step, wanted) else Decision(snapshot_every=self._snapshot_every)
         )
         every = self._settings.save_every
         if self._act(decision, saves=bool(every and step % every == 0)) or self._is_over():
             return False
         if self._snapshot_every and (is_first or step % self._snapshot_every == 0):
-            self._saving.snapshot(self.progress)
+            self._saving.snapshot(self.progress, self._logs)
             return True
         return False
 
-    def _meet(self) -> Decision:
-        wishes = SyncRequest(self.progress.step, self.wants_save, self.wants_stop, self._score)
+    def _sync(self) -> Decision:
+        request = SyncRequest(self.progress.step, self.wants_save, self.wants_stop, self._score)
         self.wants_save, self.wants_stop, self._score = False, False, {}
-        decision: Decision = self._peers.gather(Topic.MEET, wishes)
+        decision: Decision = self._peers.ask(request)
         return decision
 
     def _act(self, decision: Decision, saves: bool) -> bool:
@@ -99,28 +130,49 @@ class Loop:
         if self._is_over():
             return False
         if decision.leave:
-            self.commit()
-            raise Leave
+            self._park(is_leaving=True)
         if saves or decision.save:
-            self.settle(complete=False)
-            self._saving.checkpoint(self.progress)
+            self._restored.settle(has_stepped=False)
+            if not self._saving.checkpoint(self.progress, self._logs) and self._snapshot_every:
+                self._saving.snapshot(self.progress, self._logs)  # as the other workers have just done
         return saves or decision.save
 
-    def settle(self, complete: bool) -> None:
-        if not self._is_settled:
-            self._settle(complete)
-            self._is_settled = True
-
-    def commit(self) -> None:
-        self._peers.tell(functools.partial(Busy, in_loop=False))
+    def _park(self, is_leaving: bool = False, has_returned: bool = False) -> None:
+        """Waits until the state is safe. If the store stays away, the coordinator ends the run."""
+        restored = self._restored.unchanged_moment(Moment.of(self.progress))
+        has_snapshot = False
+        if restored is None:
+            self._restored.settle(has_stepped=False)
+            if self._snapshot_every:
+                self._saving.snapshot(self.progress, self._logs, afresh=True)
+                has_snapshot = True
+        parked = Parked(restored or Moment.of(self.progress), restored is None, is_leaving, has_returned)
         self._saving.wait()
-        if self._saving.committed != self.progress:
-            self.settle(complete=False)
-            self._saving.commit(self.progress)
+        while not isinstance(reply := self._peers.ask(parked), GoOn):
+            has_snapshot |= self._saving.checkpoint(self.progress, self._logs, from_snapshot=has_snapshot)
+            self._saving.wait()
+        if reply.leave:
+            self.has_left = True
+            raise self._leave()
+
+    def _leave(self) -> Leave:
+        """If a bare `except:` swallows it, the thread stops as that block ends, before the code after the loop."""
+        leave, thread = Leave(), threading.get_ident()
+
+        def stop_here() -> None:
+            if threading.get_ident() == thread:
+                self._peers.ask(Returned())
+
+        weakref.finalize(leave, stop_here).atexit = False
+        return leave
 
     def close(self) -> None:
         """After the function has returned. A `break` may have left the state further on than the last save."""
-        self._report(0.0, 0.0, 0.0)
-        if not self.has_ended:
+        if self._failure:
+            raise self._failure
+        before, after = self._logs, sums(self.logged)
+        self._logs = lambda: {**before(), **after}
+        self._peers.send(LoggedAfterLoop(self.progress.step, after))
+        if not self._has_ended:
             self.progress = self.progress.model_copy(update={"stopped_before": self._settings.steps})
-            self.commit()
+            self._park(has_returned=True)

@@ -16,17 +16,18 @@ from shardpoint.format.manifest import Progress
 from shardpoint.objects import saved_model
 from shardpoint.objects.rank import Rank
 from shardpoint.objects.walk import walk
-from shardpoint.restoring.restore import Restore
+from shardpoint.plan.logs import Sums, added
 from shardpoint.restoring.status import RestoreStatus
 from shardpoint.runs import exports
 from shardpoint.saving.capture import check_savable
 from shardpoint.stores.store import Options, Url, local_path, open_store
-from shardpoint.training import optimizers
+from shardpoint.training import elastic, optimizers
 from shardpoint.training.embedding import ShardedEmbedding
 from shardpoint.training.fit import Fit
 from shardpoint.training.loop import Leave, Loop, sums
-from shardpoint.training.protocol import Busy, Peers, Settings, Sums, Topic, added, is_in_job_copy
-from shardpoint.training.restoring import follow_orders
+from shardpoint.training.messages import Average, Evaluating, Means, Returned
+from shardpoint.training.protocol import Peers, Settings, is_in_job_copy
+from shardpoint.training.restoring import Restored
 from shardpoint.training.saving import Saving
 from shardpoint.training.seeds import fold_seeds
 
@@ -47,10 +48,10 @@ class Run:
         self._rank = Rank(peers.rank, settings.layout, settings.covers[peers.rank] if settings.covers else None)
         self._store = open_store(settings.url, settings.storage_options)
         self._root: dict[str, Any] = {}
-        self._restore: Restore | None = None
+        self._restored = Restored(self._root, self._rank)
         self._saving = Saving(self._root, self._rank, peers, settings, self._store)
         self._loop = Loop(
-            Progress(step=0, seed=self.seed, params=settings.params), peers, settings, self._saving, self._settle
+            Progress(step=0, seed=self.seed, params=settings.params), peers, settings, self._saving, self._restored
         )
 
     @property
@@ -70,31 +71,28 @@ class Run:
             raise UsageError("call run.track before the loop, with at least one object, and with each name once")
         live = walk({**self._root, **objects})
         check_savable(live, self._rank)
+        elastic.warn_of_iterators(live, self._settings)
         is_first = not self._root
         self._root.update(objects)
         if is_first:
             self._resume(live)
-        elif self._restore:
-            self._restore.extend(self._root)
+        elif self._restored.restore:
+            self._restored.restore.extend(self._root)
         fold_seeds(live, self._rank)
-        return RestoreStatus(self._root, self._restore)
+        return RestoreStatus(self._root, self._restored.restore)
 
     def _resume(self, live: Any) -> None:
-        self._restore, proceed = follow_orders(
-            self._root, live, self.strategy, self._rank, self._peers, self._settings, self._store
-        )
-        self.resumed = proceed.progress is not None
-        if proceed.progress:
-            self._loop.progress = proceed.progress.model_copy(
-                update={"seed": self.seed, "params": self._settings.params}
-            )
-            self._saving.committed = self._loop.progress if proceed.saved else None
+        self._restored.follow_orders(live, self.strategy, self._peers, self._settings, self._store)
+        progress = self._restored.progress
+        self.resumed = progress is not None
+        if progress:
+            self._loop.progress = progress.model_copy(update={"seed": self.seed, "params": self._settings.params})
 
-    def _settle(self, complete: bool) -> None:
-        live = self._restore.settle(self._root, complete) if self._restore else walk(self._root)
-        if self._restore and not self.resumed and self.rank == 0:
-            logger.info("Warm start: %s", RestoreStatus(self._root, self._restore))
-        fold_seeds(live, self._rank)
+    def _average(self, totals: Sums) -> dict[str, float]:
+        if self._loop.has_left:
+            raise Leave
+        means: Means = self._peers.ask(Average(totals))
+        return means.values
 
     def steps(self) -> Iterator[int]:
         """The loop without data. It yields `run.step`."""
@@ -106,6 +104,7 @@ class Run:
         self._require_no_loop()
         source, progress = Examples(examples), self._loop.progress
         self._require_batch_size(batch_size, least=self._rank.layout.replicas)
+        elastic.warn_of_small_batch(batch_size, self._settings)
         for name, before, now in (
             ("batch size", progress.batch_size, batch_size),
             ("number of examples", progress.examples, source.length),
@@ -116,8 +115,6 @@ class Run:
                     "batches of an uninterrupted run", name, before, now, progress.position, before,
                 )  # fmt: skip
         self._loop.progress = progress.model_copy(update={"examples": source.length, "batch_size": int(batch_size)})
-        if self._saving.committed == progress:
-            self._saving.committed = self._loop.progress
         positions = range(
             progress.position, progress.position + (self.total_steps - self.step) * batch_size, batch_size
         )
@@ -168,13 +165,13 @@ class Run:
             for result, size in zip(results, sizes, strict=True):
                 named = result if isinstance(result, Mapping) else {"": result}
                 totals.append(sums({name: [_per_example(value, size)] for name, value in named.items()}))
-        found = self._peers.gather(Topic.MEAN, added(totals))
+        found: dict[str, Any] = self._average(added(totals))
         return found.get("", found)
 
     def _in_order(self, examples: Any, batch_size: int) -> Iterator[tuple[Any, list[int]]]:
         self._require_batch_size(batch_size, least=1)
         for shares, sizes in batches.in_order(Examples(examples), batch_size, self._rank):
-            self._peers.tell(Busy)
+            self._peers.tell(Evaluating)
             yield batches.distribute(self.strategy, shares), sizes
 
     def every(self, n: int) -> bool:
@@ -230,7 +227,7 @@ class Run:
             )
         if storage_options is None and str(url).partition("://")[0] == self._settings.url.partition("://")[0]:
             storage_options = self._settings.storage_options
-        self._peers.gather(Topic.MEAN, {})  # a worker that stays away is then named, and not waited for in a collective
+        self._average({})  # a worker that stays away is then named, and not waited for in a collective
         with contextlib.ExitStack() as stack:
             for table in walk(root).objects:
                 if isinstance(table, ShardedEmbedding):
@@ -238,7 +235,7 @@ class Run:
             folder = stack.enter_context(saved_model.written(root, signatures))
             if self.rank == 0:
                 exports.publish(folder, open_store(path or url, storage_options))
-        self._peers.gather(Topic.MEAN, {})  # so that it is there when any worker goes on
+        self._average({})  # so that it is there when any worker goes on
 
 
 def _per_example(value: Any, size: int) -> Any:
@@ -252,10 +249,14 @@ def enter(run: Run, function: Callable[..., Any], params: dict[str, Any]) -> Non
     tfrecords.current_run.set((run._store, run.rank))
     try:
         function(run, **params)
+        if not run._loop.has_begun:
+            raise UsageError("the training function returned without a loop over run.batches or run.steps, or run.fit")
+        if not run._loop.has_left:
+            run._loop.close()
     except Leave:
-        run._peers.gather(Topic.LEFT, None)
-        return
-    if not run._loop.has_begun:
-        raise UsageError("the training function returned without a loop over run.batches or run.steps, or run.fit")
-    run._loop.close()
-    run._peers.gather(Topic.RETURNED, None)
+        pass
+    except BaseException:
+        with contextlib.suppress(Exception):
+            run._saving.finish_snapshot()  # it may be the last, and become the checkpoint
+        raise
+    run._peers.ask(Returned())

@@ -1,21 +1,26 @@
 """A worker's part in saves and snapshots."""
 
-import time
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from shardpoint.errors import StorageError
+from shardpoint.errors import plain
 from shardpoint.format.manifest import Progress
 from shardpoint.objects.rank import Rank
 from shardpoint.objects.walk import walk
 from shardpoint.objects.watch import Watch
+from shardpoint.plan.logs import Sums
+from shardpoint.runs.log import require_visible
 from shardpoint.saving.capture import Capture, Plan
 from shardpoint.saving.saver import Saver
 from shardpoint.saving.snapshot import PrivateBuffer, Snapshot
 from shardpoint.saving.upload import files_of, upload
 from shardpoint.stores.store import Store
-from shardpoint.training.protocol import Peers, Settings, Topic
+from shardpoint.training import elastic
+from shardpoint.training.messages import Moment, Offer, Uploaded
+from shardpoint.training.protocol import Peers, Settings, Ticket
 
-_RETRY_SECONDS = 1.0
+Logs = Callable[[], Sums]
 
 
 class Saving:
@@ -23,46 +28,65 @@ class Saving:
         self._root, self._rank, self._peers, self._settings, self._store = root, rank, peers, settings, store
         self._saver = Saver(peers.buffers() or [PrivateBuffer()])
         self._planned: tuple[Plan, Watch] | None = None
-        self.committed: Progress | None = None
+        self._ticket: Ticket | None = None
+        self._is_writing = self._has_seen_claim = False
 
     @property
     def snapshot_seconds(self) -> float:
         return self._saver.copy_seconds
 
-    def snapshot(self, progress: Progress) -> None:
-        self._saver.save(lambda: self._capture(checkpoint=False), progress)
+    def snapshot(self, progress: Progress, logs: Logs, afresh: bool = False) -> None:
+        self._saver.save(functools.partial(self._capture, logs, afresh), progress)
 
-    def checkpoint(self, progress: Progress) -> None:
-        self._saver.save(lambda: self._capture(checkpoint=True), progress, self._upload)
+    def checkpoint(self, progress: Progress, logs: Logs, from_snapshot: bool = False) -> bool:
+        """Offers a new snapshot, or the last. False if it cannot, as the writes of an earlier save are stuck."""
+        self.wait()
+        self._ticket = self._peers.new_ticket()
+        offer = functools.partial(self._offer, self._ticket)
+        if self._is_writing:
+            self._peers.send(Offer(Moment.of(progress), None))
+            return False
+        if from_snapshot:
+            self._saver.upload_last(offer)
+        else:
+            self._saver.save(functools.partial(self._capture, logs, afresh=True), progress, offer)
+        return True
 
-    def commit(self, progress: Progress) -> None:
-        """Returns once it is committed. If the store stays away, the coordinator ends the run."""
-        while self.committed != progress:
-            self.checkpoint(progress)
-            self._saver.wait()
-            time.sleep(0 if self.committed == progress else _RETRY_SECONDS)
+    def finish_snapshot(self) -> None:
+        self._saver.wait(for_upload=False)
 
     def wait(self) -> None:
-        self._saver.wait()
+        """Until the last snapshot is whole, and the coordinator says that the last save need not be waited for."""
+        self.finish_snapshot()
+        if self._ticket:
+            self._ticket.ended.wait()
 
     def check(self) -> None:
         """Raises what the background has failed with."""
         self._saver.poll()
 
-    def _capture(self, checkpoint: bool) -> Capture:
+    def _capture(self, logs: Logs, afresh: bool) -> Capture:
         """A snapshot, which may come every step, walks the objects again only if one of them has changed."""
-        if checkpoint or self._planned is None or self._planned[1].has_changed():
+        if afresh or self._planned is None or self._planned[1].has_changed():
             live = walk(self._root)
             self._planned = Plan(live, self._rank), Watch(live)
-        return self._planned[0].capture(compare=checkpoint and self._settings.compare_replicas)
+            if outline := self._planned[0].outline:
+                outline.bound.update(elastic.refused_if_differing(live, self._settings))
+        return self._planned[0].capture(self._settings.compare_replicas, logs)
 
-    def _upload(self, snapshot: Snapshot) -> None:
-        paths = self._peers.gather(Topic.SHARES, snapshot.report)
-        if paths is None:
+    def _offer(self, ticket: Ticket, snapshot: Snapshot) -> None:
+        moment = Moment.of(snapshot.report.progress)
+        self._peers.send(Offer(moment, snapshot.report))
+        order = ticket.files.result()
+        if order is None:
             return
+        self._is_writing = True
         try:
-            outcome: list[str] | StorageError = upload(self._store, files_of(snapshot, paths))
-        except StorageError as error:
-            outcome = StorageError(str(error))
-        if self._peers.gather(Topic.UPLOADED, outcome):
-            self.committed = snapshot.report.progress
+            if not self._has_seen_claim:
+                require_visible(self._store, order.claim)
+                self._has_seen_claim = True
+            outcome = Uploaded(moment, tuple(upload(self._store, files_of(snapshot, order.paths))))
+        except Exception as error:
+            outcome = Uploaded(moment, error=plain(error))
+        self._is_writing = False
+        self._peers.send(outcome)

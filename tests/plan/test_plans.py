@@ -10,7 +10,8 @@ from shardpoint.errors import DivergedError
 from shardpoint.format.dtypes import DTYPES, all_finite, raw_bytes
 from shardpoint.format.replicas import Role, from_primary, to_primary
 from shardpoint.format.slices import Slice, owned_rows, tiles
-from shardpoint.plan.reports import assemble
+from shardpoint.format.values import Value, encode
+from shardpoint.plan.reports import assemble, differing
 from shardpoint.plan.writes import Spec, plan_files
 from tests.support.arrays import reports_of
 
@@ -92,3 +93,12 @@ def test_finding_what_is_not_finite(dtype):
         array = np.linspace(-1, 1, 100).astype(DTYPES[dtype].numpy)
         array[position] = value
         assert all_finite(raw_bytes(array), dtype) == np.isfinite(value)
+
+
+def test_a_value_that_differs_by_worker_is_named_if_a_resize_would_refuse_it():
+    reports, _ = reports_of({"x": np.zeros(3)}, 1, 2)
+    reports[0].outline.bound.update({"same/": "same", "own/": "own"})
+    for rank, report in enumerate(reports):
+        values = {"same/value": 0, "own/value": rank, "afresh/value": rank}
+        report.own = {key: encode(Value("int64", np.array(value))) for key, value in values.items()}
+    assert differing(reports) == {"own"}

@@ -1,5 +1,6 @@
 """Placement is tested with Ray's logical resources. Training needs the real devices, and is skipped without them."""
 
+import queue
 from types import SimpleNamespace
 
 import pytest
@@ -7,6 +8,7 @@ import ray
 
 from shardpoint_orchestrator.config.keys import Workers
 from shardpoint_orchestrator.runtime import ray_private
+from shardpoint_orchestrator.runtime.lanes import Lane
 from shardpoint_orchestrator.runtime.reservations import Reservations
 from shardpoint_workers.messages import Devices
 from shardpoint_workers.strategy import visible_devices
@@ -26,14 +28,20 @@ def driver(cluster):
     ("kind", "count", "each", "variable"), [("gpus", 2, 2, "CUDA_VISIBLE_DEVICES"), ("tpus", 1, 4, "TPU_VISIBLE_CHIPS")]
 )
 def test_each_worker_sees_its_own_accelerators(driver, kind, count, each, variable):
-    pool = Reservations(Workers(count=count, **{kind: each}), {}, [])
+    events = queue.SimpleQueue()
+    lane = Lane(events.put)
+    pool = Reservations(Workers(count=count, **{kind: each}), {}, [], lane, events.put)
+    lane.submit(pool.open)
     try:
+        while len(events.get(timeout=120).ready) < count:
+            pass
         assignments = [
-            SimpleNamespace(accelerators=seat.place.accelerators, devices=Devices(**{kind: each}))
-            for seat in pool.wait(True, lambda: count)
+            SimpleNamespace(accelerators=bundle.site.accelerators, devices=Devices(**{kind: each}))
+            for bundle in pool.bundles.values()
         ]
     finally:
-        pool.close()
+        lane.submit(pool.close)
+        lane.close(60)
     visible = [visible_devices(assignment)[variable].split(",") for assignment in assignments]
     assert list(map(len, visible)) == [each] * count
     assert sorted(number for own in visible for number in own) == ["0", "1", "2", "3"]

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import re
 import signal
 import time
 import urllib.request
@@ -11,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from shardpoint_workers.messages import GENERATIONS
+from shardpoint_workers.buffers import GENERATIONS
 from tests.support import cli
 from tests.support.runs import Project, descendants, end_all, is_alive, titled
 from tests.support.servers import wait_until
@@ -96,16 +97,21 @@ def test_kills_at_random_moments_end_bit_equal_and_leave_nothing(tmp_path, reque
     }
     run, rng, seen = Project(tmp_path / "killed", **settings), random.Random(kills), set()
     run.order({steps - 1: ["pause", 0], "seconds a step": 0.1})
+    from_memory = 0
     shared_memory = set(os.listdir("/dev/shm"))
     victims = [
-        rng.choice(["worker 0", "worker 1", "any trainer", "all workers", "keeper", "coordinator"])
+        rng.choice(["worker 0", "worker 1", "any worker or standby", "all workers", "keeper", "coordinator"])
         for _ in range(kills)
     ]
+    victims.append("worker 1")  # the first to be killed, with no keeper harmed
     print(f"\nkilling {', '.join(f'{victim}: {victims.count(victim)}' for victim in sorted(set(victims)))}")
     while victims:
         with run.running() as process:
+            keepers_are_whole = True
             while victims and process.poll() is None:
-                if rng.random() < 0.7:  # else it falls into a start or a recovery
+                if len(victims) > kills:
+                    run.until(lambda: any(note["step"] > 3 for note in run.notes("step")), "a snapshot")
+                elif rng.random() < 0.7:  # else it falls into a start or a recovery
                     mark = time.time()
                     run.until(
                         lambda mark=mark: (
@@ -121,22 +127,32 @@ def test_kills_at_random_moments_end_bit_equal_and_leave_nothing(tmp_path, reque
                 ours = descendants(process.pid)
                 seen.update(ours)
                 pids = {note["pid"]: f"worker {note['rank']}" for note in run.notes("start")}
-                workers = [trainer for trainer in titled(ours, "Worker") if trainer.pid in pids]
+                workers = [one for one in titled(ours, "Worker") if one.pid in pids]
                 some = lambda processes: rng.sample(processes, min(len(processes), 1))  # noqa: E731
                 choices = {
-                    "any trainer": some(titled(ours, "Worker")),
+                    "any worker or standby": some(titled(ours, "Worker")),
                     "all workers": workers,
                     "keeper": some(titled(ours, "SnapshotKeeper")),
                     "coordinator": ours[:1],
                 }
                 chosen = choices.get(victims[-1], [worker for worker in workers if pids[worker.pid] == victims[-1]])
                 end_all(chosen)
-                if chosen and victims.pop() == "coordinator":
+                victim = victims.pop() if chosen else None
+                keepers_are_whole &= victim != "keeper"
+                if victim == "coordinator":
                     process.wait()
+                elif victim and len(victims) == kills:
+                    run.says("from memory")
             if process.poll() is None:
                 seen.update(descendants(process.pid))
                 run.release(steps - 1)
                 run.exits()
+        # Only a command's first start reads the store, unless a keeper was killed or no snapshot had been taken.
+        sources = re.findall(r"Resumed at step \d+ from (\S+),", run.log)
+        from_memory += sources.count("memory")
+        if keepers_are_whole and "memory" in sources:
+            assert set(sources[sources.index("memory") :]) == {"memory"}, run.log
+    assert from_memory >= max(kills // 5, 1)
     if process.returncode:
         run.release(steps - 1)
         run.run()

@@ -3,13 +3,15 @@
 import contextvars
 
 from shardpoint.format.manifest import PREFIX, Layout
-from shardpoint.plan.reports import assemble
-from shardpoint.runs.commit import commit, destinations
+from shardpoint.format.records import storable
+from shardpoint.plan.logs import means
 from shardpoint.runs.reader import open_folder
 from shardpoint.runs.retention import Retention
 from shardpoint.runs.writer import Writer
+from shardpoint.saving.sequence import Save, assemble_checked
 from shardpoint.stores.store import open_store
-from shardpoint.training.protocol import LOAD, Check, Decision, InStore, Proceed, Settings, StepDone, Topic, means
+from shardpoint.training import messages as m
+from shardpoint.training.protocol import Settings, Ticket
 from shardpoint.training.run import Run, enter
 from tests.support.tensorflow import mirrored, tf
 
@@ -18,49 +20,59 @@ class Alone:
     rank = 0
 
     def __init__(self, url):
-        self.writer, self.logs = Writer(open_store(url), Retention(last=99)), []
+        self.writer, self.logs, self._head = Writer(open_store(url), Retention(last=99)), [], None
         self.writer.claim()
-        self._orders = [Proceed(False, None, False, None)]
+        self._orders = [m.Proceed(False, None, None)]
         for head in self.writer.record.lineage()[-1:]:
             catalog = open_folder(self.writer.store, head.folder).catalog
-            self._orders = [
-                Check(catalog, InStore(url, {}, f"{head.folder}/{PREFIX}")),
-                LOAD,
-                Proceed(True, catalog.manifest.progress, True, None),
-            ]
+            check = m.Check(catalog, m.InStore(url, {}, f"{head.folder}/{PREFIX}"))
+            self._orders = [check, m.Load(), m.Proceed(True, catalog.manifest.progress, None)]
+            self._head = m.Moment.of(catalog.manifest.progress)
 
-    def gather(self, topic, payload):
-        match topic:
-            case Topic.RESTORE:
-                if payload:
-                    raise payload
+    def ask(self, request):
+        match request:
+            case m.Ready(failure):
+                if failure:
+                    raise failure
                 return self._orders.pop(0)
-            case Topic.MEET:
-                return Decision(payload.save, payload.stop)
-            case Topic.MEAN:
-                return means([payload])
-            case Topic.SHARES:
-                self._save = self.writer.begin(payload.progress.step), assemble([payload])
-                return destinations(self._save[1], self._save[0], 1)[0]
-            case Topic.UPLOADED:
-                return commit(self.writer, *self._save, {}, payload)
+            case m.SyncRequest():
+                return m.Decision(request.save, request.stop)
+            case m.Average(sums):
+                return m.Means(means([sums]))
+            case m.Parked(moment):
+                return m.GoOn(leave=False) if self._head == moment else m.SaveNow()
         return None
 
+    def send(self, message):
+        match message:
+            case m.Offer(_, report):
+                self._save, self._metrics = Save(self.writer, assemble_checked([report])[0]), means([report.logs])
+                self._ticket.files.set_result(m.WriteFiles(self._save.paths[0], self.writer.record.number))
+            case m.Uploaded(moment, non_finite, None):
+                self._save.commit(storable(self._metrics), list(non_finite))
+                self._head = moment
+                self._ticket.ended.set()
+            case m.StepDone(_, logs) | m.LoggedAfterLoop(_, logs) if logs:
+                self.logs.append(means([logs]))
+
     def tell(self, message):
-        if isinstance(sent := message(), StepDone) and sent.logs:
-            self.logs.append(means([sent.logs]))
+        self.send(message())
 
     def must_sync(self, step, wanted):
         return wanted
+
+    def new_ticket(self):
+        self._ticket = Ticket()
+        return self._ticket
 
     def buffers(self):
         return []
 
 
-def train(function, url, steps, replicas=1):
+def train(function, url, steps, replicas=1, **settings):
     """Gives what was logged."""
     peers = Alone(str(url))
-    run = Run(mirrored(replicas), peers, Settings(Layout(workers=1, devices=replicas), str(url), {}, steps))
+    run = Run(mirrored(replicas), peers, Settings(Layout(workers=1, devices=replicas), str(url), {}, steps, **settings))
     try:
         contextvars.copy_context().run(enter, run, function, {})
     finally:

@@ -132,8 +132,8 @@ class Project:
         (self.out / "orders.json").write_text(json.dumps(orders))
 
     @contextlib.contextmanager
-    def running(self, *overrides, command=("run",)):
-        arguments = [COMMAND, *command, self.config, *(f"--set={override}" for override in overrides)]
+    def running(self, *overrides, command=("run",), wrapper=()):
+        arguments = [*wrapper, COMMAND, *command, self.config, *(f"--set={override}" for override in overrides)]
         with open(self._log, "w") as log:
             self.process = subprocess.Popen(
                 arguments, env=self.environment, stdout=log, stderr=log, cwd=self.folder, start_new_session=True

@@ -1,7 +1,7 @@
 import pytest
 
+from shardpoint.errors import ConfigKeyError
 from shardpoint_workers.function import bind_params
-from shardpoint_workers.messages import ConfigKeyError
 
 
 def train(

@@ -1,1 +1,1 @@
-"""The Ray actors: a keeper and a trainer for each worker."""
+"""The Ray actors: a Worker that runs the training function, and a SnapshotKeeper that outlives it."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from shardpoint_workers.messages import ConfigKeyError
+from shardpoint.errors import ConfigKeyError
 
 _SIMPLE = {int, float, bool, str, type(None)}
 

@@ -4,71 +4,164 @@ A snapshot lies in a file without a name, so the memory is freed when the last p
 """
 
 import contextlib
+import mmap
 import os
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Collection
-from typing import NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
 
-STAMP_BYTES = 64  # at the start of a buffer: which snapshot it holds, or zero while it is being written
+from shardpoint.errors import DamagedError, ShardpointError, plain
+from shardpoint.plan.snapshots import Part, SnapshotId
+from shardpoint_workers import buffers
+
+if TYPE_CHECKING:
+    from shardpoint_workers.messages import FileToUpload
+
+_COPY_BYTES = 16 << 20
 
 
-class Place(NamedTuple):
+class Site(NamedTuple):
     node: str
+    host: str
     accelerators: dict[str, list[str]]
 
 
-class Held(NamedTuple):
-    stamp: int
-    path: str
+class Destination(NamedTuple):
+    url: str
+    storage_options: dict[str, Any]
+    environment: dict[str, str]
+    claim: int
 
 
 class SnapshotKeeper:
     def __init__(self) -> None:
-        self._buffers: dict[str, int] = {}
-        self._trainer: int | None = None
+        self._buffers: dict[str, int] = {}  # by name: a descriptor
+        self._reports: dict[str, tuple[Part, bytes]] = {}  # of workers on other nodes
+        self._workers: dict[int, int] = {}  # by attempt: a descriptor of the process
+        self._lock = threading.RLock()  # the number of a descriptor that is closed may at once mean another file
 
-    def place(self) -> Place:
+    def site(self) -> Site:
         context = ray.get_runtime_context()
-        return Place(context.get_node_id(), context.get_accelerator_ids())
+        host = f"{socket.gethostname()} ({ray.util.get_node_ip_address()})"
+        return Site(context.get_node_id(), host, context.get_accelerator_ids())
 
     def live(self) -> None:
         """Never returns, so that the caller learns at once when this process is gone."""
         threading.Event().wait()
 
     def hold(self, name: str, pid: int, descriptor: int) -> None:
-        opened = os.open(f"/proc/{pid}/fd/{descriptor}", os.O_RDONLY)
-        before, self._buffers[name] = self._buffers.get(name), opened
-        if before is not None:
-            os.close(before)
+        self._adopt(name, os.open(f"/proc/{pid}/fd/{descriptor}", os.O_RDONLY))
 
-    def held(self) -> dict[str, Held]:
-        return {
-            name: Held(int.from_bytes(os.pread(descriptor, 8, 0), "little"), f"/proc/{os.getpid()}/fd/{descriptor}")
-            for name, descriptor in list(self._buffers.items())
-        }
+    def _adopt(self, name: str, descriptor: int) -> None:
+        with self._lock:
+            before, self._buffers[name] = self._buffers.get(name), descriptor
+            if before is not None:
+                os.close(before)
+
+    def hold_report(self, part: Part, report: bytes) -> None:
+        with self._lock:
+            self._reports[part.name] = part, report
+
+    def parts(self, ended: int) -> list[Part]:
+        self.end_workers(ended)
+        with self._lock:
+            headers = [buffers.read_header(name, descriptor) for name, descriptor in self._buffers.items()]
+            return [found[0] for found in (*headers, *self._reports.values()) if found]
+
+    def _header(self, name: str, snapshot: SnapshotId) -> tuple[Part, int, int]:
+        with self._lock:
+            found = buffers.read_header(name, self._buffers[name]) if name in self._buffers else None
+        if found is None or found[0].snapshot != snapshot:
+            raise DamagedError("a keeper no longer holds its part")
+        return found
+
+    def describe(self, part: Part) -> tuple[bytes, str]:
+        """The worker's report, and the path by which a process on this node can read the buffer."""
+        with self._lock:
+            if self._reports.get(part.name, (None,))[0] == part:
+                return self._reports[part.name][1], ""
+            _, start, size = self._header(part.name, part.snapshot)
+            return self.read(part.name, start, size), f"/proc/{os.getpid()}/fd/{self._buffers[part.name]}"
+
+    def size(self, part: Part) -> int:
+        return sum(self._header(part.name, part.snapshot)[1:])
 
     def read(self, name: str, offset: int, size: int) -> bytes:
-        return os.pread(self._buffers[name], size, offset)
+        with self._lock:
+            descriptor = os.dup(self._buffers[name])
+        try:
+            return os.pread(descriptor, size, offset)
+        finally:
+            os.close(descriptor)
 
-    def release(self, before_attempt: int, except_for: Collection[str]) -> None:
-        for name in list(self._buffers):
-            if int(name.partition("/")[0]) < before_attempt and name not in except_for:
-                with contextlib.suppress(KeyError):
+    def copy(self, keeper: Any, part: Part) -> None:
+        """Takes a part from another keeper. It is listed here only once it is whole."""
+        if not part.data:
+            self.hold_report(part, ray.get(keeper.describe.remote(part))[0])
+            return
+        size = ray.get(keeper.size.remote(part))
+        with buffers.allocate(size) as file:
+            for offset in range(0, size, _COPY_BYTES):
+                file.write(ray.get(keeper.read.remote(part.name, offset, min(_COPY_BYTES, size - offset))))
+            file.flush()
+            self._adopt(part.name, os.dup(file.fileno()))
+
+    def upload(self, snapshot: SnapshotId, files: "list[FileToUpload]", to: Destination) -> list[str] | ShardpointError:
+        """Gives the keys of the weights that are not finite, or what went wrong."""
+        # Most keepers never upload, and need not pay for these.
+        import numpy as np
+
+        from shardpoint.runs.log import require_visible
+        from shardpoint.saving.upload import File, upload
+        from shardpoint.stores.store import open_store
+
+        try:
+            os.environ.update(to.environment)
+            memory = {}
+            with self._lock:
+                for name in {file.buffer for file in files}:
+                    self._header(name, snapshot)
+                    mapped = mmap.mmap(self._buffers[name], 0, access=mmap.ACCESS_READ)
+                    memory[name] = np.frombuffer(mapped, np.uint8)[buffers.HEADER_BYTES :]
+            store = open_store(to.url, to.storage_options)
+            require_visible(store, to.claim)
+            parts = [File(f.path, memory[f.buffer][f.offset : f.offset + f.size], f.weights) for f in files]
+            with ThreadPoolExecutor(1) as thread:  # an upload lowers its thread's priority for good
+                non_finite = thread.submit(upload, store, parts).result()
+            for name in memory:
+                self._header(name, snapshot)  # nothing has written to it meanwhile
+            return non_finite
+        except Exception as error:
+            return plain(error)
+
+    def release(self, before_attempt: int, except_for: Collection[SnapshotId]) -> None:
+        with self._lock:
+            for name, descriptor in list(self._buffers.items()):
+                found = buffers.read_header(name, descriptor)
+                if int(name.partition("/")[0]) < before_attempt and not (found and found[0].snapshot in except_for):
                     os.close(self._buffers.pop(name))
+            for name, (part, _) in list(self._reports.items()):
+                if part.snapshot.attempt < before_attempt and part.snapshot not in except_for:
+                    del self._reports[name]
 
-    def watch_over(self, pid: int) -> None:
+    def watch_over(self, attempt: int, pid: int) -> None:
         if sys.platform == "linux":
-            with contextlib.suppress(OSError):
-                self._trainer = os.pidfd_open(pid)  # unlike a number, it can never come to mean another process
+            with contextlib.suppress(OSError), self._lock:
+                self._workers[attempt] = os.pidfd_open(pid)  # unlike a number, it can never mean another process
 
-    def end_trainer(self) -> None:
+    def end_workers(self, up_to_attempt: int) -> None:
         """Ray asks an actor to exit, which a frozen one cannot do."""
-        trainer, self._trainer = self._trainer, None
-        if trainer is not None and sys.platform == "linux":
-            with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(trainer, signal.SIGKILL)
-            os.close(trainer)
+        if sys.platform != "linux":
+            return
+        with self._lock:
+            for attempt in [attempt for attempt in self._workers if attempt <= up_to_attempt]:
+                worker = self._workers.pop(attempt)
+                with contextlib.suppress(ProcessLookupError):
+                    signal.pidfd_send_signal(worker, signal.SIGKILL)
+                os.close(worker)

@@ -1,7 +1,7 @@
-"""A worker's end of its line to the coordinator, and the agreement on where all workers meet.
+"""A worker's end of its line to the coordinator, and the agreement on sync points.
 
 To make all workers act on one step, the coordinator asks each to hold at its next step boundary and to say which that
-is. It names the furthest as the place to meet. Until someone asks, a boundary costs one look at a flag.
+is. It names the furthest as the sync point. Until someone asks, a boundary costs one look at a flag.
 """
 
 import queue
@@ -10,22 +10,27 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from shardpoint.training.protocol import Topic
-from shardpoint_workers.messages import Gather, SyncWanted
+from shardpoint.training import messages as m
+from shardpoint.training.protocol import Ticket
 
 _LINGER_SECONDS = 0.1  # routine messages wait for company
 _HEARTBEAT_SECONDS = 1.0
+_BUSY_SHARE = 0.2  # of a core. A worker that waits uses about a hundredth
 
 
 class Mailbox:
     def __init__(self) -> None:
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._urgent = threading.Event()
-        self._answers: dict[Topic, queue.SimpleQueue[Any]] = {topic: queue.SimpleQueue() for topic in Topic}
+        self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._changed = threading.Condition()
-        self._passed = 0
+        self._early: dict[int, Any] = {}  # by sequence number: Ray's threads may overtake each other
+        self._received = self._batches = self._passed = 0
         self._holding = False
-        self._meet_at: int | None = None
+        self._sync_at: int | None = None
+        self._ticket = Ticket()
+        self._looked_at = time.monotonic(), time.process_time()
+        self.has_printed = False
 
     def send(self, message: Any) -> None:
         self._outbox.put(message)
@@ -34,43 +39,67 @@ class Mailbox:
     def tell(self, message: Callable[[], Any]) -> None:
         self._outbox.put(message)
 
-    def collect(self) -> list[Any]:
-        """What there is to send. It returns within a second even if there is nothing, as a sign of life."""
+    def collect(self) -> tuple[int, tuple[Any, ...]]:
+        """The next batch and its number. It returns within a second even if there is nothing, as a sign of life."""
         deadline = time.monotonic() + _HEARTBEAT_SECONDS
         while not self._urgent.wait(_LINGER_SECONDS) and self._outbox.empty() and time.monotonic() < deadline:
             pass
         self._urgent.clear()
         messages = [self._outbox.get() for _ in range(self._outbox.qsize())]
-        return [message() if callable(message) else message for message in messages]
+        self._batches += 1
+        return self._batches, (*self._sign_of_work(), *(one() if callable(one) else one for one in messages))
 
-    def gather(self, topic: Topic, payload: Any) -> Any:
-        if topic is Topic.MEET:
+    def _sign_of_work(self) -> list[m.Working]:
+        seconds, used = time.monotonic() - self._looked_at[0], time.process_time() - self._looked_at[1]
+        if seconds < _HEARTBEAT_SECONDS:
+            return []
+        has_worked = self.has_printed or used > _BUSY_SHARE * seconds
+        self._looked_at, self.has_printed = (time.monotonic(), time.process_time()), False
+        return [m.Working()] * has_worked
+
+    def ask(self, request: m.Request) -> Any:
+        if isinstance(request, m.SyncRequest):
             with self._changed:
-                self._passed = payload.step
-        self.send(Gather(topic, payload))
-        return self._answers[topic].get()
+                self._passed = request.step
+        self.send(request)
+        return self._replies.get()
 
-    def answer(self, topic: Topic, value: Any) -> None:
-        if topic is not Topic.HOLD:
-            self._answers[topic].put(value)
-            return
-        with self._changed:
-            self._meet_at, self._holding = value, False
-            self._changed.notify_all()
+    def new_ticket(self) -> Ticket:
+        self._ticket = Ticket()
+        return self._ticket
 
-    def hold(self) -> None:
+    def deliver(self, sequence: int, message: Any) -> None:
         with self._changed:
-            self._holding = True
-            self.send(Gather(Topic.HOLD, self._passed + 1))
+            self._early[sequence] = message
+            while self._received + 1 in self._early:
+                self._received += 1
+                self._take(self._early.pop(self._received))
+
+    def _take(self, message: Any) -> None:
+        match message:
+            case m.Hold():
+                self._holding = True
+                self.send(m.NextBoundary(self._passed + 1))
+            case m.SyncAt(step):
+                self._sync_at, self._holding = step, False
+                self._changed.notify_all()
+            case m.WriteFiles():
+                self._ticket.files.set_result(message)
+            case m.SaveEnded():
+                if not self._ticket.files.done():
+                    self._ticket.files.set_result(None)
+                self._ticket.ended.set()
+            case _:
+                self._replies.put(message)
 
     def must_sync(self, step: int, wanted: bool) -> bool:
         with self._changed:
-            if wanted and self._meet_at is None:
-                self.send(SyncWanted())
+            if wanted and self._sync_at is None:
+                self.send(m.SyncWanted())
             if wanted or self._holding:
-                self._changed.wait_for(lambda: self._meet_at is not None)
+                self._changed.wait_for(lambda: self._sync_at is not None)
             self._passed = step
-            meets = self._meet_at == step
-            if meets:
-                self._meet_at = None
-            return meets
+            syncs = self._sync_at is not None and self._sync_at <= step
+            if syncs:
+                self._sync_at = None
+            return syncs

@@ -3,86 +3,102 @@
 import contextlib
 import dataclasses
 import io
-import itertools
 import mmap
 import os
 import pickle
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 import numpy as np
 import ray
 
 from shardpoint.errors import DamagedError
 from shardpoint.format.dtypes import Array
+from shardpoint.plan.reports import WorkerReport
+from shardpoint.plan.snapshots import Part, SnapshotId
 from shardpoint.plan.writes import WriteItem
+from shardpoint.saving.snapshot import Snapshot
 from shardpoint.stores.backend import Readable
-from shardpoint_workers.keeper import STAMP_BYTES
+from shardpoint.training.messages import Moment, NoRoom
+from shardpoint_workers import buffers
+from shardpoint_workers.buffers import FOLDER, GENERATIONS, HEADER_BYTES
 from shardpoint_workers.mailbox import Mailbox
-from shardpoint_workers.messages import GENERATIONS, Assignment, InMemory, NoRoom, SnapshotTaken
+from shardpoint_workers.messages import Assignment, InMemory, Keepers
 
-if TYPE_CHECKING:
-    from shardpoint.saving.snapshot import Snapshot
-
-_FOLDER = "/dev/shm"
 _KEEPER_SECONDS = 10
+_UNANSWERED_REPORTS = 2 * GENERATIONS  # beyond which a covering keeper gets no more, until it answers
+
+
+def unpack_report(data: bytes) -> tuple[WorkerReport, dict[tuple[int, int], int]]:
+    """With where each file begins in the buffer. These pickles come from our own workers, and were never stored."""
+    stream = io.BytesIO(data)
+    lasting, (report, offsets) = pickle.load(stream), pickle.load(stream)
+    report.outline, report.items, report.learned = lasting
+    return report, offsets
 
 
 class SharedMemory:
     """One worker's generations of snapshots."""
 
     def __init__(self, assignment: Assignment, mailbox: Mailbox) -> None:
-        self._keeper, self._mailbox = assignment.keeper, mailbox
-        self._copies_on_node = GENERATIONS * assignment.neighbours
-        self._pieces: list[WriteItem] | None = None
-        self._stamps = itertools.count(1)
+        self._assignment, self._keepers, self._mailbox = assignment, assignment.keepers, mailbox
+        self._lasting: tuple[list[WriteItem] | None, bytes] = None, b""
+        self._sent: list[Any] = []
         self._has_room = True
+        self.newest: Moment | None = None
         self.buffers = [_Buffer(self, f"{assignment.attempt}/{assignment.rank}/{n}") for n in range(GENERATIONS)]
 
     def allocate(self, size: int) -> IO[bytes] | None:
-        """Claims the pages now: touching one that the file system cannot give would be a bus error."""
         if not self._has_room:
             return None
         try:
             if sys.platform != "linux":
                 raise OSError("they need Linux")
-            total, needed = shutil.disk_usage(_FOLDER).total, size * self._copies_on_node
+            total, needed = shutil.disk_usage(FOLDER).total, size * GENERATIONS * self._assignment.neighbours
             if total < needed:
-                raise OSError(f"{_FOLDER} has {total / 1e6:,.0f} MB, and they need {needed / 1e6:,.0f} MB")
-            with contextlib.ExitStack() as on_failure:
-                file = on_failure.enter_context(tempfile.TemporaryFile(dir=_FOLDER))
-                os.posix_fallocate(file.fileno(), 0, size)
-                on_failure.pop_all()
-            return file
+                raise OSError(f"{FOLDER} has {total / 1e6:,.0f} MB, and they need {needed / 1e6:,.0f} MB")
+            return buffers.allocate(size)
         except OSError as error:
-            self._has_room = False
-            self._mailbox.send(NoRoom(f"{_FOLDER}: {error.strerror}" if error.strerror else str(error)))
+            self.give_up(error)
             return None
 
+    def give_up(self, error: OSError) -> None:
+        if self._has_room:
+            self._has_room = False
+            self._mailbox.send(NoRoom(f"{FOLDER}: {error.strerror}" if error.strerror else str(error)))
+
     def hand_over(self, buffer: "_Buffer") -> None:
-        if buffer.file is not None:
+        if (file := buffer.file) is not None:
             # If the keeper is gone, the coordinator will name another.
             with contextlib.suppress(ray.exceptions.RayError):
-                ray.get(
-                    self._keeper.hold.remote(buffer.name, os.getpid(), buffer.file.fileno()), timeout=_KEEPER_SECONDS
-                )
+                ray.get(self._keepers.own.hold.remote(buffer.name, os.getpid(), file.fileno()), timeout=_KEEPER_SECONDS)
 
-    def change_keeper(self, keeper: Any) -> None:
-        self._keeper = keeper
+    def change_keepers(self, keepers: Keepers) -> None:
+        self._keepers, self._sent = keepers, []
         for buffer in self.buffers:
             self.hand_over(buffer)
 
-    def announce(self, name: str, header: Array, snapshot: "Snapshot") -> None:
-        header[0] = stamp = next(self._stamps)
-        report, lasting = snapshot.report, None
-        if report.items is not self._pieces:  # each plan has its own
-            self._pieces, lasting = report.items, pickle.dumps((report.outline, report.items))
-        rest = pickle.dumps(dataclasses.replace(report, outline=None, items=[], fingerprints={}))
-        step, is_stopped = report.progress.step, report.progress.stopped_before is not None
-        self._mailbox.send(SnapshotTaken(step, name, stamp, snapshot.offsets, rest, lasting, is_stopped))
+    def describe(self, name: str, snapshot: Snapshot) -> tuple[Part, bytes]:
+        report = snapshot.report
+        if report.items is not self._lasting[0]:  # each plan has its own
+            self._lasting = report.items, pickle.dumps((report.outline, report.items, report.learned))
+        rest = dataclasses.replace(report, outline=None, items=[], learned=set())
+        identity = SnapshotId(*Moment.of(report.progress), self._assignment.attempt)
+        part = Part(identity, name, report.layout.workers, snapshot.rank, snapshot.ranks)
+        return part, self._lasting[1] + pickle.dumps((rest, snapshot.offsets))
+
+    def announce(self, part: Part, report: bytes) -> None:
+        """A cover on another node has this worker's replicated bytes, but not its checksums or its own values."""
+        self.newest = Moment(*part.snapshot[:2])
+        if self._keepers.covering is None:
+            return
+        if len(self._sent) >= _UNANSWERED_REPORTS:
+            self._sent = ray.wait(self._sent, num_returns=len(self._sent), timeout=0)[1]
+        if len(self._sent) < _UNANSWERED_REPORTS:
+            copy = part._replace(name=f"{part.name}/report", data=())
+            self._sent.append(self._keepers.covering.hold_report.remote(copy, report))
 
 
 class _Buffer:
@@ -93,19 +109,29 @@ class _Buffer:
         self._mapped = np.empty(0, np.uint8)
 
     def reserve(self, size: int) -> Array:
-        self._mapped[:STAMP_BYTES] = 0
-        if len(self._mapped) < STAMP_BYTES + size:
-            capacity = STAMP_BYTES + size + size // 64 + (1 << 16)  # with room for Python state to grow
+        self._mapped[:HEADER_BYTES] = 0
+        if len(self._mapped) < HEADER_BYTES + size:
+            capacity = HEADER_BYTES + size + size // 64 + (1 << 16)  # with room for Python state to grow
             self.file, self._mapped = self._memory.allocate(capacity), np.empty(0, np.uint8)
             if self.file is None:
                 return np.empty(size, np.uint8)
             self._mapped = np.frombuffer(mmap.mmap(self.file.fileno(), capacity), np.uint8)
             self._memory.hand_over(self)
-        return self._mapped[STAMP_BYTES:]
+        return self._mapped[HEADER_BYTES:]
 
-    def complete(self, snapshot: "Snapshot") -> None:
-        if self.file is not None:
-            self._memory.announce(self.name, self._mapped[:8].view("<u8"), snapshot)
+    def complete(self, snapshot: Snapshot) -> None:
+        if self.file is None:
+            return
+        part, report = self._memory.describe(self.name, snapshot)
+        try:
+            if os.pwrite(self.file.fileno(), report, len(self._mapped)) < len(report):
+                raise OSError(f"{FOLDER} is full")
+        except OSError as error:
+            self._memory.give_up(error)
+            return
+        header = buffers.header(part, len(self._mapped), len(report))
+        self._mapped[: len(header)] = np.frombuffer(header, np.uint8)
+        self._memory.announce(part, report)
 
 
 class SnapshotFiles:
@@ -129,7 +155,7 @@ class SnapshotFiles:
             consume(io.BytesIO(self._source.last_file[start : start + size]))
             return
         place = self._source.files[file]
-        offset = STAMP_BYTES + place.offset + start
+        offset = HEADER_BYTES + place.offset + start
         try:
             if place.node != self._node:
                 consume(io.BytesIO(ray.get(place.keeper.read.remote(place.buffer, offset, size))))

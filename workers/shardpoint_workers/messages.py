@@ -1,12 +1,10 @@
-"""What passes between the coordinator and its actors, beyond the library's own protocol."""
+"""What the coordinator gives its actors, beyond the library's own messages."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shardpoint.errors import ShardpointError
-from shardpoint.training.protocol import Settings, Topic
-
-GENERATIONS = 3  # of snapshots: one being written, one being uploaded or behind a slower worker, and one whole
+from shardpoint.plan.writes import WriteItem
+from shardpoint.training.protocol import Settings
 
 
 @dataclass(frozen=True)
@@ -17,6 +15,11 @@ class Devices:
     threads: int | None = None
 
 
+class Keepers(NamedTuple):
+    own: Any
+    covering: Any = None  # on another node: the keeper of the worker that covers this one
+
+
 @dataclass(frozen=True)
 class Assignment:
     attempt: int
@@ -25,55 +28,10 @@ class Assignment:
     devices: Devices
     accelerators: dict[str, list[str]]  # the ids that Ray gave this worker's keeper
     neighbours: int  # workers on this node, itself included
-    keeper: Any
+    keepers: Keepers
     function: str
     params: dict[str, Any] = field(repr=False)
     settings: Settings = field(repr=False)
-
-
-class Gather(NamedTuple):
-    topic: Topic
-    payload: Any
-
-
-class SyncWanted(NamedTuple):
-    """By a worker that would save, stop or log a score."""
-
-
-class Printed(NamedTuple):
-    text: str
-    to_stderr: bool
-
-
-class Logged(NamedTuple):
-    level: int
-    text: str
-
-
-class SnapshotTaken(NamedTuple):
-    step: int
-    buffer: str
-    stamp: int
-    offsets: dict[tuple[int, int], int]
-    share: bytes  # pickled, since few are ever looked at
-    lasting: bytes | None  # its outline and pieces, pickled, and only when they have changed
-    is_stopped: bool = False
-
-
-class NoRoom(NamedTuple):
-    """For snapshots."""
-
-    reason: str
-
-
-class Failed(NamedTuple):
-    error: ShardpointError
-    may_be_a_peer: bool = False  # it came from an op, and so perhaps from a collective whose other end is gone
-    is_passing: bool = False  # it is of a kind that new workers may not meet, even if none has died
-
-
-class ConfigKeyError(ShardpointError):
-    """The training function and the config do not fit. The text begins with the key and a colon."""
 
 
 class MemoryFile(NamedTuple):
@@ -82,7 +40,7 @@ class MemoryFile(NamedTuple):
     keeper: Any
     node: str
     buffer: str
-    path: str  # on its node
+    path: str  # of the buffer, on its node
     offset: int
     size: int
 
@@ -91,3 +49,11 @@ class InMemory(NamedTuple):
     step: int
     files: list[MemoryFile]
     last_file: bytes
+
+
+class FileToUpload(NamedTuple):
+    buffer: str
+    offset: int
+    size: int
+    path: str  # in the store
+    weights: list[WriteItem]

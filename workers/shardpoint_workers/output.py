@@ -4,8 +4,8 @@ import io
 import logging
 import sys
 
+from shardpoint.training.messages import Logged, Printed
 from shardpoint_workers.mailbox import Mailbox
-from shardpoint_workers.messages import Logged, Printed
 
 
 class _Lines(io.TextIOBase):
@@ -21,6 +21,7 @@ class _Lines(io.TextIOBase):
         return 2 if self._to_stderr else 1
 
     def write(self, text: str) -> int:
+        self._mailbox.has_printed = True
         *lines, partial = (self._partial + text).split("\n")
         self._partial = partial.rpartition("\r")[2]  # a progress bar that redraws itself
         for line in lines:

@@ -8,12 +8,14 @@ from pathlib import Path
 import tensorflow as tf
 
 import shardpoint
-from shardpoint.errors import ShardpointError
+from shardpoint.errors import ShardpointError, plain
+from shardpoint.training.messages import Failed
 from shardpoint.training.protocol import Peers
 from shardpoint.training.run import Run, enter
 from shardpoint_workers.function import bind_params, load_function
 from shardpoint_workers.hints import with_hint
-from shardpoint_workers.messages import Assignment, Failed
+from shardpoint_workers.messages import Assignment
+from shardpoint_workers.sources import Sources
 from shardpoint_workers.strategy import make_strategy
 
 _FROM_A_LOST_PEER = (
@@ -26,15 +28,16 @@ _FROM_A_LOST_PEER = (
 )
 
 
-def train(assignment: Assignment, peers: Peers) -> Failed:
+def train(assignment: Assignment, peers: Peers, sources: Sources) -> Failed:
     """It returns only on a failure. At any other end the coordinator ends the process."""
     try:
         settings = dataclasses.replace(assignment.settings, folder=os.path.abspath(assignment.settings.folder))
         strategy = make_strategy(assignment)  # first, as importing the user's module may run an op
         function = load_function(assignment.function, settings.folder)
+        peers.send(sources.newly_imported())
         enter(Run(strategy, peers, settings), function, bind_params(function, assignment.params))
     except ShardpointError as error:
-        return Failed(_plain(error))
+        return Failed(plain(error))
     except BaseException as error:
         in_python = "Traceback (most recent call last)" in getattr(error, "message", "")  # from a py_function
         from_op = isinstance(error, tf.errors.OpError) and len(assignment.addresses) > 1
@@ -42,14 +45,6 @@ def train(assignment: Assignment, peers: Peers) -> Failed:
         text = f"the training function raised:\n{with_hint(_traceback(error))}"
         return Failed(ShardpointError(text), from_op, is_passing)
     return Failed(ShardpointError("the coordinator answered a worker that had ended"))
-
-
-def _plain(error: ShardpointError) -> ShardpointError:
-    """Without its cause, and as one of our own classes: AutoGraph raises subclasses that no other process has."""
-    kind = next(
-        kind for kind in type(error).__mro__ if kind.__module__ in ("shardpoint.errors", "shardpoint_workers.messages")
-    )
-    return kind(str(error))  # type: ignore[no-any-return]
 
 
 def _traceback(error: BaseException) -> str:

@@ -1,30 +1,33 @@
 """The actor that runs the training function. Until it is given an assignment it is a warm standby."""
 
-import contextlib
+import dataclasses
 import gc
 import importlib
 import os
-import random
-import socket
 import threading
 from typing import Any
 
 import ray
 
 from shardpoint.runs.reader import Files
-from shardpoint.training.protocol import Topic
+from shardpoint.training.messages import Ready, Request
 from shardpoint_workers.mailbox import Mailbox
 from shardpoint_workers.memory import SharedMemory, SnapshotFiles
-from shardpoint_workers.messages import Assignment, InMemory
+from shardpoint_workers.messages import Assignment, InMemory, Keepers
 from shardpoint_workers.output import forward_output
-
-# Above Ray's ports and below those that the kernel hands out, so that none is taken before TensorFlow binds it.
-_PORTS = range(20_000, 32_000)
+from shardpoint_workers.ports import ReservedPort
+from shardpoint_workers.sources import Sources
 
 
 class _Peers(Mailbox):
     rank = 0
     memory: SharedMemory | None = None
+    sources: Sources
+
+    def ask(self, request: Request) -> Any:
+        if isinstance(request, Ready):  # the function may have imported more on its way here
+            self.send(self.sources.newly_imported())
+        return super().ask(request)
 
     def buffers(self) -> list[Any]:
         return self.memory.buffers if self.memory else []
@@ -45,34 +48,34 @@ class Worker:
         gc.freeze()
         gc.set_threshold(50_000)  # tracing a step makes millions of objects that live on
         gc.enable()
-        self._peers = _Peers()
+        self._peers, self._port = _Peers(), ReservedPort()
+        self._started = threading.Event()
 
     def introduce(self) -> tuple[str, int]:
         """An address for TensorFlow's server, and this process's id."""
-        while True:
-            with contextlib.suppress(OSError), socket.socket() as probe:
-                probe.bind(("", port := random.SystemRandom().choice(_PORTS)))
-                host = ray.util.get_node_ip_address()
-                return f"[{host}]:{port}" if ":" in host else f"{host}:{port}", os.getpid()
+        host = ray.util.get_node_ip_address()
+        return f"[{host}]:{self._port.number}" if ":" in host else f"{host}:{self._port.number}", os.getpid()
 
     def start(self, assignment: Assignment) -> None:
         self._peers.rank = assignment.rank
+        self._peers.sources = Sources(assignment.function, assignment.settings.folder)
         self._peers.memory = SharedMemory(assignment, self._peers) if assignment.settings.snapshots else None
+        self._port.admit_server()
+        self._started.set()
         threading.Thread(target=self._train, args=(assignment,), name="shardpoint-train", daemon=True).start()
 
-    def collect(self) -> list[Any]:
+    def collect(self) -> tuple[int, tuple[Any, ...]]:
         return self._peers.collect()
 
-    def answer(self, topic: Topic, value: Any) -> None:
-        self._peers.answer(topic, value)
+    def deliver(self, sequence: int, message: Any) -> None:
+        self._peers.deliver(sequence, message)
 
-    def hold(self) -> None:
-        self._peers.hold()
-
-    def change_keeper(self, keeper: Any) -> None:
+    def change_keepers(self, keepers: Keepers) -> None:
+        self._started.wait()
         if self._peers.memory:
-            self._peers.memory.change_keeper(keeper)
+            self._peers.memory.change_keepers(keepers)
 
     def _train(self, assignment: Assignment) -> None:
         forward_output(self._peers)
-        self._peers.send(self._training.train(assignment, self._peers))
+        failed, memory = self._training.train(assignment, self._peers, self._peers.sources), self._peers.memory
+        self._peers.send(dataclasses.replace(failed, snapshot=memory.newest if memory else None))

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +11,7 @@ from shardpoint.errors import DamagedError, ShardpointError, UsageError
 from shardpoint_orchestrator import output
 from shardpoint_orchestrator.cli import tools
 from shardpoint_orchestrator.config.secrets import redactor, secrets_in
-from shardpoint_orchestrator.runtime.signals import InterruptedRunError
+from shardpoint_orchestrator.runtime.signals import INTERRUPTED, InterruptedRunError
 
 app = typer.Typer(
     help="Train TensorFlow on Ray, and lose nothing.",
@@ -110,11 +109,11 @@ def main() -> None:
     code = 0
     try:
         app(prog_name="shardpoint")
+    except SystemExit as end:
+        code = int(end.code or 0)
     except InterruptedRunError:
-        code = 75
+        code = INTERRUPTED
     except ShardpointError as error:
         output.complain(f"error: {error}")
         code = 2 if isinstance(error, UsageError) else 3 if isinstance(error, DamagedError) else 1
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(code)  # without waiting for a thread that is still trying a store which is away
+    output.end(code)

@@ -119,6 +119,8 @@ class Workers(Section):
     """Replicas in each worker, with no accelerator."""
     start_timeout: Duration = timedelta(minutes=15)
     """How long a start waits for a cluster that is busy or can grow."""
+    return_timeout: Duration = timedelta(days=7)
+    """How long a run that has lost nodes waits to have the least workers again."""
 
     @model_validator(mode="after")
     def _has_one_kind_of_device(self) -> Self:

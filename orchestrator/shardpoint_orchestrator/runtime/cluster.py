@@ -23,6 +23,7 @@ def is_private() -> bool:
 def connected(workers: Workers) -> Iterator[None]:
     """Ray reads some of its environment on import, so it must not have been imported before this."""
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a thread's call after the end would start a cluster
     os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")  # of calls to actors that have just been killed
     with contextlib.ExitStack() as stack:
         started = stack.enter_context(_private(math.ceil(workers.cpus * workers.count.max))) if is_private() else None

@@ -1,5 +1,6 @@
 """A run's progress: a bar on a terminal, and plain lines elsewhere."""
 
+import functools
 import math
 import sys
 import time
@@ -9,7 +10,7 @@ from rich import progress
 from rich.console import Console
 
 from shardpoint_orchestrator.config.secrets import redactor
-from shardpoint_orchestrator.output import printable, say
+from shardpoint_orchestrator.output import complain, is_backed_up, later, printable, say
 
 _LINE_SECONDS = 5.0
 _SHOWN_METRICS = 4
@@ -21,7 +22,7 @@ class Display:
         self._metrics: dict[str, float] = {}
         self._step, self._saved = 0, "none"
         self._line_at = -math.inf
-        self._said: set[str] = set()
+        self._left_out = 0
         columns = (
             progress.TextColumn("step {task.completed}/{task.total}"),
             progress.BarColumn(),
@@ -35,27 +36,28 @@ class Display:
 
     def __enter__(self) -> Self:
         if self._bar:
-            self._bar.start()
+            later(self._bar.start)
         return self
 
     def __exit__(self, *error: object) -> None:
         if self._bar:
-            self._bar.stop()
+            later(self._bar.stop)
 
     def relay(self, text: str, to_stderr: bool) -> None:
         """What the training function printed, colours and all."""
-        print(redactor.text(text), file=sys.stderr if to_stderr else sys.stdout, flush=True)
-
-    def say_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            say(text)
+        if is_backed_up():
+            self._left_out += 1
+            return
+        if self._left_out:
+            complain(f"warning: {self._left_out:,} printed lines were left out, as the output took them too slowly")
+            self._left_out = 0
+        later(lambda: print(redactor.text(text), file=sys.stderr if to_stderr else sys.stdout, flush=True))
 
     def restart(self, step: int, saved: bool) -> None:
         self._step, self._line_at = step, -math.inf
         self._saved = str(step) if saved else self._saved
         if self._bar:
-            self._bar.reset(self._task, completed=step)
+            later(functools.partial(self._bar.reset, self._task, completed=step))
 
     def step(self, step: int, metrics: dict[str, float]) -> None:
         self._step = step
@@ -76,7 +78,8 @@ class Display:
     def _redraw(self) -> None:
         assert self._bar is not None
         text = printable(f"{self._figures(self._metrics)}  last checkpoint: {self._saved}")
-        self._bar.update(self._task, completed=self._step, description=text)
+        if not is_backed_up():
+            later(functools.partial(self._bar.update, self._task, completed=self._step, description=text))
 
     def _figures(self, metrics: dict[str, float]) -> str:
         names = sorted(metrics, key=lambda name: (name != "loss", not name.startswith("val")))[:_SHOWN_METRICS]

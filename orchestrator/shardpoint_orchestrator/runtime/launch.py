@@ -1,21 +1,30 @@
 """`shardpoint run`: the checks that need no cluster, then the coordinator with all that it uses."""
 
-import contextlib
 import logging
 import os
+from collections.abc import Callable
+from concurrent.futures import wait
 from pathlib import Path
+from typing import TypeVar
 
+from shardpoint.errors import ConfigKeyError, ReplacedError, StorageError, UsageError
 from shardpoint.runs.writer import Writer
 from shardpoint.stores.store import open_store
-from shardpoint.training.protocol import Check
+from shardpoint_orchestrator import output
 from shardpoint_orchestrator.config.file import ConfigFile
 from shardpoint_orchestrator.config.keys import Config
+from shardpoint_orchestrator.machine.commands import Exit
 from shardpoint_orchestrator.runtime import cluster, preflight
 from shardpoint_orchestrator.runtime.display import Display
+from shardpoint_orchestrator.runtime.lanes import in_background
 from shardpoint_orchestrator.runtime.signals import InterruptedRunError, Signals
 from shardpoint_workers.function import suggestion
 
 logger = logging.getLogger("shardpoint")
+
+T = TypeVar("T")
+
+_SLOW_SECONDS = 15
 
 # What a worker on another node needs of the command's environment. It travels in a call, so no record of Ray's has it.
 _FORWARDED = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL", "AWS_REGION",
@@ -23,6 +32,7 @@ _FORWARDED = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN",
 
 
 def launch(file: ConfigFile) -> None:
+    output.print_in_background()
     signals = Signals()
     signals.install()
     config = file.resolve()
@@ -34,53 +44,54 @@ def launch(file: ConfigFile) -> None:
     writer = Writer(
         open_store(checkpoint.url, checkpoint.storage_options), checkpoint.keep.retention(), checkpoint.fencing
     )
-    view = writer.look()
+    view = _in_time(writer.look, writer.store.url, config)
     lineage = view.lineage()
     preflight.refuse_resume(config, bool(lineage))
     if view.record and lineage and not view.damaged and (view.record.finished or 0) >= config.steps:
         logger.info("%s has finished, at step %d. To train on, raise steps", writer.store.url, lineage[-1].step)
         return
     preflight.name_another_best(view.record.best if view.record else None, writer.retention.best)
-    warm = None if lineage else preflight.warm_start(config)
+    warm = None if lineage else _in_time(lambda: preflight.warm_start(config), "init_from.url", config)
     with cluster.connected(config.workers), Display(config.steps) as display:
         signals.install()
-        _coordinate(file, config, writer, display, signals, warm, resumes=bool(lineage))
+        # These import Ray, which had to wait for its environment.
+        from shardpoint_orchestrator.runtime.assignments import policy_of
+        from shardpoint_orchestrator.runtime.loop import Runtime
+        from shardpoint_orchestrator.runtime.observer import Observer
+
+        forwarded = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+        observer = Observer(writer.store, display, config.seed, file.storable_params())
+        runtime = Runtime(file, config, writer, observer, {**forwarded, **config.job.env_vars})
+        signals.listener = runtime.interrupt
+        end = runtime.run(policy_of(config, bool(lineage), warm))
+        observer.close(end)
+        _conclude(end, file, config, writer)
 
 
-def _coordinate(
-    file: ConfigFile,
-    config: Config,
-    writer: Writer,
-    display: Display,
-    signals: Signals,
-    warm: Check | None,
-    resumes: bool,
-) -> None:
-    # These import Ray, which had to wait for its environment.
-    from shardpoint_orchestrator.runtime.committer import Committer
-    from shardpoint_orchestrator.runtime.context import Context
-    from shardpoint_orchestrator.runtime.coordinator import Coordinator
-    from shardpoint_orchestrator.runtime.observer import Observer
-    from shardpoint_orchestrator.runtime.reservations import Reservations
+def _in_time(read: Callable[[], T], what: str, config: Config) -> T:
+    """A call to a mounted disk has no deadline of its own."""
+    result, limit = in_background(read), config.recovery.outage_timeout
+    if not wait([result], _SLOW_SECONDS).done:
+        logger.warning("%s has not answered for %d s", what, _SLOW_SECONDS)
+        if not wait([result], limit.total_seconds()).done:
+            raise StorageError(f"{what} has not answered within recovery.outage_timeout ({limit})")
+    return result.result()
 
-    forwarded = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
-    preload = ["shardpoint.stores.s3", "s3fs"] if config.checkpoint.url.startswith("s3") else []
-    with contextlib.ExitStack() as stack:
-        observer = stack.enter_context(Observer(writer.store, display))
-        committer = stack.enter_context(contextlib.closing(Committer(writer, config, observer.committed)))
-        pool = stack.enter_context(
-            contextlib.closing(Reservations(config.workers, {**forwarded, **config.job.env_vars}, preload))
-        )
-        takes_snapshots = config.recovery.snapshot_every != "never"
-        context = Context(file, config, writer, committer, pool, display, observer, signals, takes_snapshots)
-        try:
-            Coordinator(context, warm, resumes).run()
-        except InterruptedRunError:
-            saved = f"Step {context.saved_step} is saved" if context.saved_step >= 0 else "No step was done"
-            logger.info("Interrupted. %s; the same command resumes", saved)
-            raise
-        best = config.checkpoint.keep.best
-        if best and not any(best.metric in kept.metrics for kept in writer.record.lineage()):
-            hint = suggestion(best.metric, sorted({name for kept in writer.record.lineage() for name in kept.metrics}))
-            logger.warning("no best checkpoint was kept, as %s was never logged in the loop. %s", best.metric, hint)
-        logger.info("Finished at step %d. The checkpoints are in %s", context.saved_step, writer.store.url)
+
+def _conclude(end: Exit, file: ConfigFile, config: Config, writer: Writer) -> None:
+    if end.outcome == "interrupted":
+        saved = "Nothing new is saved" if end.saved is None else f"Step {end.saved} is saved"
+        logger.info("Interrupted. %s; the same command resumes", saved)
+        raise InterruptedRunError
+    if isinstance(end.error, ConfigKeyError):
+        key = str(end.error).partition(":")[0]
+        raise UsageError(f"{file.origin(tuple(key.split('.', 1)))}: {end.error}")
+    if end.error:
+        if end.saved is not None and not isinstance(end.error, ReplacedError):
+            logger.info("The newest checkpoint is of step %d", end.saved)
+        raise end.error
+    best, lineage = config.checkpoint.keep.best, writer.record.lineage()
+    if best and not any(best.metric in entry.metrics for entry in lineage):
+        hint = suggestion(best.metric, sorted({name for entry in lineage for name in entry.metrics}))
+        logger.warning("no best checkpoint was kept, as %s was never logged in the loop. %s", best.metric, hint)
+    logger.info("Finished at step %d. The checkpoints are in %s", end.saved, writer.store.url)

@@ -2,21 +2,22 @@
 
 import logging
 import time
-from types import TracebackType
-from typing import Self
+from collections import defaultdict
+from typing import Any, assert_never
 
 from ray.util.metrics import Counter, Gauge
 
-from shardpoint.errors import ReplacedError, StorageError
-from shardpoint.format.records import CheckpointEntry, storable
+from shardpoint.errors import ReplacedError
+from shardpoint.format.manifest import Progress
+from shardpoint.format.records import storable
+from shardpoint.plan.logs import means
 from shardpoint.stores.store import Store
-from shardpoint.training.protocol import StepDone
+from shardpoint.training.messages import Printed, StepDone
 from shardpoint_orchestrator import output
 from shardpoint_orchestrator.config.secrets import redactor
+from shardpoint_orchestrator.machine import commands as c
 from shardpoint_orchestrator.report.journal import Journal
 from shardpoint_orchestrator.runtime.display import Display
-from shardpoint_orchestrator.runtime.signals import InterruptedRunError
-from shardpoint_orchestrator.runtime.starting import Start
 
 logger = logging.getLogger("shardpoint")
 
@@ -36,75 +37,129 @@ def _workers(count: int) -> str:
 
 
 class Observer:
-    def __init__(self, store: Store, display: Display) -> None:
-        self._display, self._journal = display, Journal(store)
+    """Nothing here blocks but `close`."""
+
+    def __init__(self, store: Store, display: Display, seed: int, params: dict[str, Any]) -> None:
+        self._display, self._journal, self._given = display, Journal(store), (seed, params)
         tags = {"run": redactor.text(store.url)}
         self._gauges = {
             name: Gauge(f"shardpoint_{name}", text, ("run",)).set_default_tags(tags) for name, text in _GAUGES.items()
         }
         self._failures = Counter("shardpoint_failures", "Failures recovered from", ("run",)).set_default_tags(tags)
         self._failed_at: float | None = None
-        self._step = 0
+        self._step = self._workers = 0
+        self._reports: dict[tuple[int, bool], list[c.Reported]] = defaultdict(list)
+        self._said: set[str] = set()
         self._journal.add("start")
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        outcome = "finished" if error is None else "interrupted" if isinstance(error, InterruptedRunError) else "failed"
-        self._journal.add("end", outcome=outcome)
-        if isinstance(error, ReplacedError):
+    def close(self, end: c.Exit) -> None:
+        self._journal.add("end", outcome=end.outcome)
+        if isinstance(end.error, ReplacedError):
             self._journal.claim = None
-        self._journal.close(patience=1 if isinstance(error, StorageError | KeyboardInterrupt) else 30)
+        self._journal.close(patience=1 if end.store_is_away else 30 if end.outcome == "finished" else 5)
 
     def tick(self) -> None:
         self._gauges["step"].set(self._step)
         self._journal.tick()
 
-    def restored(self, seconds: float) -> None:
-        self._gauges["restore_seconds"].set(seconds)
+    def tell(self, notice: c.Notice) -> None:
+        match notice:
+            case c.Say(text, is_warning, once):
+                if text not in self._said:
+                    logger.log(logging.WARNING if is_warning else logging.INFO, "%s", text)
+                if once:
+                    self._said.add(text)
+            case Printed(text, to_stderr):
+                self._display.relay(text, to_stderr)
+            case c.Started():
+                self._started(notice)
+            case c.WentBack():
+                self._went_back(notice)
+            case c.Reported():
+                self._reported(notice)
+            case c.Saved():
+                self._saved(notice)
+            case c.Recovering(cause, step):
+                self._failed_at = self._failed_at or time.monotonic()
+                self._failures.inc()
+                line = cause.partition("\n")[0].removesuffix(", as the training function raised:")
+                logger.warning("%s. Recovering", line)
+                self._journal.add("failure", step=step, cause=redactor.text(cause)[:2000])
+            case c.Regrouping(cause):
+                logger.info("Regrouping: %s", cause)
+                self._journal.add("resize", step=self._step, cause=cause)
+            case _:
+                assert_never(notice)
 
-    def started(self, start: Start, workers: int, claim: int) -> None:
+    def _started(self, start: c.Started) -> None:
         self._step = start.progress.step if start.progress else 0
-        if start.manifest:
-            change = f"{_workers(start.manifest.layout.workers)} to {workers}"
+        if start.progress:
+            change = f"{_workers(start.workers_before)} to {start.workers}"
             logger.info("Resumed at step %d from %s, going from %s", self._step, start.where, change)
+            if not self._workers:
+                _name_changes(start.progress, *self._given)
         else:
-            logger.info("Starting a new run on %s%s", _workers(workers), f", from {start.where}" * bool(start.where))
+            source = f", from {start.where}" * bool(start.where)
+            logger.info("Starting a new run on %s%s", _workers(start.workers), source)
+        self._workers = start.workers
+        self._reports.clear()
         self._display.restart(self._step, saved=start.source == "checkpoint")
-        self._gauges["workers"].set(workers)
-        self._journal.claim = self._journal.claim or claim
-        self._journal.add("attempt", step=self._step, workers=workers, source=start.source)
+        self._gauges["workers"].set(start.workers)
+        self._gauges["restore_seconds"].set(start.seconds)
+        self._journal.claim = start.claim
+        self._journal.add("attempt", step=self._step, workers=start.workers, source=start.source)
 
-    def step_done(self, report: StepDone, logs: dict[str, float]) -> None:
-        self._step = report.step
+    def _went_back(self, back: c.WentBack) -> None:
+        if back.last > back.step:
+            logger.warning("going back from step %d to step %d: %s", back.last, back.step, back.reason)
+        else:
+            logger.warning("any step after %d is done again: %s", back.step, back.reason)
+
+    def _reported(self, report: c.Reported) -> None:
+        key = report.step, report.done is None
+        self._reports[key].append(report)
+        if len(self._reports[key]) < self._workers:
+            return
+        logs = means(one.logs for one in self._reports.pop(key))
+        if report.done:
+            self._step_done(report.done, logs)
+        elif logs:
+            figures = "  ".join(f"{name} {value:.4f}" for name, value in logs.items())
+            logger.info("After step %d:  %s", report.step, figures)
+            self._journal.add("logs", step=report.step, logs=storable(logs))
+
+    def _step_done(self, done: StepDone, logs: dict[str, float]) -> None:
+        self._step = done.step
         if self._failed_at is not None:
             seconds, self._failed_at = time.monotonic() - self._failed_at, None
             self._gauges["recovery_seconds"].set(seconds)
             logger.info("Recovered in %.1f s", seconds)
-        self._display.step(report.step, logs)
-        times = {"seconds": round(report.seconds, 6), "waited": round(report.waited, 6)}
-        self._journal.add("step", step=report.step, **times, logs=storable(logs))
+        self._display.step(done.step, logs)
+        times = {"seconds": round(done.seconds, 6), "waited": round(done.waited, 6)}
+        self._journal.add("step", step=done.step, **times, logs=storable(logs))
 
-    def logged(self, step: int, logs: dict[str, float]) -> None:
-        if logs:
-            logger.info("After step %d:  %s", step, "  ".join(f"{name} {value:.4f}" for name, value in logs.items()))
-            self._journal.add("logs", step=step, logs=storable(logs))
-
-    def committed(self, kept: CheckpointEntry, seconds: float) -> None:
-        for name, value in (("saved_step", kept.step), ("save_seconds", seconds), ("save_bytes", kept.size)):
+    def _saved(self, saved: c.Saved) -> None:
+        entry, seconds = saved.entry, saved.seconds
+        for name, value in (("saved_step", entry.step), ("save_seconds", seconds), ("save_bytes", entry.size)):
             self._gauges[name].set(value)
-        metrics = {name: float("nan" if value is None else value) for name, value in kept.metrics.items()}
-        self._display.checkpoint(kept.step, metrics, f"{output.size(kept.size)} in {seconds:.2f} s")
-        self._journal.add("checkpoint", step=kept.step, seconds=round(seconds, 4), size=kept.size)
+        metrics = {name: float("nan" if value is None else value) for name, value in entry.metrics.items()}
+        self._display.checkpoint(entry.step, metrics, f"{output.size(entry.size)} in {seconds:.2f} s")
+        self._journal.add("checkpoint", step=entry.step, seconds=round(seconds, 4), size=entry.size)
         self._journal.flush()  # so that a kill leaves no gap in the curves before the step that resumes
 
-    def failed(self, cause: str, step: int) -> None:
-        self._failed_at = self._failed_at or time.monotonic()
-        self._failures.inc()
-        logger.warning("%s. Recovering", cause.partition("\n")[0].removesuffix(", as the training function raised:"))
-        self._journal.add("failure", step=max(step, 0), cause=redactor.text(cause)[:2000])
 
-    def resizing(self, cause: str) -> None:
-        logger.info("Regrouping: %s", cause)
-        self._journal.add("resize", step=self._step, cause=cause)
+def _name_changes(before: Progress, seed: int, params: dict[str, Any]) -> None:
+    if before.seed not in (None, seed):
+        logger.warning(
+            "the seed was %d and is now %d. The config's wins, so examples come in another order; seed: %d keeps it",
+            before.seed,
+            seed,
+            before.seed,
+        )
+    for name in sorted({*before.params, *params}) if before.seed is not None else ():
+        was, now = (repr(given[name]) if name in given else "not set" for given in (before.params, params))
+        if was != now:
+            logger.warning(
+                "params.%s was %s and is now %s. The function gets the new value, but a tracked variable keeps its "
+                "stored one unless it is assigned after run.track", name, was, now,
+            )  # fmt: skip

@@ -8,7 +8,8 @@ from shardpoint.errors import UsageError
 from shardpoint.format.records import Best
 from shardpoint.plan.rules import Rules
 from shardpoint.runs.locations import locate
-from shardpoint.training.protocol import Check, InStore, is_in_job_copy
+from shardpoint.training.messages import Check, InStore
+from shardpoint.training.protocol import is_in_job_copy
 from shardpoint_orchestrator.config.keys import Config
 
 _PACKAGES = ("shardpoint", "shardpoint_workers", "shardpoint_orchestrator")

@@ -1,182 +1,216 @@
-"""The places for workers in the cluster: each a bundle of a placement group, with a keeper and a warm standby."""
+"""The run's places in the cluster: each a bundle of a placement group, with a keeper and perhaps a standby."""
 
-import logging
+import functools
+import itertools
 import math
+import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from shardpoint.errors import ShardpointError
 from shardpoint_orchestrator.config.keys import Workers
+from shardpoint_orchestrator.machine.commands import Place
+from shardpoint_orchestrator.machine.events import Draining, Reservation, ReservationsChanged
 from shardpoint_orchestrator.runtime import cluster, ray_private
-from shardpoint_workers.keeper import Held, Place, SnapshotKeeper
+from shardpoint_orchestrator.runtime.lanes import Lane, Post, guarded, in_background
+from shardpoint_workers.keeper import Site, SnapshotKeeper
 from shardpoint_workers.worker import Worker
 
-logger = logging.getLogger("shardpoint")
-
-_PLACING_SECONDS = 2
-_KEEPER_SECONDS = 5.0  # to answer
-_STRAGGLER_SECONDS = 20.0  # for the keeper of a bundle that is placed to start, in a recovery
+_PLACING_SECONDS = 2.0  # for which a keeper that was just asked for counts as coming, even if it has no place yet
 _FIXED_CLUSTER_SECONDS = 15.0  # for nodes that are just joining a cluster which cannot grow
-_REMINDER_SECONDS = 60.0
-
-
-def is_ready(reference: Any) -> bool:
-    return bool(ray.wait([reference], timeout=0)[0])
-
-
-def finished(calls: Collection[Any], timeout: float) -> list[Any]:
-    """All that have, once one has. Taking one at a time would cost the square of the number of workers."""
-    if timeout:
-        ray.wait(list(calls), timeout=timeout)
-    return list(ray.wait(list(calls), num_returns=len(calls), timeout=0)[0])
+_LOOK_SECONDS = 1.0
+_QUICK_LOOK_SECONDS = 0.1  # while a keeper is coming
 
 
 @dataclass(eq=False)
-class Reservation:
+class Bundle:
+    """What stands behind one reservation."""
+
+    number: int
     group: Any
-    bundle: int
+    index: int
+    asked_at: float = 0.0  # for the keeper
     keeper: Any = None
-    call: Any = None  # to the keeper: for its place, and then one that ends only with it
-    place: Place | None = None
+    keeper_number: int = 0
+    site: Site | None = None  # once the keeper is up
     standby: Any = None
-    introduction: Any = None  # the standby's
+    is_warm: bool = False
 
     def actor(self, kind: type, **options: Any) -> Any:
-        strategy = PlacementGroupSchedulingStrategy(self.group, self.bundle)
+        strategy = PlacementGroupSchedulingStrategy(self.group, self.index)
         return ray.remote(kind).options(scheduling_strategy=strategy, max_concurrency=8, **options)
 
 
-class Reservations:
-    """The least that a run needs are placed together or not at all. Each further one has a group of its own."""
+class _Look(NamedTuple):
+    """What the cluster says of itself."""
 
-    def __init__(self, workers: Workers, environment: dict[str, str], preload: list[str]) -> None:
-        self._workers, self._trainer_arguments = workers, (environment, preload)
-        self._seats: list[Reservation] = []
-        self.open()
+    placed: frozenset[Any] = frozenset()  # the ids of groups
+    shortage: str = ""
+    hopeless_after: float | None = None
+
+
+class Reservations:
+    """The least that a run needs are placed together or not at all. Each further one has a group of its own.
+
+    Its methods run on the lane.
+    """
+
+    def __init__(
+        self, workers: Workers, environment: dict[str, str], preload: list[str], lane: Lane, post: Post
+    ) -> None:
+        self._workers, self._worker_arguments, self._lane, self._post = workers, (environment, preload), lane, post
+        self.bundles: dict[int, Bundle] = {}
+        self.on_new_keeper: Callable[[Bundle], None] = lambda bundle: None
+        self._numbers, self._keeper_numbers = itertools.count(), itertools.count()
+        self._place, self._look, self._told = Place(), _Look(), ReservationsChanged()
+        self._has_least = False
+        self._closed = threading.Event()
 
     def open(self) -> None:
         least = self._workers.count.min
         group = ray.util.placement_group([self._workers.bundle] * least, strategy="PACK")
-        self._add([Reservation(group, index) for index in range(least)])
-
-    def _add(self, seats: list[Reservation]) -> None:
-        self._seats += seats
-        for seat in seats:
-            self._start_keeper(seat)
-        self.warm_up(seats)  # so that they import TensorFlow while the keepers start
-
-    def _ask_for_more(self) -> None:
-        """Only once the least are placed: a further seat that came first could take the room that they need."""
-        wanted = self._workers.count.max - len(self._seats)
-        if wanted and self._is_placed(self._seats[0]):
-            more = [Reservation(ray.util.placement_group([self._workers.bundle]), 0) for _ in range(wanted)]
-            self._add(more)
-            more[-1].group.wait(_PLACING_SECONDS)
+        for index in range(least):
+            self._add(group, index)
+        self._watcher = in_background(functools.partial(guarded, self._post, self._watch))
 
     def close(self) -> None:
         """Removing a group ends its actors."""
-        for group in {seat.group.id: seat.group for seat in self._seats}.values():
+        self._closed.set()
+        self._watcher.result()
+        for group in {bundle.group.id: bundle.group for bundle in self.bundles.values()}.values():
             ray.util.remove_placement_group(group)
-        self._seats = []
 
-    def _start_keeper(self, seat: Reservation) -> None:
-        if seat.keeper is not None:
-            ray.kill(seat.keeper)
-        if seat.standby is not None:  # it has most likely gone the same way
-            ray.kill(seat.standby)
-            seat.standby = None
+    def _add(self, group: Any, index: int) -> None:
+        bundle = Bundle(next(self._numbers), group, index)
+        self.bundles[bundle.number] = bundle
+        self._start_keeper(bundle)
+        self._warm_up(bundle)  # so that it imports TensorFlow while the keeper starts
+
+    def keepers(self) -> dict[int, Bundle]:
+        return {bundle.keeper_number: bundle for bundle in self.bundles.values() if bundle.site}
+
+    def place(self, place: Place) -> None:
+        self._place = place
+        self._update()
+
+    def replace_keeper(self, keeper: int) -> None:
+        if bundle := self.keepers().get(keeper):
+            self._start_keeper(bundle)
+            self._update()
+
+    def take_standby(self, bundle: Bundle) -> Any:
+        self._warm_up(bundle)
+        worker, bundle.standby, bundle.is_warm = bundle.standby, None, False
+        self._lane.submit(self._update)
+        return worker
+
+    def _warm_up(self, bundle: Bundle) -> None:
+        if bundle.standby is None:
+            bundle.standby = standby = bundle.actor(Worker, num_cpus=0).remote(*self._worker_arguments)
+            self._lane.when_done(standby.introduce.remote(), functools.partial(self._warmed, bundle, standby))
+
+    def _warmed(self, bundle: Bundle, standby: Any, _: Future[Any]) -> None:
+        """Even if it has died: whoever takes it then starts another."""
+        if bundle.standby is standby:
+            bundle.is_warm = True
+            self._update()
+
+    def _start_keeper(self, bundle: Bundle) -> None:
+        for actor in (bundle.keeper, bundle.standby):  # the standby has most likely gone the same way
+            if actor is not None:
+                ray.kill(actor)
         resources = self._workers.bundle
         cpus, gpus = resources.pop("CPU", 0), resources.pop("GPU", 0)
-        seat.keeper = seat.actor(SnapshotKeeper, num_cpus=cpus, num_gpus=gpus, resources=resources).remote()
-        seat.call, seat.place = seat.keeper.place.remote(), None
-
-    def refresh(self) -> list[Reservation]:
-        """Replaces dead keepers, without waiting. Gives the seats whose keeper has just come up."""
-        self._ask_for_more()
-        calls = {seat.call: seat for seat in self._seats}
-        arrived = []
-        for call in finished(calls, timeout=0):
-            seat = calls[call]
-            try:
-                seat.place, seat.call = ray.get(call), seat.keeper.live.remote()
-                arrived.append(seat)
-            except ray.exceptions.RayError:
-                self._start_keeper(seat)
-        return arrived
-
-    def ready(self) -> list[Reservation]:
-        return [seat for seat in self._seats if seat.place]
-
-    def inventory(self) -> dict[Reservation, dict[str, Held]]:
-        """What each keeper holds. One that does not answer is replaced."""
-        calls = {seat: seat.keeper.held.remote() for seat in self.ready()}
-        if calls:
-            ray.wait(list(calls.values()), num_returns=len(calls), timeout=_KEEPER_SECONDS)
-        held = {}
-        for seat, call in calls.items():
-            try:
-                held[seat] = ray.get(call, timeout=0)
-            except ray.exceptions.RayError:
-                self._start_keeper(seat)
-        return held
-
-    def wait(self, is_first: bool, needed: Callable[[], int]) -> list[Reservation]:
-        """All the seats that can be had now, and at least so many as `needed` says. It may raise to end the wait."""
-        began = time.monotonic()
-        remind_at = began + 5.0
-        patience = self._workers.start_timeout.total_seconds() if is_first else _STRAGGLER_SECONDS
-        while True:
-            least = needed()
-            self.refresh()
-            ready, waited = self.ready(), time.monotonic() - began
-            coming = any(self._is_placed(seat) for seat in self._seats if not seat.place)
-            if len(ready) >= least and not (coming and waited < patience):
-                return ready
-            if is_first and not coming:
-                self._give_up_if_hopeless(waited)
-            if not coming and time.monotonic() > remind_at:
-                logger.warning("waiting for workers: %s", self._shortage())
-                remind_at = time.monotonic() + _REMINDER_SECONDS
-            time.sleep(0.02 if coming else 0.2)
-
-    def _is_placed(self, seat: Reservation) -> bool:
-        return bool(ray.util.placement_group_table(seat.group)["state"] == "CREATED")
-
-    def _room(self) -> int:
-        bundle = self._workers.bundle
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        return sum(
-            min(math.floor(node.get(name, 0) / amount + 1e-9) for name, amount in bundle.items()) for node in nodes
+        bundle.keeper = bundle.actor(SnapshotKeeper, num_cpus=cpus, num_gpus=gpus, resources=resources).remote()
+        bundle.keeper_number, bundle.site, bundle.standby, bundle.is_warm = (
+            next(self._keeper_numbers),
+            None,
+            None,
+            False,
         )
+        bundle.asked_at = time.monotonic()
+        self._follow(bundle, bundle.keeper.site.remote())
 
-    def _shortage(self) -> str:
-        least, bundle, total = self._workers.count.min, self._workers.bundle, ray.cluster_resources()
+    def _follow(self, bundle: Bundle, call: Any) -> None:
+        self._lane.when_done(call, functools.partial(self._keeper_answered, bundle, bundle.keeper_number))
+
+    def _keeper_answered(self, bundle: Bundle, keeper: int, answer: Future[Site]) -> None:
+        if bundle.keeper_number != keeper or bundle.number not in self.bundles or self._closed.is_set():
+            return
+        if answer.exception():
+            self._start_keeper(bundle)
+            self._update()
+            return
+        bundle.site, self._has_least = answer.result(), True
+        self._follow(bundle, bundle.keeper.live.remote())
+        self._update()
+        self.on_new_keeper(bundle)
+
+    def _update(self) -> None:
+        """Brings the reservations in line with the last Place, and tells the machine of any change."""
+        if self._closed.is_set():
+            return
+        if self._has_least:  # a further bundle that came first could take the room that the least need
+            self._resize()
+        for number in self._place.warm & self.bundles.keys():
+            self._warm_up(self.bundles[number])
+        ready = tuple(
+            Reservation(one.number, one.keeper_number, one.site.node, one.site.host, one.is_warm)
+            for one in self.bundles.values()
+            if one.site
+        )
+        changed = ReservationsChanged(ready, self._are_coming(), self._look.shortage, self._look.hopeless_after)
+        if changed != self._told:
+            self._told = changed
+            self._post(changed)
+
+    def _are_coming(self) -> bool:
+        recent = time.monotonic() - _PLACING_SECONDS
+        waiting = (bundle for bundle in list(self.bundles.values()) if not bundle.site)
+        return any(bundle.group.id in self._look.placed or bundle.asked_at > recent for bundle in waiting)
+
+    def _resize(self) -> None:
+        """A bundle never moves, so one on a node to avoid gets a replacement, and is given up if it can be."""
+        count, avoid = self._workers.count, frozenset() if cluster.is_private() else self._place.avoid
+        good = [one for one in self.bundles.values() if not (one.site and one.site.node in avoid)]
+        spare = [one for one in self.bundles.values() if one.number >= count.min and one.number not in self._place.keep]
+        surplus = sorted((one for one in spare if one in good), key=lambda one: (bool(one.site), -one.number))
+        for bundle in (*surplus[: max(len(good) - count.max, 0)], *(one for one in spare if one not in good)):
+            ray.util.remove_placement_group(self.bundles.pop(bundle.number).group)
+        selector = [{"ray.io/node-id": f"!in({','.join(sorted(avoid))})"}] if avoid else None
+        for _ in range(count.max - len(good)):
+            self._add(ray.util.placement_group([self._workers.bundle], bundle_label_selector=selector), 0)
+
+    def _watch(self) -> None:
+        """On a thread of its own, since the cluster's head may be slow to answer."""
+        draining: frozenset[str] = frozenset()
+        while True:
+            if (now := frozenset(ray_private.draining_nodes())) != draining:
+                draining = now
+                self._post(Draining(draining))
+            waiting = {one.group.id: one.group for one in list(self.bundles.values()) if not one.site}
+            self._lane.submit(self._looked, self._look_at_cluster(waiting) if waiting else _Look())
+            if self._closed.wait(_QUICK_LOOK_SECONDS if self._are_coming() else _LOOK_SECONDS):
+                return
+
+    def _looked(self, look: _Look) -> None:
+        self._look = look
+        self._update()
+
+    def _look_at_cluster(self, waiting: dict[Any, Any]) -> _Look:
+        placed = (key for key, group in waiting.items() if ray.util.placement_group_table(group)["state"] == "CREATED")
+        least, bundle = self._workers.count.min, self._workers.bundle
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        room = sum(min(math.floor(node.get(name, 0) / n + 1e-9) for name, n in bundle.items()) for node in nodes)
         each = " and ".join(f"{amount:g} {name}" for name, amount in bundle.items())
-        has = " and ".join(f"{total.get(name, 0):g} {name}" for name in bundle)
-        busy = ", but others are using it" if self._room() >= least else ""
-        return f"the run needs {least} with {each} each. The cluster has {has}, which is room for {self._room()}{busy}"
-
-    def _give_up_if_hopeless(self, waited: float) -> None:
-        patience = self._workers.start_timeout.total_seconds()
-        if self._room() < self._workers.count.min and not ray_private.can_grow():
-            patience = min(patience, 0 if cluster.is_private() else _FIXED_CLUSTER_SECONDS)
-        if waited > patience:
-            raise ShardpointError(f"too few workers: {self._shortage()}. Lower workers.count, or add nodes")
-
-    def warm_up(self, seats: list[Reservation]) -> None:
-        """Sees that each has a standby, starting or started."""
-        for seat in seats:
-            if seat.standby is None:
-                seat.standby = seat.actor(Worker, num_cpus=0).remote(*self._trainer_arguments)
-                seat.introduction = seat.standby.introduce.remote()
-
-    def take_standby(self, seat: Reservation) -> tuple[Any, Any]:
-        """A trainer, and the call that gives its address."""
-        self.warm_up([seat])
-        trainer, seat.standby = seat.standby, None
-        return trainer, trainer.introduce.remote()
+        has = " and ".join(f"{sum(node.get(name, 0) for node in nodes):g} {name}" for name in bundle)
+        busy = ", but others are using it" if room >= least else ""
+        shortage = f"the run needs {least} with {each} each. The cluster has {has}, which is room for {room}{busy}"
+        is_hopeless = room < least and not ray_private.can_grow()
+        patience = 0.0 if cluster.is_private() else _FIXED_CLUSTER_SECONDS
+        return _Look(frozenset(placed), shortage, patience if is_hopeless else None)

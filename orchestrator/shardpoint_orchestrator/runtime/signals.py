@@ -1,23 +1,50 @@
-"""SIGTERM and Ctrl-C as a request to save and leave."""
+"""SIGTERM, SIGHUP and Ctrl-C as a request to save and leave, and a second Ctrl-C as one to leave at once."""
 
+import os
 import signal
-from types import FrameType
+import threading
+from collections.abc import Callable
+
+from shardpoint_orchestrator import output
+
+INTERRUPTED, ABORTED = 75, 130
 
 
 class InterruptedRunError(Exception):
-    """A signal ended the run, and no finished step is unsaved."""
+    """A signal ended the run, and its state is saved."""
 
 
 class Signals:
+    """A thread of its own hears them, since Python's handlers wait for a main thread that may be stuck."""
+
     def __init__(self) -> None:
-        self.received = False
+        self._numbers = {signal.SIGINT, signal.SIGTERM}
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            self._numbers.add(signal.SIGHUP)
+        self.listener: Callable[[], None] = _leave_before_training
+        self._source, self._sink = os.pipe()
+        os.set_blocking(self._sink, False)
+        threading.Thread(target=self._listen, name="shardpoint-signals", daemon=True).start()
 
     def install(self) -> None:
         """Again after ray.init, which installs a handler of its own."""
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self._handle)
+        signal.set_wakeup_fd(self._sink)
+        for number in self._numbers:
+            signal.signal(number, lambda *_: None)
 
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        if self.received and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        self.received = True
+    def _listen(self) -> None:
+        is_first = True
+        while True:
+            number = os.read(self._source, 1)[0]
+            if number == signal.SIGINT and not is_first:
+                output.complain("Leaving at once. The same command resumes from the last checkpoint")
+                output.end(ABORTED, patience=0.5)
+            if number in self._numbers:
+                is_first = False
+                output.hurry()
+                self.listener()
+
+
+def _leave_before_training() -> None:
+    output.say("Interrupted. No step was done; the same command resumes")
+    output.end(INTERRUPTED, patience=0.5)

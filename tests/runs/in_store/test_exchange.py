@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from shardpoint.errors import DamagedError
+from shardpoint.errors import DamagedError, PeerError
 from shardpoint.format.slices import Slice
 from shardpoint.plan.reads import ReadItem
-from shardpoint.runs.exchange import Exchange, PeerError
+from shardpoint.runs.exchange import Exchange
 from shardpoint.runs.reader import open_folder
 from tests.support.arrays import flip, save, start
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import numpy as np
 import tensorflow as tf
 
 import shardpoint
+from shardpoint.saving.capture import Plan
+from shardpoint.stores.local import LocalBackend
 
 EXAMPLES, BATCH, ROWS = 100, 20, 103
 
@@ -42,7 +45,7 @@ class Notes:
         time.sleep(orders.get("seconds a step", 0))
         done = self.out / f"done-{self.run.step}"
         if rank != self.run.rank or (done.exists() and action != "always die"):
-            return
+            return None
         self.write("order", action=action)
         done.touch()
         if action in ("die", "always die", "freeze"):
@@ -53,6 +56,11 @@ class Notes:
             time.sleep(0.02)
         if action in ("save", "stop"):
             getattr(self.run, action)()
+        if action == "block writes":  # as on a hard NFS mount whose server is gone
+            os.fsync = lambda descriptor: threading.Event().wait()
+        if action == "edit":
+            Path(__file__).write_text(Path(__file__).read_text() + "# edited\n")
+        return action
 
 
 def everything(run, out, width=8, table=False, diverge=False, export=None, token=None):
@@ -123,6 +131,50 @@ def everything(run, out, width=8, table=False, diverge=False, export=None, token
             tf.function(lambda ids: rows(ids), input_signature=[tf.TensorSpec([None], tf.int64)]),
         )
         run.export(served, export)
+
+
+def counting(run, out, swallows=False, stale_rank=None, hangs_in_restore=False, prints=0):
+    """Quick steps, each with a collective. Its weights, which the first step makes, count the steps."""
+    notes, module, plans = Notes(run, out), tf.Module(), []
+
+    class Counter(shardpoint.State):
+        def deserialize(self, text):
+            if hangs_in_restore and not (notes.out / "hung").exists():
+                (notes.out / "hung").touch()
+                threading.Event().wait()
+            super().deserialize(text)
+
+    def missing(backend, path, *args, _open=LocalBackend.open):
+        if ".data-00001" in path:
+            raise FileNotFoundError(path)
+        return _open(backend, path, *args)
+
+    if run.rank == stale_rank:
+        LocalBackend.open = missing
+    if os.environ.get("DIES_ON_THIS_NODE") and run.resumed:
+        os.kill(os.getpid(), signal.SIGKILL)
+    Plan.__init__ = lambda *args, _init=Plan.__init__: (plans.append(1), _init(*args))[1]
+    state = Counter(n=1000)
+    run.track(module=module, state=state)
+    try:
+        for step in run.steps():
+            if not hasattr(module, "weights"):
+                with run.strategy.scope():
+                    module.weights = tf.Variable(tf.zeros(50_000))
+            if notes.obey() == "diverge":
+                module.weights._values[0].assign_add(tf.ones(50_000))
+            run.strategy.reduce("SUM", run.strategy.run(lambda: tf.constant(1.0)), None)
+            module.weights.assign_add(tf.ones(50_000))
+            state["n"] += 1
+            run.log(number=step + 1)
+            notes.write("step")
+            print("." * prints, end="\n" * bool(prints))
+    except:  # noqa: E722
+        if not swallows:
+            raise
+        notes.write("swallowed")
+    notes.obey()
+    notes.write("end", plans=len(plans))
 
 
 def fitting(run, out, export):

@@ -1,0 +1,144 @@
+"""What the runtime tells the machine."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from shardpoint.errors import ShardpointError
+from shardpoint.format.manifest import Metrics, Progress
+from shardpoint.format.records import CheckpointEntry
+from shardpoint.plan.snapshots import Part, Whole
+from shardpoint.training.messages import Handle, Moment, Uploaded
+
+
+class Reservation(NamedTuple):
+    """The resources for one worker on some node, with a keeper that is up."""
+
+    number: int
+    keeper: int  # a keeper that replaces another has a new number
+    node: str
+    host: str  # the node, as people know it
+    is_warm: bool  # it has a standby that has imported TensorFlow
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Comes at least every second that the coordinator runs."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """To stop: by a signal, or for an error of the runtime's own."""
+
+    error: ShardpointError | None = None
+
+
+@dataclass(frozen=True)
+class ReservationsChanged:
+    ready: tuple[Reservation, ...] = ()
+    are_coming: bool = True  # others will be ready in seconds
+    shortage: str = ""  # what the run needs and what the cluster has
+    hopeless_after: float | None = None  # seconds, on a cluster that is too small and cannot grow
+
+
+@dataclass(frozen=True)
+class Draining:
+    nodes: frozenset[str]
+
+
+@dataclass(frozen=True)
+class WorkerLost:
+    attempt: int
+    rank: int
+    cause: str
+
+
+@dataclass(frozen=True)
+class FromWorker:
+    """Comes about once a second even with no messages, as a sign of life."""
+
+    attempt: int
+    rank: int
+    sequence: int
+    messages: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class SnapshotsFound:
+    number: int
+    keeper: int
+    parts: tuple[Part, ...]
+
+
+class Restorable(NamedTuple):
+    """A checkpoint or a snapshot that workers can be ordered to restore."""
+
+    progress: Progress
+    workers: int
+    where: str
+
+
+@dataclass(frozen=True)
+class Opened:
+    state: Restorable
+    order: Handle  # for the workers
+    assembled: Handle  # for a save
+
+
+@dataclass(frozen=True)
+class SnapshotOpened:
+    snapshot: Whole
+    result: Opened | ShardpointError
+
+
+@dataclass(frozen=True)
+class KeeperUploaded:
+    number: int
+    keeper: int
+    outcome: Uploaded
+
+
+@dataclass(frozen=True)
+class Head:
+    """The run's log, as its writer last left it."""
+
+    moment: Moment | None = None  # of the checkpoint that a resume would take
+    metrics: tuple[Metrics, ...] = ()  # of that and its ancestors
+    claim: int = 0  # the record with which this command claimed the run, or 0
+
+
+@dataclass(frozen=True)
+class Order:
+    """Of a resume, for the workers."""
+
+    order: Handle
+
+
+@dataclass(frozen=True)
+class Resumed:
+    state: Restorable | None  # None in a run that has no checkpoint
+
+
+@dataclass(frozen=True)
+class Begun:
+    save: Handle
+    size: int  # the most bytes that one worker or keeper must write
+
+
+@dataclass(frozen=True)
+class StoreReplied:
+    result: Order | Resumed | Begun | CheckpointEntry | ShardpointError | None
+    head: Head
+
+
+Event = (
+    Tick
+    | Request
+    | ReservationsChanged
+    | Draining
+    | WorkerLost
+    | FromWorker
+    | SnapshotsFound
+    | SnapshotOpened
+    | KeeperUploaded
+    | StoreReplied
+)

@@ -1,0 +1,86 @@
+"""What the config means for the machine, and for each worker."""
+
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+
+from shardpoint.format.manifest import Layout
+from shardpoint.plan.snapshots import cover
+from shardpoint.training.messages import Check
+from shardpoint.training.protocol import Settings, is_in_job_copy
+from shardpoint_orchestrator.config.file import ConfigFile
+from shardpoint_orchestrator.config.keys import Config
+from shardpoint_orchestrator.machine.commands import StartWorkers
+from shardpoint_orchestrator.machine.state import Policy
+from shardpoint_orchestrator.runtime import cluster
+from shardpoint_workers.keeper import Site
+from shardpoint_workers.messages import Assignment, Devices, Keepers
+
+
+def policy_of(config: Config, has_checkpoints: bool, warm: Check | None) -> Policy:
+    workers, every, recovery = config.workers, config.checkpoint.every, config.recovery
+    return Policy(
+        least=workers.count.min,
+        most=workers.count.max,
+        save_steps=every if isinstance(every, int) else None,
+        save_seconds=every.total_seconds() if isinstance(every, timedelta) else None,
+        snapshot_every=recovery.snapshot_every,
+        standby=recovery.standby,
+        max_restarts=recovery.max_restarts,
+        start_timeout=workers.start_timeout.total_seconds(),
+        return_timeout=workers.return_timeout.total_seconds(),
+        hang_timeout=recovery.hang_timeout.total_seconds(),
+        outage_timeout=recovery.outage_timeout.total_seconds(),
+        retention=config.checkpoint.keep.retention(),
+        has_checkpoints=has_checkpoints,
+        warm_start=(warm, config.init_from.url) if warm and config.init_from else None,
+    )
+
+
+class Assignments:
+    def __init__(self, file: ConfigFile, config: Config) -> None:
+        self._config, self._folder, self._params = config, str(file.folder), file.storable_params()
+
+    def make(
+        self, command: StartWorkers, sites: Sequence[Site], addresses: list[str], keepers: Sequence[Keepers]
+    ) -> list[Assignment]:
+        workers, nodes = self._config.workers, [site.node for site in sites]
+        settings, threads = self._settings(nodes, command.resumes), None
+        if not (workers.gpus or workers.tpus):  # a private cluster has the machine to itself
+            threads = max(int(workers.cpus), (os.cpu_count() or 1) // len(sites) if cluster.is_private() else 0, 1)
+        return [
+            Assignment(
+                attempt=command.attempt,
+                rank=rank,
+                addresses=addresses,
+                devices=Devices(workers.cpu_devices, workers.gpus, workers.tpus, threads),
+                accelerators=site.accelerators,
+                neighbours=nodes.count(site.node),
+                keepers=keepers[rank],
+                function=self._config.train,
+                params=self._config.params,
+                settings=settings,
+            )
+            for rank, site in enumerate(sites)
+        ]
+
+    def _settings(self, nodes: list[str], resumes: bool) -> Settings:
+        config, workers, folder = self._config, self._config.workers, self._folder
+        snapshots = config.recovery.snapshot_every != "never"
+        return Settings(
+            layout=Layout(workers=len(nodes), devices=workers.gpus or workers.tpus or workers.cpu_devices),
+            url=config.checkpoint.url,
+            storage_options=config.checkpoint.storage_options,
+            steps=config.steps,
+            folder=os.path.relpath(folder) if is_in_job_copy(folder) else folder,  # each node has its own copy
+            resumes=resumes,
+            seed=config.seed,
+            params=self._params,
+            save_every=config.checkpoint.every if isinstance(config.checkpoint.every, int) else None,
+            snapshots=snapshots,
+            best_metric=config.checkpoint.keep.best.metric if config.checkpoint.keep.best else None,
+            compare_replicas=config.checkpoint.replica_check != "off",
+            afresh=tuple(config.recovery.afresh_on_resize),
+            covers=cover(nodes) if snapshots else (),
+            grows_to=workers.count.max if workers.count.max > workers.count.min else None,
+        )

@@ -1,0 +1,107 @@
+"""The commands that go to the snapshot keepers."""
+
+import functools
+from collections import defaultdict
+from concurrent.futures import Future
+from typing import Any
+
+import ray
+
+from shardpoint.errors import DamagedError, DivergedError, ShardpointError
+from shardpoint.plan.snapshots import Whole
+from shardpoint.training.messages import Check, Uploaded
+from shardpoint_orchestrator.machine.commands import CopySnapshot, ListSnapshots, ReleaseSnapshots, Upload
+from shardpoint_orchestrator.machine.events import KeeperUploaded, Opened, Restorable, SnapshotOpened, SnapshotsFound
+from shardpoint_orchestrator.runtime.lanes import Lane, Post, guarded, in_background
+from shardpoint_orchestrator.runtime.reservations import Reservations
+from shardpoint_orchestrator.runtime.storing import Assembler, PendingSave
+from shardpoint_workers.keeper import Destination
+from shardpoint_workers.memory import unpack_report
+from shardpoint_workers.messages import FileToUpload, InMemory, MemoryFile
+
+_GONE = "a keeper of it is gone"
+
+
+class KeeperCalls:
+    """Its methods run on the lane. The machine hears of a dead keeper from the reservations."""
+
+    def __init__(self, reservations: Reservations, assembler: Assembler, lane: Lane, post: Post) -> None:
+        self._reservations, self._assembler, self._lane, self._post = reservations, assembler, lane, post
+
+    def list(self, command: ListSnapshots) -> None:
+        def answered(keeper: int, answer: Future[Any]) -> None:
+            if not answer.exception():
+                self._post(SnapshotsFound(command.number, keeper, tuple(answer.result())))
+
+        for keeper, bundle in self._reservations.keepers().items():
+            if keeper in command.keepers:
+                self._lane.when_done(bundle.keeper.parts.remote(command.ended), functools.partial(answered, keeper))
+
+    def release(self, command: ReleaseSnapshots) -> None:
+        for bundle in self._reservations.keepers().values():
+            bundle.keeper.release.remote(command.before_attempt, command.except_for)
+
+    def copy(self, command: CopySnapshot) -> None:
+        keepers = self._reservations.keepers()
+        if {command.to, command.held.keeper} <= keepers.keys():
+            keepers[command.to].keeper.copy.remote(keepers[command.held.keeper].keeper, command.held.part)
+
+    def open(self, snapshot: Whole) -> None:
+        keepers = {n: (one.keeper, one.site.node) for n, one in self._reservations.keepers().items() if one.site}
+
+        def work() -> None:
+            result: Opened | ShardpointError = DamagedError(_GONE)
+            try:
+                if snapshot.keepers <= keepers.keys():
+                    result = self._open(snapshot, keepers)
+            except (DamagedError, DivergedError) as error:
+                result = error
+            self._post(SnapshotOpened(snapshot, result))
+
+        in_background(functools.partial(guarded, self._post, work))
+
+    def _open(self, snapshot: Whole, keepers: dict[int, tuple[Any, str]]) -> Opened:
+        holders = sorted({*snapshot.descriptions, *snapshot.data})
+        try:
+            answers = ray.get([keepers[held.keeper][0].describe.remote(held.part) for held in holders])
+        except ray.exceptions.RayError:
+            raise DamagedError(_GONE) from None
+        described = {held: (*unpack_report(data), path) for held, (data, path) in zip(holders, answers, strict=True)}
+        assembled = self._assembler.assemble([described[held][0] for held in snapshot.descriptions])
+        assembly, files = assembled.assembly, {}
+        for rank, number in assembly.origins:
+            held = snapshot.data[rank]
+            _, offsets, path = described[held]
+            if (rank, number) not in offsets:
+                raise DamagedError(f"a large value of worker {rank}'s own was lost with its keeper")
+            size = assembled.reports[rank].files[number]
+            files[rank, number] = MemoryFile(*keepers[held.keeper], held.part.name, path, offsets[rank, number], size)
+        order = Check(assembly.catalog, InMemory(snapshot.id.step, [*files.values()], assembly.last_file))
+        state = Restorable(assembled.reports[0].progress, len(assembled.reports), "memory")
+        return Opened(state, order, assembled._replace(snapshot=snapshot, files=files))
+
+    def upload(self, command: Upload, destination: Destination) -> None:
+        pending: PendingSave = command.save
+        _, reports, snapshot, files = pending.assembled
+        assert snapshot is not None and files is not None
+        by_keeper = defaultdict[int, Any](list)
+        for rank, paths in enumerate(pending.save.paths):
+            weights = reports[rank].weights_by_file()
+            by_keeper[snapshot.data[rank].keeper] += [
+                FileToUpload(file.buffer, file.offset, file.size, path, weights.get(number, []))
+                for number, path in paths.items()
+                for file in [files[rank, number]]
+            ]
+
+        def answered(keeper: int, answer: Future[Any]) -> None:
+            result = DamagedError(_GONE) if answer.exception() else answer.result()
+            if isinstance(result, ShardpointError):
+                outcome = Uploaded(command.moment, error=result)
+            else:
+                outcome = Uploaded(command.moment, tuple(result))
+            self._post(KeeperUploaded(command.number, keeper, outcome))
+
+        for keeper, bundle in self._reservations.keepers().items():
+            if keeper in by_keeper:
+                call = bundle.keeper.upload.remote(snapshot.id, by_keeper[keeper], destination)
+                self._lane.when_done(call, functools.partial(answered, keeper))

@@ -1,0 +1,64 @@
+"""Threads that work off the runtime's loop, so that nothing which can block is done on it."""
+
+import functools
+import queue
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+from shardpoint.errors import ShardpointError
+from shardpoint_orchestrator.machine.events import Event, Request
+
+T = TypeVar("T")
+Post = Callable[[Event], None]
+
+
+def guarded(post: Post, work: Callable[[], object]) -> None:
+    """An error that nobody expected ends the run, which then still saves what it can."""
+    try:
+        work()
+    except ShardpointError as error:
+        post(Request(error))
+    except Exception:
+        post(Request(ShardpointError(f"the coordinator met an unexpected error:\n{traceback.format_exc()}")))
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """Unlike a pool's thread, one that is stuck on a store does not keep the process from ending."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="shardpoint-work", daemon=True).start()
+    return future
+
+
+class Lane:
+    """One thread that does its tasks in order."""
+
+    def __init__(self, post: Post) -> None:
+        self._post = post
+        self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._ended = in_background(self._work)
+
+    def submit(self, task: Callable[..., object], *args: Any) -> None:
+        self._tasks.put(functools.partial(task, *args))
+
+    def when_done(self, call: Any, task: Callable[[Future[Any]], object]) -> None:
+        """Runs the task here once a call to a Ray actor has ended."""
+        call.future().add_done_callback(functools.partial(self.submit, task))
+
+    def close(self, patience: float) -> None:
+        """Waits so long for the tasks so far. Later ones are never done."""
+        self._tasks.put(None)
+        wait([self._ended], patience)
+
+    def _work(self) -> None:
+        while task := self._tasks.get():
+            guarded(self._post, task)

@@ -1,0 +1,108 @@
+"""The coordinator's one loop: it hands each event to the machine, and each command to what carries it out."""
+
+import queue
+import time
+from typing import assert_never
+
+from shardpoint.runs.writer import Writer
+from shardpoint.training.messages import WriteFiles
+from shardpoint_orchestrator.config.file import ConfigFile
+from shardpoint_orchestrator.config.keys import Config
+from shardpoint_orchestrator.machine import commands as c
+from shardpoint_orchestrator.machine.events import Event, Request, Tick
+from shardpoint_orchestrator.machine.state import Policy, initial
+from shardpoint_orchestrator.machine.step import step
+from shardpoint_orchestrator.runtime.assignments import Assignments
+from shardpoint_orchestrator.runtime.attempt import Attempt
+from shardpoint_orchestrator.runtime.keepers import KeeperCalls
+from shardpoint_orchestrator.runtime.lanes import Lane
+from shardpoint_orchestrator.runtime.observer import Observer
+from shardpoint_orchestrator.runtime.reservations import Reservations
+from shardpoint_orchestrator.runtime.storing import Assembler, StoreCalls
+from shardpoint_workers.keeper import Destination
+
+_TICK_SECONDS = 0.1
+_TIDY_SECONDS = 30.0  # at the end, for old checkpoints to be removed
+_RELEASE_SECONDS = 5.0  # and for the cluster to take its resources back
+
+
+class Runtime:
+    def __init__(
+        self, file: ConfigFile, config: Config, writer: Writer, observer: Observer, environment: dict[str, str]
+    ) -> None:
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._post = post = self._events.put
+        self._config, self._observer, self._environment = config, observer, environment
+        self._ray_lane, self._store_lane = Lane(post), Lane(post)
+        preload = ["shardpoint.stores.s3", "s3fs"] if config.checkpoint.url.startswith("s3") else []
+        assembler = Assembler(config)
+        self._assignments = Assignments(file, config)
+        self._reservations = Reservations(config.workers, environment, preload, self._ray_lane, post)
+        self._keepers = KeeperCalls(self._reservations, assembler, self._ray_lane, post)
+        self._store = StoreCalls(writer, config, assembler, post)
+        self._attempt: Attempt | None = None
+
+    def interrupt(self) -> None:
+        self._post(Request())
+
+    def run(self, policy: Policy) -> c.Exit:
+        self._ray_lane.submit(self._reservations.open)
+        state, tick_at = initial(policy, time.monotonic()), 0.0
+        while True:
+            try:
+                event = self._events.get(timeout=wait) if (wait := tick_at - time.monotonic()) > 0 else Tick()
+            except queue.Empty:
+                event = Tick()
+            if isinstance(event, Tick):
+                tick_at = time.monotonic() + _TICK_SECONDS
+                self._observer.tick()
+            state, commands = step(state, event, time.monotonic())
+            for command in commands:
+                if isinstance(command, c.Exit):
+                    self._ray_lane.submit(self._reservations.close)
+                    self._ray_lane.close(_RELEASE_SECONDS)
+                    self._store_lane.close(0 if command.store_is_away else _TIDY_SECONDS)
+                    return command
+                if isinstance(command, c.Emit):
+                    self._observer.tell(command.notice)
+                elif isinstance(command, c.Store):
+                    self._store_lane.submit(self._store.call, command.request)
+                else:
+                    self._ray_lane.submit(self._on_cluster, command)
+
+    def _on_cluster(self, command: c.ClusterCommand) -> None:
+        """The machine has one attempt at a time, and ends it before it starts another."""
+        attempt = self._attempt
+        match command:
+            case c.Place():
+                self._reservations.place(command)
+            case c.ReplaceKeeper(keeper):
+                self._reservations.replace_keeper(keeper)
+            case c.StartWorkers():
+                self._attempt = Attempt(command, self._reservations, self._assignments, self._ray_lane, self._post)
+                self._reservations.on_new_keeper = self._attempt.introduce_keeper
+                self._attempt.start()
+            case c.Send(_, sequence, message):
+                assert attempt is not None
+                attempt.send(sequence, message)
+            case c.KillWorkers():
+                assert attempt is not None
+                attempt.end()
+            case c.ListSnapshots():
+                self._keepers.list(command)
+            case c.OpenSnapshot(snapshot):
+                self._keepers.open(snapshot)
+            case c.CopySnapshot():
+                self._keepers.copy(command)
+            case c.ReleaseSnapshots():
+                self._keepers.release(command)
+            case c.Upload(attempt=None):
+                store = self._config.checkpoint
+                self._keepers.upload(
+                    command, Destination(store.url, store.storage_options, self._environment, self._store.claim)
+                )
+            case c.Upload():
+                assert attempt is not None
+                attempt.send_each(command.sequence, [WriteFiles(p, self._store.claim) for p in command.save.save.paths])
+            case _:
+                assert_never(command)
