@@ -1,0 +1,140 @@
+"""Single histories, in which the test says what happens when."""
+
+from itertools import pairwise
+
+import pytest
+
+from shardpoint.training.messages import Moment
+from shardpoint_orchestrator.machine import commands as c
+from shardpoint_orchestrator.machine import events as e
+from shardpoint_orchestrator.machine.pace import Pace
+from shardpoint_orchestrator.machine.state import Training
+from shardpoint_orchestrator.machine.step import step
+from tests.orchestrator.machine.histories import Fault, Observer, inject, policy
+from tests.orchestrator.machine.workers import Program
+from tests.orchestrator.machine.world import World
+
+
+class Scripted(World):
+    def __init__(self, program=None, **settings):
+        self.starts = []
+        super().__init__(policy(**{"every": 600.0, **settings}), program or Program(1000), None, 0, Observer())
+
+    def do_StartWorkers(self, command):
+        self.starts.append((self.now, [one.node for one in command.reservations]))
+        super().do_StartWorkers(command)
+
+    def until(self, condition):
+        while not condition():
+            assert not self.exit, self.exit
+            assert self.now < 2000
+            self.advance()
+
+    def trains(self, workers=None, attempt=1):
+        self.until(lambda: self.attempt >= attempt and isinstance(self.state.phase, Training) and self.state.last > 3)
+        assert workers in (None, len(self.workers))
+
+    def suffer(self, kind, target=0, seconds=1000.0):
+        self.observer.kinds.add(kind)
+        inject(self, Fault(0, kind, target, seconds))
+
+    def ends(self):
+        self.until(lambda: self.exit)
+        return self.exit
+
+    def told(self, kind):
+        return [notice for notice in self.observer.notices if isinstance(notice, kind)]
+
+
+def test_restarts_back_off_and_then_the_newest_snapshot_is_saved():
+    world = Scripted(least=1)
+    world.trains()
+    while not world.exit:
+        if world.workers:
+            world.workers[0].die()
+        world.advance()
+    pauses = [later - earlier for (earlier, _), (later, _) in pairwise(world.starts[1:])]
+    assert [least <= pause < least + 1 for pause, least in zip(pauses, (1, 2, 4, 8), strict=True)] == [True] * 4
+    assert "after 5 restarts with no progress" in str(world.exit.error)
+    assert world.exit.saved == world.head.moment.step == 4
+
+
+def test_a_node_that_keeps_failing_is_replaced_but_used_while_there_is_no_other():
+    world = Scripted()
+    world.trains()
+    for attempt in (2, 3):
+        world.workers[1].die()
+        world.until(lambda attempt=attempt: world.attempt == attempt)
+    assert world.place.avoid == {"node 1"}
+    world.trains(2, attempt=3)
+    world.add_node()
+    world.trains(2, attempt=4)
+    assert world.starts[-1][1] == ["node 0", world.nodes[-1]]
+
+
+@pytest.mark.parametrize("outage", ["store fails", "store freezes"])
+def test_growing_and_draining_lose_no_step_while_the_store_is_away(outage):
+    world = Scripted(Program(1000, is_sharded=True), least=2, most=3, snapshot_every=50, outage_timeout=600.0)
+    world.remove_node("node 2")
+    world.trains(2)
+    world.suffer(outage)
+    world.add_node()
+    world.trains(3, attempt=2)
+    world.suffer("drain node", target=1, seconds=30.0)
+    world.trains(2, attempt=3)
+    assert [start.source for start in world.told(c.Started)] == ["new", "snapshot", "snapshot"]
+    assert not world.told(c.WentBack | c.Recovering)
+
+
+def test_rows_on_a_draining_node_are_copied_before_it_goes():
+    world = Scripted(Program(1000, is_sharded=True), outage_timeout=600.0)
+    world.trains()
+    world.suffer("store fails")
+    world.suffer("drain node", target=3, seconds=3.0)  # its successor comes long after it has gone
+    world.trains(2, attempt=2)
+    assert world.told(c.Started)[-1].source == "snapshot"
+    assert not world.told(c.WentBack)
+
+
+def test_a_run_that_waits_for_nodes_saves_its_snapshot_and_gives_up_in_the_end():
+    world = Scripted()
+    world.trains()
+    world.remove_node("node 1")
+    world.until(lambda: world.head)
+    assert "too few workers within workers.return_timeout" in str(world.ends().error)
+
+
+def test_a_best_step_whose_save_is_cut_short_is_saved_without_going_back():
+    world = Scripted(Program(1000, scores_at=5))
+    world.trains()
+    world.suffer("writes block", seconds=3.0)
+    world.until(lambda: world.state.last == 8)
+    world.workers[0].die()
+    world.trains(attempt=2)
+    world.until(lambda: world.head)
+    assert (world.observer.commits[0], world.told(c.Started)[-1].progress.step) == (5, 8)
+
+
+def test_a_signal_after_a_break_waits_for_the_save_that_follows_if_no_snapshot_has_the_steps():
+    world = Scripted(Program(1000, breaks_at=5), snapshot_every="never")
+    world.until(lambda: world.state.group and len(world.state.group.exited) == 2)
+    world.suffer("signal")
+    assert (world.ends().outcome, world.head.moment) == ("interrupted", Moment(5, 1000))
+
+
+def test_a_message_from_an_older_attempt_or_sent_twice_changes_nothing():
+    world = Scripted()
+    world.trains()
+    world.workers[0].die()
+    world.trains(attempt=2)
+    state = step(world.state, e.Tick(), world.now)[0]
+    for event in (e.WorkerLost(1, 0, "late"), e.FromWorker(1, 0, 10**6, ()), e.FromWorker(2, 0, 1, ())):
+        assert step(state, event, world.now) == (state, [])
+
+
+def test_auto_keeps_snapshots_within_two_percent():
+    for cost, least, most in ((0.001, 1, 1), (0.5, 26, 50)):
+        pace = Pace()
+        for number in range(200):
+            pace = pace.after(1.0, cost * (number % pace.period == 0))
+        assert least <= pace.period <= most

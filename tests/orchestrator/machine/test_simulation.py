@@ -1,0 +1,71 @@
+"""The real machine against simulated workers, keepers and a store. `histories.py` has what must hold."""
+
+import inspect
+from collections import Counter
+
+import pytest
+from hypothesis import Phase, given, seed, settings
+
+from shardpoint_orchestrator.machine import failures, restoring, snapshots, step, stopping, training
+from tests.orchestrator.machine.histories import histories, run
+
+QUICK = 2_500
+
+
+def simulate(count, number=0, phases=tuple(Phase)):
+    outcomes = Counter()
+
+    @seed(number)
+    @settings(max_examples=count, phases=phases, report_multiple_bugs=False)
+    @given(histories())
+    def check(history):
+        outcomes[run(history).exit.outcome] += 1
+
+    check()
+    return outcomes
+
+
+def test_no_history_breaks_a_promise():
+    outcomes = simulate(QUICK)
+    assert outcomes.total() >= QUICK
+    assert min(outcomes[outcome] for outcome in ("finished", "interrupted", "failed")) > 50
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("number", range(1, 21))
+def test_nor_do_200_000(number):
+    assert simulate(10_000, number).total() >= 10_000
+
+
+BREAKS = {
+    "the loop ends without a save": (training, "if state.holds(moment):", "if True:", "exit 0 without the last step"),
+    "workers save before a step": (training, "if not parked.can_save:", "if False:", "a checkpoint lacks"),
+    "no phase has a deadline": (failures, "elif turn.now > phase.deadline:", "elif False:", "neither ends nor trains"),
+    "going back is not reported": (restoring, "turn.emit(WentBack(", "(WentBack(", "without a word"),
+    "a bad end saves nothing": (stopping, "and not unsaved and", "and", "did not become a checkpoint|exit 75 with"),
+    "a pause counts against the workers": (
+        step,
+        "_LONGEST_GAP = 1.0",
+        "_LONGEST_GAP = 1e9",
+        "false alarm|no reason|gave up",
+    ),
+    "the oldest snapshot is chosen": (
+        snapshots,
+        "*candidates[:1], *",
+        "*candidates[-1:], *",
+        "passed over|did not become",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BREAKS)
+def test_the_simulation_catches_a_machine_that_is_broken_on_purpose(name):
+    module, right, wrong, complaint = BREAKS[name]
+    source, intact = inspect.getsource(module), dict(vars(module))
+    assert source.count(right) == 1
+    try:
+        exec(source.replace(right, wrong), vars(module))
+        with pytest.raises(AssertionError, match=complaint):
+            simulate(4 * QUICK, phases=[Phase.generate])
+    finally:
+        vars(module).update(intact)
