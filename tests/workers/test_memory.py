@@ -22,10 +22,10 @@ from shardpoint.saving.saver import Saver
 from shardpoint.saving.sequence import save_alone
 from shardpoint.stores.store import open_store
 from shardpoint.training.messages import NoRoom, Working
-from shardpoint_workers.keeper import SnapshotKeeper
+from shardpoint_workers.keeper import Destination, SnapshotKeeper
 from shardpoint_workers.mailbox import Mailbox
 from shardpoint_workers.memory import SharedMemory, unpack_report
-from shardpoint_workers.messages import Keepers
+from shardpoint_workers.messages import FileToUpload, Keepers
 from tests.support.tensorflow import tf
 
 
@@ -93,6 +93,23 @@ def test_a_copy_outlasts_its_keeper_and_a_release_spares_what_is_named(worker):
     assert part in worker.covering.parts(ended=0)
     assert unpack_report(worker.covering.describe(part)[0])[0].progress.step == 1
     assert (np.frombuffer(worker.covering.read(part.name, 64, 1_000_000), np.float32) == 1).all()
+
+
+def test_a_keeper_uploads_only_bytes_that_match_their_report_to_a_store_that_it_shares(worker, tmp_path):
+    worker.save(1)
+    (part,) = worker.own.parts(ended=0)
+    crc = unpack_report(worker.own.describe(part)[0])[0].checksums[0][0]
+
+    def upload(crc):
+        file = FileToUpload(part.name, 0, 1_000_000, "data", [], [(0, 1_000_000, crc)])
+        return worker.own.upload(part.snapshot, [file], Destination(str(tmp_path), {}, {}, claim=1))
+
+    assert "Every node must reach the same store" in str(upload(crc))
+    Writer(open_store(tmp_path), Retention()).claim()
+    assert isinstance(upload(crc + 1), DamagedError)
+    assert not (tmp_path / "data").exists()
+    assert upload(crc) == []
+    assert (np.fromfile(tmp_path / "data", np.float32) == 1).all()
 
 
 @pytest.mark.parametrize("lack", ["small", "full", "full after the data"])

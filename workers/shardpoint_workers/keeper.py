@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
+from crc32c import crc32c
 
 from shardpoint.errors import DamagedError, ShardpointError, plain
 from shardpoint.plan.snapshots import Part, SnapshotId
@@ -132,6 +133,9 @@ class SnapshotKeeper:
             store = open_store(to.url, to.storage_options)
             require_visible(store, to.claim)
             parts = [File(f.path, memory[f.buffer][f.offset : f.offset + f.size], f.weights) for f in files]
+            for file, part in zip(files, parts, strict=True):  # a cover differs from its report if the replicas did
+                if any(crc32c(part.data[start : start + size].data) != crc for start, size, crc in file.checks):
+                    raise DamagedError("its part does not match the checksums in the report")
             with ThreadPoolExecutor(1) as thread:  # an upload lowers its thread's priority for good
                 non_finite = thread.submit(upload, store, parts).result()
             for name in memory:

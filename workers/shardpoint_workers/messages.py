@@ -57,3 +57,4 @@ class FileToUpload(NamedTuple):
     size: int
     path: str  # in the store
     weights: list[WriteItem]
+    checks: list[tuple[int, int, int]]  # the offset, size and checksum of each slice of a variable

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from shardpoint.errors import DamagedError, DivergedError, ReplacedError, ShardpointError, StorageError
 from shardpoint.format.records import CheckpointEntry
-from shardpoint.training.messages import Offer, SaveEnded, Uploaded
+from shardpoint.training.messages import Moment, Offer, SaveEnded, Uploaded
 from shardpoint_orchestrator.machine import stopping
 from shardpoint_orchestrator.machine.commands import Begin, Commit, Finish, Probe, Saved, Say, Upload
 from shardpoint_orchestrator.machine.events import Begun, KeeperUploaded
@@ -45,11 +45,7 @@ def can_begin(state: State) -> bool:
 
 def to_upload(state: State) -> Kept | None:
     """The oldest snapshot that must become a checkpoint and has not."""
-    for kept in state.kept if state.has_chosen else ():
-        is_owed = kept is state.kept[-1] and state.owed is not None and state.owed <= kept.moment
-        if kept.can_upload and not state.holds(kept.moment) and (is_owed or kept.moment.step in dict(state.scores)):
-            return kept
-    return None
+    return next(filter(state.must_upload, state.kept), None) if state.has_chosen else None
 
 
 def offered(turn: Turn, rank: int, offer: Offer) -> None:
@@ -182,20 +178,27 @@ def store_replied(turn: Turn, call: Call, result: object) -> None:
         failed(turn, result)
         return
     turn.set(in_doubt=None, save=Idle(turn.now))
+    if state.in_doubt and isinstance(call.request, Probe) and state.holds(state.in_doubt):
+        _committed(turn, state.in_doubt)  # the record of a commit that seemed to fail has arrived after all
     if isinstance(result, Begun):
         assert save is not None
         _upload(turn, save, result)
     elif isinstance(result, CheckpointEntry):
         assert save is not None
-        if state.trouble:
-            turn.emit(Say("Saves work again"))
-        scores = tuple(item for item in state.scores if item[0] > save.moment.step)
-        turn.set(trouble=None, scores=scores, owed=None if state.owed and state.owed <= save.moment else state.owed)
+        _committed(turn, save.moment)
         turn.emit(Saved(result, turn.now - save.began))
     elif isinstance(call.request, Finish):
         stopping.leave(turn)
     else:
         turn.set(save=Idle(turn.now + _RETRY_SECONDS))
+
+
+def _committed(turn: Turn, moment: Moment) -> None:
+    state = turn.state
+    if state.trouble:
+        turn.emit(Say("Saves work again"))
+    scores = tuple(item for item in state.scores if item[0] > moment.step)
+    turn.set(trouble=None, scores=scores, owed=None if state.owed and state.owed <= moment else state.owed)
 
 
 def _upload(turn: Turn, save: Save, begun: Begun) -> None:
@@ -219,7 +222,7 @@ def failed(turn: Turn, error: ShardpointError) -> None:
         _trouble(turn, f"a save failed: {error}", str(error))
         return
     is_hopeless = isinstance(error, DivergedError | ReplacedError) or isinstance(turn.state.phase, Stopping)
-    turn.set(save=Idle(turn.now))
+    turn.set(save=Idle(turn.now), in_doubt=None)
     turn.fail(error)
     if is_hopeless:  # a snapshot would fare no better
         stopping.leave(turn)
@@ -249,7 +252,8 @@ def _watch_deadlines(turn: Turn) -> None:
         turn.set(save=replace(current, save=save._replace(is_overdue=True)))
         if isinstance(current, Uploading):
             names = ", ".join(_who(turn, save, uploader) for uploader in sorted(current.missing)[:8])
-            cause = f"{names} has not written its files of step {save.moment.step} in {turn.now - save.began:.0f} s"
+            has = "has not written its" if len(current.missing) == 1 else "have not written their"
+            cause = f"{names} {has} files of step {save.moment.step} in {turn.now - save.began:.0f} s"
     if cause:
         _trouble(turn, cause, cause)
     state, phase, limit = turn.state, turn.state.phase, turn.policy.outage_timeout

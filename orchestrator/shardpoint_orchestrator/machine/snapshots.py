@@ -14,17 +14,22 @@ from shardpoint_orchestrator.machine.commands import (
     ReplaceKeeper,
 )
 from shardpoint_orchestrator.machine.events import Opened, SnapshotOpened, SnapshotsFound
-from shardpoint_orchestrator.machine.state import Kept, Listing, Placing, Restoring, Starting, State, Stopping
+from shardpoint_orchestrator.machine.state import (
+    Kept,
+    Listing,
+    Placing,
+    Restoring,
+    Starting,
+    State,
+    Stopping,
+    moment_of,
+)
 from shardpoint_orchestrator.machine.turn import Turn
 
 _POLL_SECONDS = 0.2
 _KEEPER_SECONDS = 5.0  # for a keeper to answer, if a snapshot is whole without it
 _LAST_KEEPER_SECONDS = 30.0  # and if none is
 _OPEN_SECONDS = 120.0
-
-
-def _moment(snapshot: Whole) -> Moment:
-    return Moment(*snapshot.id[:2])
 
 
 def _ask(turn: Turn) -> None:
@@ -82,7 +87,7 @@ def _follow_listing(turn: Turn, listing: Listing) -> None:
     if state.group:
         if not silent or waited >= _KEEPER_SECONDS:
             ours = [one for one in _whole(state, listing) if one.id.attempt == state.group.attempt]
-            turn.set_group(whole=_moment(ours[0]) if ours else None, listed_at=listing.began)
+            turn.set_group(whole=moment_of(ours[0]) if ours else None, listed_at=listing.began)
             turn.set(listing=None)
     elif not silent or waited >= (_KEEPER_SECONDS if _candidates(state, listing) else _LAST_KEEPER_SECONDS):
         for keeper in sorted(silent):
@@ -109,7 +114,7 @@ def _candidates(state: State, listing: Listing) -> list[Whole]:
     return [
         one
         for one in _whole(state, listing)
-        if (one.id.attempt == state.trained or one.id in kept) and _moment(one) >= floor and one not in state.unusable
+        if (one.id.attempt == state.trained or one.id in kept) and moment_of(one) >= floor and one not in state.unusable
     ]
 
 
@@ -191,15 +196,10 @@ def _look_after_kept(turn: Turn) -> None:
         else:
             failures.lose(turn, f"a keeper of the snapshot of step {newest.moment.step} was lost")
         return
-    scored = dict(state.scores)
+    is_passed = state.head.moment is not None and state.head.moment > newest.moment
 
     def is_needed(kept: Kept) -> bool:
-        if kept.can_upload and not state.holds(kept.moment):
-            is_owed = kept is newest and state.owed is not None and state.owed <= kept.moment
-            if is_owed or kept.moment.step in scored:
-                return True
-        is_passed = state.head.moment is not None and state.head.moment > kept.moment
-        return kept is newest and not is_passed and group.whole is None
+        return state.must_upload(kept) or (kept is newest and not is_passed and group.whole is None)
 
     if not all(map(is_needed, state.kept)):
         turn.set(kept=tuple(filter(is_needed, state.kept)))

@@ -182,6 +182,10 @@ class Listing(NamedTuple):
     opened: tuple["Kept", ...] = ()
 
 
+def moment_of(snapshot: Whole) -> Moment:
+    return Moment(snapshot.id.step, snapshot.id.stopped_before)
+
+
 class Kept(NamedTuple):
     """A snapshot of an earlier attempt that is still needed."""
 
@@ -191,7 +195,7 @@ class Kept(NamedTuple):
 
     @property
     def moment(self) -> Moment:
-        return Moment(*self.snapshot.id[:2])
+        return moment_of(self.snapshot)
 
 
 class Suspicion(NamedTuple):
@@ -272,6 +276,11 @@ class State(NamedTuple):
     def holds(self, moment: Moment) -> bool:
         """Whether the head is from this moment or a later one."""
         return self.head.moment is not None and self.head.moment >= moment
+
+    def must_upload(self, kept: Kept) -> bool:
+        """Whether a snapshot is owed as a checkpoint, or is of a best step, and is not saved yet."""
+        is_owed = kept is self.kept[-1] and self.owed is not None and self.owed <= kept.moment
+        return kept.can_upload and not self.holds(kept.moment) and (is_owed or kept.moment.step in dict(self.scores))
 
 
 def initial(policy: Policy, now: float) -> State:

@@ -65,13 +65,16 @@ def _rescue(turn: Turn, phase: Stopping) -> None:
         return
     if state.has_chosen and unsaved and state.owed != state.kept[-1].moment:
         turn.set(owed=state.kept[-1].moment)
+        turn.postpone(turn.policy.store_patience)
     is_waiting_for_keepers = not state.has_chosen and not state.in_doubt
     is_saving = isinstance(save, Asked | Uploading | Committing) and not save.save.is_overdue
-    if is_waiting_for_keepers or is_saving or not (state.trouble or state.call):  # each has a deadline of its own
+    is_calling = state.call is not None and not state.trouble
+    if is_waiting_for_keepers or is_saving or is_calling:  # each has a deadline of its own
         turn.postpone(turn.policy.store_patience)
-    elif phase.error is None:
-        until = (state.trouble.since if state.trouble else turn.now) + turn.policy.outage_timeout
-        turn.postpone(until - turn.now + turn.policy.store_patience)
+    elif phase.error is None and state.trouble:
+        until = state.trouble.since + turn.policy.outage_timeout + turn.policy.store_patience
+        if phase.deadline < until:
+            turn.set_phase(deadline=until)
     elif state.call and state.call.is_overdue and not isinstance(save, Outage):
         leave(turn)
         return

@@ -76,10 +76,12 @@ def _enter_after_loop(turn: Turn) -> None:
 
 def advance(turn: Turn) -> None:
     state, phase, group = turn.state, turn.state.phase, turn.state.group
-    if group is None or not isinstance(phase, FirstStep | Training | AfterLoop):
+    if group is None or not isinstance(phase, Starting | FirstStep | Training | AfterLoop):
         return
-    if saving.is_under_way(state) and isinstance(phase, Training):  # a step may be waiting for it
-        _allow_more_time(turn)
+    if saving.is_under_way(state) and not group.has_left:  # workers may be waiting for it, and it has its own deadline
+        turn.postpone(turn.policy.hang_timeout if isinstance(phase, Training) else turn.policy.start_limit)
+        if group.offers_due is not None and group.offers_due < turn.now + turn.policy.start_limit:
+            saving.expect_offers(turn)
     if any(group.requests):
         _answer_requests(turn)
     state, phase, group = turn.state, turn.state.phase, turn.state.group
@@ -146,8 +148,8 @@ def _answer_requests(turn: Turn) -> None:
             failures.start_over(turn)
     elif len(kinds) > 1:
         if type(None) not in kinds or {m.Average, m.Returned} <= kinds:
-            ranks = {type(request): rank for rank, request in reversed(list(enumerate(requests))) if request}
-            doings = ", and ".join(f"worker {rank} {_DOING[kind]}" for kind, rank in sorted(ranks.items(), key=_second))
+            first = sorted([type(one) for one in requests].index(kind) for kind in kinds - {type(None)})
+            doings = ", and ".join(f"worker {rank} {_DOING[type(requests[rank])]}" for rank in first)
             turn.fail(UsageError(f"{doings}. Every worker must make the same calls, and end its loop at the same step"))
     elif kinds == {m.SyncRequest}:
         _decide(turn, requests)
@@ -158,10 +160,6 @@ def _answer_requests(turn: Turn) -> None:
         _parked(turn, requests)
     elif kinds == {m.Returned}:
         turn.stop("finished")
-
-
-def _second(pair: tuple[Any, int]) -> int:
-    return pair[1]
 
 
 def _decide(turn: Turn, requests: tuple[m.SyncRequest, ...]) -> None:

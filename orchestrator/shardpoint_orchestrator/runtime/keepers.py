@@ -7,12 +7,12 @@ from typing import Any
 
 import ray
 
-from shardpoint.errors import DamagedError, DivergedError, ShardpointError
+from shardpoint.errors import DamagedError, ShardpointError, plain
 from shardpoint.plan.snapshots import Whole
 from shardpoint.training.messages import Check, Uploaded
 from shardpoint_orchestrator.machine.commands import CopySnapshot, ListSnapshots, ReleaseSnapshots, Upload
 from shardpoint_orchestrator.machine.events import KeeperUploaded, Opened, Restorable, SnapshotOpened, SnapshotsFound
-from shardpoint_orchestrator.runtime.lanes import Lane, Post, guarded, in_background
+from shardpoint_orchestrator.runtime.lanes import Lane, Post, in_background
 from shardpoint_orchestrator.runtime.reservations import Reservations
 from shardpoint_orchestrator.runtime.storing import Assembler, PendingSave
 from shardpoint_workers.keeper import Destination
@@ -54,11 +54,11 @@ class KeeperCalls:
             try:
                 if snapshot.keepers <= keepers.keys():
                     result = self._open(snapshot, keepers)
-            except (DamagedError, DivergedError) as error:
-                result = error
+            except Exception as error:
+                result = plain(error)
             self._post(SnapshotOpened(snapshot, result))
 
-        in_background(functools.partial(guarded, self._post, work))
+        in_background(work)
 
     def _open(self, snapshot: Whole, keepers: dict[int, tuple[Any, str]]) -> Opened:
         holders = sorted({*snapshot.descriptions, *snapshot.data})
@@ -86,9 +86,11 @@ class KeeperCalls:
         assert snapshot is not None and files is not None
         by_keeper = defaultdict[int, Any](list)
         for rank, paths in enumerate(pending.save.paths):
-            weights = reports[rank].weights_by_file()
+            weights, checks = reports[rank].weights_by_file(), defaultdict(list)
+            for item, (crc, _) in zip(reports[rank].items, reports[rank].checksums, strict=True):
+                checks[item.piece.file].append((item.piece.offset, item.piece.size, crc))
             by_keeper[snapshot.data[rank].keeper] += [
-                FileToUpload(file.buffer, file.offset, file.size, path, weights.get(number, []))
+                FileToUpload(file.buffer, file.offset, file.size, path, weights.get(number, []), checks[number])
                 for number, path in paths.items()
                 for file in [files[rank, number]]
             ]

@@ -92,6 +92,8 @@ def inject(world, fault):
             world.store_frozen_until = until
         case "writes block":
             world.blocked.update(dict.fromkeys(pick(world.nodes), until))
+        case "large state":
+            world.size = 5e6 * min(fault.seconds * 2, 25)
         case "signal":
             world.post("signal", e.Request(), can_be_lost=False)
         case _:
@@ -100,7 +102,7 @@ def inject(world, fault):
 
 STORE_FAULTS = {"store fails", "store freezes", "writes block"}
 KEEPER_FAULTS = {"kill keeper", "freeze keeper", "lose node", "drain node", "lose messages", "slow network"}
-HARMLESS = {"pause coordinator", "add node"}
+HARMLESS = {"large state", "pause coordinator", "add node"}
 KINDS = sorted({"kill worker", "freeze worker", "hang", "raise", "signal", *STORE_FAULTS, *KEEPER_FAULTS, *HARMLESS})
 
 
@@ -200,7 +202,7 @@ def _check_end(world, observer):
 
 def _is_survivable(policy, observer):
     """Whether the faults were too few and too short to use up any limit."""
-    outage = sum(fault.seconds + 2 for fault in observer.faults if fault.kind in STORE_FAULTS)
+    outage = sum(fault.seconds + 2 for fault in observer.faults if fault.kind in {*STORE_FAULTS, "freeze keeper"})
     nodes = [fault for fault in observer.faults if fault.kind in ("lose node", "drain node")]
     return (
         "raise" not in observer.kinds

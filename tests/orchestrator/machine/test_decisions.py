@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import pytest
 
+from shardpoint.errors import StorageError, UsageError
 from shardpoint.training.messages import Moment
 from shardpoint_orchestrator.machine import commands as c
 from shardpoint_orchestrator.machine import events as e
@@ -120,6 +121,30 @@ def test_a_signal_after_a_break_waits_for_the_save_that_follows_if_no_snapshot_h
     world.until(lambda: world.state.group and len(world.state.group.exited) == 2)
     world.suffer("signal")
     assert (world.ends().outcome, world.head.moment) == ("interrupted", Moment(5, 1000))
+
+
+@pytest.mark.parametrize("snapshot_every", [1, "never"])
+def test_an_upload_may_take_longer_than_any_other_wait(snapshot_every):
+    world = Scripted(Program(6, scores_at=4), every=3, snapshot_every=snapshot_every)
+    world.size = 5e6 * 2 * world.policy.start_limit
+    assert (world.ends().outcome, world.observer.commits, world.attempt) == ("finished", [3, 4, 6], 1)
+
+
+def test_a_commit_that_seemed_to_fail_and_arrived_ends_the_outage():
+    world = Scripted(every=100)
+    world.refusal = StorageError("the reply was lost")
+    world.until(lambda: world.state.last == 199)
+    world.suffer("store fails", seconds=2.0)
+    world.until(lambda: len(world.observer.commits) == 2)
+    assert world.observer.commits[0] == 100
+
+
+@pytest.mark.parametrize("snapshot_every", [1, "never"])
+def test_a_commit_that_no_retry_can_mend_ends_the_run(snapshot_every):
+    world = Scripted(every=3, snapshot_every=snapshot_every)
+    world.refusal = UsageError("the record is too large")
+    assert str(world.ends().error) == "the record is too large"
+    assert world.now < 10
 
 
 def test_a_message_from_an_older_attempt_or_sent_twice_changes_nothing():

@@ -1,5 +1,6 @@
 """A simulated worker. It follows the protocol of the real loop, mailbox and saver, as a generator that yields waits."""
 
+from functools import partial
 from typing import NamedTuple
 
 from shardpoint.errors import DamagedError, ShardpointError, StorageError
@@ -112,7 +113,7 @@ class Worker:
                 case m.WriteFiles(folder):
                     assert self._is_saving and not self._is_writing and folder.content == self._offered
                     self._is_writing = True
-                    self.world.write(self.node, lambda error, folder=folder: self._written(folder, error))
+                    self.world.after(folder.size / 5e6, self.world.write, self.node, partial(self._written, folder))
                 case m.SaveEnded():
                     assert self._is_saving, "a save ended twice"
                     self._is_saving = False
@@ -171,6 +172,7 @@ class Worker:
     def _main(self):
         self._peers = self.world.workers
         try:
+            yield from self._ask(m.Average({}))  # a validation before run.track
             yield from self._restore()
             has_ended = yield from self._loop()
             yield 0.3  # the code after the loop

@@ -39,6 +39,7 @@ class Folder(NamedTuple):
     content: Content
     snapshot: object
     written: set
+    size: float = 0
 
 
 def restorable(content, workers=1):
@@ -62,7 +63,8 @@ class World:
         self.head, self.has_claimed, self.in_doubt, self.is_finished = head, False, None, False
         self.store_fails_until = self.store_frozen_until = 0.0
         self.blocked = {}  # by node: until when its writes block
-        self._resume_stage = 0
+        self._resume_stage, self.size = 0, 1000  # bytes that a worker uploads, at 5 MB a second
+        self.refusal = None  # of the next commit
 
         for node in self.nodes:
             self.start_keeper(next(self._numbers), node)
@@ -299,7 +301,14 @@ class World:
                 return e.Order(m.Load() if self._resume_stage else ("checkpoint", self.head))
             case c.Begin(_, reports, snapshot):
                 assert len(set(reports)) <= 1, "a save joins different states"
-                return e.Begun(snapshot._replace(written=set()) if snapshot else Folder(reports[0], None, set()), 1000)
+                return e.Begun(
+                    snapshot._replace(written=set()) if snapshot else Folder(reports[0], None, set(), self.size),
+                    self.size,
+                )
+            case c.Commit() if self.refusal:
+                refusal, self.refusal = self.refusal, None
+                self.in_doubt = request.save if isinstance(refusal, StorageError) else None
+                return refusal
             case c.Commit(folder):
                 self._commit(folder)
                 return ENTRY
