@@ -1,33 +1,25 @@
 """A run looks after itself."""
 
-import contextlib
 import os
 import random
 import re
 import signal
 import time
 import urllib.request
-from pathlib import Path
 
 import psutil
 import pytest
 
 from shardpoint_workers.buffers import GENERATIONS
 from tests.support import cli
-from tests.support.runs import Project, descendants, end_all, is_alive, titled
+from tests.support.runs import Project, descendants, end_all, is_alive, snapshots_held, titled
 from tests.support.servers import wait_until
 from tests.support.tensorflow import tf
 
 
 def full_keepers(coordinator):
     """Those that have all of a worker's snapshots open."""
-    found = set()
-    for keeper in titled(descendants(coordinator.pid), "SnapshotKeeper"):
-        with contextlib.suppress(OSError):
-            files = [os.readlink(link) for link in Path(f"/proc/{keeper.pid}/fd").iterdir()]
-            if sum(file.startswith("/dev/shm/#") for file in files) >= GENERATIONS:
-                found.add(keeper)
-    return found
+    return {keeper for keeper, count in snapshots_held(descendants(coordinator.pid)).items() if count >= GENERATIONS}
 
 
 @pytest.mark.timeout(600)

@@ -98,6 +98,16 @@ def titled(processes, title):
     return found
 
 
+def snapshots_held(processes):
+    """How many buffers each keeper among these has open, if any."""
+    counts = {}
+    for keeper in titled(processes, "SnapshotKeeper"):
+        with contextlib.suppress(OSError):
+            files = {os.readlink(link) for link in Path(f"/proc/{keeper.pid}/fd").iterdir()}
+            counts[keeper] = sum(file.startswith("/dev/shm/#") for file in files)
+    return {keeper: count for keeper, count in counts.items() if count}
+
+
 def end_all(processes):
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
