@@ -1,6 +1,7 @@
 """From examples to each replica's share of a batch."""
 
 import itertools
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -25,7 +26,7 @@ class Examples:
     """Anything with len() and integer indexing, or a tuple or dict of such."""
 
     def __init__(self, examples: Any) -> None:
-        self._examples = examples
+        self._examples = examples = _each(_by_position, examples)
         columns: list[Any] = []
         _each(columns.append, examples)
         if not all(hasattr(column, "__len__") and hasattr(column, "__getitem__") for column in columns):
@@ -61,6 +62,39 @@ def _each(function: Callable[[Any], Any], structure: Any) -> Any:
         values = [_each(function, value) for value in structure]
         return type(structure)(*values) if hasattr(structure, "_fields") else tuple(values)
     return function(structure)
+
+
+def _by_position(column: Any) -> Any:
+    """pandas indexes by label, and after a shuffle or a filter the labels are not the positions."""
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(column, pandas.DataFrame):
+        if not column.columns.is_unique:
+            raise UsageError(
+                f"the DataFrame has several columns named {column.columns[column.columns.duplicated()][0]}"
+            )
+        return {name: _by_position(series) for name, series in column.items()}
+    if pandas and isinstance(column, pandas.Series):
+        values = column.to_numpy()
+        return values.tolist() if values.dtype == object else values
+    return column
+
+
+def frames_as_arrays(examples: Any) -> Any:
+    """As Keras's `fit` takes a DataFrame: one row an example, and one column a feature."""
+    pandas = sys.modules.get("pandas")
+
+    def convert(part: Any) -> Any:
+        if not (pandas and isinstance(part, pandas.DataFrame)):
+            return part
+        values = part.to_numpy()
+        try:
+            return values.astype(np.float32) if values.dtype == object else values  # such as booleans beside numbers
+        except (TypeError, ValueError) as error:
+            raise UsageError(
+                f"run.fit takes a DataFrame as one array of numbers: {error}. For named inputs, pass dict(frame)"
+            ) from error
+
+    return _each(convert, examples)
 
 
 def _take(column: Any, indices: Array) -> Any:

@@ -198,6 +198,7 @@ class Run:
     ) -> Any:
         """The loop for a compiled Keras model. It tracks the model and the callbacks, and returns a History."""
         fit = Fit(self, model, callbacks or ())
+        examples, validation_data = batches.frames_as_arrays(examples), batches.frames_as_arrays(validation_data)
         fit.build(batches.distribute(self.strategy, [Examples(examples).batch(np.zeros(1, int), map, [0])]))
         is_tracked = bool(self._root) and id(model) in walk(self._root).numbers
         self.track(callbacks=fit.state, **({} if is_tracked else {"model": model}))
