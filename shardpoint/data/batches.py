@@ -177,12 +177,20 @@ def shuffled(
     return prefetched(make, positions)
 
 
-def in_order(examples: Examples, batch_size: int, rank: Rank) -> Iterator[tuple[list[Any], list[int]]]:
+def in_order(
+    examples: Examples, batch_size: int, seed: int, rank: Rank, transform: Transform | None
+) -> Iterator[tuple[list[Any], list[int]]]:
     """Each example once, with the size of each share. An empty share holds a stand-in, to take part in collectives."""
 
     def make(position: int) -> tuple[list[Any], list[int]]:
         ranges = replica_ranges(min(batch_size, examples.length - position), rank)
-        shares = [examples.batch(position + (np.arange(a, b) if b > a else np.zeros(1, int))) for a, b in ranges]
+        spans = [
+            (position + start, position + stop) if stop > start else (position, position + 1) for start, stop in ranges
+        ]
+        shares = [
+            examples.batch(np.arange(*span), transform, example_seeds(seed, *span) if transform else ())
+            for span in spans
+        ]
         return shares, [stop - start for start, stop in ranges]
 
     return prefetched(make, range(0, examples.length, batch_size))

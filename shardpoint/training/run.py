@@ -157,10 +157,12 @@ class Run:
                 raise UsageError(f"run.log takes numbers and tensors, and {name} is a {type(value).__name__}")
             self._loop.logged[name] = parts
 
-    def evaluate(self, function: Callable[[Any], Any], examples: Any, batch_size: int) -> Any:
+    def evaluate(
+        self, function: Callable[[Any], Any], examples: Any, batch_size: int, map: Transform | None = None
+    ) -> Any:
         """The mean over all examples of what `function` returns for a replica's batch: a tensor, or a dict of them."""
         totals: list[Sums] = []
-        for batch, sizes in self._in_order(examples, batch_size):
+        for batch, sizes in self._in_order(examples, batch_size, map):
             results = self.strategy.experimental_local_results(self.strategy.run(function, args=(batch,)))
             for result, size in zip(results, sizes, strict=True):
                 named = result if isinstance(result, Mapping) else {"": result}
@@ -168,9 +170,9 @@ class Run:
         found: dict[str, Any] = self._average(added(totals))
         return found.get("", found)
 
-    def _in_order(self, examples: Any, batch_size: int) -> Iterator[tuple[Any, list[int]]]:
+    def _in_order(self, examples: Any, batch_size: int, transform: Transform | None) -> Iterator[tuple[Any, list[int]]]:
         self._require_batch_size(batch_size, least=1)
-        for shares, sizes in batches.in_order(Examples(examples), batch_size, self._rank):
+        for shares, sizes in batches.in_order(Examples(examples), batch_size, self.seed, self._rank, transform):
             self._peers.tell(Evaluating)
             yield batches.distribute(self.strategy, shares), sizes
 
@@ -195,9 +197,15 @@ class Run:
         validation_data: Any = None,
         callbacks: Sequence[Any] = (),
         map: Transform | None = None,
+        validation_map: Transform | None = None,
     ) -> Any:
         """The loop for a compiled Keras model. It tracks the model and the callbacks, and returns a History."""
         fit = Fit(self, model, callbacks or ())
+        if map and validation_data is not None and not validation_map and self.rank == 0:
+            logger.warning(
+                "map is not applied to validation_data. If it prepares examples, pass it as validation_map too. If it "
+                "only augments them, validation_map=lambda example, seed: example says so"
+            )
         examples, validation_data = batches.frames_as_arrays(examples), batches.frames_as_arrays(validation_data)
         fit.build(batches.distribute(self.strategy, [Examples(examples).batch(np.zeros(1, int), map, [0])]))
         is_tracked = bool(self._root) and id(model) in walk(self._root).numbers
@@ -210,13 +218,14 @@ class Run:
             fit.step(batch, self.epoch, within // batch_size)
             if within + batch_size >= length:
                 fit.end_epoch(
-                    self.epoch, None if validation_data is None else self._validation(validation_data, batch_size)
+                    self.epoch,
+                    None if validation_data is None else self._validation(validation_data, batch_size, validation_map),
                 )
             fit.end_step()
         return fit.end()
 
-    def _validation(self, examples: Any, batch_size: int) -> Iterator[tuple[Any, Any]]:
-        for batch, sizes in self._in_order(examples, batch_size):
+    def _validation(self, examples: Any, batch_size: int, transform: Transform | None) -> Iterator[tuple[Any, Any]]:
+        for batch, sizes in self._in_order(examples, batch_size, transform):
             yield batch, batches.distribute(self.strategy, list(sizes))
 
     def export(self, root: Any, url: Url, signatures: Any = None, *, storage_options: Options = None) -> None:

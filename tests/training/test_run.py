@@ -272,3 +272,22 @@ def test_fit_with_masked_tokens_is_the_same_on_any_layout(tmp_path):
     for replicas in (1, 3):
         train(function, tmp_path / str(replicas), 2, replicas)
     assert histories[1] == {name: pytest.approx(values, rel=1e-5) for name, values in histories[0].items()}
+
+
+@pytest.mark.parametrize("is_given", [True, False])
+def test_validation_has_a_map_of_its_own_and_leaving_it_out_is_warned_of(tmp_path, caplog, is_given):
+    def halve(example, seed):
+        return example[0] / 2, example[1]
+
+    def function(run):
+        with run.strategy.scope():
+            model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="ones")])
+            model.compile(keras.optimizers.SGD(0.0), "mae")
+        data = np.full((7, 1), 2, np.float32), np.ones((7, 1), np.float32)
+        given = {"validation_map": halve} if is_given else {}
+        history = run.fit(model, data, batch_size=7, validation_data=data, map=halve, **given).history
+        assert history == {"loss": [0], "val_loss": [0 if is_given else pytest.approx(1)]}
+        assert run.evaluate(lambda batch: batch[0], data, 5, map=halve) == 1
+
+    train(function, tmp_path, 1, replicas=3)
+    assert ("map is not applied to validation_data" in caplog.text) != is_given
