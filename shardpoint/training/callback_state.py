@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from crc32c import crc32c
 
 from shardpoint.adapters import private
 from shardpoint.objects.resources import Portable
@@ -24,7 +25,7 @@ class CallbackState(private.Trackable, Portable):  # type: ignore[misc]
         numbers: dict[type, Iterator[int]] = defaultdict(itertools.count)
         self._callbacks = {f"{type(c).__name__}-{next(numbers[type(c)])}": c for c in callbacks}
         self._initial: dict[str, dict[str, str]] | None = None
-        self._packed: tuple[list[Any], bytes] = [], _pack({})
+        self._packed: tuple[list[Any], bytes] = [], _pack({})  # what the arrays were like, and their bytes
         self._restored = "{}", self._packed[1]
         self.open_epoch: int | None = None  # the one whose on_epoch_begin has run
 
@@ -38,6 +39,9 @@ class CallbackState(private.Trackable, Portable):  # type: ignore[misc]
                 values.setdefault(name, {}).setdefault(attribute, []).append(arrays[key])
         for name, callback in self._callbacks.items():
             vars(callback).update(values.get(name, {}))
+            # Keras's monitors give min_delta its sign at their first epoch's end, and would flip a stored one back.
+            if getattr(callback, "monitor_op", True) is None and "min_delta" in values.get(name, {}):
+                callback.min_delta = abs(callback.min_delta)
 
     def _serialize_to_tensors(self) -> dict[str, Any]:
         values, arrays = self._restored
@@ -49,8 +53,9 @@ class CallbackState(private.Trackable, Portable):  # type: ignore[misc]
                     key: json.loads(text) for key, text in now.items() if text != self._initial[name].get(key)
                 }
                 lists.update({f"{name}/{key}": value for key, value in vars(callback).items() if _is_weights(value)})
-            if list(map(id, lists.values())) != list(map(id, self._packed[0])):  # best weights seldom change
-                self._packed = list(lists.values()), _pack(lists)
+            likeness = [(key, a.dtype, a.shape, crc32c(a.tobytes())) for key in lists for a in lists[key]]
+            if likeness != self._packed[0]:  # best weights seldom change, but a callback may change its own in place
+                self._packed = likeness, _pack(lists)
             values, arrays = json.dumps(changed), self._packed[1]
         epoch = -1 if self.open_epoch is None else self.open_epoch
         return {"values": tf.constant(values), "arrays": tf.constant(arrays), "epoch": tf.constant(epoch, tf.int64)}

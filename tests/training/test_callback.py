@@ -1,3 +1,5 @@
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -46,3 +48,43 @@ def test_a_plain_fit_resumes_and_its_callbacks_act_on_the_same_epoch(tmp_path):
     assert found == expected
     assert rest.history == {name: values[crash_at:] for name, values in whole.history.items()}
     assert fit(tmp_path / "crashed")[0].epoch == []
+
+
+def resumed_at(url, crash_at, make_callbacks, optimizer=lambda: keras.optimizers.SGD(0.1), epochs=7):
+    """Gives the model and the callbacks after a fit that crashed once, or with None after a plain one."""
+
+    def crash(epoch, logs):
+        if epoch == crash_at and not crashed:
+            crashed.append(callbacks[-1].on_train_end())
+            raise KeyboardInterrupt
+
+    crashed = []
+    while True:
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, kernel_initializer="ones")])
+        model.compile(optimizer(), "mse")
+        own = make_callbacks()
+        callbacks = [keras.callbacks.LambdaCallback(on_epoch_begin=crash), *own]
+        callbacks += [] if crash_at is None else [shardpoint.KerasCallback(url, callbacks=own)]
+        with contextlib.suppress(KeyboardInterrupt):
+            model.fit(X, X[:, :1], epochs=epochs, shuffle=False, callbacks=callbacks, verbose=0)
+            return model, own
+
+
+def test_min_delta_keeps_its_sign_over_a_resume(tmp_path):
+    def callbacks():
+        return [keras.callbacks.ReduceLROnPlateau("loss", factor=0.5, patience=1, min_delta=100.0)]
+
+    plain, resumed = (resumed_at(tmp_path, crash_at, callbacks)[0] for crash_at in (None, 2))
+    assert float(resumed.optimizer.learning_rate) == float(plain.optimizer.learning_rate) == pytest.approx(0.1 / 64)
+
+
+def test_arrays_that_a_callback_changes_in_place_are_saved_as_they_are(tmp_path):
+    class Summing(keras.callbacks.Callback):
+        def __init__(self):
+            super().__init__()
+            self.sums = [np.zeros(2)]
+
+        def on_epoch_end(self, epoch, logs):
+            self.sums[0] += 1
+
+    assert resumed_at(tmp_path, 4, lambda: [Summing()])[1][0].sums[0].tolist() == [7, 7]
