@@ -37,6 +37,8 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         if done is not None:
             if not self.model.built and (shapes := json.loads(ended["shapes"])):  # there may be no epoch left to do it
                 self.model.build_from_config(shapes)
+            if self.model.built and not self.model.optimizer.built:  # nor one to make the average that `fit` ends on
+                keras_objects.build_optimizer(self.model.optimizer, self.model.trainable_variables)
             stopped = ended["stopped_before"] >= self.params["epochs"]
             keras_objects.set_initial_epoch(self.model, self.params["epochs"] if stopped else done)
 

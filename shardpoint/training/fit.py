@@ -96,6 +96,8 @@ class Fit:
             self._run.stop()
 
     def end(self) -> Any:
+        with self._strategy.scope():  # with use_ema, the weights become their average
+            self._model.optimizer.finalize_variable_values(self._model.trainable_weights)
         self._call("on_train_end", {name: values[-1] for name, values in self.history.history.items()})
         return self.history
 

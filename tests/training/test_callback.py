@@ -88,3 +88,11 @@ def test_arrays_that_a_callback_changes_in_place_are_saved_as_they_are(tmp_path)
             self.sums[0] += 1
 
     assert resumed_at(tmp_path, 4, lambda: [Summing()])[1][0].sums[0].tolist() == [7, 7]
+
+
+def test_a_finished_fit_with_an_average_of_its_weights_ends_on_it_again(tmp_path):
+    def optimizer():
+        return keras.optimizers.SGD(0.1, use_ema=True, ema_momentum=0.5)
+
+    plain, resumed, again = (resumed_at(tmp_path, crash_at, list, optimizer)[0] for crash_at in (None, 3, 99))
+    assert bits(plain.weights) == bits(resumed.weights) == bits(again.weights)

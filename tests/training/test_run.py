@@ -291,3 +291,22 @@ def test_validation_has_a_map_of_its_own_and_leaving_it_out_is_warned_of(tmp_pat
 
     train(function, tmp_path, 1, replicas=3)
     assert ("map is not applied to validation_data" in caplog.text) != is_given
+
+
+def test_fit_ends_on_the_average_of_the_weights_as_keras_does_also_after_its_end(tmp_path):
+    def model():
+        made = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, kernel_initializer="ones")])
+        made.compile(keras.optimizers.SGD(0.1, use_ema=True, ema_momentum=0.9), "mse")
+        return made
+
+    expected = model()
+    expected.fit(X, X[:, :1], batch_size=64, epochs=4, verbose=0)
+
+    def function(run):
+        with run.strategy.scope():
+            compiled = model()
+        run.fit(compiled, (X, X[:, :1]), batch_size=64)
+        np.testing.assert_allclose(compiled.get_weights()[0], expected.get_weights()[0], atol=1e-5)
+
+    for _ in range(2):
+        train(function, tmp_path, 4, replicas=3)
