@@ -83,7 +83,6 @@ def _start(turn: Turn, reservations: list[Reservation]) -> None:
     group = Group(
         attempt=state.attempts + 1,
         reservations=tuple(reservations),
-        resumes=resumes,
         takes_snapshots=turn.policy.snapshot_every != "never",
         heard=(turn.now,) * count,
         sequences=(0,) * count,

@@ -211,7 +211,6 @@ class Group(NamedTuple):
 
     attempt: int
     reservations: tuple[Reservation, ...]
-    resumes: bool  # as the function was told
     takes_snapshots: bool
     heard: tuple[float, ...]
     sequences: tuple[int, ...]  # of the last batch from each
@@ -228,6 +227,7 @@ class Group(NamedTuple):
     exited: frozenset[int] = frozenset()  # from their loops
     leaving: str | None = None  # why they are to regroup
     has_left: bool = False  # they are unwinding their functions
+    is_halted: bool = False  # they were told to stop at a step, as one has failed
     suspicion: Suspicion | None = None
     whole: Moment | None = None  # their newest whole snapshot, when the keepers were last asked
     listed_at: float = -1.0  # when that was

@@ -42,8 +42,8 @@ def _end_workers(turn: Turn, phase: Stopping) -> None:
     if not is_saving and (turn.now > phase.deadline or not (is_behind or any(group.offers))):
         turn.end_workers()
     elif is_behind and phase.awaited:
-        if group.leaving != "a worker has failed":  # or they would overwrite that snapshot with later ones
-            turn.set_group(leaving="a worker has failed")
+        if not group.is_halted:  # or they would overwrite that snapshot with later ones
+            turn.set_group(is_halted=True)
             turn.send(SyncAt(phase.awaited.step + 1))
         snapshots.poll(turn)
 

@@ -18,7 +18,7 @@ def with_item(items: tuple[T, ...], position: int, item: T) -> tuple[T, ...]:
 
 
 def span(seconds: float) -> str:
-    """As timedelta prints it."""
+    """In hours, minutes and seconds, such as 0:30:00."""
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
 
