@@ -9,8 +9,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from shardpoint.data import batches, tfrecords
-from shardpoint.data.batches import Examples, Transform
+from shardpoint.data import examples as batches
+from shardpoint.data import tfrecords
+from shardpoint.data.examples import Examples, Transform
 from shardpoint.errors import UsageError
 from shardpoint.format.manifest import Progress
 from shardpoint.objects import saved_model
