@@ -16,10 +16,10 @@ from shardpoint.adapters.handles import assign, read_replica
 from shardpoint.errors import UsageError
 from shardpoint.format.dtypes import Array
 from shardpoint.format.slices import Slice, owned_rows
+from shardpoint.objects.collectives import adder
 from shardpoint.objects.resources import ROWS
 from shardpoint.objects.tensors import Landing, host_slice
 from shardpoint.training.optimizers import is_minimizing
-from shardpoint.training.restoring import adder
 
 _BLOCK_ROWS = 4096  # drawn from one seed, so that first values do not depend on who owns them
 _GATHER_BYTES = 64 << 20

@@ -1,18 +1,16 @@
 """A worker's part in a resume: it follows the coordinator's orders until all workers hold the same state."""
 
 import logging
-from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from shardpoint.adapters import private
 from shardpoint.adapters.handles import read_replica
 from shardpoint.errors import ShardpointError, plain
-from shardpoint.format.dtypes import Array
 from shardpoint.format.manifest import Progress
 from shardpoint.format.values import encode
+from shardpoint.objects.collectives import adder
 from shardpoint.objects.rank import Rank
 from shardpoint.objects.resources import Hooked, Variable
 from shardpoint.objects.tensors import fingerprint
@@ -115,22 +113,6 @@ def _open(order: Check, peers: Peers) -> CheckpointReader:
     return CheckpointReader(
         order.catalog, StoredFiles(open_store(url, options), prefix, order.catalog.index.file_count)
     )
-
-
-def adder(strategy: Any) -> Callable[[Array], Array]:
-    """Sums an array over the workers."""
-    devices = len(strategy.extended.worker_devices)
-
-    def add_up(array: Array) -> Array:
-        def share(context: Any) -> Any:
-            return (
-                tf.zeros(array.shape, array.dtype) if context.replica_id_in_sync_group % devices else tf.constant(array)
-            )
-
-        shares = strategy.experimental_distribute_values_from_function(share)
-        return private.host_view(strategy.reduce(tf.distribute.ReduceOp.SUM, shares, axis=None))
-
-    return add_up
 
 
 def _learning_rates(live: ObjectGraph) -> dict[str, float]:
