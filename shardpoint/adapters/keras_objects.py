@@ -1,21 +1,18 @@
 """What Keras 3 and tf-keras hold that TensorFlow's object graph lacks, and when they make it.
 
-Their private attributes are read here and in keras_optimizers.py, and nowhere else.
+Their private attributes are read in the keras_ modules of this package, and nowhere else.
 """
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from shardpoint.adapters import private
 from shardpoint.format.graph import ALL_SLOTS, OWNERS, UNBUILT
-from shardpoint.format.values import Value, of_bytes
 
 T = TypeVar("T")
 Children = dict[str, Any]
@@ -153,8 +150,6 @@ def _finder(kind: type) -> Callable[[Any], Children]:
 def extra_children(thing: Any) -> Children:
     """The state that an object holds, whether or not TensorFlow sees it there."""
     found = _finder(type(thing))(thing)
-    if _learns_vocabulary(type(thing)) and not thing._has_input_vocabulary:
-        found["vocabulary"] = Vocabulary(thing)
     if build_method(thing):
         found[UNBUILT] = ()
     return found
@@ -240,48 +235,6 @@ def slots_of(optimizer: Any, position: int) -> list[Any]:
 def build_optimizer(optimizer: Any, weights: list[Any]) -> None:
     with optimizer._distribution_strategy.scope():
         optimizer.build(weights)
-
-
-@per_class
-def derives_constants(kind: type) -> bool:
-    """Normalization computes with constants that it derives from its variables."""
-    return issubclass(kind, keras.layers.Normalization) or is_tf_keras(kind, "Normalization")
-
-
-def derive_constants(layer: Any) -> None:
-    if layer.built and not any(map(is_unborn, layer.weights)):
-        layer.finalize_state()
-
-
-@per_class
-def _learns_vocabulary(kind: type) -> bool:
-    return any(parent.__name__ == "IndexLookup" and "keras" in parent.__module__ for parent in kind.__mro__)
-
-
-@dataclass(frozen=True, eq=False)
-class Vocabulary:
-    """What `adapt` taught a lookup layer. It lies in a static table, which no checkpoint holds."""
-
-    layer: Any
-
-    def read(self) -> dict[str, Value]:
-        tokens = self.layer.get_vocabulary() if self.layer.lookup_table.size() else []
-        if tf.as_dtype(self.layer.vocabulary_dtype) == tf.string:
-            encoded = [str(token).encode(self.layer.encoding, "surrogateescape") for token in tokens]
-            found = {"tokens": Value("string", of_bytes(encoded, (len(tokens),)))}
-        else:
-            found = {"tokens": Value("int64", np.array(tokens, np.int64))}
-        if self.layer.output_mode == "tf_idf":
-            weights: Any = np.array(self.layer.idf_weights_const)[: len(tokens)] if tokens else []
-            found["idf"] = Value("float32", np.array(weights, np.float32))
-        return found
-
-    def write(self, values: dict[str, Value]) -> None:
-        tokens = values["tokens"].array.tolist()
-        if values["tokens"].dtype == "string":
-            tokens = [token.decode(self.layer.encoding, "surrogateescape") for token in tokens]
-        if tokens:
-            self.layer.set_vocabulary(tokens, **({"idf_weights": values["idf"].array} if "idf" in values else {}))
 
 
 def build_compiled(model: Any, x: Any, y: Any) -> None:

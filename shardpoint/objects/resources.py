@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from shardpoint.adapters import keras_objects, private
+from shardpoint.adapters import keras_objects, keras_preprocessing, private
 from shardpoint.adapters.handles import assign, read_replica
 from shardpoint.format.dtypes import DTYPES, ENCODED, Shape
 from shardpoint.format.graph import VARIABLE_VALUE, escape
@@ -55,6 +55,20 @@ Resource = Variable | Opaque
 
 class Portable:
     """Marks state that differs by worker, but of which worker 0's will do on another layout."""
+
+
+class Primary(Portable):
+    """Marks state that worker 0 alone keeps up to date, and that every worker gets from it."""
+
+
+class Dispensable:
+    """Marks state that needs no stored value."""
+
+
+def is_dispensable(thing: Any) -> bool:
+    """Format 1 does not require a Discretization's bins, or a vocabulary that the program gives."""
+    is_given = isinstance(thing, keras_preprocessing.Vocabulary) and thing.is_given
+    return is_given or isinstance(thing, Dispensable | keras_preprocessing.Bins)
 
 
 @dataclass(frozen=True)
@@ -170,7 +184,7 @@ def _is(*parents: type) -> Callable[[type], bool]:
 
 # The first row that fits a class decides.
 _TABLE: list[tuple[Callable[[type], bool], Callable[[Any], Resource | None]]] = [
-    (_is(keras_objects.Vocabulary), lambda vocabulary: vocabulary),
+    (_is(keras_preprocessing.Vocabulary, keras_preprocessing.Bins), lambda learned: learned),
     (_is(keras.Variable), _keras_variable),
     (_is(private.Delegating), lambda wrapper: resource_of(private.unwrapped(wrapper))),
     (

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shardpoint.adapters import keras_objects, private
+from shardpoint.adapters import keras_objects, keras_preprocessing, private
 from shardpoint.errors import UsageError
 from shardpoint.format.graph import OWNERS, Graph, Node, escape
 from shardpoint.format.replicas import EXTRA, Role
@@ -83,6 +83,7 @@ def walk_from(start: Any, attached: dict[str, Any]) -> ObjectGraph:
             hidden = number >= live.graph.native and isinstance(thing, private.Trackable)
             children = {
                 **keras_objects.extra_children(thing),
+                **keras_preprocessing.learned_children(thing),
                 **(keras_objects.tracked_children(thing) if hidden else {}),
             }
         for name, child in children.items():

@@ -1,5 +1,6 @@
 """How a program's objects stand to a checkpoint: what matches, what is missing, and what does not fit."""
 
+import functools
 import weakref
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -8,9 +9,11 @@ from typing import Any
 from shardpoint.adapters import keras_objects, private
 from shardpoint.errors import MismatchError
 from shardpoint.format.graph import SAVE_COUNTER
+from shardpoint.objects.resources import is_dispensable
 from shardpoint.objects.walk import ObjectGraph
 from shardpoint.plan.matching import Match, never_stepped
 from shardpoint.plan.rules import Rules, resolve
+from shardpoint.restoring import objections
 from shardpoint.restoring.loading import Loader, LoadTask
 from shardpoint.restoring.matchers import matcher_for
 from shardpoint.runs.reader import CheckpointReader
@@ -51,6 +54,8 @@ class Ledger:
         self.consumed: set[int] = set()  # those, and the ones whose variable another value reached first
         self.bound: dict[int, weakref.ref[Any]] = {}
         self._reader, self._loader, self._afresh = reader, loader, afresh
+        self._is_renamed = bool(rules.rename)
+        self._stored_names = functools.cache(functools.partial(objections.names_in, self.graph, reader.catalog))
         self._excused: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._counter = self.graph.nodes[0].children.get(SAVE_COUNTER)
 
@@ -101,6 +106,7 @@ class Ledger:
                 del matched.tasks[node]
         if self._reader.is_foreign:
             matched.omitted = self._omitted(live)
+        matched.omitted |= {n for n in live.resources.keys() - matched.tasks.keys() if is_dispensable(live.objects[n])}
         unmatched = live.resources.keys() - matched.tasks.keys() - {live.graph.nodes[0].children.get(SAVE_COUNTER)}
         if unmatched:
             expected = self.matcher.expected(live) if start == 0 else unmatched
@@ -148,12 +154,25 @@ class Ledger:
                 )
             elif problem := self._loader.problem(task):
                 misfits[node] = problem
+        if not misfits:
+            problems += self._objections(matched)
         if strict:
             misfits.update(dict.fromkeys(matched.missing, "has no stored value"))
         if problems or misfits:
             slots = matched.live.graph.below_optimizers()
             problems += [f"{matched.label(node)} {misfits[node]}" for node in sorted(misfits, key=slots.__contains__)]
             raise self.mismatch(matched, problems)
+
+    def _objections(self, matched: MatchResult) -> list[str]:
+        live, catalog, label = matched.live, self._reader.catalog, matched.label
+        due = {node: task for node, task in matched.tasks.items() if not self.is_done(matched, node)}
+        found = list(objections.stale_preprocessing(live, due, self._loader, label))
+        if due and not self.matcher.by_name:
+            wanted = [pair for pair in matched.match.pairs if pair[0] in self.matcher.wanted]
+            found += objections.newly_tied(wanted, due, self.graph, catalog, label)
+            if not self._is_renamed:
+                found += objections.swapped_layers(live, matched.tasks, self._stored_names, label)
+        return found
 
     def mismatch(self, matched: MatchResult, problems: list[str]) -> MismatchError:
         used = self.consumed | {stored for stored, _ in matched.tasks.values()}

@@ -16,7 +16,7 @@ from shardpoint.format.slices import Slice, owned_rows
 from shardpoint.format.values import Value
 from shardpoint.objects import pages
 from shardpoint.objects.rank import Rank
-from shardpoint.objects.resources import Hooked, LooseVariable, Opaque, Portable, Resource, Variable
+from shardpoint.objects.resources import Hooked, LooseVariable, Opaque, Portable, Primary, Resource, Variable
 from shardpoint.objects.tensors import Landing, to_tensor
 from shardpoint.plan.reads import ReadItem
 from shardpoint.plan.reports import GRAPH_KEY
@@ -140,6 +140,14 @@ class Loader:
     def scalar(self, key: str) -> Any:
         return next(self._fetch([self._whole(key, common=False)], None)).array.item()
 
+    def peek(self, task: LoadTask) -> dict[str, Value]:
+        """Small stored values, by the end of each key, without loading them."""
+        keys = [task.key] if isinstance(task.resource, Variable) else self._by_prefix[task.key]
+        landings = self._fetch([self._whole(key, common=False) for key in keys], None)
+        return {
+            key.removeprefix(task.key): Value(got.dtype, got.array) for key, got in zip(keys, landings, strict=True)
+        }
+
     def _whole(self, key: str, common: bool) -> ReadItem:
         return ReadItem(key, Slice.whole(self._tensors[key].shape), common=common)
 
@@ -147,7 +155,8 @@ class Loader:
         resource, key = task
         if not isinstance(resource, Variable):
             keys = [key + resource.ending] if isinstance(resource, LooseVariable) else self._by_prefix[key]
-            own = [worker_key(stored, self._rank.number if self._same_workers else 0) for stored in keys]
+            is_own = self._same_workers and not isinstance(getattr(resource, "trackable", None), Primary)
+            own = [worker_key(stored, self._rank.number if is_own else 0) for stored in keys]
             return [
                 self._whole(mine if mine in self._tensors else k, common=False)
                 for k, mine in zip(keys, own, strict=True)

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shardpoint.adapters import keras_objects, private
+from shardpoint.adapters import keras_objects, keras_preprocessing, private
 from shardpoint.format.graph import UNBUILT, VARIABLE_VALUE
 from shardpoint.format.replicas import Role
 from shardpoint.objects.rank import Rank
@@ -147,8 +147,8 @@ class Restore:
         self._loader.load([matched.tasks[node][1] for node in due], exchange)
         self.ledger.record(matched, due)
         for thing in objects:
-            if keras_objects.derives_constants(type(thing)):
-                keras_objects.derive_constants(thing)
+            if keras_preprocessing.derives_constants(type(thing)):
+                keras_preprocessing.derive_constants(thing)
 
     def _wait_for_more(self, matched: MatchResult, root: Any) -> None:
         """Leaves a hook wherever a variable may yet appear. `root` is what the walk of `matched` began at."""
@@ -173,7 +173,9 @@ class Restore:
             elif method:
                 deferred.after_call(thing, method, self, arrival(firsts.get(node), node))
             elif node in matched.tasks and keras_objects.is_unborn(thing):
-                derived = [weakref.ref(layer) for layer in live.objects if keras_objects.derives_constants(type(layer))]
+                derived = [
+                    weakref.ref(layer) for layer in live.objects if keras_preprocessing.derives_constants(type(layer))
+                ]
                 stored, task = matched.tasks[node]
                 born = functools.partial(self._born, stored, getattr(task.resource, "role", Role.OWN), derived)
                 deferred.after_call(thing, keras_objects.BIRTH_METHOD, self, born)
@@ -233,7 +235,7 @@ class Restore:
                 private.mark_restored(variable, self.uid)
                 self.ledger.loaded.add(stored)
             for layer in filter(None, (reference() for reference in derived)):
-                keras_objects.derive_constants(layer)
+                keras_preprocessing.derive_constants(layer)
 
     def _carry_loss_scale(self, optimizer: Any, stored: int | None) -> None:
         """Keras 3 scales the first loss before it builds the variable that holds the scale."""
