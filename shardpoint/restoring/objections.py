@@ -79,8 +79,8 @@ def swapped_layers(
         paired = [one for one in partners if name in scopes[one]]
         for stored in strays[:1] or (paired[:1] if stored_nodes.isdisjoint(paired) else []):
             yield (
-                f"{label(partners[stored])} would get the weights of another layer, as the stored layer named {name} is "
-                "in another place. Make the layers in their stored order"
+                f"{label(partners[stored])} would get the weights of another layer, as the stored layer named {name} "
+                "is in another place. Make the layers in their stored order"
             )
 
 
