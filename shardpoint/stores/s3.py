@@ -12,6 +12,7 @@ import tenacity
 from crc32c import crc32c
 
 from shardpoint.stores.backend import Bytes, NoCreateError, Readable
+from shardpoint.stores.backoff import jittered
 from shardpoint.stores.remote import FsspecBackend
 from shardpoint.stores.signed import SignedReader
 from shardpoint.stores.threads import in_parallel
@@ -115,7 +116,7 @@ class S3Backend(FsspecBackend):
             # A few tries of its own, or one throttled part would send the whole file again.
             for attempt in tenacity.Retrying(
                 retry=tenacity.retry_if_exception(lambda error: isinstance(error, Exception) and self.passing(error)),
-                wait=tenacity.wait_random_exponential(multiplier=0.1),
+                wait=jittered(0.1),
                 stop=tenacity.stop_after_attempt(_PART_TRIES),
                 reraise=True,
             ):

@@ -11,6 +11,7 @@ import tenacity
 
 from shardpoint.errors import DamagedError, MissingError, ShardpointError, StorageError, UsageError
 from shardpoint.stores.backend import Backend, Bytes, NoCreateError, Readable
+from shardpoint.stores.backoff import jittered
 from shardpoint.stores.local import LocalBackend
 
 T = TypeVar("T")
@@ -100,7 +101,7 @@ class Store:
 
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(is_passing),
-            wait=tenacity.wait_random_exponential(multiplier=0.05, max=self._deadline / 12),
+            wait=jittered(0.05, self._deadline / 12),
             stop=is_out_of_time,
             reraise=True,
         )
