@@ -38,34 +38,25 @@ def test_nor_do_200_000(number):
 
 
 BREAKS = {
-    "the loop ends without a save": (training, "if state.holds(moment):", "if True:", "exit 0 without the last step"),
-    "workers save before a step": (training, "if not parked.can_save:", "if False:", "a checkpoint lacks"),
-    "no phase has a deadline": (failures, "elif turn.now > phase.deadline:", "elif False:", "neither ends nor trains"),
-    "going back is not reported": (restoring, "turn.emit(WentBack(", "(WentBack(", "without a word"),
-    "a bad end saves nothing": (stopping, "and not unsaved and", "and", "did not become a checkpoint|exit 75 with"),
-    "a pause counts against the workers": (
-        step,
-        "_LONGEST_GAP = 1.0",
-        "_LONGEST_GAP = 1e9",
-        "false alarm|no reason|gave up",
-    ),
-    "the oldest snapshot is chosen": (
-        snapshots,
-        "*candidates[:1], *",
-        "*candidates[-1:], *",
-        "passed over|did not become",
-    ),
+    "the loop ends without a save": (training, "if state.holds(moment):", "if True:"),
+    "workers save before a step": (training, "if not parked.can_save:", "if False:"),
+    "no phase has a deadline": (failures, "elif turn.now > phase.deadline:", "elif False:"),
+    "going back is not reported": (restoring, "turn.emit(WentBack(", "(WentBack("),
+    "a bad end saves nothing": (stopping, "and not unsaved and", "and"),
+    "a pause counts against the workers": (step, "_LONGEST_GAP = 1.0", "_LONGEST_GAP = 1e9"),
+    "the oldest snapshot is chosen": (snapshots, "*candidates[:1], *", "*candidates[-1:], *"),
 }
 
 
 @pytest.mark.parametrize("name", BREAKS)
 def test_the_simulation_catches_a_machine_that_is_broken_on_purpose(name):
-    module, right, wrong, complaint = BREAKS[name]
+    """Any promise may be the first to break: Hypothesis draws other histories when other modules are loaded."""
+    module, right, wrong = BREAKS[name]
     source, intact = inspect.getsource(module), dict(vars(module))
     assert source.count(right) == 1
     try:
         exec(source.replace(right, wrong), vars(module))
-        with pytest.raises(AssertionError, match=complaint):
-            simulate(4 * QUICK, phases=[Phase.generate])
+        with pytest.raises(AssertionError):
+            simulate(10 * QUICK, phases=[Phase.generate])
     finally:
         vars(module).update(intact)
