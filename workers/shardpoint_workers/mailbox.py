@@ -83,6 +83,9 @@ class Mailbox:
             case m.SyncAt(step):
                 self._sync_at, self._holding = step, False
                 self._changed.notify_all()
+            case m.Decision():
+                self._sync_at = None  # one that was named as a loop ended is void once the next begins
+                self._replies.put(message)
             case m.WriteFiles():
                 self._ticket.files.set_result(message)
             case m.SaveEnded():

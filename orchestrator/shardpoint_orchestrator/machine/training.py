@@ -176,7 +176,7 @@ def _decide(turn: Turn, requests: tuple[m.SyncRequest, ...]) -> None:
         turn.set(owed=m.Moment(step))
         if turn.group.offers_due is None:
             saving.expect_offers(turn)
-    if isinstance(state.phase, FirstStep):
+    if isinstance(state.phase, FirstStep | AfterLoop):  # each call of run.fit is a loop
         turn.set(phase=FirstStep(turn.now + turn.policy.start_limit, is_in_loop=True))
     turn.set_group(is_syncing=leave, period=_period(turn))
     turn.reply(m.Decision(save, stop, leave, turn.group.period))

@@ -141,7 +141,7 @@ class Observer:
             self.done, self.went_back, self.best_whole = step, None, None
 
     def restored(self, world, worker, content):
-        assert content is None or content.is_complete
+        assert content is None or content.is_complete, "it restored state that lacks variables"
         assert content is not None or world.head is None, "it began anew though there is a checkpoint"
 
     def finished_step(self, world, worker):
@@ -241,9 +241,9 @@ _POLICIES = st.sampled_from(
 )
 _PROGRAMS = st.sampled_from(
     [
-        Program(steps, 0.4, *ending, scores_at, is_sharded)
-        for steps, ending, scores_at, is_sharded in _product(
-            [4, 7], [(None, None), (3, None), (None, 3)], [None, 2], [False, True]
+        Program(steps, 0.4, *ending, scores_at, is_sharded, first_loop)
+        for steps, ending, scores_at, is_sharded, first_loop in _product(
+            [4, 7], [(None, None), (3, None), (None, 3)], [None, 2], [False, True], [None, 2]
         )
     ]
 )

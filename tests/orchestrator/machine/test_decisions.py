@@ -163,3 +163,10 @@ def test_auto_keeps_snapshots_within_two_percent():
         for number in range(200):
             pace = pace.after(1.0, cost * (number % pace.period == 0))
         assert least <= pace.period <= most
+
+
+def test_a_second_loop_is_watched_and_stopped_as_the_first_is():
+    world = Scripted(Program(1000, first_loop_ends_at=2))
+    world.trains()
+    world.suffer("signal")
+    assert world.ends().saved == world.observer.done > 3

@@ -16,6 +16,7 @@ class Program(NamedTuple):
     stops_at: int | None = None
     scores_at: int | None = None
     is_sharded: bool = False  # so that no other node covers a worker
+    first_loop_ends_at: int | None = None  # as a call of run.fit does before the next
 
     @property
     def end(self):
@@ -117,6 +118,9 @@ class Worker:
                 case m.SaveEnded():
                     assert self._is_saving, "a save ended twice"
                     self._is_saving = False
+                case m.Decision():
+                    self._sync_at = None
+                    self._replies.append(message)
                 case _:
                     self._replies.append(message)
         self.wake()
@@ -174,6 +178,11 @@ class Worker:
         try:
             yield from self._ask(m.Average({}))  # a validation before run.track
             yield from self._restore()
+            self._ends_at = self.program.first_loop_ends_at
+            if self._ends_at and self.moment.step <= self._ends_at and not self.moment.stopped_before:
+                yield from self._loop()
+                yield 0.3  # the code between the loops
+            self._ends_at = None
             has_ended = yield from self._loop()
             yield 0.3  # the code after the loop
             yield lambda: not self.hangs
@@ -205,7 +214,7 @@ class Worker:
         self.world.observer.restored(self.world, self, loaded if order.restored else None)
 
     def _is_over(self):
-        return max(self.moment) >= self.program.steps
+        return max(self.moment) >= self.program.steps or self.moment.step == self._ends_at
 
     def _loop(self):
         program, first = self.program, self.moment.step
