@@ -10,6 +10,8 @@ from shardpoint.format.manifest import Layout
 from shardpoint.runs.reader import Files
 from shardpoint.training.messages import Request, WriteFiles
 
+ENDLESS = 10**15  # stands for `steps` where the config has none
+
 
 def is_in_job_copy(path: str) -> bool:
     """Whether a path lies in the temporary copy of a Ray job's working directory."""

@@ -100,7 +100,7 @@ MISTAKES = [
     (CLEAN.replace("5400s", "10 parsecs"), "every: should be a number of steps, or a duration"),
     (CLEAN.replace("count: 100", "count: {min: 3, max: 2}"), "min should be at most max"),
     (CLEAN.replace("count: 100", "count: 2\n  tpus: 4"), "count of 1 with tpus"),
-    (CLEAN.replace("steps: 10000\n", ""), "steps: this key is required"),
+    (CLEAN.replace("train: m:f\n", ""), "train: this key is required"),
     (CLEAN.encode("latin-1"), "Save it as UTF-8"),
 ]
 

@@ -38,9 +38,7 @@ class ConfigFile:
             raise UsageError(f"cannot read the config {path}: {error.strerror}") from None
         if tree is None or not isinstance(tree.value, dict):
             problem = "it is empty" if tree is None else "it is not a set of `key: value` lines"
-            raise UsageError(
-                f"{path}:1: {problem}. It needs train, steps and checkpoint.url; `shardpoint init` writes one"
-            )
+            raise UsageError(f"{path}:1: {problem}. It needs train and checkpoint.url; `shardpoint init` writes one")
         for override in overrides:
             _override(tree, override)
         file = cls(path, tree)
@@ -77,7 +75,7 @@ class ConfigFile:
     def checkpoint(self) -> Checkpoint:
         """For the tools, which must not need the environment variables of other sections."""
         needed = {name: item for name, item in self.tree.value.items() if name == "checkpoint"}
-        stand_ins = {"train": Item("any:any", ""), "steps": Item(1, "")}
+        stand_ins = {"train": Item("any:any", "")}
         return ConfigFile(self.path, Item({**needed, **stand_ins}, self.tree.origin)).resolve().checkpoint
 
     def storable_params(self) -> dict[str, Any]:

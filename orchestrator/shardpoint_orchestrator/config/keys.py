@@ -217,8 +217,8 @@ class Config(Section):
     """module:function. The config's folder is on the import path."""
     params: dict[str, Any] = {}
     """Keyword arguments of the function."""
-    steps: Count
-    """The run ends when this many are done, over all restarts."""
+    steps: Count | None = None
+    """The run ends when this many are done, over all restarts. Leave it out where the function's own loop ends."""
     seed: Annotated[Whole, Field(lt=1 << 32)] = 0
     workers: Workers = Workers()
     checkpoint: Checkpoint

@@ -7,7 +7,7 @@ from datetime import timedelta
 from shardpoint.format.manifest import Layout
 from shardpoint.plan.snapshots import cover
 from shardpoint.training.messages import Check
-from shardpoint.training.protocol import Settings, is_in_job_copy
+from shardpoint.training.protocol import ENDLESS, Settings, is_in_job_copy
 from shardpoint_orchestrator.config.file import ConfigFile
 from shardpoint_orchestrator.config.keys import Config
 from shardpoint_orchestrator.machine.commands import StartWorkers
@@ -71,7 +71,7 @@ class Assignments:
             layout=Layout(workers=len(nodes), devices=workers.gpus or workers.tpus or workers.cpu_devices),
             url=config.checkpoint.url,
             storage_options=config.checkpoint.storage_options,
-            steps=config.steps,
+            steps=config.steps or ENDLESS,
             folder=os.path.relpath(folder) if is_in_job_copy(folder) else folder,  # each node has its own copy
             resumes=resumes,
             seed=config.seed,

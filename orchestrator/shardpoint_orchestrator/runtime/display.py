@@ -17,14 +17,14 @@ _SHOWN_METRICS = 4
 
 
 class Display:
-    def __init__(self, total: int) -> None:
-        self._total = total
+    def __init__(self, total: int | None) -> None:
+        self._total, self._of_total = total, f"/{total}" if total else ""
         self._metrics: dict[str, float] = {}
         self._step, self._saved = 0, "none"
         self._line_at = -math.inf
         self._left_out = 0
         columns = (
-            progress.TextColumn("step {task.completed}/{task.total}"),
+            progress.TextColumn("step {task.completed}" + self._of_total),
             progress.BarColumn(),
             progress.TextColumn("{task.description}", markup=False),
             progress.TimeRemainingColumn(),
@@ -66,7 +66,7 @@ class Display:
             self._redraw()
         elif step == self._total or time.monotonic() - self._line_at >= _LINE_SECONDS:
             self._line_at = time.monotonic()
-            say(f"step {step}/{self._total}  {self._figures(self._metrics)}")
+            say(f"step {step}{self._of_total}  {self._figures(self._metrics)}")
 
     def checkpoint(self, step: int, metrics: dict[str, float], detail: str) -> None:
         self._saved = str(step)

@@ -47,7 +47,8 @@ def launch(file: ConfigFile) -> None:
     view = _in_time(writer.look, writer.store.url, config)
     lineage = view.lineage()
     preflight.refuse_resume(config, bool(lineage))
-    if view.record and lineage and not view.damaged and (view.record.finished or 0) >= config.steps:
+    finished = (view.record.finished or 0) if view.record and lineage and not view.damaged else 0
+    if config.steps and finished >= config.steps:  # without steps, only the function knows whether there is more to do
         logger.info("%s has finished, at step %d. To train on, raise steps", writer.store.url, lineage[-1].step)
         return
     preflight.name_another_best(view.record.best if view.record else None, writer.retention.best)

@@ -104,7 +104,7 @@ class StoreCalls:
                 writer.store.exists(record_path(self.claim))
                 writer.tidy()  # a full disk needs the failed save's files gone
             case Finish():
-                writer.finish(self._config.steps)
+                writer.finish(self._config.steps or max((entry.step for entry in writer.record.lineage()), default=0))
                 writer.tidy()
         return None
 
