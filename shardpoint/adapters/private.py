@@ -213,6 +213,17 @@ def overriding(thing: Any, method: str, replacement: Any) -> Iterator[None]:
         del vars(thing)[method]
 
 
+@contextlib.contextmanager
+def replacing(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Wraps a function of a module or a class meanwhile, for all threads."""
+    stock, is_own = getattr(owner, name), name in vars(owner)
+    setattr(owner, name, wrap(stock))
+    try:
+        yield
+    finally:
+        setattr(owner, name, stock) if is_own else delattr(owner, name)
+
+
 def exporting_children(trackable: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
     """Changes which children a SavedModel gives an object."""
     original = trackable._trackable_children

@@ -28,16 +28,34 @@ class Layout(Stored):
         return self.workers * self.devices
 
 
+class FitProgress(Stored):
+    """Where one call of run.fit stood."""
+
+    epoch: NonNegativeInt = 0  # the next to end
+    step: NonNegativeInt = 0  # within it
+    epochs: NonNegativeInt | None = None  # as the call was given
+    is_stopped: bool = False  # by a callback
+    passes: NonNegativeInt = 0  # begun over its examples
+    validations: NonNegativeInt = 0
+
+
 class Progress(Stored):
     """Where a run stood, apart from its tensors."""
 
     step: NonNegativeInt
-    position: NonNegativeInt = 0  # examples consumed
+    position: NonNegativeInt = 0  # examples consumed; or where there are `passes`, the batches of the current one
+    passes: NonNegativeInt | None = None  # finished, over a source of batches
+    order: str | None = None  # what `position` counts in, unless that is the shuffle of single examples
+    last_batch: list[int] = []  # a fingerprint of each of its parts
+    files: str | None = None  # of the examples: a line for each, with its version and its URL
     examples: PositiveInt | None = None
     batch_size: PositiveInt | None = None
     seed: int | None = None
     stopped_before: NonNegativeInt | None = None  # the `steps` that run.stop() cut short
     params: dict[str, Any] = {}
+    rates: dict[str, float] | None = None  # by optimizer: the learning rate that the program began with
+    fit: FitProgress | None = None
+    ended_fits: list[FitProgress] = []
 
 
 class Extension(Stored):
