@@ -1,0 +1,80 @@
+"""What is particular to the callbacks that Keras ships."""
+
+import inspect
+from typing import Any
+
+import keras
+from keras.src.callbacks.monitor_callback import MonitorCallback
+from keras.src.utils import file_utils
+
+_stock = keras.callbacks
+
+# Attributes that are no state: a resumed callback sets them up by itself.
+_PLUMBING = {
+    _stock.Callback: ("_model", "params", "validation_data"),
+    MonitorCallback: ("monitor_op", "min_delta"),  # the first use of monitor_op gives min_delta its sign
+    _stock.CSVLogger: ("writer", "csv_file", "append_header"),
+    _stock.ProgbarLogger: ("progbar", "target", "epochs", "verbose", "seen", "_called_in_fit"),
+    _stock.OrbaxCheckpoint: ("checkpointer", "_async_futures"),
+    _stock.TensorBoard: (
+        *("_writers", "_summary_module", "_prev_summary_state", "_called_in_fit", "_batch_start_time"),
+        *("_is_tracing", "_profiler_started", "_batch_trace_context", "_log_write_dir", "_train_dir", "_val_dir"),
+    ),
+}
+_DESTINATIONS = {
+    _stock.ModelCheckpoint: "filepath",
+    _stock.CSVLogger: "filename",
+    _stock.TensorBoard: "log_dir",
+    _stock.OrbaxCheckpoint: "directory",
+    _stock.RemoteMonitor: "root",
+    _stock.ProgbarLogger: "verbose",
+}
+WRITTEN = "the text of its file"  # stands among a CSVLogger's attributes
+
+
+def plumbing(callback: Any) -> set[str]:
+    return {name for kind, names in _PLUMBING.items() if isinstance(callback, kind) for name in names}
+
+
+def destination(callback: Any) -> str | None:
+    """Where a callback writes, if that is its whole job."""
+    found = (
+        f"{kind.__name__} {getattr(callback, n)}" for kind, n in _DESTINATIONS.items() if isinstance(callback, kind)
+    )
+    return next(found, None)
+
+
+def overrides(callback: Any, *hooks: str) -> bool:
+    return any(not getattr(getattr(callback, hook), "_is_default", False) for hook in hooks)
+
+
+def attributes(callback: Any) -> dict[str, Any]:
+    left_out = plumbing(callback)
+    found = {name: value for name, value in vars(callback).items() if name not in left_out}
+    if isinstance(callback, _stock.CSVLogger) and callback.keys is not None and file_utils.exists(callback.filename):
+        with file_utils.File(callback.filename, "rb") as file:
+            found[WRITTEN] = file.read()
+    return found
+
+
+def write_again(logger: Any, written: bytes) -> None:
+    """Gives a CSVLogger's file the epochs that it had at the save, no more and no fewer."""
+    is_open = logger.csv_file is not None and not logger.csv_file.closed
+    if is_open:
+        logger.csv_file.close()
+    if is_open or not file_utils.exists(logger.filename):  # a call that has ended may share it with a later one
+        with file_utils.File(logger.filename, "wb") as file:
+            file.write(written)
+    if is_open:
+        logger.csv_file, logger.append_header = file_utils.File(logger.filename, "a"), not written
+
+
+def listed_beside(callback: Any) -> list[Any]:
+    """From within one of its hooks: all callbacks of that call of `fit`. Keras does not tell a callback of them."""
+    frame = inspect.currentframe()
+    while frame:
+        caller = frame.f_locals.get("self")
+        if isinstance(caller, _stock.CallbackList) and any(one is callback for one in caller.callbacks):
+            return list(caller.callbacks)
+        frame = frame.f_back
+    return []

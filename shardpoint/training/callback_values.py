@@ -1,0 +1,294 @@
+"""Ordinary Python values as JSON and bytes, and back with their types. Reading them runs no stored code."""
+
+import collections
+import dataclasses
+import datetime
+import decimal
+import enum
+import fractions
+import functools
+import io
+import json
+import pathlib
+import random
+import sys
+import sysconfig
+import types
+from collections.abc import Callable, Container
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from crc32c import crc32c
+
+from shardpoint.adapters import private
+from shardpoint.adapters.handles import read_replica
+from shardpoint.objects.resources import Variable, resource_of
+
+Tree = Any  # JSON: a plain value, or a list that begins with a tag
+
+KEPT = ["kept"]  # stands for what is not stored, and stays as the program makes it
+_INLINE_BYTES = 64
+_PLAIN = (type(None), bool, int, float, str)
+_FACTORIES: dict[str, Any] = {
+    kind.__name__: kind for kind in (list, dict, set, int, float, str, collections.Counter, collections.deque)
+}
+_DICTS: dict[str, Any] = {
+    kind.__name__: kind for kind in (collections.OrderedDict, collections.Counter, collections.defaultdict)
+}
+_AS_TEXT: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "bytes": (bytes, lambda one: one.decode("latin-1"), lambda text: text.encode("latin-1")),
+    "bytearray": (bytearray, bytearray.hex, bytearray.fromhex),
+    "complex": (complex, repr, complex),
+    "path": (pathlib.PurePath, str, pathlib.Path),
+    "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
+    "timedelta": (
+        datetime.timedelta,
+        lambda one: [one.days, one.seconds, one.microseconds],
+        lambda parts: datetime.timedelta(*parts),
+    ),
+    "decimal": (decimal.Decimal, str, decimal.Decimal),
+    "fraction": (fractions.Fraction, str, fractions.Fraction),
+    "range": (range, lambda one: [one.start, one.stop, one.step], lambda parts: range(*parts)),
+}
+_WITH_VARIABLES = (keras.layers.Layer, keras.metrics.Metric, keras.optimizers.Optimizer, tf.Module)
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+class LostError(Exception):
+    """A stored value cannot be made again in this program."""
+
+
+def _name(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def _is_record(value: Any) -> bool:
+    """Whether its attributes are all there is to it: a dataclass, or an object of a class of the program's own."""
+    if dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace):
+        return not isinstance(value, type)
+    files = (getattr(sys.modules.get(kind.__module__), "__file__", None) for kind in type(value).__mro__[:-1])
+    is_own = all(file and not file.startswith(_LIBRARIES) for file in files)
+    return is_own and hasattr(value, "__dict__") and not type(value).__module__.startswith("shardpoint")
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    if hasattr(record, "__dict__"):
+        return vars(record)
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+
+def _variables(holder: Any) -> list[Any]:
+    return [holder.state] if isinstance(holder, keras.random.SeedGenerator | tf.random.Generator) else holder.variables  # type: ignore[no-any-return]
+
+
+class Encoder:
+    """For one value. An object among the `original` ones is later restored in place, as others may refer to it."""
+
+    def __init__(self, original: Container[int], elsewhere: Container[int]) -> None:
+        self.arrays: list[Any] = []
+        self.mutable: dict[int, Any] = {}
+        self.others: list[Any] = []  # what it could not encode
+        self._original, self._elsewhere, self._within = original, elsewhere, set[int]()
+
+    def __call__(self, value: Any) -> Tree:
+        if type(value) in _PLAIN:
+            return value
+        if id(value) in self._elsewhere or id(value) in self._within:
+            return KEPT
+        self._within.add(id(value))
+        try:
+            return self._fixed(value) or self._changing(value)
+        finally:
+            self._within.remove(id(value))
+
+    def _all(self, items: Any) -> list[Tree]:
+        return list(items) if set(map(type, items)).issubset(_PLAIN) else list(map(self, items))
+
+    def _array(self, array: Any) -> Tree:
+        if array.dtype.hasobject:
+            return ["object", array.shape, self._all(array.ravel().tolist())]
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        dtype = (
+            array.dtype.name if array.dtype.type.__module__ != "numpy" else np.lib.format.dtype_to_descr(array.dtype)
+        )
+        self.arrays += [data] * (data.size > _INLINE_BYTES)
+        return [dtype, array.shape, crc32c(data.data) if data.size > _INLINE_BYTES else data.tobytes().hex()]
+
+    def _fixed(self, value: Any) -> Tree:
+        if isinstance(value, np.generic):
+            return ["scalar", self._array(np.asarray(value))]
+        if isinstance(value, tf.Tensor) and hasattr(value, "numpy"):
+            return ["tensor", value.dtype.name, self._array(private.host_view(value))]
+        if isinstance(value, enum.Enum):
+            return ["member", _name(type(value)), value.name]
+        if isinstance(value, tuple):
+            return ["tuple", _name(type(value)) if hasattr(value, "_fields") else None, self._all(value)]
+        if isinstance(value, frozenset):
+            return ["frozenset", sorted(self._all(value), key=json.dumps)]
+        return next(
+            ([tag, write(value)] for tag, (kind, write, _) in _AS_TEXT.items() if isinstance(value, kind)), None
+        )
+
+    def _changing(self, value: Any) -> Tree:
+        self.mutable[id(value)] = value
+        in_place = id(value) in self._original
+        if isinstance(value, np.ndarray):
+            return ["array", in_place, self._array(value)]
+        if isinstance(value, list):
+            return ["list", in_place, self._all(value)]
+        if isinstance(value, collections.deque):
+            return ["deque", in_place, self._all(value), value.maxlen]
+        if isinstance(value, set):
+            return ["set", in_place, sorted(self._all(value), key=json.dumps)]
+        if isinstance(value, dict):
+            factory = getattr(getattr(value, "default_factory", None), "__name__", None)
+            return ["dict", in_place, self._all(value), self._all(value.values()), type(value).__name__, factory]
+        if isinstance(value, keras.Variable | tf.Variable) and isinstance(variable := resource_of(value), Variable):
+            array = private.host_view(read_replica(variable.parts[0].replicas[0]))
+            return ["variable", isinstance(value, keras.Variable), self._array(array)]
+        if isinstance(value, (*_WITH_VARIABLES, keras.random.SeedGenerator, tf.random.Generator)):
+            return ["variables", self._all(_variables(value))]
+        if isinstance(value, np.random.Generator):
+            return ["generator", in_place, self(value.bit_generator.state)]
+        if isinstance(value, np.random.RandomState):
+            return ["random_state", in_place, self(value.get_state(legacy=False))]
+        if type(value) is random.Random:
+            return ["random", in_place, self(value.getstate())]
+        if _is_record(value):
+            return ["record", in_place, _name(type(value)), {name: self(one) for name, one in _fields(value).items()}]
+        self.others.append(value)
+        return KEPT
+
+
+def _subclasses(kind: type) -> list[type]:
+    return type.__subclasses__(kind)
+
+
+@functools.cache
+def _bit_generators() -> dict[str, type]:
+    return {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
+
+
+class Decoder:
+    """For one value. `old` is what stands in its place now."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = io.BytesIO(data)
+
+    @functools.cached_property
+    def _classes(self) -> dict[str, type]:
+        """All that exist, also those made inside a function. Of two with one name, the later counts."""
+        found: dict[str, type] = {}
+        fresh: list[Any] = [object]
+        seen: set[int] = set()
+        while fresh:
+            fresh = [child for kind in fresh for child in _subclasses(kind) if id(child) not in seen]
+            seen.update(map(id, fresh))
+            found.update({_name(kind): kind for kind in fresh})
+        return found
+
+    def _class(self, name: str, old: Any) -> Any:
+        kind = type(old) if _name(type(old)) == name else self._classes.get(name)
+        if kind is None:
+            raise LostError(f"the class {name.partition(':')[2]} does not exist yet")
+        return kind
+
+    def _array(self, dtype: Any, shape: list[int], content: Any) -> Any:
+        if dtype == "object":
+            return np.fromiter(self._all(content, ()), object, len(content)).reshape(shape)
+        kind = np.dtype(dtype if isinstance(dtype, str) else list(map(tuple, dtype)))
+        size = kind.itemsize * int(np.prod(shape))
+        data = bytes.fromhex(content) if isinstance(content, str) else self._data.read(size)
+        return np.frombuffer(data, kind).reshape(shape).copy() if size else np.zeros(shape, kind)
+
+    def _all(self, trees: list[Tree], old: Any) -> list[Any]:
+        olds = list(old) if isinstance(old, list | tuple | collections.deque) else []
+        return [self(tree, olds[place] if place < len(olds) else None) for place, tree in enumerate(trees)]
+
+    def __call__(self, tree: Tree, old: Any = None, is_spare: bool = False) -> Any:
+        """A spare object has just been made for the purpose, so it may be changed."""
+        match tree:
+            case ["kept"]:
+                return old
+            case ["scalar", array]:
+                return self._array(*array)[()]
+            case ["tensor", dtype, array]:
+                return tf.constant(self._array(*array), dtype)
+            case ["member", name, member]:
+                return self._class(name, old)[member]
+            case ["tuple", name, items]:
+                return tuple.__new__(self._class(name, old) if name else tuple, self._all(items, old))
+            case ["frozenset", items]:
+                return frozenset(self._all(items, ()))
+            case ["variable", is_keras, array]:
+                if not isinstance(old, keras.Variable | tf.Variable):
+                    return (keras.Variable if is_keras else tf.Variable)(self._array(*array), trainable=False)
+                old.assign(self._array(*array))
+                return old
+            case ["variables", items]:
+                if old is None or len(_variables(old)) != len(items):
+                    raise LostError("it has yet to be made or built. Do that in __init__ or on_train_begin")
+                self._all(items, _variables(old))
+                return old
+            case [tag, text]:
+                return _AS_TEXT[tag][2](text)
+            case [tag, in_place, *rest]:
+                return self._changing(tag, rest, old, old if in_place or is_spare else None)
+        return tree
+
+    def _changing(self, tag: str, rest: list[Any], old: Any, target: Any) -> Any:
+        def into(kind: type, make: Callable[[], Any]) -> Any:
+            return target if isinstance(target, kind) else make()
+
+        if tag == "array":
+            array = self._array(*rest[0])
+            fits = isinstance(target, np.ndarray) and (target.shape, target.dtype) == (array.shape, array.dtype)
+            if fits and target.flags.writeable:
+                target[...] = array
+                return target
+            return array
+        if tag == "dict":
+            keys, values, name, factory = rest
+            return self._dict(into(dict, lambda: _empty_dict(name, factory, old)), keys, values, old)
+        if tag == "record":
+            kind = self._class(rest[0], old)
+            record = into(kind, lambda: kind() if kind is types.SimpleNamespace else object.__new__(kind))
+            for name, tree in rest[1].items():
+                object.__setattr__(record, name, self(tree, getattr(old, name, None)))
+            return record
+        if tag in ("list", "deque", "set"):
+            items = self._all(rest[0], old)
+            kind = _FACTORIES[tag]
+            container = into(kind, lambda: kind((), *rest[1:]))
+            container.clear()
+            (container.update if tag == "set" else container.extend)(items)
+            return container
+        state = self(rest[0])
+        if tag == "generator":
+            stream = into(np.random.Generator, lambda: np.random.Generator(_bit_generators()[state["bit_generator"]]()))
+            stream.bit_generator.state = state
+        elif tag == "random_state":
+            (stream := into(np.random.RandomState, np.random.RandomState)).set_state(state)
+        else:
+            (stream := into(random.Random, random.Random)).setstate(state)
+        return stream
+
+    def _dict(self, result: Any, keys: list[Tree], values: list[Tree], old: Any) -> Any:
+        before, factory = dict(old) if isinstance(old, dict) else {}, getattr(result, "default_factory", None)
+        result.clear()
+        for key, tree in zip(self._all(keys, ()), values, strict=True):
+            is_spare = key not in before and factory is not None
+            result[key] = self(tree, factory() if factory and is_spare else before.get(key), is_spare)
+        return result
+
+
+def _empty_dict(kind: str, factory: str | None, old: Any) -> Any:
+    result = _DICTS.get(kind, dict)()
+    if factory:
+        result.default_factory = _FACTORIES.get(factory) or getattr(old, "default_factory", None)
+        if result.default_factory is None:
+            raise LostError("its defaultdict has a factory of its own. Make it in __init__ or on_train_begin")
+    return result
