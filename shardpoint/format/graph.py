@@ -15,6 +15,7 @@ VARIABLE_VALUE = "VARIABLE_VALUE"
 SAVE_COUNTER = "save_counter"
 OWNERS = "_trainable_variables"  # a Keras optimizer's list of the weights that its slots belong to
 ALL_SLOTS = "_variables"  # a Keras optimizer's list of all its own variables
+OWN_STATE = "_shardpoint"  # the root's edge to what a run keeps beside the program's objects
 UNBUILT = ".unbuilt"  # an edge that marks a Keras object which had not made its variables yet
 
 
@@ -62,6 +63,13 @@ class Graph:
         """Keras's optimizers, and their slots."""
         return self.below(number for number, node in enumerate(self.nodes) if node.is_optimizer)
 
+    def own_state(self) -> set[int]:
+        """The nodes that only the run holds, and none of the program's objects."""
+        children = self.nodes[0].children
+        if OWN_STATE not in children:
+            return set()
+        return self.below([children[OWN_STATE]]) - self.below(c for name, c in children.items() if name != OWN_STATE)
+
     def seen_by_tensorflow(self) -> set[int]:
         """The nodes that it reaches other than through an optimizer's list of weights."""
         native = [
@@ -82,7 +90,7 @@ class Graph:
             for name, child in sorted(node.children.items(), key=lambda link: link[0].startswith("_")):
                 if child not in paths:
                     paths[child] = f"{paths[number]}/{name}" if number else name
-                    if node.is_optimizer and name in (OWNERS, ALL_SLOTS):
+                    if name == OWN_STATE or (node.is_optimizer and name in (OWNERS, ALL_SLOTS)):
                         lists.append(child)  # last, so that a slot is called _momentums/0
                     else:
                         (optimizers if self.nodes[child].is_optimizer else queue).append(child)

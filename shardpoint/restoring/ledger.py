@@ -65,7 +65,8 @@ class Ledger:
         return known if known != key else self.matcher.path(stored) or key
 
     def stored_values(self) -> list[int]:
-        return [number for number, node in enumerate(self.graph.nodes) if node.values and number != self._counter]
+        left_out = self.graph.own_state() | {self._counter}
+        return [number for number, node in enumerate(self.graph.nodes) if node.values and number not in left_out]
 
     def partner(self, stored: int) -> Any:
         return self.bound[stored]() if stored in self.bound else None
@@ -107,6 +108,7 @@ class Ledger:
         if self._reader.is_foreign:
             matched.omitted = self._omitted(live)
         matched.omitted |= {n for n in live.resources.keys() - matched.tasks.keys() if is_dispensable(live.objects[n])}
+        matched.omitted |= live.graph.own_state() - matched.tasks.keys()
         unmatched = live.resources.keys() - matched.tasks.keys() - {live.graph.nodes[0].children.get(SAVE_COUNTER)}
         if unmatched:
             expected = self.matcher.expected(live) if start == 0 else unmatched

@@ -50,6 +50,7 @@ class Loader:
         self._sharded = set(manifest.sharded if manifest else ())
         self._held: dict[str, tuple[Slice, Landing]] = {}
         self._used: set[str] = set()
+        self.is_for_several = False  # restores, so that it keeps what it holds
         self._own_prefix = worker_key("", rank.number)
 
     def problem(self, task: LoadTask) -> str | None:
@@ -108,7 +109,7 @@ class Loader:
                     assign(part.replicas, landing.finished())
             else:
                 self._assign_per_replica(resource, key, *landings)
-            for item in own:
+            for item in () if self.is_for_several else own:
                 self._used.add(item.key.removeprefix(self._own_prefix))
                 self._held.pop(item.key, None)
         next(landed, None)  # the last batch, even if it is empty here

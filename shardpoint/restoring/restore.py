@@ -42,12 +42,13 @@ class Restore:
         rank: Rank,
         rules: Rules,
         afresh: Collection[str] = (),
+        loader: Loader | None = None,
     ) -> None:
         """Checks that the two fit, and changes nothing."""
         self.reader, self.rules = reader, rules
         self.strict = not rules.partial
         self.cancelled = False
-        self._loader = Loader(reader, rank)
+        self._loader = loader or Loader(reader, rank)
         self.ledger = Ledger(live, reader, self._loader, rules, afresh)
         self.uid = self.ledger.uid
         nodes = enumerate(self.ledger.graph.nodes)
@@ -64,7 +65,7 @@ class Restore:
             if hold_the_rest:
                 self._loader.hold_the_rest(exchange)
             self._wait_for_more(matched, root)
-        omitted = [node for node in matched.excused if node in matched.omitted]
+        omitted = [node for node in matched.excused if node in matched.omitted and self.reader.is_foreign]
         weights = [matched.label(node) for node in omitted if getattr(matched.live.objects[node], "trainable", False)]
         if weights:
             logger.warning(
