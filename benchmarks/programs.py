@@ -51,7 +51,7 @@ def alternating(run: Any, out: str, block: int) -> None:
     """The example's own loop. Blocks of steps with and without saving alternate, so that both meet the same noise."""
     from examples import language_model
 
-    snapshot, batches = run._saving.snapshot, run.batches
+    snapshot, batches = run._core.saving.snapshot, run.batches
 
     def is_on(step: int) -> bool:
         return bool(step // block % 2)
@@ -66,7 +66,7 @@ def alternating(run: Any, out: str, block: int) -> None:
             yield batch
         note(out, marks=marks)
 
-    run._saving.snapshot = lambda progress, logs, afresh=False: (
+    run._core.saving.snapshot = lambda progress, logs, afresh=False: (
         snapshot(progress, logs, afresh) if afresh or is_on(progress.step - 1) else None
     )
     run.batches = timed_batches

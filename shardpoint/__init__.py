@@ -7,6 +7,7 @@ from shardpoint.errors import ShardpointError
 
 if TYPE_CHECKING:
     from shardpoint.checkpointer import Checkpointer, restore
+    from shardpoint.data.parquet import Parquet
     from shardpoint.data.tfrecords import TFRecords
     from shardpoint.objects.python_state import State
     from shardpoint.objects.saved_model import export_saved_model, load_saved_model
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Checkpointer",
     "KerasCallback",
+    "Parquet",
     "Run",
     "ShardedEmbedding",
     "ShardpointError",
@@ -39,6 +41,7 @@ _MODULES = {
     "training.callback": ("KerasCallback",),
     "training.embedding": ("ShardedEmbedding",),
     "training.run": ("Run",),
+    "data.parquet": ("Parquet",),
     "data.tfrecords": ("TFRecords",),
 }
 

@@ -17,7 +17,15 @@ from shardpoint.format.graph import ALL_SLOTS, OWNERS, UNBUILT
 T = TypeVar("T")
 Children = dict[str, Any]
 
-UNTRACKABLE = (keras.metrics.Metric, keras.random.SeedGenerator)
+
+class Holder:
+    """Has children that TensorFlow does not see, so that its own restore never asks for them."""
+
+    def __init__(self, children: Mapping[str, Any] | None = None) -> None:
+        self.children = dict(children or {})
+
+
+UNTRACKABLE = (keras.metrics.Metric, keras.random.SeedGenerator, Holder)
 _STATEFUL = (
     *UNTRACKABLE,
     keras.Variable,
@@ -130,6 +138,8 @@ def _metric_children(metric: Any) -> Children:
 
 @per_class
 def _finder(kind: type) -> Callable[[Any], Children]:
+    if kind is Holder:
+        return lambda holder: dict(holder.children)
     if issubclass(kind, keras.layers.Layer):
         return _layer_children
     if is_tf_keras(kind, "Layer"):
@@ -237,28 +247,6 @@ def build_optimizer(optimizer: Any, weights: list[Any]) -> None:
         optimizer.build(weights)
 
 
-def build_compiled(model: Any, x: Any, y: Any) -> None:
-    """Makes the variables of a compiled model, its loss, its metrics and its optimizer."""
-    predicted = model(x, training=False)
-    for part in (model._compile_loss, model._compile_metrics):
-        if part is not None and not part.built:
-            part.build(y, predicted)
-    if not model.optimizer.built:
-        model.optimizer.build(model.trainable_variables)
-
-
 def set_initial_epoch(model: Any, epoch: int | None) -> None:
     """Where a `fit` that has begun will start."""
     model._initial_epoch = epoch
-
-
-def mask_of(tensor: Any) -> Any:
-    return getattr(tensor, "_keras_mask", None)
-
-
-def sliced_with_mask(tensor: Any, size: Any) -> Any:
-    """The first rows of a batch. A mask rides on the tensor, and slicing would drop it."""
-    sliced, mask = tensor[:size], mask_of(tensor)
-    if mask is not None:
-        sliced._keras_mask = mask[:size]
-    return sliced

@@ -1,12 +1,16 @@
 """The order of examples. Checkpoints store a position in it, so it may never change."""
 
+import functools
 import hashlib
 
 import numpy as np
 
+from shardpoint.data.chunks import grouped
 from shardpoint.format.dtypes import Array
 
 _ROUNDS = 8
+_MOST_LANES = 64
+_LANES_BYTES = 192 << 20
 
 
 def _keys(label: str, count: int) -> Array:
@@ -35,17 +39,72 @@ def _permute(places: Array, length: int, keys: Array) -> Array:
     return values
 
 
-def example_indices(seed: int, length: int, start: int, stop: int) -> Array:
-    """Which examples stand at positions `start` to `stop` of the endless run of shuffled epochs."""
-    epochs, places = np.divmod(np.arange(start, stop, dtype=np.int64), length)
-    indices = np.empty(stop - start, np.int64)
+def example_indices(seed: int, length: int, positions: Array) -> Array:
+    """Which examples stand at these positions of the endless run of shuffled epochs."""
+    epochs, places = np.divmod(positions, length)
+    indices = np.empty(len(positions), np.int64)
     for epoch in np.unique(epochs):
         within = epochs == epoch
         indices[within] = _permute(places[within], length, _keys(f"order/{seed}/{epoch}", _ROUNDS))
     return indices
 
 
-def example_seeds(seed: int, start: int, stop: int) -> Array:
+def example_seeds(seed: int, positions: Array) -> Array:
     """A seed of 31 bits for each position, which every random library takes."""
-    mixed = _mix(np.arange(start, stop, dtype=np.uint64) + _keys(f"map/{seed}", 1))
+    mixed = _mix(positions.astype(np.uint64) + _keys(f"map/{seed}", 1))
     return (mixed >> np.uint64(33)).astype(np.int64)
+
+
+def _shuffled(label: str, count: int) -> Array:
+    return np.argsort(_mix(np.arange(count, dtype=np.uint64) + _keys(label, 1)))
+
+
+def lanes_for(sizes: Array) -> int:
+    """As many as a lone worker can hold a chunk for."""
+    fitting = _MOST_LANES if sizes.sum() <= _LANES_BYTES else _LANES_BYTES // int(sizes.max())
+    return 1 << min(max(fitting, 2), _MOST_LANES).bit_length() - 1
+
+
+class Blocks:
+    """An order that reads whole chunks, and is the same for any number of workers.
+
+    Each epoch shuffles the chunks, and the examples within each. That sequence is cut into lanes of equal length, and
+    positions take turns among the lanes. So a batch mixes as many chunks as there are lanes. A batch is sorted by lane
+    before it is shared out, so each worker needs only the chunks of a few lanes.
+    """
+
+    def __init__(self, seed: int, starts: Array, lanes: int) -> None:
+        self._seed, self._starts, self._length = seed, starts, int(starts[-1])
+        bits = lanes.bit_length() - 1
+        # Turns go by reversed bits, so that even a small batch is spread evenly over the lanes.
+        self._lane_of_turn = np.array([int(f"{turn:0{bits}b}"[::-1], 2) for turn in range(lanes)])
+        lengths = (self._length - self._lane_of_turn + lanes - 1) // lanes  # by lane, as reversing twice undoes it
+        self._lane_starts = np.cumsum(lengths) - lengths
+        self._sequence = functools.lru_cache(2)(self._make_sequence)
+        self._within = functools.lru_cache(2 * lanes)(self._make_within)
+
+    def _make_sequence(self, epoch: int) -> tuple[Array, Array]:
+        chunks = _shuffled(f"chunks/{self._seed}/{epoch}", len(self._starts) - 1)
+        counts = np.diff(self._starts)[chunks]
+        return chunks, np.cumsum(counts) - counts
+
+    def _make_within(self, epoch: int, chunk: int) -> Array:
+        start, stop = self._starts[chunk : chunk + 2].tolist()
+        return np.asarray(start + _shuffled(f"within/{self._seed}/{epoch}/{chunk}", stop - start))
+
+    def _lanes(self, positions: Array) -> Array:
+        return np.asarray(self._lane_of_turn[positions % self._length % len(self._lane_of_turn)])
+
+    def arranged(self, positions: Array) -> Array:
+        """The positions of one batch, as its examples stand in it."""
+        return np.asarray(positions[np.argsort(self._lanes(positions), kind="stable")])
+
+    def indices(self, positions: Array) -> Array:
+        spots = self._lane_starts[self._lanes(positions)] + positions % self._length // len(self._lane_of_turn)
+        indices = np.empty(len(positions), np.int64)
+        for epoch, in_epoch in grouped(positions // self._length):
+            chunks, begins = self._sequence(epoch)
+            for place, in_chunk in grouped(np.searchsorted(begins, spots[in_epoch], side="right") - 1):
+                these = in_epoch[in_chunk]
+                indices[these] = self._within(epoch, int(chunks[place]))[spots[these] - begins[place]]
+        return indices

@@ -1,105 +1,113 @@
-"""Random access to TFRecord files in any store."""
+"""TFRecord files in any store, plain or compressed."""
 
-import contextlib
 import contextvars
 import functools
-import hashlib
 import operator
-import os
-import struct
+import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from fnmatch import fnmatchcase
+from typing import Any
 
 import numpy as np
+from crc32c import crc32c
 
-from shardpoint.errors import DamagedError, MissingError, StorageError, UsageError
-from shardpoint.format.coding import masked_crc
+from shardpoint.data.chunks import ChunkCache, ChunkedFiles
+from shardpoint.data.files import find
+from shardpoint.data.record_index import FOOTER, HEADER, CompressedIndex, PlainIndex
+from shardpoint.errors import DamagedError, UsageError
+from shardpoint.format.coding import mask, masked_crc
 from shardpoint.format.dtypes import Array
-from shardpoint.stores.store import Options, Store, Url, open_store, split_url
+from shardpoint.objects.rank import Rank
+from shardpoint.stores.store import Options, Store, Url
 from shardpoint.stores.threads import REMOTE_THREADS, in_parallel
 
-_HEADER, _FOOTER = 12, 4
-_SCAN_BYTES = 4 << 20
 _FETCH_THREADS = 16
+_SCAN_THREADS = 4
+_PATIENCE_SECONDS, _POLL_SECONDS = 5.0, 0.2
 
-# Inside a run: its store, which keeps the offsets of each file so that a resume scans nothing, and the worker's rank.
-current_run: contextvars.ContextVar[tuple[Store, int] | None] = contextvars.ContextVar("current_run", default=None)
+# Inside a run: its store, which keeps the index of each file so that a resume scans nothing, and the worker's rank.
+current_run: contextvars.ContextVar[tuple[Store, Rank] | None] = contextvars.ContextVar("current_run", default=None)
 
 
-class TFRecords:
-    """The serialized records of some uncompressed files, as `examples`. A * in a file's name matches in its folder."""
+class TFRecords(ChunkedFiles):
+    """The serialized records of some files, as examples.
 
-    def __init__(self, urls: Url | Iterable[Url], storage_options: Options = None) -> None:
-        store_at = functools.cache(lambda folder: open_store(folder, storage_options))
-        self._files: list[tuple[Store, str]] = []
-        for url in [urls] if isinstance(urls, str | os.PathLike) else urls:
-            folder, name = split_url(url)
-            store = store_at(folder)
-            names = [n for n in store.names() if fnmatchcase(n, name.replace("[", "[[]"))] if "*" in name else [name]
-            if not names:
-                raise UsageError(f"no file matches {store.url_of(name)}")
-            self._files += [(store, name) for name in names]
-        if not self._files:
-            raise UsageError("TFRecords needs at least one file")
-        cache, rank = current_run.get() or (None, 0)
-        # Each worker begins elsewhere, and so finds many files already scanned by the others.
-        order = np.random.default_rng(rank).permutation(len(self._files)).tolist()
-        found = in_parallel(lambda file: _offsets(cache, *self._files[file]), order, REMOTE_THREADS)
-        self._offsets = [offsets for _, offsets in sorted(zip(order, found, strict=True), key=operator.itemgetter(0))]
-        self._starts = np.cumsum([0, *(len(offsets) - 1 for offsets in self._offsets)])
+    Args:
+        urls: One or several. A * in a file's name matches in its folder.
+        storage_options: For fsspec.
+        compression: "gzip" or "zlib", if the files were written so.
+    """
+
+    def __init__(
+        self, urls: Url | Iterable[Url], storage_options: Options = None, compression: str | None = None
+    ) -> None:
+        if compression and str(compression).lower() not in ("gzip", "zlib"):
+            raise UsageError(f'compression is "gzip", "zlib" or None, not {compression!r}')
+        self.files, self.has_random_access = find(urls, storage_options), not compression
+        cache, rank = current_run.get() or (None, None)
+        self._indexes = [(CompressedIndex if compression else PlainIndex)(file, cache) for file in self.files]
+        _complete(self._indexes, *((rank.number, rank.layout.workers) if rank else (0, 1)))
+        self._file_starts = np.cumsum([0, *(len(index.offsets) - 1 for index in self._indexes)])
+        self._file_chunks = np.cumsum([0, *(len(index.firsts) for index in self._indexes)])
+        firsts = (start + index.firsts for start, index in zip(self._file_starts, self._indexes, strict=False))
+        self.starts = np.concatenate([*firsts, self._file_starts[-1:]])
+        self.sizes = np.concatenate([np.diff(one.offsets[one.firsts], append=one.offsets[-1]) for one in self._indexes])
         self._pool = ThreadPoolExecutor(_FETCH_THREADS, "shardpoint-records")
 
-    def __len__(self) -> int:
-        return int(self._starts[-1])
+    @functools.cached_property
+    def _cache(self) -> ChunkCache:
+        return ChunkCache(self)
 
     def __getitem__(self, index: int) -> bytes:
         index = range(len(self))[operator.index(index)]
-        file = int(np.searchsorted(self._starts, index, side="right")) - 1
-        record = index - int(self._starts[file])
-        start, stop = self._offsets[file][record : record + 2].tolist()
-        store, name = self._files[file]
-        framed = store.read_range(name, start, stop - start)
-        data = framed[_HEADER:-_FOOTER]
-        if masked_crc(data) != framed[-_FOOTER:]:
-            raise DamagedError(f"record {record} of {store.url_of(name)} does not match its checksum")
-        return data
+        if not self.has_random_access:
+            self._cache.expect(np.array([index]))
+            return bytes(self._cache.take(np.array([index]))[0])
+        file = int(np.searchsorted(self._file_starts, index, side="right")) - 1
+        record = index - int(self._file_starts[file])
+        framed = self._indexes[file].read(0, *self._indexes[file].offsets[record : record + 2].tolist())
+        if masked_crc(framed[HEADER:-FOOTER]) != framed[-FOOTER:]:
+            raise DamagedError(f"record {record} of {self.files[file].url} does not match its checksum")
+        return framed[HEADER:-FOOTER]
 
     def __getitems__(self, indices: Sequence[int]) -> list[bytes]:
-        is_remote = any(store.backend.remote for store, _ in self._files)
+        is_remote = self.has_random_access and any(file.store.backend.remote for file in self.files)
         return list((self._pool.map if is_remote else map)(self.__getitem__, indices))
 
+    def load(self, chunk: int) -> Array:
+        file = int(np.searchsorted(self._file_chunks, chunk, side="right")) - 1
+        index, (first, stop) = self._indexes[file], self.starts[chunk : chunk + 2] - self._file_starts[file]
+        offsets = index.offsets[first : stop + 1]
+        data = index.read(chunk - int(self._file_chunks[file]), int(offsets[0]), int(offsets[-1]))
+        starts, ends = offsets[:-1] - offsets[0] + HEADER, offsets[1:] - offsets[0] - FOOTER
+        records = [data[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+        stored = np.frombuffer(data, np.uint8)[ends[:, None] + np.arange(FOOTER)].view("<u4")[:, 0]
+        found: Any = np.fromiter(map(crc32c, records), np.int64, len(records))
+        for record in np.flatnonzero(mask(found) != stored)[:1]:
+            raise DamagedError(f"record {first + record} of {self.files[file].url} does not match its checksum")
+        return np.fromiter(records, object, len(records))
 
-def _offsets(cache: Store | None, store: Store, name: str) -> Array:
-    if cache is None:
-        return _scan(store, name)
-    identity = f"{store.url_of(name)}\n{store.version(name)}"
-    path = f"data-index/{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
-    with contextlib.suppress(MissingError):
-        data = cache.read(path)
-        if len(data) > _FOOTER and masked_crc(data[:-_FOOTER]) == data[-_FOOTER:]:
-            return np.frombuffer(data[:-_FOOTER], "<u8")
-    offsets = _scan(store, name)
-    with contextlib.suppress(StorageError):  # it only saves time
-        cache.write(path, offsets.tobytes() + masked_crc(offsets.tobytes()))
-    return offsets
+    def pick(self, parts: list[tuple[Any, Array]], order: Array) -> Array:
+        return np.asarray(np.concatenate([records[rows] for records, rows in parts])[order])
 
 
-def _scan(store: Store, name: str) -> Array:
-    """Where each record begins, and where the last one ends."""
-    size = store.size(name)
-    offsets, window, window_start = [0], b"", 0
-    while (position := offsets[-1]) < size:
-        if position + _HEADER > window_start + len(window):
-            window, window_start = store.read_range(name, position, min(_SCAN_BYTES, size - position)), position
-        header = window[position - window_start : position - window_start + _HEADER]
-        if masked_crc(header[:8]) != header[8:]:
-            if not position and header[:2] in (b"\x1f\x8b", b"\x78\x9c", b"\x78\x01", b"\x78\xda"):
-                raise UsageError(
-                    f"{store.url_of(name)} is compressed, which rules out random access. Write it uncompressed"
-                )
-            raise DamagedError(f"{store.url_of(name)} is damaged at byte {position}, or is no TFRecord file")
-        offsets.append(position + _HEADER + struct.unpack("<Q", header[:8])[0] + _FOOTER)
-    if position > size:
-        raise DamagedError(f"{store.url_of(name)} is cut short in record {len(offsets) - 2}")
-    return np.array(offsets, "<u8")
+def _complete(indexes: list[PlainIndex], rank: int, workers: int) -> None:
+    """Workers share out the scans. One that waits in vain for another's does it itself, as their files may differ."""
+
+    def still_missing(some: list[PlainIndex]) -> list[PlainIndex]:
+        found = in_parallel(lambda index: index.recall(), some, REMOTE_THREADS)
+        return [index for index, is_found in zip(some, found, strict=True) if not is_found]
+
+    def scan(some: list[PlainIndex]) -> None:
+        in_parallel(lambda index: index.scan(), some, _SCAN_THREADS)
+
+    began, missing = time.monotonic(), set(still_missing(indexes))
+    scan([index for index in indexes[rank::workers] if index in missing])
+    others = [index for number, index in enumerate(indexes) if index in missing and number % workers != rank]
+    heard = time.monotonic()
+    patience = _PATIENCE_SECONDS + heard - began
+    while others and time.monotonic() < heard + patience:
+        time.sleep(_POLL_SECONDS)
+        count, others = len(others), still_missing(others)
+        heard = time.monotonic() if len(others) < count else heard
+    scan(others)

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import weakref
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 import keras
@@ -16,7 +15,7 @@ from shardpoint.adapters.handles import assign, read_replica
 from shardpoint.errors import UsageError
 from shardpoint.format.dtypes import Array
 from shardpoint.format.slices import Slice, owned_rows
-from shardpoint.objects.collectives import adder
+from shardpoint.objects.collectives import adder, outside_scope
 from shardpoint.objects.resources import ROWS
 from shardpoint.objects.tensors import Landing, host_slice
 from shardpoint.training.optimizers import is_minimizing
@@ -36,7 +35,7 @@ class Group(Protocol):
 
 
 class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
-    """Looks up rows by id. Every worker must call it together, and run.minimize trains it."""
+    """Looks up rows by id. Every worker must call it together, and run.minimize or run.fit trains it."""
 
     def __init__(self, run: Group, rows: int, width: int, **kwargs: Any) -> None:
         super().__init__(autocast=False, **kwargs)
@@ -109,7 +108,9 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
         def attach(table: Any) -> Any:
             def gradient(upstream: Any) -> Any:
                 if not is_minimizing():
-                    raise UsageError(f"{self.name} is spread over the workers, so only run.minimize can train it")
+                    raise UsageError(
+                        f"{self.name} is spread over the workers, so only run.minimize or run.fit can train it"
+                    )
                 shape = tf.constant([self.rows, self.width], tf.int64)
                 return tf.IndexedSlices(tf.convert_to_tensor(upstream), ids, shape)
 
@@ -134,8 +135,7 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
             part = add_up(part)
             if self._rank == 0:
                 whole[start : start + len(part)] = part
-        with ThreadPoolExecutor(1) as outside_any_scope:
-            plain = outside_any_scope.submit(tf.Variable, whole, name="table").result()
+        plain = outside_scope(lambda: tf.Variable(whole, name="table"))
         rows = getattr(self.table, ROWS)
         self._is_whole = True
         delattr(self.table, ROWS)

@@ -1,137 +1,200 @@
-"""The training loop of a compiled Keras 3 model, on any number of workers."""
+"""The epochs of one call of run.fit, in the order of events that model.fit has."""
 
+import logging
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from shardpoint.adapters import keras_objects
+from shardpoint.adapters import keras_steps
+from shardpoint.data.indexed import Indexed
+from shardpoint.data.per_worker import PerWorker
+from shardpoint.data.source import Batch, Source
 from shardpoint.errors import UsageError
-from shardpoint.training.callback_state import CallbackState
-from shardpoint.training.optimizers import minimize
+from shardpoint.format.manifest import FitProgress, Progress
+from shardpoint.objects.collectives import gatherer
+from shardpoint.objects.walk import walk
+from shardpoint.training import statistics
+from shardpoint.training.core import Core
+from shardpoint.training.fit_callbacks import Callbacks
+from shardpoint.training.fit_inputs import Arguments, sources
+from shardpoint.training.fit_steps import Logs, Step
+from shardpoint.training.shares import Shares
 
-
-class Driver(Protocol):
-    """What fitting needs of a Run."""
-
-    strategy: Any
-
-    def log(self, **values: Any) -> None: ...
-
-    def stop(self) -> None: ...
+logger = logging.getLogger("shardpoint")
 
 
 class Fit:
-    def __init__(self, run: Driver, model: Any, callbacks: Sequence[Any]) -> None:
-        if not isinstance(model, keras.Model) or not model.compiled or model.optimizer is None:
-            raise UsageError(
-                "run.fit takes a Keras 3 model that was compiled with an optimizer, in run.strategy.scope()"
-            )
-        if type(model).train_step is not keras.Model.train_step:
-            raise UsageError("run.fit cannot use a train_step of your own. Loop over run.batches and call run.minimize")
-        if any(getattr(loss, "reduction", None) == "sum" for loss in tf.nest.flatten(model.loss)):
-            raise UsageError("run.fit averages the loss over the global batch, so its reduction cannot be 'sum'")
-        self._run, self._model, self._strategy = run, model, run.strategy
-        self.history = keras.callbacks.History()
-        self._callbacks = [*callbacks, self.history]
-        self.state = CallbackState(self._callbacks)
-        self._train = tf.function(lambda batch: self._strategy.run(self._train_step, args=(batch,)))
-        self._test = tf.function(lambda *args: self._strategy.run(self._test_step, args=args), reduce_retracing=True)
-
-    def _call(self, hook: str, *args: Any) -> None:
-        for callback in self._callbacks:
-            getattr(callback, hook)(*args)
-
-    def build(self, example: Any) -> None:
-        """Before the restore, so that all of it is checked at once; and the step is traced only once."""
-        x, y, _ = keras.utils.unpack_x_y_sample_weight(example)
-        with self._strategy.scope():
-            keras_objects.build_compiled(self._model, x, y)
-
-    def begin(self, examples: int, batch_size: int, total_steps: int) -> None:
-        self._model.stop_training = False
-        params = {
-            "verbose": 0,
-            "epochs": math.ceil(total_steps * batch_size / examples),
-            "steps": math.ceil(examples / batch_size),
-        }
-        self._call("set_model", self._model)
-        self._call("set_params", params)
-        self._call("on_train_begin", {})
-        self.state.begin()
-        hooks = ("on_batch_end", "on_train_batch_end")
-        base = keras.callbacks.Callback
-        self._wants_loss = any(
-            getattr(type(c), hook) is not getattr(base, hook) for c in self._callbacks for hook in hooks
+    def __init__(self, core: Core, model: Any, given: Arguments, number: int, log: Callable[..., None]) -> None:
+        """Builds the model, and trains nothing. `number` counts the calls before this one."""
+        if not isinstance(model, keras.Model) or not model.compiled:
+            raise UsageError("run.fit takes a Keras 3 model that was compiled in run.strategy.scope()")
+        if model.optimizer is None and not keras_steps.has_own(model, "train_step"):
+            raise UsageError("run.fit takes a model that was compiled with an optimizer")
+        self.model, self.given, self._core, self._log = model, given, core, log
+        self.source, self._validation = sources(model, given, core.consumer(number))
+        self.callbacks = Callbacks(given.callbacks, core.rank.number, gatherer(core.strategy, core.rank))
+        shares = Shares(core.strategy)
+        self._train, self._test = (
+            Step(model, name, core.tracked, core.strategy, core.rank, shares, not isinstance(source, PerWorker))
+            for name, source in (("train_step", self.source), ("test_step", self._validation))
         )
+        self._train.build(self.source.first())
+        self._name_differences()
 
-    def step(self, batch: Any, epoch: int, within: int) -> None:
-        if self.state.open_epoch != epoch:
-            self._call("on_epoch_begin", epoch, {})
-            self.state.open_epoch = epoch
-        self._call("on_train_batch_begin", within, {})
-        losses = self._train(batch)
-        self._run.log(loss=losses)
-        if self._wants_loss:  # fetching it makes the step wait
-            local = np.concatenate(self._strategy.experimental_local_results(losses))
-            self._call("on_train_batch_end", within, {"loss": float(local.mean())})
+    def _name_differences(self) -> None:
+        if keras_steps.asks_for_jit(self.model) and not self.model.jit_compile:
+            logger.warning("jit_compile is off, as Keras cannot compile this model, or a step on several replicas")
+        layers = (thing for thing in walk(self.model).objects if isinstance(thing, keras.layers.BatchNormalization))
+        if self._core.rank.layout.replicas > 1 and any(one.trainable and not one.synchronized for one in layers):
+            logger.warning(
+                "BatchNormalization normalizes each replica's share of a batch by itself, where model.fit has the "
+                "whole batch. That matters little unless shares are small. synchronized=True uses the whole"
+            )
+        if self.model.steps_per_execution != 1:
+            logger.warning("steps_per_execution is ignored: each step runs by itself, so that a save can follow any")
 
-    def end_epoch(self, epoch: int, validation: Iterator[tuple[Any, Any]] | None) -> None:
-        logs = self._take_results()
-        if validation is not None:
-            self._call("on_test_begin", {})
-            for batch, sizes in validation:
-                self._test(batch, sizes)
-            results = self._take_results()
-            self._call("on_test_end", results)
-            logs |= {f"val_{name}": value for name, value in results.items()}
-        self._call("on_epoch_end", epoch, logs)
-        self._run.log(**{"epoch_loss" if name == "loss" else name: value for name, value in logs.items()})
+    def is_done(self, progress: Progress) -> bool:
+        at, epochs = progress.fit, self.given.epochs
+        return at is not None and epochs is not None and (at.is_stopped or at.epoch >= epochs)
 
-    def end_step(self) -> None:
-        if self._model.stop_training:
-            self._run.stop()
+    def start(self, progress: Progress) -> FitProgress:
+        """Where the call begins. A checkpoint may say no more than its position among the examples."""
+        at = progress.fit or FitProgress(epoch=int(self.given.initial_epoch))
+        if progress.fit is None and progress.examples and progress.batch_size:
+            epoch, within = divmod(progress.position, progress.examples)
+            at = FitProgress(epoch=epoch, step=within // progress.batch_size)
+        return at.model_copy(update={"epochs": None if self.given.epochs is None else int(self.given.epochs)})
 
-    def end(self) -> Any:
-        with self._strategy.scope():  # with use_ema, the weights become their average
-            self._model.optimizer.finalize_variable_values(self._model.trainable_weights)
-        self._call("on_train_end", {name: values[-1] for name, values in self.history.history.items()})
-        return self.history
+    def introduce(self) -> None:
+        """Tells the callbacks of the model, and the model of its History."""
+        given, steps = self.given, self.given.steps_per_epoch or self.source.steps
+        self._epochs = given.epochs
+        if given.epochs is None and steps:
+            self._epochs = math.ceil(self._core.settings.steps / (given.steps_per_epoch or _mean_steps(self.source)))
+        self.model.stop_training, self.model.history = False, self.callbacks.history
+        self.callbacks.call("set_model", self.model)
+        self.callbacks.call("set_params", {"verbose": given.verbose, "epochs": self._epochs, "steps": steps})
+        self.callbacks.state.is_stale = False
 
-    def _take_results(self) -> dict[str, Any]:
-        """Reading a metric sums it over the replicas, so every worker gets the same."""
-        with self._strategy.scope():
-            results = {name: np.asarray(value).tolist() for name, value in self._model.get_metrics_result().items()}
-            self._model.reset_metrics()
-        return results
+    def skip_data(self, at: FitProgress) -> None:
+        """So that a later call, on the same data, shuffles as it would have had this one trained."""
+        self.source.skip(at.passes)
+        if self._validation:
+            self._validation.skip(at.validations)
 
-    def _measure(self, x: Any, y: Any, predicted: Any, weights: Any, training: bool) -> Any:
-        """The mean loss once for each example, or each unmasked token, so that uneven shares weigh as they should."""
-        first = tf.nest.flatten(predicted)[0]
-        mask = keras_objects.mask_of(first)
-        size = tf.shape(first)[0] if mask is None else tf.math.count_nonzero(mask, dtype=tf.int32)
-        scaled = self._model.compute_loss(x, y, predicted, weights, training=training)  # divided by the replica count
-        loss = tf.where(size > 0, scaled * self._strategy.num_replicas_in_sync, tf.zeros_like(scaled))
-        next(metric for metric in self._model.metrics if metric.name == "loss").update_state(loss, sample_weight=size)
-        self._model.compute_metrics(x, y, predicted, weights)
-        return tf.fill([size], loss)
+    def train(self, loops: bool) -> FitProgress:
+        """From the loop's progress on. Without `loops` there is no step to do, and nothing to save."""
+        core, loop, callbacks = self._core, self._core.loop, self.callbacks
+        at = (loop.progress.fit if loops else None) or FitProgress(epochs=self.given.epochs)
+        self._begin(is_resumed=loops and core.restored.progress is not None)
+        if loops and loop.steps_left and not self.is_done(loop.progress):
+            batches = self.source.read(loop.progress, loop.steps_left)
+            if self._validation:
+                self._validation.skip(at.validations)
+            core.streams.begin(loop.progress.step)
+        for _ in loop.steps(self.is_done) if loops else ():
+            batch = next(batches)
+            at = self._step(batch, at)
+            loop.after = {**batch.after, "fit": at}
+        self.skip_data(at)
+        statistics.average(walk({"model": self.model}), core.strategy, core.rank)
+        if (
+            isinstance(self.model.optimizer, keras.optimizers.Optimizer)
+            and self.model.optimizer.built
+            and self.given.epochs != 0
+        ):
+            with core.strategy.scope():  # with use_ema, the weights become their average
+                self.model.optimizer.finalize_variable_values(self.model.trainable_weights)
+        callbacks.call("on_train_end", callbacks.last_logs())
+        callbacks.on_any_worker(False)  # so that the files that worker 0 writes are there when any worker goes on
+        return at
 
-    def _train_step(self, batch: Any) -> Any:
-        x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
-        with tf.GradientTape() as tape:
-            losses = self._measure(x, y, self._model(x, training=True), weights, training=True)
-        minimize(self._model.optimizer, losses, self._model.trainable_variables, tape, None)
-        return losses
+    def _begin(self, is_resumed: bool) -> None:
+        """What on_train_begin does to variables, it did before they were saved."""
+        live, state = walk(self._core.root), self.callbacks.state
+        held = statistics.hold(live, list(live.variables())) if is_resumed else []
+        self.introduce()
+        state.before_begin(live)
+        self.callbacks.call("on_train_begin", {})
+        statistics.put_back(held)
+        state.begin()
 
-    def _test_step(self, batch: Any, size: Any) -> None:
-        x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
-        predicted = self._model(x, training=False)
+    def _step(self, batch: Batch, at: FitProgress) -> FitProgress:
+        callbacks, limit = self.callbacks, self.given.steps_per_epoch
+        if at.step == 0:
+            self._reset_metrics()
+            callbacks.call("on_epoch_begin", at.epoch, {})
+        if callbacks.has_train_batch_hooks:
+            callbacks.call("on_train_batch_begin", at.step, {})
+        if (loss := self._train(batch)) is not None:
+            self._log(loss=loss)
+        if callbacks.has_train_batch_hooks:
+            callbacks.call("on_train_batch_end", at.step, self._train.logs())
+        stops = (callbacks.has_train_batch_hooks or at.step == 0) and callbacks.on_any_worker(self.model.stop_training)
+        begun = batch.after.get("passes", 0) + (not batch.ends_pass)
+        at = at.model_copy(update={"step": at.step + 1, "passes": begun})
+        if batch.ends_pass and limit and at.step < limit:
+            logger.warning(
+                "the data ran out before steps_per_epoch, so an epoch is short. Lower it, or repeat the data"
+            )
+        if batch.ends_pass or (limit and at.step >= limit) or (stops and self.given.epochs is not None):
+            at = self._end_epoch(at)
+            stops = callbacks.on_any_worker(self.model.stop_training)
+        if stops and self.given.epochs is None:
+            self._core.loop.wants_stop = True
+        return at.model_copy(update={"is_stopped": True}) if stops and self.given.epochs is not None else at
 
-        def counted(value: Any) -> Any:
-            return value if value is None else keras_objects.sliced_with_mask(value, size)
+    def _end_epoch(self, at: FitProgress) -> FitProgress:
+        logs = self._train.logs(at_end=True)
+        validates = self._validation is not None and self.given.validates_after(at.epoch)
+        with self._core.with_mean_statistics({"model": self.model}):
+            if validates:
+                logs |= {f"val_{name}": value for name, value in self._validate().items()}
+            logs = keras_steps.plain_logs(logs)
+            self.callbacks.call("on_epoch_end", at.epoch, logs)
+        self.callbacks.state.warn_of_losses()
+        numbers = {name: value for name, value in logs.items() if _is_number(value)}
+        self._log(**{"epoch_loss" if name == "loss" else name: value for name, value in numbers.items()})
+        self._core.loop.best_metric.is_due = validates or self._validation is None
+        is_verbose = self.given.epochs is not None if self.given.verbose == "auto" else self.given.verbose
+        if is_verbose and not self._core.rank.number:
+            figures = "".join(f" - {name}: {np.mean(value):.4g}" for name, value in numbers.items())
+            print(f"Epoch {at.epoch + 1}{f'/{self._epochs}' if self._epochs else ''}{figures}", flush=True)
+        return at.model_copy(update={"epoch": at.epoch + 1, "step": 0, "validations": at.validations + validates})
 
-        x, y, predicted, weights = tf.nest.map_structure(counted, (x, y, predicted, weights))
-        self._measure(x, y, predicted, weights, training=False)
+    def _validate(self) -> Logs:
+        assert self._validation is not None
+        callbacks, self.model.stop_evaluating = self.callbacks, False
+        callbacks.call("on_test_begin", {})
+        self._reset_metrics()
+        for number, batch in enumerate(self._core.evaluating(self._validation.one_pass(self.given.validation_steps))):
+            self._test.usual = self._test.usual or batch.total
+            if callbacks.has_test_batch_hooks:
+                callbacks.call("on_test_batch_begin", number, {})
+            self._test(batch)
+            if callbacks.has_test_batch_hooks:
+                callbacks.call("on_test_batch_end", number, self._test.logs())
+                if callbacks.on_any_worker(self.model.stop_evaluating):
+                    break
+        logs = self._test.logs(at_end=True)
+        callbacks.call("on_test_end", dict(logs))
+        return logs
+
+    def _reset_metrics(self) -> None:
+        with self._core.strategy.scope():
+            self.model.reset_metrics()
+
+
+def _mean_steps(source: Source) -> float:
+    """Of a pass, where batches may span two."""
+    return source.length / source.batch_size if isinstance(source, Indexed) else source.steps or 1
+
+
+def _is_number(value: Any) -> bool:
+    return (
+        isinstance(value, int | float | np.number | np.ndarray | tf.Tensor) and np.asarray(value).dtype.kind in "biuf"
+    )

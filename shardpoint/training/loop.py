@@ -1,16 +1,18 @@
 """The step boundary: where a worker reports, syncs with the others, saves, and leaves."""
 
 import functools
+import logging
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from shardpoint.format.manifest import Progress
 from shardpoint.plan.logs import Sums
+from shardpoint.training.best_metric import BestMetric
 from shardpoint.training.messages import (
     Decision,
     GoOn,
@@ -22,9 +24,11 @@ from shardpoint.training.messages import (
     StepDone,
     SyncRequest,
 )
-from shardpoint.training.protocol import Peers, Settings
+from shardpoint.training.protocol import ENDLESS, Peers, Settings
 from shardpoint.training.restoring import Restored
 from shardpoint.training.saving import Logs, Saving
+
+logger = logging.getLogger("shardpoint")
 
 
 class Leave(BaseException):
@@ -43,22 +47,35 @@ class Loop:
     ) -> None:
         self.progress = progress
         self.logged: dict[str, list[Any]] = {}
+        self.after: dict[str, Any] = {}  # the fields of `progress` that change when the step under way finishes
         self.wants_save = self.wants_stop = False
-        self.has_begun = self.has_left = False
+        self.has_begun = self.has_ended = self.has_left = False
+        self.best_metric = BestMetric(None if peers.rank else settings.best_metric)
         self._peers, self._settings, self._saving, self._restored = peers, settings, saving, restored
         self._logs: Logs = dict  # of the last step
         self._score: Sums = {}
         self._snapshot_every: int | None = None
-        self._has_ended = False
+        self._is_done: Callable[[Progress], bool] = lambda _: False
         self._failure: Exception | None = None
 
-    def _is_over(self) -> bool:
-        stopped_before = self.progress.stopped_before
-        return self.progress.step >= self._settings.steps or (stopped_before or 0) >= self._settings.steps
+    @property
+    def steps_left(self) -> int:
+        """None after a stop, until `steps` is raised. Where there was no `steps`, any number counts as raised."""
+        steps, stopped_before = self._settings.steps, self.progress.stopped_before or 0
+        is_stopped = stopped_before == steps or steps < stopped_before < ENDLESS
+        return 0 if is_stopped else max(steps - self.progress.step, 0)
 
-    def steps(self, batch_size: int) -> Iterator[int]:
+    def update(self, **fields: Any) -> None:
+        self.progress = self.progress.model_copy(update=fields)
+
+    def _is_over(self) -> bool:
+        return not self.steps_left or self._is_done(self.progress)
+
+    def steps(self, is_done: Callable[[Progress], bool] = lambda _: False) -> Iterator[int]:
+        """`is_done` ends this loop and not the run, and must give the same on all workers."""
+        self._is_done, self.has_begun, self.has_ended = is_done, True, False
         try:
-            yield from self._steps(batch_size)
+            yield from self._steps()
         except GeneratorExit:  # a `break`, or an exception in the loop's body
             self._peers.tell(LoopExited)
             raise
@@ -66,27 +83,27 @@ class Loop:
             self._failure = error  # the program may swallow it, and must not then pass for finished
             raise
 
-    def _steps(self, batch_size: int) -> Iterator[int]:
+    def _steps(self) -> Iterator[int]:
         first = self.progress.step
         waited = snapshot_seconds = 0.0
         if not self._is_over():
-            self.progress = self.progress.model_copy(update={"stopped_before": None})
+            self.update(stopped_before=None)
             self._begin()
+        elif self.progress.stopped_before == self._settings.steps == ENDLESS and not self._peers.rank:
+            logger.info("The function ended its loop at step %d. To train on, give the config steps", first)
         while not self._is_over():
             began = time.perf_counter()
             yield self.progress.step
             ended = time.perf_counter()
             step = self.progress.step + 1
-            self.progress = self.progress.model_copy(
-                update={"step": step, "position": self.progress.position + batch_size}
-            )
+            self.update(step=step, **self.after)
             self._report(ended - began, snapshot_seconds, waited)
             self._restored.settle(has_stepped=True)
             snapshot = self._at_boundary(step, is_first=step == first + 1)
             waited = time.perf_counter() - ended
             snapshot_seconds = waited + self._saving.snapshot_seconds if snapshot else 0.0
         self._park()
-        self._has_ended = True
+        self.has_ended = True
 
     def _begin(self) -> None:
         """A save that is asked for before the loop waits for the first step if that is to make restored variables."""
@@ -97,6 +114,7 @@ class Loop:
 
     def _report(self, seconds: float, snapshot_seconds: float, waited: float) -> None:
         logged, self.logged, step = self.logged, {}, self.progress.step
+        self.best_metric.see(logged)
         if self._settings.best_metric in logged:
             self._score = sums({self._settings.best_metric: logged[self._settings.best_metric]})
         self._logs = logs = functools.cache(lambda: sums(logged))
@@ -126,7 +144,7 @@ class Loop:
     def _act(self, decision: Decision, saves: bool) -> bool:
         self._snapshot_every = decision.snapshot_every
         if decision.stop:
-            self.progress = self.progress.model_copy(update={"stopped_before": self._settings.steps})
+            self.update(stopped_before=self._settings.steps)
         if self._is_over():
             return False
         if decision.leave:
@@ -173,6 +191,6 @@ class Loop:
         before, after = self._logs, sums(self.logged)
         self._logs = lambda: {**before(), **after}
         self._peers.send(LoggedAfterLoop(self.progress.step, after))
-        if not self._has_ended:
-            self.progress = self.progress.model_copy(update={"stopped_before": self._settings.steps})
+        if not self.has_ended:
+            self.update(stopped_before=self._settings.steps)
             self._park(has_returned=True)

@@ -5,8 +5,8 @@ and its own sum is bypassed.
 """
 
 import contextlib
-import threading
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -16,12 +16,34 @@ from shardpoint.adapters import keras_optimizers, private
 from shardpoint.errors import UsageError
 from shardpoint.objects.resources import ROWS
 
+logger = logging.getLogger("shardpoint")
+
 _WHOLE_TENSOR_RULES = (keras.optimizers.Lamb, keras.optimizers.Adafactor, keras.optimizers.Muon)
-_differentiating = threading.local()
+
+
+class _Phase:
+    """Replicas run one at a time, and change over only at a collective."""
+
+    differentiating = 0  # how many are where a gradient may be taken that `apply_summed` will get
+    applying = 0
 
 
 def is_minimizing() -> bool:
-    return getattr(_differentiating, "active", False)
+    return bool(_Phase.differentiating)
+
+
+def is_applying() -> bool:
+    """Whether a call of an optimizer's `apply` comes from here."""
+    return bool(_Phase.applying)
+
+
+@contextlib.contextmanager
+def differentiating() -> Iterator[None]:
+    _Phase.differentiating += 1
+    try:
+        yield
+    finally:
+        _Phase.differentiating -= 1
 
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
@@ -31,20 +53,40 @@ def minimize(optimizer: Any, losses: Any, variables: Sequence[Any], tape: Any, w
         raise UsageError("call run.minimize inside the function that you give to run.strategy.run")
     variables = list(variables)
     is_keras_3 = isinstance(optimizer, keras.optimizers.Optimizer)
-    weights = tf.broadcast_to(tf.cast(1.0 if weights is None else weights, tf.float32), tf.shape(losses))
+    weights = _aligned(tf.cast(1.0 if weights is None else weights, tf.float32), losses)
     shares = tf.math.divide_no_nan(weights, _summed(context, [tf.reduce_sum(weights)])[0])
     scale = optimizer.scale_loss if is_keras_3 else getattr(optimizer, "get_scaled_loss", tf.identity)
-    _differentiating.active = True
-    try:
+    with differentiating():
         gradients = tape.gradient(losses, variables, output_gradients=tf.cast(scale(shares), losses.dtype))
-    finally:
-        _differentiating.active = False
     if all(gradient is None for gradient in gradients):
         raise UsageError("the losses depend on none of the variables. Compute them inside the tape that you pass")
+    if is_keras_3:
+        apply_summed(optimizer, gradients, variables)
+    else:
+        _apply_tf_keras(optimizer, _summed(context, gradients), variables)
+
+
+def _aligned(weights: Any, losses: Any) -> Any:
+    """Weights with fewer axes are of the examples, as in Keras. Only if they cannot be are they of the last axes."""
+    own, wanted = weights.shape, losses.shape
+    if own.rank and wanted.rank and own.rank < wanted.rank:
+        leading = [(a, b) for a, b in zip(own, wanted, strict=False) if a != 1]
+        trailing = list(zip(own[::-1], wanted[::-1], strict=False))
+        fits_trailing = all(a is not None and a in (1, b) for a, b in trailing)
+        if all(a == b for a, b in leading) or not fits_trailing:
+            if fits_trailing and leading:
+                logger.warning(
+                    "run.minimize takes weights of shape %s for losses of shape %s as those of the examples. To say "
+                    "which axis is meant, pass weights[:, None] or weights[None]", own, wanted,
+                )  # fmt: skip
+            weights = weights[(..., *[None] * (wanted.rank - own.rank))]
+    return tf.broadcast_to(weights, tf.shape(losses))
+
+
+def apply_summed(optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:
+    """In a replica: one update of a Keras 3 optimizer by the sum of all replicas' gradients."""
+    context = tf.distribute.get_replica_context()
     gradients = _summed(context, gradients)
-    if not is_keras_3:
-        _apply_tf_keras(optimizer, gradients, variables)
-        return
     if not optimizer.built:
         optimizer.build(variables)
     rows = {}
@@ -70,7 +112,7 @@ def minimize(optimizer: Any, losses: Any, variables: Sequence[Any], tape: Any, w
 
 def _summed(context: Any, values: list[Any]) -> list[Any]:
     if context.num_replicas_in_sync == 1:
-        return values
+        return list(values)
     totals = iter(context.all_reduce(tf.distribute.ReduceOp.SUM, [value for value in values if value is not None]))
     return [None if value is None else next(totals) for value in values]
 
@@ -115,7 +157,11 @@ def _apply(
                     "Adafactor, Muon, or clipping by norm together with gradient accumulation"
                 )
             bypasses.enter_context(keras_optimizers.taking_summed_gradients(inner, own_rows))
-        call(lambda gradients: optimizer.apply(gradients, variables), gradients)
+        _Phase.applying += 1
+        try:
+            call(lambda gradients: optimizer.apply(gradients, variables), gradients)
+        finally:
+            _Phase.applying -= 1
 
 
 def _own_rows(values: Any, variable: Any, ids: Any) -> Any:

@@ -3,7 +3,6 @@
 import logging
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from shardpoint.adapters.handles import read_replica
@@ -16,6 +15,7 @@ from shardpoint.objects.resources import Hooked, Variable
 from shardpoint.objects.tensors import fingerprint
 from shardpoint.objects.walk import ObjectGraph, walk
 from shardpoint.plan.rules import Rules
+from shardpoint.restoring.loading import Loader
 from shardpoint.restoring.restore import Restore
 from shardpoint.restoring.status import RestoreStatus
 from shardpoint.runs.exchange import Exchange
@@ -32,16 +32,17 @@ logger = logging.getLogger("shardpoint")
 class Restored:
     """What a run's objects were restored from, until its first step has made the variables that come late."""
 
-    def __init__(self, root: dict[str, Any], rank: Rank) -> None:
+    def __init__(self, root: dict[str, Any], own: dict[str, Any], rank: Rank, settings: Settings) -> None:
+        """`own` is what the program itself has tracked, without what run.fit adds to the root."""
         self.restore: Restore | None = None
         self.progress: Progress | None = None  # None in a new run, and after a warm start
-        self._root, self._rank = root, rank
+        self._root, self._own, self._rank, self._settings = root, own, rank, settings
+        self._whole: Loader | None = None  # of a checkpoint from a later call of run.fit than the first
         self._before_loop: list[Any] | None = None
         self._is_settled = False
 
-    def follow_orders(self, live: ObjectGraph, strategy: Any, peers: Peers, settings: Settings, store: Store) -> None:
+    def follow_orders(self, live: ObjectGraph, strategy: Any, peers: Peers, store: Store) -> None:
         rank, restore, warm, failure = self._rank, None, False, None
-        rates = _learning_rates(live)
         while not isinstance(order := peers.ask(Ready(failure)), Proceed):
             failure = None
             try:
@@ -49,25 +50,59 @@ class Restored:
                     if restore:
                         restore.cancelled = True
                     warm = order.rules is not None
-                    rules = order.rules or Rules()
-                    restore = Restore(self._root, live, _open(order, peers), rank, rules, settings.afresh)
+                    restore = self._check(order, _open(order, peers), live)
                 else:
                     assert restore is not None
                     is_shared = restore.reader.files.remote and rank.layout.workers > 1
                     exchange = Exchange(rank.number, rank.layout.workers, adder(strategy)) if is_shared else None
-                    restore.load(not warm, exchange)
+                    if self._whole:
+                        self._whole.hold_the_rest(exchange)
+                    restore.load(not (warm or self._whole), exchange)
             except ShardpointError as error:
                 failure = plain(error)
         if order.claim:
             require_visible(store, order.claim)
-        if order.restored and not rank.number:
-            for name, rate in _learning_rates(live).items():
-                if rate != rates.get(name, rate):
-                    logger.warning(
-                        "the stored learning rate of %s, %g, wins over the program's %g. To use the program's, assign "
-                        "it after run.track", name, rate, rates[name],
-                    )  # fmt: skip
         self.restore, self.progress = restore if order.restored else None, order.progress
+        self._whole = self._whole if order.progress else None
+
+    def _check(self, order: Check, reader: CheckpointReader, live: ObjectGraph) -> Restore:
+        """The objects of a later call of run.fit may not exist yet, so they are checked when the program gets there."""
+        self._whole, afresh = None, self._settings.afresh
+        if order.rules is not None or not (reader.manifest and reader.manifest.progress.ended_fits):
+            return Restore(self._root, live, reader, self._rank, order.rules or Rules(), afresh)
+        self._whole = Loader(reader, self._rank)
+        self._whole.is_for_several = True
+        return Restore(self._own, walk(self._own), reader, self._rank, Rules(partial=True), afresh, self._whole)
+
+    def take_in(self) -> None:
+        """Restores what has been added to the root."""
+        if self.restore:
+            self.restore.extend(self._own if self._whole else self._root)
+
+    def restore_part(self, part: dict[str, Any]) -> Restore:
+        """For a call of run.fit that had ended."""
+        return self._again(part, Rules(partial=True))
+
+    def restore_all(self) -> None:
+        """For the call of run.fit that was under way. It undoes what the code between the calls has done again."""
+        assert self._whole is not None and self.restore is not None
+        self._whole.is_for_several, self.restore.cancelled = False, True
+        self.restore, self._whole = self._again(self._root, Rules()), None
+
+    def _again(self, root: dict[str, Any], rules: Rules) -> Restore:
+        assert self.restore is not None
+        restore = Restore(root, walk(root), self.restore.reader, self._rank, rules, self._settings.afresh, self._whole)
+        restore.load()
+        restore.cancelled = rules.partial
+        return restore
+
+    def start_over(self) -> None:
+        """Before a loop that follows the restored one. What it makes is new."""
+        self.settle(has_stepped=False)
+        if self.restore:
+            self.restore.cancelled = True
+        self.restore = self.progress = self._before_loop = None
+        self._is_settled = False
 
     def begin_loop(self) -> bool:
         """Gives whether stored values still wait for their variables, so that a save would drop them."""
@@ -113,14 +148,3 @@ def _open(order: Check, peers: Peers) -> CheckpointReader:
     return CheckpointReader(
         order.catalog, StoredFiles(open_store(url, options), prefix, order.catalog.index.file_count)
     )
-
-
-def _learning_rates(live: ObjectGraph) -> dict[str, float]:
-    variables = live.variables()
-    return {
-        live.paths[number]: float(read_replica(variables[rate].parts[0].replicas[0]))
-        for number, node in enumerate(live.graph.nodes)
-        if node.is_optimizer
-        and not isinstance(live.objects[number], keras.optimizers.LossScaleOptimizer)
-        and (rate := node.children.get("_learning_rate", -1)) in variables
-    }

@@ -9,28 +9,24 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from shardpoint.data import examples as batches
 from shardpoint.data import tfrecords
-from shardpoint.data.examples import Examples, Transform
+from shardpoint.data.kinds import require_batch_size, source_of, yields_batches
+from shardpoint.data.source import Batch, Transform, distribute, rows
 from shardpoint.errors import UsageError
-from shardpoint.format.manifest import Progress
 from shardpoint.objects import saved_model
-from shardpoint.objects.rank import Rank
 from shardpoint.objects.walk import walk
 from shardpoint.plan.logs import Sums, added
 from shardpoint.restoring.status import RestoreStatus
 from shardpoint.runs import exports
-from shardpoint.saving.capture import check_savable
 from shardpoint.stores.store import Options, Url, local_path, open_store
-from shardpoint.training import elastic, optimizers
+from shardpoint.training import elastic, local_keras, optimizers, statistics
+from shardpoint.training.core import Core
 from shardpoint.training.embedding import ShardedEmbedding
-from shardpoint.training.fit import Fit
-from shardpoint.training.loop import Leave, Loop, sums
-from shardpoint.training.messages import Average, Evaluating, Means, Returned
-from shardpoint.training.protocol import Peers, Settings, is_in_job_copy
-from shardpoint.training.restoring import Restored
-from shardpoint.training.saving import Saving
-from shardpoint.training.seeds import fold_seeds
+from shardpoint.training.fit_calls import FitCalls
+from shardpoint.training.fit_inputs import Arguments
+from shardpoint.training.loop import Leave, sums
+from shardpoint.training.messages import Returned
+from shardpoint.training.protocol import ENDLESS, Peers, Settings, is_in_job_copy
 
 logger = logging.getLogger("shardpoint")
 
@@ -43,17 +39,17 @@ class Run:
         self.rank = peers.rank
         self.world_size = settings.layout.workers
         self.seed = settings.seed
-        self.total_steps = settings.steps
-        self.resumed = settings.resumes
-        self._peers, self._settings = peers, settings
-        self._rank = Rank(peers.rank, settings.layout, settings.covers[peers.rank] if settings.covers else None)
-        self._store = open_store(settings.url, settings.storage_options)
-        self._root: dict[str, Any] = {}
-        self._restored = Restored(self._root, self._rank)
-        self._saving = Saving(self._root, self._rank, peers, settings, self._store)
-        self._loop = Loop(
-            Progress(step=0, seed=self.seed, params=settings.params), peers, settings, self._saving, self._restored
-        )
+        self.total_steps = None if settings.steps == ENDLESS else settings.steps
+        self._core = Core(strategy, peers, settings)
+        self._loop, self._settings = self._core.loop, settings
+        self._fits = FitCalls(self._core, self.log)
+        self._has_own_loop = False
+        self._rng: tuple[int, np.random.Generator] | None = None
+
+    @property
+    def resumed(self) -> bool:
+        """Whether there is state of this run to restore."""
+        return self._core.resumed
 
     @property
     def step(self) -> int:
@@ -62,78 +58,77 @@ class Run:
 
     @property
     def epoch(self) -> int:
-        """Finished passes over the examples of `batches`."""
+        """Finished passes over the examples."""
         progress = self._loop.progress
-        return progress.position // progress.examples if progress.examples else 0
+        return progress.position // progress.examples if progress.examples else progress.passes or 0
+
+    @property
+    def rng(self) -> np.random.Generator:
+        """This worker's own random numbers. They depend on the seed, the rank and the step alone."""
+        if self._rng is None or self._rng[0] != self.step:
+            self._rng = self.step, np.random.default_rng([self.seed, self.rank, self.step])
+        return self._rng[1]
 
     def track(self, **objects: Any) -> RestoreStatus:
         """Says what is saved, and restores it where there is something to resume."""
-        if self._loop.has_begun or not objects or objects.keys() & self._root.keys():
+        if not self._is_between_loops() or not objects or objects.keys() & self._core.root.keys():
             raise UsageError("call run.track before the loop, with at least one object, and with each name once")
-        live = walk({**self._root, **objects})
-        check_savable(live, self._rank)
-        elastic.warn_of_iterators(live, self._settings)
-        is_first = not self._root
-        self._root.update(objects)
-        if is_first:
-            self._resume(live)
-        elif self._restored.restore:
-            self._restored.restore.extend(self._root)
-        fold_seeds(live, self._rank)
-        return RestoreStatus(self._root, self._restored.restore)
+        if self._loop.has_begun:
+            self._core.restored.start_over()
+        self._core.track(objects)
+        return RestoreStatus(self._core.root, self._core.restored.restore)
 
-    def _resume(self, live: Any) -> None:
-        self._restored.follow_orders(live, self.strategy, self._peers, self._settings, self._store)
-        progress = self._restored.progress
-        self.resumed = progress is not None
-        if progress:
-            self._loop.progress = progress.model_copy(update={"seed": self.seed, "params": self._settings.params})
-
-    def _average(self, totals: Sums) -> dict[str, float]:
-        if self._loop.has_left:
-            raise Leave
-        means: Means = self._peers.ask(Average(totals))
-        return means.values
+    def _is_between_loops(self) -> bool:
+        return not self._has_own_loop and self._loop.has_ended == self._loop.has_begun
 
     def steps(self) -> Iterator[int]:
         """The loop without data. It yields `run.step`."""
-        self._require_no_loop()
-        return self._loop.steps(batch_size=0)
+        self._claim_loop()
+        self._core.streams.begin(self.step)
+        return self._loop.steps()
 
-    def batches(self, examples: Any, batch_size: int, map: Transform | None = None) -> Iterator[Any]:
-        """The loop: this worker's share of each global batch, shuffled from the seed alone."""
-        self._require_no_loop()
-        source, progress = Examples(examples), self._loop.progress
-        self._require_batch_size(batch_size, least=self._rank.layout.replicas)
-        elastic.warn_of_small_batch(batch_size, self._settings)
-        for name, before, now in (
-            ("batch size", progress.batch_size, batch_size),
-            ("number of examples", progress.examples, source.length),
-        ):
-            if before not in (None, now) and self.rank == 0:
-                logger.warning(
-                    "the %s was %d and is now %d. The new one wins, from example %d on; go back to %d to see the "
-                    "batches of an uninterrupted run", name, before, now, progress.position, before,
-                )  # fmt: skip
-        self._loop.progress = progress.model_copy(update={"examples": source.length, "batch_size": int(batch_size)})
-        positions = range(
-            progress.position, progress.position + (self.total_steps - self.step) * batch_size, batch_size
-        )
-        shares = batches.shuffled(source, positions, self.seed, self._rank, map)
-        return (batches.distribute(self.strategy, next(shares)) for _ in self._loop.steps(int(batch_size)))
+    def batches(
+        self, examples: Any, batch_size: int | None = None, map: Transform | None = None, shuffle: bool | str = True
+    ) -> Iterator[Any]:
+        """The loop: this worker's share of each global batch, in an order that follows from the seed alone."""
+        core, loop = self._core, self._loop
+        self._claim_loop()
+        if not yields_batches(examples):
+            elastic.warn_of_small_batch(require_batch_size(batch_size, core.rank.layout.replicas), self._settings)
+        source = source_of(examples, batch_size, map, shuffle, core.consumer())
+        if source.state:
+            core.keep_own({"input": source.state})
+            if core.restored.progress:
+                core.restored.take_in()
+        loop.progress = source.adopt(loop.progress)
+        batches = source.read(loop.progress, loop.steps_left) if loop.steps_left else iter(())
+        core.streams.begin(self.step)
+        return self._shares(batches)
 
-    def _require_no_loop(self) -> None:
-        if not self._root:
-            raise UsageError("call run.track(model=..., optimizer=...) before the loop, or nothing would be saved")
-        if self._loop.has_begun:
-            raise UsageError("a run has one loop, which spans all epochs. For validation, use run.evaluate")
-        self._loop.has_begun = True
+    def _shares(self, batches: Iterator[Batch]) -> Iterator[Any]:
+        """A short last batch may leave a replica no example, from which BatchNormalization would learn NaN."""
+        for _ in self._loop.steps():
+            batch, held = next(batches), []
+            self._loop.after = batch.after
+            if empty := [device for device, size in enumerate(batch.sizes) if not size]:
+                live = walk(self._core.root)
+                held = statistics.hold(live, statistics.of_normalization(live), empty)
+            shares = [one if size else rows(one, 0, 0) for one, size in zip(batch.shares, batch.sizes, strict=True)]
+            yield distribute(self.strategy, shares)
+            statistics.put_back(held)
 
-    def _require_batch_size(self, batch_size: int, least: int) -> None:
-        if not isinstance(batch_size, int | np.integer) or batch_size < least:
+    def _claim_loop(self) -> None:
+        if self._has_own_loop or self._fits.count:
             raise UsageError(
-                f"batch_size is of all replicas together: a whole number of at least {least}, not {batch_size!r}"
+                "a run has one loop, which spans all epochs, or else calls of run.fit alone. For validation, use "
+                "run.evaluate"
             )
+        if not self._core.root:
+            raise UsageError("call run.track(model=..., optimizer=...) before the loop, or nothing would be saved")
+        self._fits.require_all_calls()
+        self._has_own_loop = self._loop.has_begun = True
+        if self.total_steps is None and self._loop.steps_left and not self.rank:
+            logger.info("The config has no steps, so the loop goes on until a break or run.stop()")
 
     def minimize(
         self, optimizer: Any, losses: Any, variables: Sequence[Any], *, tape: Any, weights: Any = None
@@ -159,23 +154,24 @@ class Run:
             self._loop.logged[name] = parts
 
     def evaluate(
-        self, function: Callable[[Any], Any], examples: Any, batch_size: int, map: Transform | None = None
+        self, function: Callable[[Any], Any], examples: Any, batch_size: int | None = None, map: Transform | None = None
     ) -> Any:
         """The mean over all examples of what `function` returns for a replica's batch: a tensor, or a dict of them."""
-        totals: list[Sums] = []
-        for batch, sizes in self._in_order(examples, batch_size, map):
-            results = self.strategy.experimental_local_results(self.strategy.run(function, args=(batch,)))
-            for result, size in zip(results, sizes, strict=True):
-                named = result if isinstance(result, Mapping) else {"": result}
-                totals.append(sums({name: [_per_example(value, size)] for name, value in named.items()}))
-        found: dict[str, Any] = self._average(added(totals))
+        core, totals = self._core, list[Sums]()
+        if self.world_size > 1:
+            core.meet()
+        if isinstance(examples, tf.data.Dataset) and examples.cardinality() == tf.data.INFINITE_CARDINALITY:
+            raise UsageError("the data never ends, so it has no mean. Evaluate a part of it, with .take(n)")
+        source = source_of(examples, batch_size, map, False, core.consumer())
+        with core.with_mean_statistics(core.root):
+            for batch in core.evaluating(source.one_pass()):
+                results = self.strategy.run(function, args=(distribute(self.strategy, batch.shares),))
+                for result, size in zip(self.strategy.experimental_local_results(results), batch.sizes, strict=True):
+                    named = result if isinstance(result, Mapping) else {"": result}
+                    totals.append(sums({name: [_per_example(value, size)] for name, value in named.items()}))
+        self._loop.best_metric.is_due = self._loop.has_begun
+        found: dict[str, Any] = core.average(added(totals))
         return found.get("", found)
-
-    def _in_order(self, examples: Any, batch_size: int, transform: Transform | None) -> Iterator[tuple[Any, list[int]]]:
-        self._require_batch_size(batch_size, least=1)
-        for shares, sizes in batches.in_order(Examples(examples), batch_size, self.seed, self._rank, transform):
-            self._peers.tell(Evaluating)
-            yield batches.distribute(self.strategy, shares), sizes
 
     def every(self, n: int) -> bool:
         """Whether the step under way is the nth, the 2nth, and so on."""
@@ -192,42 +188,53 @@ class Run:
     def fit(
         self,
         model: Any,
-        examples: Any,
+        examples: Any = None,
+        y: Any = None,
         *,
-        batch_size: int = 32,
+        x: Any = None,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        callbacks: Sequence[Any] | None = None,
+        validation_split: float | None = 0.0,
         validation_data: Any = None,
-        callbacks: Sequence[Any] = (),
+        shuffle: bool | str = True,
+        class_weight: Mapping[Any, float] | None = None,
+        sample_weight: Any = None,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
+        validation_batch_size: int | None = None,
+        validation_freq: int | Sequence[int] = 1,
         map: Transform | None = None,
         validation_map: Transform | None = None,
     ) -> Any:
-        """The loop for a compiled Keras model. It tracks the model and the callbacks, and returns a History."""
-        fit = Fit(self, model, callbacks or ())
-        if map and validation_data is not None and not validation_map and self.rank == 0:
-            logger.warning(
-                "map is not applied to validation_data. If it prepares examples, pass it as validation_map too. If it "
-                "only augments them, validation_map=lambda example, seed: example says so"
-            )
-        examples, validation_data = batches.frames_as_arrays(examples), batches.frames_as_arrays(validation_data)
-        fit.build(batches.distribute(self.strategy, [Examples(examples).batch(np.zeros(1, int), map, [0])]))
-        is_tracked = bool(self._root) and id(model) in walk(self._root).numbers
-        self.track(callbacks=fit.state, **({} if is_tracked else {"model": model}))
-        loop = self.batches(examples, batch_size, map)
-        length = self._loop.progress.examples or 1
-        fit.begin(length, batch_size, self.total_steps)
-        for batch in loop:
-            within = self._loop.progress.position % length
-            fit.step(batch, self.epoch, within // batch_size)
-            if within + batch_size >= length:
-                fit.end_epoch(
-                    self.epoch,
-                    None if validation_data is None else self._validation(validation_data, batch_size, validation_map),
-                )
-            fit.end_step()
-        return fit.end()
-
-    def _validation(self, examples: Any, batch_size: int, transform: Transform | None) -> Iterator[tuple[Any, Any]]:
-        for batch, sizes in self._in_order(examples, batch_size, transform):
-            yield batch, batches.distribute(self.strategy, list(sizes))
+        """model.fit, on all workers and with resume. It tracks the model and the callbacks, and returns a History."""
+        if not self._is_between_loops():
+            raise UsageError("a run has one loop at a time. run.fit may only follow another that has returned")
+        if examples is not None and x is not None:
+            raise UsageError("x is another name for run.fit's examples, so give one of them")
+        given = Arguments(
+            examples=x if examples is None else examples,
+            y=y,
+            epochs=1 if epochs is None and self.total_steps is None else epochs,
+            batch_size=batch_size,
+            verbose=verbose,
+            callbacks=callbacks,
+            validation_split=validation_split,
+            validation_data=validation_data,
+            shuffle=shuffle,
+            class_weight=class_weight,
+            sample_weight=sample_weight,
+            initial_epoch=initial_epoch,
+            steps_per_epoch=steps_per_epoch,
+            validation_steps=validation_steps,
+            validation_batch_size=validation_batch_size,
+            validation_freq=validation_freq,
+            map=map,
+            validation_map=validation_map,
+        )
+        return self._fits.call(model, given)
 
     def export(self, root: Any, url: Url, signatures: Any = None, *, storage_options: Options = None) -> None:
         """Writes a SavedModel with one variable for each distributed one. Every worker must call it."""
@@ -238,15 +245,16 @@ class Run:
             )
         if storage_options is None and str(url).partition("://")[0] == self._settings.url.partition("://")[0]:
             storage_options = self._settings.storage_options
-        self._average({})  # a worker that stays away is then named, and not waited for in a collective
+        self._core.meet()
         with contextlib.ExitStack() as stack:
+            stack.enter_context(self._core.with_mean_statistics(root))
             for table in walk(root).objects:
                 if isinstance(table, ShardedEmbedding):
                     stack.enter_context(table._as_one_table())
             folder = stack.enter_context(saved_model.written(root, signatures))
             if self.rank == 0:
                 exports.publish(folder, open_store(path or url, storage_options))
-        self._average({})  # so that it is there when any worker goes on
+        self._core.meet()  # so that it is there when any worker goes on
 
 
 def _per_example(value: Any, size: int) -> Any:
@@ -257,9 +265,14 @@ def _per_example(value: Any, size: int) -> Any:
 def enter(run: Run, function: Callable[..., Any], params: dict[str, Any]) -> None:
     """Runs a training function to its end, or to a signal or a resize."""
     keras.utils.set_random_seed(run.seed)
-    tfrecords.current_run.set((run._store, run.rank))
+    core = run._core
+    tfrecords.current_run.set((core.store, core.rank))
     try:
-        function(run, **params)
+        with core.exits:
+            if core.rank.layout.replicas > 1:
+                core.exits.enter_context(local_keras.installed())
+            function(run, **params)
+        run._fits.require_all_calls()
         if not run._loop.has_begun:
             raise UsageError("the training function returned without a loop over run.batches or run.steps, or run.fit")
         if not run._loop.has_left:
@@ -268,6 +281,6 @@ def enter(run: Run, function: Callable[..., Any], params: dict[str, Any]) -> Non
         pass
     except BaseException:
         with contextlib.suppress(Exception):
-            run._saving.finish_snapshot()  # it may be the last, and become the checkpoint
+            core.saving.finish_snapshot()  # it may be the last, and become the checkpoint
         raise
-    run._peers.ask(Returned())
+    core.peers.ask(Returned())

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import shardpoint
@@ -32,7 +33,7 @@ def test_a_resume_reads_only_the_records_that_it_trains_on(tmp_path, bucket):
         for steps in (40, 42):
             proxy.sent = 0
             train(function, tmp_path / "run", steps)
-    assert seen == [RECORDS[index] for index in example_indices(0, 300, 0, 420)]
+    assert seen == [RECORDS[index] for index in example_indices(0, 300, np.arange(420))]
     assert proxy.sent < sum(len(record) + 16 for record in seen[400:]) + 2000  # and one listing
 
 

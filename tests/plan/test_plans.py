@@ -62,19 +62,40 @@ def test_more_workers_than_rows():
 
 
 def test_the_order_of_examples_never_changes():
-    assert example_indices(0, 10, 0, 20).tolist() == [4, 2, 9, 1, 0, 6, 5, 3, 7, 8, 3, 0, 5, 9, 4, 6, 7, 8, 1, 2]
-    assert example_indices(7, 10**12, 10**15, 10**15 + 3).tolist() == [226073249589, 799079541379, 494519267454]
-    assert example_seeds(7, 5, 8).tolist() == [852629770, 707025243, 51615160]
+    assert example_indices(0, 10, np.arange(20)).tolist() == [
+        4,
+        2,
+        9,
+        1,
+        0,
+        6,
+        5,
+        3,
+        7,
+        8,
+        3,
+        0,
+        5,
+        9,
+        4,
+        6,
+        7,
+        8,
+        1,
+        2,
+    ]
+    assert example_indices(7, 10**12, 10**15 + np.arange(3)).tolist() == [226073249589, 799079541379, 494519267454]
+    assert example_seeds(7, np.arange(5, 8)).tolist() == [852629770, 707025243, 51615160]
 
 
 @given(st.integers(0, 99), st.integers(1, 700))
 def test_each_epoch_has_each_example_once(seed, length):
-    for epoch in example_indices(seed, length, 0, 3 * length).reshape(3, length):
+    for epoch in example_indices(seed, length, np.arange(3 * length)).reshape(3, length):
         assert sorted(epoch) == list(range(length))
 
 
 def test_the_shuffle_is_even():
-    firsts = np.bincount(example_indices(1, 10, 0, 20_000)[::10])
+    firsts = np.bincount(example_indices(1, 10, np.arange(20_000))[::10])
     assert firsts.min() > 150
 
 

@@ -11,7 +11,7 @@ from shardpoint.runs.writer import Writer
 from shardpoint.saving.sequence import Save, assemble_checked
 from shardpoint.stores.store import open_store
 from shardpoint.training import messages as m
-from shardpoint.training.protocol import Settings, Ticket
+from shardpoint.training.protocol import ENDLESS, Settings, Ticket
 from shardpoint.training.run import Run, enter
 from tests.support.tensorflow import mirrored, tf
 
@@ -69,9 +69,9 @@ class Alone:
         return []
 
 
-def train(function, url, steps, replicas=1, **settings):
+def train(function, url, steps=None, replicas=1, **settings):
     """Gives what was logged."""
-    peers = Alone(str(url))
+    peers, steps = Alone(str(url)), steps or ENDLESS
     run = Run(mirrored(replicas), peers, Settings(Layout(workers=1, devices=replicas), str(url), {}, steps, **settings))
     try:
         contextvars.copy_context().run(enter, run, function, {})

@@ -198,13 +198,13 @@ MISUSES = {
     "a run has one loop": lambda run: (tracked(run).steps(), run.steps()),
     "without a loop": tracked,
     r"shardpoint\.State": lambda run: run.track(epoch=3),
-    "run.steps": lambda run: tracked(run).batches(tf.data.Dataset.range(3), 2),
+    "leave out batch_size": lambda run: tracked(run).batches(tf.data.Dataset.range(3), 2),
     "equally long": lambda run: tracked(run).batches(([1], [1, 2]), 2),
     "at least 2": lambda run: tracked(run).batches([1], 1),
     "takes numbers": lambda run: run.log(text="a"),
     "inside the function": lambda run: run.minimize(None, None, [], tape=None),
     "compiled": lambda run: run.fit(keras.Sequential(), [1]),
-    "only run.minimize can train it": table_with_a_plain_step,
+    "only run.minimize or run.fit can train it": table_with_a_plain_step,
 }
 
 
@@ -310,3 +310,33 @@ def test_fit_ends_on_the_average_of_the_weights_as_keras_does_also_after_its_end
 
     for _ in range(2):
         train(function, tmp_path, 4, replicas=3)
+
+
+@pytest.mark.parametrize(("shape", "weighted", "expected"), [((2, 2), 2, 0.5), ((2, 3), 2, 1.0), ((3, 2), 2, 2.0)])
+def test_weights_with_fewer_axes_are_of_the_examples_if_they_can_be(tmp_path, shape, weighted, expected):
+    def function(run):
+        with run.strategy.scope():
+            weight, optimizer = keras.Variable(0.0), keras.optimizers.SGD(1.0)
+        run.track(weight=weight, optimizer=optimizer)
+
+        def replica_step():
+            with tf.GradientTape() as tape:
+                losses = weight * np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+            run.minimize(optimizer, losses, [weight], tape=tape, weights=np.eye(weighted)[0])
+
+        for _ in run.steps():
+            run.strategy.run(replica_step)
+        assert weight.numpy() == pytest.approx(-expected)
+
+    train(function, tmp_path, 1)
+
+
+def test_without_steps_a_break_ends_the_run_until_steps_are_given(tmp_path):
+    def function(run):
+        run.track(state=shardpoint.State())
+        for step in run.steps():
+            if step == 3 and run.total_steps is None:
+                break
+            run.log(step=step)
+
+    assert [len(train(function, tmp_path, steps)) for steps in (None, None, 5)] == [3, 0, 2]

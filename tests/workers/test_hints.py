@@ -22,8 +22,6 @@ def compiled():
     ("mistake", "hint"),
     [
         (lambda run: run.fit(compiled(), (X, X), batch_size=4), "inside `with run.strategy.scope():`"),
-        (lambda run: run.fit(compiled(), (X, X), epochs=3), "steps in place of epochs"),
-        (lambda run: run.fit(compiled(), X, X), "as one tuple"),
     ],
 )
 def test_a_common_mistake_is_answered_with_its_cure(tmp_path, mistake, hint):

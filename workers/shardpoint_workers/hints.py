@@ -6,12 +6,7 @@ _HINTS = {
     r"Mixing different tf\.distribute\.Strategy|was not created in the distribution strategy": (
         "Make the model and the optimizer, and compile, inside `with run.strategy.scope():`"
     ),
-    r"Attempt to convert a value \(PerReplica": (
-        "Keras's own model.fit and model.evaluate fail on several workers. Use run.fit and run.evaluate"
-    ),
-    r"TypeError: Run\.fit\(\)": (
-        "run.fit takes the examples as one tuple, (x, y) or (x, y, weights), and the config's steps in place of epochs"
-    ),
+    r"Attempt to convert a value \(PerReplica": "Keras's own model.fit fails on several workers. Use run.fit",
 }
 
 

@@ -1,0 +1,66 @@
+"""Keras's own evaluate, predict and save, on one worker's copy of a distributed model."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from shardpoint.adapters import keras_objects, private
+from shardpoint.adapters.handles import assign, read_replica
+
+METHODS = ("evaluate", "predict", "test_on_batch", "predict_on_batch", "save", "save_weights", "export")
+
+
+def is_distributed(variable: Any) -> bool:
+    return isinstance(keras_objects.backend_variable(variable), private.DistributedVariable)
+
+
+def distribute_total(variable: Any, strategy: Any) -> None:
+    """For a metric that was made outside the scope, and would count one replica's examples alone."""
+    value = variable.numpy()
+    with strategy.scope():
+        variable._value = tf.Variable(
+            tf.zeros_like(value),
+            trainable=False,
+            synchronization=tf.VariableSynchronization.ON_READ,
+            aggregation=tf.VariableAggregation.SUM,
+        )
+    assign(private.components(variable._value)[:1], tf.constant(value))
+
+
+@contextlib.contextmanager
+def as_local(model: Any, variables: Sequence[Any], totals: Sequence[Any]) -> Iterator[None]:
+    """Meanwhile the model has no strategy, and its variables are their first replicas. Its metrics keep their totals.
+
+    What the model has yet to make, such as the metrics of a first `evaluate`, is still made in the strategy's scope.
+    """
+    strategy, localized = model._distribute_strategy, contextlib.ExitStack()
+
+    def localize(variables: Sequence[Any], totals: Sequence[Any]) -> None:
+        for total in filter(is_distributed, totals):
+            first = private.components(total._value)[0]
+            localized.callback(assign, (first,), read_replica(first))
+        for variable in filter(is_distributed, variables):  # each once, as it is no longer distributed then
+            localized.enter_context(keras_objects.holding(variable, private.components(variable._value)[0]))
+
+    def build(iterator: Any = None, data_batch: Any = None) -> None:
+        if any(model._get_unbuilt_components()[:3]):
+            batch = data_batch if iterator is None else next(next(iter(iterator))[2])
+            localized.close()
+            with strategy.scope(), private.without_broadcast(strategy) if model.built else contextlib.nullcontext():
+                model._symbolic_build(data_batch=batch)
+            localize([*variables, *model.variables, *model.metrics_variables], model.metrics_variables)
+
+    vars(model)["_distribute_strategy"] = None
+    try:
+        with localized, private.overriding(model, "_maybe_symbolic_build", build):
+            localize([*variables, *totals], totals)
+            yield
+    finally:
+        vars(model)["_distribute_strategy"] = strategy
+
+
+def has_strategy(model: Any) -> bool:
+    return isinstance(model, keras.Model) and model._distribute_strategy is not None

@@ -1,0 +1,127 @@
+"""The private parts of Keras's training step, which `run.fit` calls or wraps."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common import get_keras_mask, set_keras_mask
+from keras.src.losses import loss as losses
+from keras.src.trainers.data_adapters.tf_dataset_adapter import make_class_weight_map_fn
+from keras.src.utils.python_utils import pythonify_logs
+
+from shardpoint.adapters import private
+
+Wrap = Callable[[Any], Any]  # from the stock function to its replacement
+
+mask_of, set_mask = get_keras_mask, set_keras_mask
+class_weighting = make_class_weight_map_fn
+plain_logs = pythonify_logs
+masked_weights = losses.apply_mask
+_COUPLING = ("dice", "tversky", "circle")  # Keras's own losses that are no mean over the examples
+
+
+def has_own(model: Any, step: str) -> bool:
+    return step in vars(model) or getattr(type(model), step) is not getattr(keras.Model, step)
+
+
+def python_step(model: Any, name: str) -> tuple[Callable[[Any], Any], bool]:
+    """A step without the tf.function round it, in which replicas could not meet; and whether there was one."""
+    step = vars(model).get(name) or getattr(type(model), name)
+    function = getattr(step, "python_function", step)
+    return function if name in vars(model) else functools.partial(function, model), function is not step
+
+
+def call(model: Any, x: Any, training: bool) -> Any:
+    return model(x, training=training) if model._call_has_training_arg else model(x)
+
+
+def build_compiled(model: Any, x: Any, y: Any) -> None:
+    """Makes the variables of a compiled model, its loss, its metrics and its optimizer."""
+    predicted = call(model, x, training=False)
+    if model._compile_loss is not None and not model._compile_loss.built:
+        with keras.StatelessScope():  # a call, since that first gives y the structure of the outputs
+            model._compile_loss(y, predicted)
+    if model._compile_metrics is not None and not model._compile_metrics.built:
+        model._compile_metrics.build(y, predicted)
+    if not model.optimizer.built:
+        model.optimizer.build(model.trainable_variables)
+
+
+def asks_for_jit(model: Any) -> bool:
+    """Keras turns it off on several replicas."""
+    return model._compile_config.config["jit_compile"] is True
+
+
+def making_variables_eagerly() -> Any:
+    """Several replicas cannot make a variable inside a trace, as a layer or a metric does at its first call."""
+
+    def wrap(stock: Any) -> Any:
+        def make(*args: Any, **kwargs: Any) -> None:
+            with tf.init_scope():
+                stock(*args, **kwargs)
+
+        return tf.autograph.experimental.do_not_convert(make)
+
+    return private.replacing(keras.Variable, "_initialize_with_initializer", wrap)
+
+
+def output_trackers(model: Any) -> list[Any]:
+    """The mean of each output's loss, in a model with several."""
+    return list(model._compile_loss.metrics) if model._compile_loss else []
+
+
+def compiled_metrics(model: Any) -> list[Any]:
+    return list(model._compile_metrics.metrics) if model._compile_metrics else []
+
+
+def is_per_example(thing: Any) -> bool:
+    """Whether a loss or a metric is one of Keras's own, of which that is known."""
+    inner = getattr(thing, "fn", None) or getattr(thing, "_fn", None)
+    is_wrapper = type(thing).__name__ in ("LossFunctionWrapper", "MeanMetricWrapper")
+    if inner is not None and is_wrapper:
+        return is_per_example(inner)
+    kind = thing if hasattr(thing, "__name__") else type(thing)
+    return str(kind.__module__).startswith("keras.") and kind.__name__.lower() not in _COUPLING
+
+
+def may_add_losses(model: Any) -> bool:
+    kinds = {kind for layer in model._flatten_layers() for kind in type(layer).__mro__}
+    methods = (one for kind in kinds if not kind.__module__.startswith("keras.") for one in vars(kind).values())
+    unwrapped = (getattr(method, "__wrapped__", method) for method in methods)
+    return any("add_loss" in getattr(getattr(method, "__code__", None), "co_names", ()) for method in unwrapped)
+
+
+@contextlib.contextmanager
+def unscaled() -> Iterator[None]:
+    """Meanwhile Keras does not divide its losses by the number of replicas."""
+    with (
+        private.replacing(losses, "scale_loss_for_distribution", lambda _: lambda value: value),
+        private.replacing(losses, "unscale_loss_for_distribution", lambda _: lambda value: value),
+    ):
+        yield
+
+
+def wrapping_reduction(wrap: Wrap) -> Any:
+    """Of every Loss: (values, sample_weight, mask, reduction, dtype)."""
+    return private.replacing(losses, "reduce_weighted_values", wrap)
+
+
+def wrapping_compiled_loss(model: Any, wrap: Wrap) -> Any:
+    """Of each output: (loss, y, predicted, sample_weight, name)."""
+    compiled = model._compile_loss
+    return (
+        private.overriding(compiled, "_call_loss", wrap(compiled._call_loss)) if compiled else contextlib.nullcontext()
+    )
+
+
+def wrapping_added_loss(model: Any, wrap: Wrap) -> Any:
+    """Where the model sums up what one call of add_loss gave."""
+    return private.overriding(model, "_aggregate_additional_loss", wrap(model._aggregate_additional_loss))
+
+
+def wrapping_gradient_sum(wrap: Wrap) -> Any:
+    """Only an optimizer whose gradients have not been summed for it gets there."""
+    return private.replacing(keras.optimizers.Optimizer, "_all_reduce_sum_gradients", wrap)

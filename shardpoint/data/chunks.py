@@ -1,0 +1,83 @@
+"""Files that are read in chunks: runs of examples that one request fetches."""
+
+import abc
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from shardpoint.data.files import File
+from shardpoint.format.dtypes import Array
+
+CHUNK_BYTES = 2 << 20  # the blocks order depends on it
+_KEPT_BYTES = 192 << 20
+_FETCH_THREADS = 4
+
+
+class ChunkedFiles(abc.ABC):
+    """Examples in files. A subclass sets the three attributes."""
+
+    has_random_access = False  # whether one example can be fetched without its chunk
+    files: list[File]
+    starts: Array  # the index of each chunk's first example, and then the number of examples
+    sizes: Array  # of each chunk, in bytes once it is unpacked
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    @abc.abstractmethod
+    def load(self, chunk: int) -> Any:
+        """Reads and verifies it."""
+
+    @abc.abstractmethod
+    def pick(self, parts: list[tuple[Any, Array]], order: Array) -> Any:
+        """Joins the named rows of some loaded chunks, and puts them in this order. Gives a column or a dict of them."""
+
+
+def grouped(numbers: Array) -> Iterator[tuple[int, Array]]:
+    """Each distinct number, with the places where it stands."""
+    order = np.argsort(numbers, kind="stable")
+    for places in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
+        yield int(numbers[places[0]]), places
+
+
+def first_of_each_chunk(offsets: Sequence[int] | Array) -> Array:
+    """Of things that begin at these byte offsets, those that are the first in their CHUNK_BYTES."""
+    return np.flatnonzero(np.diff(np.asarray(offsets, np.int64) // CHUNK_BYTES, prepend=-1))
+
+
+class ChunkCache:
+    """Keeps the chunks that the last two calls named, and as many older ones as fit."""
+
+    def __init__(self, files: ChunkedFiles) -> None:
+        self._files = files
+        self._chunks: OrderedDict[int, Future[Any]] = OrderedDict()
+        self._expected: set[int] = set()
+        self._bytes = 0
+        self._pool = ThreadPoolExecutor(_FETCH_THREADS, "shardpoint-chunks")
+
+    def _numbers(self, indices: Array) -> Array:
+        return np.searchsorted(self._files.starts, indices, side="right") - 1
+
+    def _fetch(self, number: int) -> Future[Any]:
+        if number not in self._chunks:
+            self._chunks[number] = self._pool.submit(self._files.load, number)
+            self._bytes += int(self._files.sizes[number])
+        self._chunks.move_to_end(number)
+        return self._chunks[number]
+
+    def expect(self, indices: Array) -> None:
+        before, self._expected = self._expected, set(np.unique(self._numbers(indices)).tolist())
+        for number in self._expected:
+            self._fetch(number)
+        for number in [number for number in self._chunks if number not in before and number not in self._expected]:
+            if self._bytes > _KEPT_BYTES:
+                del self._chunks[number]
+                self._bytes -= int(self._files.sizes[number])
+
+    def take(self, indices: Array) -> Any:
+        groups = [(self._fetch(number), number, places) for number, places in grouped(self._numbers(indices))]
+        parts = [(chunk.result(), indices[places] - self._files.starts[number]) for chunk, number, places in groups]
+        return self._files.pick(parts, np.argsort(np.concatenate([places for _, _, places in groups])))

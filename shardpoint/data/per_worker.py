@@ -1,0 +1,93 @@
+"""The source for a pipeline of each worker's own, whose elements are the batches of single replicas."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from shardpoint.data.pipeline import Bookmark, Mark, Pipeline
+from shardpoint.data.source import Consumer, rows
+from shardpoint.data.streams import Item, Stream, as_batch, fingerprints
+from shardpoint.errors import MismatchError, UsageError
+from shardpoint.format.manifest import Progress
+
+NAME = "input"  # in recovery.afresh_on_resize
+_ORDER = "a pipeline on each of"
+
+
+class PerWorker(Stream):
+    """A pass ends when every worker's data has. Until then, those that have run out take part with empty shares."""
+
+    def __init__(self, make: Callable[[Any], Any], consumer: Consumer) -> None:
+        layout = consumer.rank.layout
+        dataset = make(tf.distribute.InputContext(layout.workers, consumer.rank.number, layout.replicas))
+        if not isinstance(dataset, tf.data.Dataset):
+            raise UsageError(
+                f"a function that is given as examples must return a tf.data.Dataset, not a {type(dataset).__name__}"
+            )
+        order = f"{_ORDER} {layout.workers} workers with {layout.devices} devices"
+        super().__init__(Pipeline(dataset, consumer, Bookmark()), consumer, order)
+        self._per_step = layout.devices
+        lengths = self._gather([-1 if self.steps is None else self.steps])
+        self.steps = None if lengths.min() < 0 else -(-int(lengths.max()) // layout.devices)
+        self._stand_in: Any = None
+        self._has_warned = False
+
+    def adopt(self, progress: Progress) -> Progress:
+        may_start_afresh = not {NAME, "*"}.isdisjoint(self._consumer.afresh)
+        if self._consumer.may_resize and not may_start_afresh:
+            self._consumer.warn(
+                "each worker has a pipeline of its own, so the run will fail when its number of workers changes. To "
+                "start the pass afresh then, set recovery.afresh_on_resize: [%s]", NAME,
+            )  # fmt: skip
+        if (progress.order or "").startswith(_ORDER) and progress.order != self._order:
+            if progress.position and not may_start_afresh:
+                raise MismatchError(
+                    f"the position in the data is that of {progress.order}. Resume on that number, or start the pass "
+                    f"afresh with recovery.afresh_on_resize: [{NAME}]"
+                )
+            if progress.position:
+                self._consumer.warn("the number of workers has changed, so their pipelines start this pass afresh")
+            progress = progress.model_copy(update={"order": self._order, "position": 0})
+            self.state.mark = None
+        return super().adopt(progress)
+
+    def _compare(self, item: Item | None, progress: Progress) -> None:
+        if item:  # only worker 0's last batch is stored, and only it warns
+            super()._compare(item, progress)
+
+    def _items(self, elements: Iterator[tuple[Any, Mark | None]]) -> Iterator[Item]:
+        while group := list(itertools.islice(elements, self._per_step)):
+            batches, sizes = zip(*(as_batch(element) for element, _ in group), strict=True)
+            if self._stand_in is None:
+                self._stand_in = self._consumer.prepare(rows(batches[0], 0, 1))
+            empty = self._per_step - len(group)
+            shares = [*map(self._consumer.prepare, batches), *[self._stand_in] * empty]
+            mark = next((mark for _, mark in group if mark), None)
+            yield Item(shares, [*sizes, *[0] * empty], sum(sizes), fingerprints(batches[0]), mark)
+
+    def _agree(self, item: Item | None, is_last: bool, place: str) -> tuple[Item, int, bool] | None:
+        telling = sum(item.prints) if item and any(one & 1 for one in item.prints) else 0
+        sizes, lasts, prints = self._gather([item.size if item else 0, is_last, telling]).T
+        if not sizes.any():
+            return None
+        if len(set(prints[prints > 0])) < (prints > 0).sum() and not self._has_warned:
+            self._has_warned = True
+            self._consumer.warn(
+                "two workers read the same examples at %s. Shard the pipeline by the context's input_pipeline_id", place
+            )
+        if item is None:
+            item = Item([self._any_example()] * self._per_step, [0] * self._per_step, 0, [], None)
+        return item, int(sizes.sum()), bool(lasts.all())
+
+    def _any_example(self) -> Any:
+        if self._stand_in is None:
+            element = self._passes.first()
+            if element is None:
+                raise UsageError(
+                    f"the pipeline of worker {self._consumer.rank.number} yields no batch. Are there fewer files than "
+                    "workers?"
+                )
+            self._stand_in = self._consumer.prepare(rows(as_batch(element)[0], 0, 1))
+        return self._stand_in

@@ -1,0 +1,156 @@
+"""What the loop needs of any kind of data, and what the kinds share."""
+
+import itertools
+import logging
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import tensorflow as tf
+
+from shardpoint.errors import UsageError
+from shardpoint.format.manifest import Progress
+from shardpoint.objects.rank import Rank
+
+logger = logging.getLogger("shardpoint")
+
+T = TypeVar("T")
+Transform = Callable[[Any, int], Any]
+
+_AHEAD = 2
+_END: Any = object()
+
+
+@dataclass(frozen=True)
+class Consumer:
+    """The worker that reads a source."""
+
+    strategy: Any
+    rank: Rank
+    seed: int
+    prepare: Callable[[Any], Any] = lambda share: share  # the last thing done to a share, ahead of the loop
+    afresh: tuple[str, ...] = ()  # recovery.afresh_on_resize
+    may_resize: bool = False
+
+    def warn(self, message: str, *values: Any) -> None:
+        if self.rank.number == 0:
+            logger.warning(message, *values)
+
+
+class Batch(NamedTuple):
+    """This worker's part of one global batch."""
+
+    shares: list[Any]  # for each of its replicas. An empty share holds a stand-in, to take part in collectives
+    sizes: list[int]
+    total: int  # examples, on all workers
+    ends_pass: bool
+    after: dict[str, Any]  # the fields of Progress that change once it has been trained on
+
+
+class Source(Protocol):
+    """Batches for all workers, pass after pass. Every worker makes the same calls."""
+
+    steps: int | None  # in a pass, if that is known
+    state: Any  # to be saved with the run, if Progress is not enough
+
+    def first(self) -> Batch:
+        """To build a model with. It does not count as read."""
+
+    def adopt(self, progress: Progress) -> Progress:
+        """Takes over the stored position, and names what has changed since it was stored."""
+
+    def read(self, progress: Progress, most: int) -> Iterator[Batch]:
+        """From that position on. It has found the position by the time it returns."""
+
+    def skip(self, passes: int) -> None:
+        """Behaves from now on as if so many passes had been begun."""
+
+    def one_pass(self, most: int | None = None) -> Iterator[Batch]:
+        """Each example once, for an evaluation."""
+
+
+def each(function: Callable[[Any], Any], structure: Any) -> Any:
+    """Lists are columns here, not structure. None stays as it is."""
+    if isinstance(structure, Mapping):
+        return {key: each(function, value) for key, value in structure.items()}
+    if isinstance(structure, tuple):
+        values = [each(function, value) for value in structure]
+        return type(structure)(*values) if hasattr(structure, "_fields") else tuple(values)
+    return None if structure is None else function(structure)
+
+
+def leaves(structure: Any) -> list[Any]:
+    found: list[Any] = []
+    each(found.append, structure)
+    return found
+
+
+def tensors(share: Any) -> Any:
+    def convert(part: Any) -> Any:
+        try:
+            return part if tf.is_tensor(part) else tf.convert_to_tensor(part)
+        except (TypeError, ValueError) as error:
+            raise UsageError(
+                f"a batch holds what no tensor can, such as a missing value or a date. Convert it in map=: {error}"
+            ) from error
+
+    return each(convert, share)
+
+
+def rows(batch: Any, start: int, stop: int) -> Any:
+    def cut(part: Any) -> Any:
+        if isinstance(part, tf.SparseTensor):
+            rest = part.dense_shape[1:].numpy().tolist()
+            return tf.sparse.slice(part, [start, *[0] * len(rest)], [stop - start, *rest])
+        return part[start:stop]
+
+    return each(cut, batch)
+
+
+def replica_ranges(size: int, rank: Rank) -> list[tuple[int, int]]:
+    """Where each of this worker's replicas begins and ends in a global batch. The first ones take the remainder."""
+    least, more = divmod(size, rank.layout.replicas)
+    first = rank.number * rank.layout.devices
+    return list(itertools.pairwise(r * least + min(r, more) for r in range(first, first + rank.layout.devices + 1)))
+
+
+def distribute(strategy: Any, shares: list[Any]) -> Any:
+    """With one device a worker, the share itself."""
+    if len(shares) == 1:
+        return shares[0]
+    return strategy.experimental_distribute_values_from_function(
+        lambda context: shares[context.replica_id_in_sync_group % len(shares)]
+    )
+
+
+def prefetched(items: Iterator[T]) -> Iterator[T]:
+    """A thread makes them, a few ahead of the caller."""
+
+    def make() -> T:
+        with tf.device("CPU:0"):
+            return next(items, _END)
+
+    pool = ThreadPoolExecutor(1, "shardpoint-input")
+    try:
+        ahead = deque(pool.submit(make) for _ in range(_AHEAD))
+        while (item := ahead.popleft().result()) is not _END:
+            ahead.append(pool.submit(make))
+            yield item
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def in_order_of(progress: Progress, order: str | None, counts_batches: bool, consumer: Consumer) -> Progress:
+    """A position among examples says nothing of batches, so between those two kinds the next pass begins."""
+    if progress.order != order and (progress.position or progress.passes):
+        consumer.warn(
+            "the examples came in the order %r, and now come in the order %r. The pass that was under way may repeat "
+            "some and miss others", progress.order or "shuffled", order or "shuffled",
+        )  # fmt: skip
+    if counts_batches == (progress.passes is not None):
+        return progress.model_copy(update={"order": order})
+    done = progress.position // progress.examples if progress.examples else 0
+    cleared: dict[str, Any] = {"position": 0, "examples": None, "batch_size": None, "files": None, "last_batch": []}
+    return progress.model_copy(update={**cleared, "order": order, "passes": done if counts_batches else None})

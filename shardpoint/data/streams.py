@@ -1,0 +1,203 @@
+"""The source for data that yields batches: every worker reads all of them, and keeps its share of each."""
+
+import abc
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import tensorflow as tf
+from crc32c import crc32c
+
+from shardpoint.data.pipeline import Mark
+from shardpoint.data.source import Batch, Consumer, in_order_of, leaves, prefetched, replica_ranges, rows, tensors
+from shardpoint.errors import DivergedError, UsageError
+from shardpoint.format.manifest import Progress
+from shardpoint.objects.collectives import gatherer
+
+_PARTS = 16  # fingerprints that are compared
+_UNPROVEN_BATCHES = 20
+
+
+class Passes(Protocol):
+    """Data that can be opened at any element of any pass."""
+
+    steps: int | None
+    state: Any
+    may_vary: bool  # whether two workers may get other values for the same examples, as from an augmentation
+
+    def first(self) -> Any:
+        """None if there is nothing."""
+
+    def explain(self) -> None:
+        """Says what a user should know before training on it."""
+
+    def skip(self, passes: int) -> None: ...
+
+    def open(self, passes: int, start: int) -> Iterator[tuple[Any, Mark | None]]: ...
+
+
+class Item(NamedTuple):
+    """What a worker has read for one step, before the workers have compared notes."""
+
+    shares: list[Any]
+    sizes: list[int]
+    size: int  # of all that it read
+    prints: list[int]  # by part: a fingerprint, whose lowest bit says whether the rows differ from each other
+    mark: Mark | None
+
+
+def as_batch(element: Any) -> tuple[Any, int]:
+    """As tensors, with its number of examples. A list of arrays is several inputs, as in Keras."""
+
+    def nested(part: Any) -> Any:
+        if isinstance(part, dict):
+            return {key: nested(value) for key, value in part.items()}
+        if isinstance(part, list) and not all(np.isscalar(one) or isinstance(one, list) for one in part):
+            return tuple(map(nested, part))
+        if isinstance(part, tuple):
+            return type(part)(*map(nested, part)) if hasattr(part, "_fields") else tuple(map(nested, part))
+        return part
+
+    batch = tensors(nested(element))
+    lengths = {part.shape[0] if part.shape.rank else None for part in leaves(batch)}
+    if len(lengths) != 1 or not (size := lengths.pop()):
+        shapes = ", ".join(str(tuple(part.shape)) for part in leaves(batch))
+        raise UsageError(
+            f"the data must yield batches, whose parts have one row for each example. It yields the shapes {shapes}. "
+            "For a tf.data.Dataset, add .batch(n)"
+        )
+    return batch, size
+
+
+def fingerprints(batch: Any) -> list[int]:
+    prints = [0] * _PARTS
+    for number, part in enumerate(leaves(batch)):
+        values = part.flat_values if isinstance(part, tf.RaggedTensor) else getattr(part, "values", part)
+        by_row = tf.fingerprint(values).numpy()
+        differ = bool((by_row != by_row[:1]).any())
+        prints[number % _PARTS] = crc32c(by_row.tobytes(), prints[number % _PARTS] >> 1) << 1 | differ
+    return prints[: len(leaves(batch))]
+
+
+class Stream(abc.ABC):
+    """Before each step the workers compare notes, so that they all see the end of a pass at once."""
+
+    _per_step = 1  # elements that a worker reads
+
+    def __init__(self, passes: Passes, consumer: Consumer, order: str) -> None:
+        self._passes, self._consumer, self._order = passes, consumer, order
+        self._gather = gatherer(consumer.strategy, consumer.rank)
+        self.steps, self.state = passes.steps, passes.state
+        self._evaluations = 0
+
+    @abc.abstractmethod
+    def _items(self, elements: Iterator[tuple[Any, Mark | None]]) -> Iterator[Item]: ...
+
+    @abc.abstractmethod
+    def _agree(self, item: Item | None, is_last: bool, place: str) -> tuple[Item, int, bool] | None:
+        """What this worker trains on, the global batch's size, and whether it ends the pass. None if that is over."""
+
+    def first(self) -> Batch:
+        element = self._passes.first()
+        item = None if element is None else next(self._items(itertools.repeat((element, None))))
+        agreed = self._agree(item, False, "the first batch")
+        if agreed is None:
+            raise UsageError("the data yields no batch")
+        return Batch(agreed[0].shares, agreed[0].sizes, agreed[1], False, {})
+
+    def adopt(self, progress: Progress) -> Progress:
+        return in_order_of(progress, self._order, True, self._consumer)
+
+    def skip(self, passes: int) -> None:
+        self._passes.skip(passes)
+        self._evaluations = passes
+
+    def one_pass(self, most: int | None = None) -> Iterator[Batch]:
+        self._evaluations += 1
+        passes = self._evaluations - 1
+        return itertools.islice(self._one(prefetched(self._items(self._passes.open(passes, 0))), passes, 0), most)
+
+    def read(self, progress: Progress, most: int) -> Iterator[Batch]:
+        passes, start = progress.passes or 0, progress.position
+        mark = self.state and self.state.mark
+        again = bool(start and progress.last_batch) and not (mark and mark.read >= start * self._per_step)
+        items = self._items(self._passes.open(passes, (start - again) * self._per_step))
+        if again:
+            self._compare(next(items, None), progress)
+        self._passes.explain()
+
+        def endless(items: Iterator[Item], passes: int, start: int) -> Iterator[Batch]:
+            while True:
+                yield from self._one(prefetched(items), passes, start)
+                passes, start = passes + 1, 0
+                if self.state:
+                    self.state.mark = None
+                items = self._items(self._passes.open(passes, 0))
+
+        return endless(items, passes, start)
+
+    def _compare(self, item: Item | None, progress: Progress) -> None:
+        """The batch before the position should be the one that the run last trained on."""
+        pairs = list(zip(item.prints, progress.last_batch, strict=False)) if item else []
+        telling = [now == before for now, before in pairs if now != before or now & 1]
+        if not pairs or not (any(telling) or not telling if self._passes.may_vary else all(telling)):
+            self._consumer.warn(
+                "batch %d of pass %d is not what it was before the resume, so the rest of this pass may repeat some "
+                "examples and miss others. The data has changed, or its order does not follow from a seed",
+                progress.position, (progress.passes or 0) + 1,
+            )  # fmt: skip
+
+    def _one(self, items: Iterator[Item], passes: int, start: int) -> Iterator[Batch]:
+        following = next(items, None)
+        for position in itertools.count(start + 1):
+            item, following = following, next(items, None)
+            agreed = self._agree(item, following is None, f"batch {position} of pass {passes + 1}")
+            if agreed is None:
+                if not start:
+                    raise UsageError(
+                        f"the data yields no batch in pass {passes + 1}. A generator must start anew at each call"
+                    )
+                return
+            item, total, is_last = agreed
+            if self.state and item.mark:
+                self.state.mark = item.mark
+            after = {"passes": passes + is_last, "position": 0 if is_last else position, "last_batch": item.prints}
+            yield Batch(item.shares, item.sizes, total, is_last, after)
+            if is_last:
+                return
+
+
+class GlobalBatches(Stream):
+    def __init__(self, passes: Passes, consumer: Consumer) -> None:
+        super().__init__(passes, consumer, "its own batches")
+        self._unproven: int | None = 0  # batches that may or may not have been the same, until one was for certain
+
+    def _items(self, elements: Iterator[tuple[Any, Mark | None]]) -> Iterator[Item]:
+        for element, mark in elements:
+            batch, size = as_batch(element)
+            ranges = replica_ranges(size, self._consumer.rank)
+            shares = [batch if b - a == size else rows(batch, *((a, b) if b > a else (0, 1))) for a, b in ranges]
+            prepared = list(map(self._consumer.prepare, shares))
+            yield Item(prepared, [stop - start for start, stop in ranges], size, fingerprints(batch), mark)
+
+    def _agree(self, item: Item | None, is_last: bool, place: str) -> tuple[Item, int, bool] | None:
+        prints = item.prints if item else []
+        notes = self._gather([item.size if item else 0, is_last, *prints, *[0] * (_PARTS - len(prints))])
+        same = (notes == notes[0]).all(axis=0)
+        parts, first = same[2 : 2 + len(prints)], notes[0, 2 : 2 + len(prints)]
+        if not same.all() and not (self._passes.may_vary and same[:2].all() and parts.any()):
+            other = int(np.flatnonzero((notes != notes[0]).any(axis=1))[0])
+            raise DivergedError(
+                f"workers 0 and {other} read different data at {place}. Every worker must read the same global "
+                "batches, and Shardpoint shares them out. So do not shard the data, give each shuffle and random draw "
+                "one seed, and leave deterministic on. For a pipeline of each worker's own, pass a function"
+            )
+        if not same.all() and self._unproven is not None:
+            self._unproven = None if (parts & (first & 1 == 1)).any() else self._unproven + 1
+            if self._unproven == _UNPROVEN_BATCHES:
+                self._consumer.warn(
+                    "the workers' batches differ in all but parts that are constant, so they may hold different "
+                    "examples. Make sure that only an augmentation differs, and not the order"
+                )
+        return item and (item, item.size, is_last)

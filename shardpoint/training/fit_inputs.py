@@ -1,0 +1,196 @@
+"""From the data arguments of model.fit to a source for training and one for validation."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from shardpoint.adapters import keras_steps
+from shardpoint.data.examples import Examples
+from shardpoint.data.indexed import Indexed, IndexedEpochs
+from shardpoint.data.kinds import source_of, yields_batches
+from shardpoint.data.source import Consumer, Source, Transform, each
+from shardpoint.data.tables import by_position, is_a
+from shardpoint.errors import UsageError
+
+_USUAL_BATCH = 32
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """Those of run.fit."""
+
+    examples: Any
+    y: Any
+    epochs: int | None
+    batch_size: int | None
+    verbose: Any
+    callbacks: Any
+    validation_split: float | None
+    validation_data: Any
+    shuffle: Any
+    class_weight: Mapping[Any, float] | None
+    sample_weight: Any
+    initial_epoch: int
+    steps_per_epoch: int | None
+    validation_steps: int | None
+    validation_batch_size: int | None
+    validation_freq: Any
+    map: Transform | None
+    validation_map: Transform | None
+
+    def __post_init__(self) -> None:
+        least = {"epochs": 0, "initial_epoch": 0, "steps_per_epoch": 1, "validation_steps": 1, "batch_size": 1}
+        least |= {"validation_batch_size": 1} | ({} if self._lists_epochs else {"validation_freq": 1})
+        for name, lowest in least.items():
+            value = getattr(self, name)
+            may_be_none = name not in ("initial_epoch", "validation_freq")
+            if not ((value is None and may_be_none) or (isinstance(value, int | np.integer) and value >= lowest)):
+                raise UsageError(f"{name} must be a whole number of at least {lowest}, not {value!r}")
+        if not 0 <= (self.validation_split or 0) < 1:
+            raise UsageError(f"validation_split must lie between 0 and 1, not {self.validation_split!r}")
+        if self.class_weight is not None and self.sample_weight is not None:
+            raise UsageError("give class_weight or sample_weight, not both")
+        if self.examples is None:
+            raise UsageError("run.fit needs examples, as its second argument or as x")
+
+    @property
+    def _lists_epochs(self) -> bool:
+        return isinstance(self.validation_freq, list | tuple | set | range)
+
+    def validates_after(self, epoch: int) -> bool:
+        return epoch + 1 in self.validation_freq if self._lists_epochs else (epoch + 1) % self.validation_freq == 0
+
+
+def sources(model: Any, given: Arguments, consumer: Consumer) -> tuple[Source, Source | None]:
+    validation, validation_map = given.validation_data, given.validation_map
+    is_keras_call = given.y is not None or given.epochs is not None
+    if yields_batches(given.examples):
+        for name in (
+            "y",
+            "sample_weight",
+            *["validation_split"] * (validation is None and bool(given.validation_split)),
+        ):
+            if getattr(given, name) is not None:
+                raise UsageError(f"{name} needs examples with an index, and a {type(given.examples).__name__} has none")
+        training = given.examples
+    else:
+        training = _examples(given.examples, given.y, given.sample_weight, is_keras_call, given.map)
+        if given.validation_split and validation is None:
+            training, validation = _split(training, given.validation_split)
+    if given.map and validation is not None and not validation_map:
+        consumer.warn(
+            "map is not applied to validation_data. If it prepares examples, pass it as validation_map too. If it "
+            "only augments them, validation_map=lambda example, seed: example says so"
+        )
+
+    def source(
+        examples: Any, size: int | None, steps: int | None, weights: Any, transform: Any, shuffle: Any
+    ) -> Source:
+        is_indexed = isinstance(examples, Examples)
+        size = (size or (math.ceil(examples.length / steps) if steps else _USUAL_BATCH)) if is_indexed else None
+        reader = dataclasses.replace(consumer, prepare=_preparation(model, weights, is_indexed))
+        return source_of(examples, size, transform, shuffle, reader, Indexed if given.epochs is None else IndexedEpochs)
+
+    if given.epochs is not None:
+        _require_end(training, given.steps_per_epoch, "steps_per_epoch")
+    shuffle = True if given.shuffle == "batch" else given.shuffle
+    first = source(training, given.batch_size, given.steps_per_epoch, given.class_weight, given.map, shuffle)
+    if validation is None:
+        return first, None
+    if not isinstance(validation, Examples) and not yields_batches(validation):
+        is_list_of_parts = isinstance(validation, list) and given.y is not None and len(validation) in (2, 3)
+        validation = _examples(
+            tuple(validation) if is_list_of_parts else validation, None, None, is_keras_call, validation_map
+        )
+    _require_end(validation, given.validation_steps, "validation_steps")
+    size = given.validation_batch_size or given.batch_size
+    return first, source(validation, size, given.validation_steps, None, validation_map, False)
+
+
+def _require_end(examples: Any, steps: int | None, name: str) -> None:
+    is_endless = isinstance(examples, keras.utils.PyDataset) and examples.num_batches is None
+    if not steps and (
+        is_endless or (isinstance(examples, tf.data.Dataset) and examples.cardinality() == tf.data.INFINITE_CARDINALITY)
+    ):
+        raise UsageError(f"the data never ends, so run.fit needs {name}")
+
+
+def _split(examples: Examples, share: float) -> tuple[Examples, Examples]:
+    """The last ones are for validation, as in Keras."""
+    at = math.floor(examples.length * (1.0 - share))
+    if not 0 < at < examples.length:
+        raise UsageError(f"validation_split={share} leaves one side of {examples.length} examples empty")
+    return examples.part(0, at), examples.part(at, examples.length)
+
+
+def _examples(x: Any, y: Any, weights: Any, is_keras_call: bool, transform: Transform | None) -> Examples:
+    """A list of arrays is several inputs to Keras, and may also be one column of examples. The lengths decide."""
+
+    def packed(x: Any, y: Any, weights: Any, as_inputs: bool) -> Any:
+        if y is None and isinstance(x, tuple):
+            parts = x if weights is None else (*(*x, None)[:2], weights)
+        elif y is None and weights is None:
+            parts = (x,) if as_inputs and _is_inputs(x) else x
+        else:
+            parts = (x, y) if weights is None else (x, y, weights)
+        return each(lambda part: _array(part, transform is None), _as_tuples(parts) if as_inputs else parts)
+
+    prefers_inputs = is_keras_call and not (transform and y is None)
+    try:
+        return Examples(packed(x, y, weights, prefers_inputs))
+    except UsageError as error:
+        try:
+            return Examples(packed(x, y, weights, not prefers_inputs))
+        except UsageError:
+            raise error from None
+
+
+def _is_inputs(part: Any) -> bool:
+    return isinstance(part, list) and bool(part) and all(len(getattr(one, "shape", ())) for one in part)
+
+
+def _as_tuples(structure: Any) -> Any:
+    return each(lambda part: tuple(part) if _is_inputs(part) else part, structure)
+
+
+def _array(part: Any, widens: bool) -> Any:
+    """As Keras takes pandas objects: one row an example, and one column a feature."""
+    if is_a(part, "pandas", "Series") and widens:
+        values = by_position(part)
+        return values[:, None] if isinstance(values, np.ndarray) else values
+    if not is_a(part, "pandas", "DataFrame"):
+        return part
+    columns = [by_position(series) for _, series in part.items()]
+    try:
+        return np.stack([one if isinstance(one, np.ndarray) else np.array(one, np.float32) for one in columns], axis=1)
+    except (TypeError, ValueError) as error:
+        raise UsageError(
+            f"run.fit takes a DataFrame as one array of numbers: {error}. For named inputs, pass dict(frame)"
+        ) from error
+
+
+def _preparation(model: Any, class_weight: Any, casts: bool) -> Callable[[Any], Any]:
+    """What model.fit does to a batch before the step."""
+    weigh = None if class_weight is None else keras_steps.class_weighting(class_weight)
+    preprocess = getattr(model, "preprocess_samples", None)  # of keras-hub's models
+    floatx = keras.config.floatx()
+
+    def prepare(share: Any) -> Any:
+        if casts:
+            share = each(lambda part: tf.cast(part, floatx) if part.dtype.is_floating else part, share)
+        if preprocess:
+            share = preprocess(*keras.utils.unpack_x_y_sample_weight(share))
+        if weigh:
+            x, y, weights = keras.utils.unpack_x_y_sample_weight(share)
+            if y is None or weights is not None or keras.tree.is_nested(y):
+                raise UsageError("class_weight needs examples with one label each, and with no weights of their own")
+            share = weigh(x, y)
+        return share
+
+    return prepare
