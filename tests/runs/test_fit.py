@@ -3,7 +3,10 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
+from tests.runs.programs import scripts
+from tests.support.oracle import assert_as_plain
 from tests.support.runs import Project
 
 LOAD = """
@@ -48,3 +51,40 @@ def test_fit_killed_mid_epoch_stops_on_the_same_epoch_with_the_same_weights(tmp_
         [sys.executable, "-c", LOAD, tmp_path / "model", json.dumps(first["inputs"])], capture_output=True, check=True
     )
     np.testing.assert_allclose(json.loads(loaded.stdout), first["outputs"], atol=1e-6)
+
+
+def assert_as_plain_keras(project, names, kills, workers):
+    run = project("scripts:train", steps=None, params={"names": names, "kills": kills}, workers={"count": workers})
+    log = run.run("recovery.snapshot_every=1")
+    assert log.count("Recovering") == len(kills)
+    for rank in range(workers):
+        for name, outcome in json.loads((run.out / f"outcomes-{rank}.json").read_text()).items():
+            assert_as_plain(name, outcome)
+
+
+def test_scripts_give_what_plain_keras_gives_on_two_workers_with_kills(project):
+    names = ["transfer_learning", "class_weights", "loss_and_metrics_of_the_whole_batch", "vae", "batch_hooks"]
+    assert_as_plain_keras(project, names, kills=[9, 55], workers=2)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(("workers", "kills"), [(1, [4]), (2, [7]), (3, []), (3, [5])])
+@pytest.mark.parametrize("name", scripts.SCRIPTS)
+def test_every_script_gives_what_plain_keras_gives_on_real_workers(project, name, workers, kills):
+    assert_as_plain_keras(project, [name], kills, workers)
+
+
+def test_workers_draw_their_own_numbers_and_only_the_first_writes_files(project):
+    run = project("scripted", steps=None)
+    run.order({5: ["die", 1]})
+    log = run.run("recovery.snapshot_every=1")
+    drawn = {(note["step"], note["rank"]): note for note in run.notes("drawn")}.values()  # a step may be done again
+    assert len({number for note in drawn for number in note["own"]}) == 3 * len(drawn)
+    shared = {(note["step"], note["rank"]): note["shared"] for note in drawn}
+    assert all(numbers == shared[step, 0] for (step, _), numbers in shared.items())
+    assert len({number for numbers in shared.values() for number in numbers}) == len(shared)
+    first, second = run.ending()
+    assert (first["step"], first["loss"]) == (second["step"], second["loss"])
+    assert first["step"] == 11
+    assert [line[0] for line in (run.out / "log.csv").read_text().splitlines()] == list("e012")
+    assert "Epoch 3/9 - loss: " in log

@@ -115,16 +115,22 @@ def end_all(processes):
 
 
 class Project:
-    """A user's folder, with a config and tests/runs/programs/programs.py in it."""
+    """A user's folder, with a config and the modules of tests/runs/programs in it."""
 
     def __init__(self, folder, function="everything", address=None, store=None, **config):
         self.folder, self.out = folder / "project", folder / "out"
         self.folder.mkdir(parents=True)
         self.out.mkdir()
-        shutil.copy(ROOT / "tests/runs/programs/programs.py", self.folder)
+        for path in (ROOT / "tests/runs/programs").glob("*.py"):
+            shutil.copy(path, self.folder)
         self.url, self.options = store or (str(folder / "run"), {})
         self.config = self.folder / "run.yaml"
-        values = {"train": f"programs:{function}", "steps": 30, "workers": {"count": 2}, **config}
+        values = {
+            "train": function if ":" in function else f"programs:{function}",
+            "steps": 30,
+            "workers": {"count": 2},
+            **config,
+        }
         values["params"] = {"out": str(self.out), **config.get("params", {})}
         values["checkpoint"] = {
             "url": self.url,

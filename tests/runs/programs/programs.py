@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import random
 import signal
 import threading
 import time
@@ -211,6 +212,47 @@ def fitting(run, out, export):
         inputs=x[:2].tolist(),
         outputs=outputs,
     )
+
+
+def scripted(run, out):
+    """A script with no thought for workers, except that the last one alone stops it."""
+    notes, x = Notes(run, out), np.random.default_rng(0).normal(size=(32, 4)).astype(np.float32)
+
+    def draw(batch, logs):
+        notes.obey()
+        own = [float(tf.random.normal([])), float(keras.random.normal([])), run.rng.random()]
+        notes.write("drawn", own=own, shared=[random.random(), np.random.rand()])
+        model.stop_training = run.step == 10 and run.rank == run.world_size - 1
+
+    with run.strategy.scope():
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse", metrics=["mae"])
+        callbacks = [
+            keras.callbacks.LambdaCallback(on_train_batch_begin=draw),
+            keras.callbacks.CSVLogger(f"{out}/log.csv"),
+            keras.callbacks.ModelCheckpoint(f"{out}/best.keras", "loss", save_best_only=True),
+        ]
+        run.fit(model, x, x[:, :1], epochs=9, batch_size=8, callbacks=callbacks)
+        if run.rank == 0:
+            assert model.predict(x, verbose=0).shape == (32, 1)
+            model.save(f"{out}/last.keras")
+    model.load_weights(f"{out}/best.keras")
+    notes.write("end", loss=model.evaluate(x, x[:, :1], verbose=0))
+
+
+def piped(run, out, mistake=None):
+    """Worker 0's pipeline is the longer one."""
+    notes = Notes(run, out)
+    run.track(state=shardpoint.State())
+
+    def own(context):
+        numbers = tf.data.Dataset.range(100 * context.input_pipeline_id, 100 * context.input_pipeline_id + 50)
+        return numbers.take(9 - 4 * context.input_pipeline_id).shuffle(9).batch(2)
+
+    sharded = tf.data.Dataset.range(20).shard(run.world_size, run.rank).batch(4)
+    for batch in run.batches(sharded if mistake else own):
+        notes.obey()
+        notes.write("step", examples=batch.numpy().tolist())
 
 
 def streaming(run, out):

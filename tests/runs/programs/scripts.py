@@ -1,0 +1,411 @@
+"""Ordinary Keras scripts. Each takes the scope to build in and the function to fit with, and returns what it trained.
+
+With `model.fit` they are the oracle for `run.fit`.
+"""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import keras
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+from keras import callbacks, layers, losses, metrics, ops, optimizers
+
+_random = np.random.default_rng(0)
+N = 33  # in batches of 8, the last has one example
+X = _random.normal(size=(N, 4)).astype("float32")
+Y = (X[:, :1] - X[:, 1:2] / 2).astype("float32")
+CLASSES = np.digitize(X[:, 0], [-0.5, 0.5])
+FLAGS = (Y > 0).astype("float32")
+WEIGHTS = _random.uniform(0.1, 2, N).astype("float32")
+TOKENS = _random.integers(1, 9, (N, 5)) * (np.arange(5) < _random.integers(1, 6, (N, 1)))
+USUAL = {"epochs": 3, "batch_size": 8, "shuffle": False, "verbose": 0}
+SCRIPTS = {}
+
+
+def script(function):
+    SCRIPTS[function.__name__] = function
+    return function
+
+
+def mlp(outputs=1, activation=None, *middle, **options):
+    return keras.Sequential(
+        [keras.Input((4,)), layers.Dense(5, "tanh", **options), *middle, layers.Dense(outputs, activation)]
+    )
+
+
+def simple(name, make=mlp, compiled=dict, data=lambda: (X, Y), given=dict):
+    def function(scope, fit):
+        with scope():
+            model = make()
+            model.compile(**{"optimizer": optimizers.SGD(0.05, momentum=0.5), "loss": "mse", **compiled()})
+        return model, fit(model, *data(), **{**USUAL, **given()})
+
+    SCRIPTS[name] = function
+
+
+def dataset(*parts):
+    return tf.data.Dataset.from_tensor_slices(parts).batch(8)
+
+
+simple(
+    "class_weights",
+    lambda: mlp(3, "softmax"),
+    lambda: {"loss": "sparse_categorical_crossentropy", "metrics": ["accuracy"], "weighted_metrics": ["accuracy"]},
+    lambda: (X, CLASSES),
+    lambda: {"class_weight": {0: 3.0, 2: 0.5}, "validation_split": 0.2},
+)
+simple(
+    "sample_weights",
+    lambda: mlp(1, "sigmoid"),
+    lambda: {
+        "loss": losses.BinaryCrossentropy(reduction="mean_with_sample_weight"),
+        "metrics": [metrics.AUC(name="auc"), metrics.F1Score(threshold=0.5), metrics.Precision(name="precision")],
+    },
+    lambda: (X.astype("float64"), FLAGS),
+    lambda: {"sample_weight": WEIGHTS, "validation_data": (X[:10], FLAGS[:10], WEIGHTS[:10])},
+)
+simple(
+    "summed_loss_and_regularizers",
+    lambda: mlp(kernel_regularizer="l2", activity_regularizer="l1"),
+    lambda: {"loss": losses.Huber(reduction="sum"), "optimizer": optimizers.SGD(0.01)},
+    given=lambda: {"validation_data": (X[:9], Y[:9])},
+)
+simple("unreduced_loss", compiled=lambda: {"loss": losses.MeanSquaredError(reduction=None), "optimizer": "sgd"})
+simple(
+    "validation_options",
+    compiled=lambda: {"metrics": [metrics.RootMeanSquaredError(), metrics.R2Score()]},
+    given=lambda: {
+        "epochs": 6,
+        "initial_epoch": 2,
+        "validation_data": [X, -Y],
+        "validation_freq": 2,
+        "validation_steps": 2,
+        "validation_batch_size": 5,
+    },
+)
+simple(
+    "steps_per_epoch",
+    given=lambda: {"steps_per_epoch": 2, "epochs": 5, "validation_data": (X, Y), "validation_freq": [1, 4]},
+)
+simple("batch_size_from_steps", given=lambda: {"steps_per_epoch": 4, "batch_size": None})
+simple(
+    "clipping_and_decay",
+    compiled=lambda: {
+        "optimizer": optimizers.AdamW(
+            optimizers.schedules.CosineDecay(0.02, 12), 0.1, global_clipnorm=0.1, epsilon=1e-3
+        )
+    },
+)
+simple("accumulation", compiled=lambda: {"optimizer": optimizers.SGD(0.1, gradient_accumulation_steps=2)})
+simple("loss_scale", compiled=lambda: {"optimizer": optimizers.LossScaleOptimizer(optimizers.SGD(0.1), 8.0, 3)})
+simple(
+    "averaged_weights",
+    compiled=lambda: {"optimizer": optimizers.SGD(0.1, use_ema=True, ema_momentum=0.8)},
+    given=lambda: {"validation_data": (X, Y), "callbacks": [callbacks.SwapEMAWeights(swap_on_epoch=True)]},
+)
+simple(
+    "constraint_and_xla", lambda: mlp(kernel_constraint=keras.constraints.MaxNorm(0.8)), lambda: {"jit_compile": True}
+)
+simple("eager", compiled=lambda: {"run_eagerly": True}, given=lambda: {"epochs": 2})
+simple(
+    "plateau_and_early_stop",
+    given=lambda: {
+        "epochs": 9,
+        "validation_data": (X, -Y),
+        "callbacks": [
+            callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.9),
+            callbacks.ReduceLROnPlateau(factor=0.5, patience=1, min_delta=0.1, cooldown=1),
+            callbacks.EarlyStopping(patience=3, min_delta=0.01, restore_best_weights=True, start_from_epoch=1),
+            callbacks.TerminateOnNaN(),
+        ],
+    },
+)
+simple(
+    "tf_data",
+    lambda: mlp(3, "softmax"),
+    lambda: {"loss": "sparse_categorical_crossentropy", "metrics": ["accuracy"]},
+    lambda: (dataset(X, CLASSES),),
+    lambda: {"validation_data": dataset(X[:9], CLASSES[:9]), "class_weight": {1: 2.0}},
+)
+simple("repeated_tf_data", data=lambda: (dataset(X, Y).repeat(),), given=lambda: {"steps_per_epoch": 4})
+simple(
+    "generator",
+    data=lambda: (
+        tf.data.Dataset.from_generator(
+            lambda: zip(X, Y, strict=True), output_signature=(tf.TensorSpec([4]), tf.TensorSpec([1]))
+        ).batch(8),
+    ),
+)
+FRAME = pd.DataFrame(np.hstack([X, Y]), columns=list("abcdy")).sample(frac=1, random_state=0)
+simple("pandas", data=lambda: (FRAME[list("abcd")], FRAME["y"]), given=lambda: {"validation_split": 0.25})
+
+
+class Batches(keras.utils.PyDataset):
+    def __len__(self):
+        return 5
+
+    def __getitem__(self, index):
+        return X[8 * index : 8 * index + 8], Y[8 * index : 8 * index + 8]
+
+
+simple("py_dataset", data=lambda: (Batches(),), given=lambda: {"validation_data": Batches(), "batch_size": None})
+
+
+def root_of_mean(y, predicted):
+    return ops.sqrt(ops.mean(ops.square(y - predicted)) + 1e-3)
+
+
+class Largest(metrics.Metric):
+    def __init__(self):
+        super().__init__(name="largest")
+        self.value = self.add_variable((), "zeros")
+
+    def update_state(self, y, predicted, sample_weight=None):
+        self.value.assign(ops.maximum(self.value, ops.max(ops.abs(y - predicted))))
+
+    def result(self):
+        return self.value + 0
+
+
+simple(
+    "loss_and_metrics_of_the_whole_batch",
+    compiled=lambda: {"loss": root_of_mean, "metrics": [root_of_mean, Largest()]},
+    given=lambda: {"validation_data": (X[:17], Y[:17])},
+)
+
+
+class Penalties(layers.Layer):
+    def call(self, x, training=False):
+        self.add_loss(0.01 * ops.sum(ops.square(x)))
+        self.add_loss(0.1 * ops.mean(ops.abs(x)))
+        if training:
+            self.add_loss(0.01 * ops.square(x[:, 0]))
+        return x
+
+
+simple("add_loss", lambda: mlp(1, None, Penalties()), given=lambda: {"validation_data": (X[:9], Y[:9])})
+
+
+def tagger():
+    embedding = layers.Embedding(9, 3, mask_zero=True)
+    return keras.Sequential(
+        [keras.Input((5,), dtype="int64"), embedding, layers.GRU(3, return_sequences=True), layers.Dense(2)]
+    )
+
+
+simple(
+    "masked_sequences",
+    tagger,
+    lambda: {"loss": losses.SparseCategoricalCrossentropy(from_logits=True), "metrics": ["accuracy"]},
+    lambda: (TOKENS, TOKENS % 2),
+    lambda: {"validation_data": (TOKENS[:9], TOKENS[:9] % 2), "sample_weight": WEIGHTS[:, None] * np.ones(5)},
+)
+
+
+def two_heads(named):
+    a, b = keras.Input((4,), name="a"), keras.Input((1,), name="b")
+    hidden = layers.Dense(4, "tanh")(layers.Concatenate()([a, b]))
+    value, kind = layers.Dense(1, name="value")(hidden), layers.Dense(3, "softmax", name="kind")(hidden)
+    return (
+        keras.Model({"a": a, "b": b}, {"value": value, "kind": kind}) if named else keras.Model([a, b], [value, kind])
+    )
+
+
+simple(
+    "several_outputs",
+    lambda: two_heads(named=False),
+    lambda: {
+        "loss": ["mse", "sparse_categorical_crossentropy"],
+        "loss_weights": [1.0, 0.3],
+        "metrics": ["mae", "accuracy"],
+    },
+    lambda: ([X, FLAGS], [Y, CLASSES]),
+    lambda: {"validation_data": ([X[:11], FLAGS[:11]], [Y[:11], CLASSES[:11]])},
+)
+simple(
+    "named_outputs",
+    lambda: two_heads(named=True),
+    lambda: {"loss": {"value": "mae", "kind": "sparse_categorical_crossentropy"}, "metrics": {"kind": ["accuracy"]}},
+    lambda: ({"a": X, "b": FLAGS}, {"value": Y, "kind": CLASSES}),
+    lambda: {"sample_weight": {"value": WEIGHTS, "kind": WEIGHTS[::-1]}},
+)
+
+
+class Vae(keras.Model):
+    """Its noise comes with the data, so that it is the same on any layout."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = layers.Dense(4), layers.Dense(4)
+        self.total, self.kl = metrics.Mean(name="total_loss"), metrics.Mean(name="kl_loss")
+
+    @property
+    def metrics(self):
+        return [self.total, self.kl]
+
+    def measure(self, x, noise):
+        mean, log_variance = tf.split(self.encoder(x), 2, axis=1)
+        error = tf.square(self.decoder(mean + tf.exp(log_variance / 2) * noise) - x)
+        kl = tf.reduce_mean(tf.reduce_sum(tf.square(mean) + tf.exp(log_variance) - log_variance - 1, axis=1)) / 2
+        loss = tf.reduce_mean(tf.reduce_sum(error, axis=1)) + kl
+        self.total.update_state(loss)
+        self.kl.update_state(kl)
+        return loss, {"loss": self.total.result(), "kl_loss": self.kl.result()}
+
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss, logs = self.measure(*data)
+        self.optimizer.apply_gradients(
+            zip(tape.gradient(loss, self.trainable_weights), self.trainable_weights, strict=True)
+        )
+        return logs
+
+    def test_step(self, data):
+        loss, logs = self.measure(*data)
+        return {**logs, "last": loss}
+
+
+simple(
+    "vae",
+    Vae,
+    lambda: {"loss": None},
+    lambda: (X, X[::-1, :2]),
+    lambda: {"validation_data": (X[:11], X[:11, 2:])},
+)
+
+
+class Gan(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.generator, self.critic = mlp(4), mlp(1)
+
+    def compile(self, **_):
+        super().compile()
+        self.g_optimizer, self.d_optimizer = optimizers.Adam(0.01, epsilon=1e-3), optimizers.SGD(0.1, clipnorm=0.3)
+        self.loss_fn = losses.BinaryCrossentropy(from_logits=True)
+
+    @tf.function
+    def train_step(self, data):
+        real, noise = data
+        ones = tf.ones((tf.shape(real)[0], 1))
+        with tf.GradientTape() as tape:
+            both = tf.concat([real, self.generator(noise)], 0)
+            d_loss = self.loss_fn(tf.concat([ones, 0 * ones], 0), self.critic(both))
+        self.d_optimizer.apply(tape.gradient(d_loss, self.critic.trainable_weights), self.critic.trainable_weights)
+        with tf.GradientTape() as tape:
+            g_loss = self.loss_fn(ones, self.critic(self.generator(noise)))
+        weights = self.generator.trainable_weights
+        self.g_optimizer.apply(tape.gradient(g_loss, weights), weights)
+        return {"d_loss": d_loss, "g_loss": g_loss}
+
+
+simple("gan", Gan, data=lambda: (X, X[::-1] * 2))
+
+
+class OwnStep(keras.Sequential):
+    def train_step(self, data):
+        x, y = data
+        with tf.GradientTape() as tape:
+            predicted = self(x, training=True)
+            each = losses.mean_squared_error(y, predicted) / 8
+            loss = self.compute_loss(y=y, y_pred=predicted)
+        self.optimizer.apply(tape.gradient(each, self.trainable_variables), self.trainable_variables)
+        for metric in self.metrics:
+            metric.update_state(loss) if metric.name == "loss" else metric.update_state(y, predicted)
+        return {metric.name: metric.result() for metric in self.metrics}
+
+
+simple(
+    "own_step_on_each_examples_loss", lambda: OwnStep([layers.Dense(3), layers.Dense(1)]), lambda: {"metrics": ["mae"]}
+)
+
+
+class Recorder(callbacks.Callback):
+    """It puts what its batch hooks got into the History, and stops in the middle of an epoch."""
+
+    def on_train_begin(self, logs):
+        self.seen, self.tested = {}, 0.0
+
+    def on_train_batch_end(self, batch, logs):
+        self.seen[len(self.seen)] = (batch, logs["loss"], logs["mae"])
+        self.model.stop_training = len(self.seen) == 12
+
+    def on_test_batch_end(self, batch, logs):
+        self.tested += logs["mae"] / 10
+
+    def on_epoch_end(self, epoch, logs):
+        logs.update(seen=np.mean([self.seen[step] for step in range(len(self.seen))]), tested=self.tested)
+
+
+simple(
+    "batch_hooks",
+    compiled=lambda: {"metrics": ["mae"]},
+    given=lambda: {"callbacks": [Recorder()], "validation_data": (X[:17], Y[:17])},
+)
+
+
+@script
+def transfer_learning(scope, fit):
+    stopping = callbacks.EarlyStopping("loss", min_delta=9.0, patience=1)
+    with scope():
+        base = mlp(3, "tanh")
+        base.trainable = False
+        model = keras.Sequential([keras.Input((4,)), base, layers.Dense(1)])
+        model.compile(optimizers.RMSprop(0.01, epsilon=1e-3), "mse")
+    model.evaluate(X, Y, verbose=0)
+    head = fit(model, X, Y, **{**USUAL, "batch_size": 16}, callbacks=[stopping])
+    base.trainable = True
+    with scope():
+        model.compile(optimizers.Adam(0.01, epsilon=1e-3), "mse", metrics=["mae"])
+    whole = fit(model, X, Y, **{**USUAL, "epochs": 5}, initial_epoch=head.epoch[-1] + 1)
+    whole.history["after"] = [
+        *model.evaluate(X, Y, verbose=0),
+        model.predict(X, verbose=0).mean(),
+        stopping.stopped_epoch,
+    ]
+    return model, head, whole
+
+
+@script
+def teacher_and_student(scope, fit):
+    with scope():
+        teacher, student = mlp(), mlp()
+        for model in (teacher, student):
+            model.compile(optimizers.SGD(0.05, momentum=0.9), "mse")
+    once = {**USUAL, "epochs": 1}
+    first = fit(teacher, X, Y, **once)
+    second = fit(student, X, teacher.predict(X, verbose=0), **once)
+    return teacher, student, first, second, fit(teacher, X, -Y, **once)
+
+
+def outcome(name, scope, fit):
+    """All weights, and each History, as plain data."""
+    keras.utils.set_random_seed(1)
+    found = {}
+    for number, thing in enumerate(SCRIPTS[name](scope, fit)):
+        if isinstance(thing, keras.Model):
+            found |= {f"{number}/weight {place}": weight for place, weight in enumerate(thing.get_weights())}
+        else:
+            found |= {f"{number}/{key}": values for key, values in {**thing.history, "epoch": thing.epoch}.items()}
+    return {key: np.asarray(values).tolist() for key, values in found.items()}
+
+
+def train(run, out, names, kills=()):
+    """The scripts in turn. The last worker dies once before each step in `kills`."""
+
+    def fit(*args, callbacks=(), **kwargs):
+        return run.fit(*args, callbacks=[*callbacks, *[killer] * bool(kills)], **kwargs)
+
+    def kill(*_):
+        done = Path(out, f"killed-{run.step}")
+        if run.step in kills and run.rank == run.world_size - 1 and not done.exists():
+            done.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    killer = callbacks.LambdaCallback(on_train_batch_begin=kill)
+    outcomes = {name: outcome(name, run.strategy.scope, fit) for name in names}
+    Path(out, f"outcomes-{run.rank}.json").write_text(json.dumps(outcomes))

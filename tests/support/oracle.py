@@ -1,0 +1,24 @@
+"""What plain `model.fit` makes of each script in tests/runs/programs/scripts.py."""
+
+import contextlib
+import functools
+
+import numpy as np
+
+from tests.runs.programs import scripts
+from tests.support.tensorflow import tf
+
+
+@functools.cache
+def plain(name):
+    try:
+        return scripts.outcome(name, contextlib.nullcontext, lambda model, *args, **kwargs: model.fit(*args, **kwargs))
+    finally:
+        tf.random.set_seed(None)
+
+
+def assert_as_plain(name, found):
+    expected = plain(name)
+    assert found.keys() == expected.keys()
+    for key in expected:
+        np.testing.assert_allclose(found[key], expected[key], rtol=1e-5, atol=1e-5, err_msg=f"{name}: {key}")

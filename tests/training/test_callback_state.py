@@ -1,0 +1,210 @@
+"""Callbacks resume exactly, under run.fit and with KerasCallback, or a warning says what does not."""
+
+import collections
+import contextlib
+import csv
+import dataclasses
+import datetime
+import enum
+import pathlib
+import random
+
+import keras
+import ml_dtypes
+import numpy as np
+import pandas as pd
+import pytest
+
+import shardpoint
+from tests.support.alone import train
+from tests.support.tensorflow import tf
+
+X = np.random.default_rng(0).normal(size=(16, 4)).astype(np.float32)
+GIVEN = {"epochs": 4, "batch_size": 8, "shuffle": False, "verbose": 0, "validation_data": (X, -X[:, :1])}
+Pair = collections.namedtuple("Pair", "a b")
+Mood = enum.Enum("Mood", "LOW HIGH")
+
+
+@dataclasses.dataclass(frozen=True)
+class Best:
+    epoch: int
+    weights: tuple
+
+
+def compiled(rate=0.1):
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, kernel_initializer="ones")])
+    model.compile(keras.optimizers.SGD(rate), "mse")
+    return model
+
+
+def plain(url, make):
+    compiled().fit(X, X[:, :1], callbacks=(callbacks := make()), **GIVEN)
+    return callbacks
+
+
+def under_run_fit(url, make, rates=(0.1, 0.1)):
+    def function(run):
+        with run.strategy.scope():
+            model = compiled(rate)
+        made.append(make())
+        run.fit(model, X, X[:, :1], callbacks=made[-1], **GIVEN)
+
+    made = []
+    for steps, rate in zip((5, None), rates, strict=True):  # noqa: B007
+        train(function, url, steps, replicas=2)
+    return made[-1]
+
+
+def with_keras_callback(url, make, rates=(0.1, 0.1), listed=slice(None)):
+    for stop, rate in zip((2, None), rates, strict=True):
+        callbacks = make()
+        saving = shardpoint.KerasCallback(url, callbacks=callbacks[listed])
+
+        def crash(epoch, logs, stop=stop, saving=saving):
+            if epoch == stop:
+                saving.on_train_end()
+                raise KeyboardInterrupt
+
+        with contextlib.suppress(KeyboardInterrupt):
+            crashing = keras.callbacks.LambdaCallback(on_epoch_begin=crash)
+            compiled(rate).fit(X, X[:, :1], callbacks=[crashing, *callbacks, saving], **GIVEN)
+    return callbacks
+
+
+WAYS = pytest.mark.parametrize("resumed", [under_run_fit, with_keras_callback])
+
+
+class Hoarder(keras.callbacks.Callback):
+    def __init__(self, shared):
+        super().__init__()
+        self.shared, self.start, self.calls = shared, np.zeros(20), 0
+        self.latest, self.counts = self.start, collections.defaultdict(lambda: collections.defaultdict(int))
+        self.window, self.variable, self.mean = collections.deque(maxlen=3), tf.Variable(0), keras.metrics.Mean()
+        self.streams = np.random.default_rng(0), np.random.RandomState(0), random.Random(0)
+
+    def on_train_begin(self, logs):
+        self.by_epoch, self.calls = {}, 2
+
+    def on_epoch_end(self, epoch, logs):
+        self.shared += epoch
+        self.latest, self.calls = self.latest + 1, self.calls - 1
+        self.counts[epoch % 2][epoch] += 1
+        self.window.append(np.float32(epoch))
+        self.variable.assign_add(epoch)
+        self.mean.update_state(epoch)
+        self.by_epoch[epoch, "key"] = [
+            *(stream.random() for stream in self.streams),
+            *(Pair({1, 2}, b"\xff"), Best(epoch, (np.ones((9, 9), ml_dtypes.bfloat16), None)), Mood.HIGH, float("inf")),
+            *(pathlib.Path("a"), datetime.timedelta(epoch), tf.constant(["a"]), collections.Counter("aab"), 1j),
+            np.array(["a", None]),
+        ]
+
+    def described(self):
+        counts = {key: dict(inner) for key, inner in self.counts.items()}
+        numbers = int(self.variable), float(self.mean.result()), self.calls
+        return repr([self.start, self.latest, counts, self.window, numbers, self.by_epoch])
+
+
+@WAYS
+def test_state_of_any_ordinary_type_comes_back_as_it_was(tmp_path, caplog, resumed):
+    def make():
+        shared.append(np.zeros(30))
+        return [Hoarder(shared[-1])]
+
+    shared = []
+    assert resumed(tmp_path, make)[0].described() == plain(tmp_path, make)[0].described()
+    assert [array[0] for array in shared[1:]] == [6, 6]
+    assert "callback" not in caplog.text
+
+
+@WAYS
+def test_what_cannot_be_kept_is_named_if_it_changes(tmp_path, caplog, resumed):
+    class Tabulating(keras.callbacks.Callback):
+        def __init__(self):
+            super().__init__()
+            self.table, self.constant, self.numbers = pd.DataFrame({"a": []}), pd.Series([1]), iter(range(9))
+
+        def on_epoch_end(self, epoch, logs):
+            self.table.loc[epoch] = next(self.numbers)
+
+    resumed(tmp_path, lambda: [Tabulating()])
+    assert "table of the callback Tabulating holds a DataFrame" in caplog.text
+    assert "numbers of the callback Tabulating" in caplog.text
+    assert "constant" not in caplog.text
+
+
+def events(folder):
+    from tensorflow.python.summary.summary_iterator import summary_iterator
+
+    found = (event for path in folder.rglob("*tfevents*") for event in summary_iterator(str(path)))
+    return {(value.tag.rpartition("/")[2], event.step) for event in found for value in event.summary.value}
+
+
+@WAYS
+@pytest.mark.parametrize("append", [False, True])
+def test_callbacks_that_write_leave_the_files_of_an_uninterrupted_fit(tmp_path, caplog, resumed, append):
+    def files(way):
+        folder = tmp_path / way.__name__
+        folder.mkdir()
+        way(
+            tmp_path / "run",
+            lambda: [
+                keras.callbacks.CSVLogger(folder / "log.csv", ";", append),
+                keras.callbacks.ModelCheckpoint(folder / "best-{epoch}.keras", "loss", save_best_only=True, mode="max"),
+                keras.callbacks.ModelCheckpoint(
+                    folder / "{epoch}-{batch}.weights.h5", save_weights_only=True, save_freq=3
+                ),
+                keras.callbacks.TensorBoard(
+                    folder / "board", histogram_freq=2, write_steps_per_second=True, update_freq=2
+                ),
+                keras.callbacks.ProgbarLogger(),
+            ],
+        )
+        with open(folder / "log.csv") as file:
+            rows = list(csv.reader(file, delimiter=";"))
+        return sorted(path.name for path in folder.iterdir()), events(folder), rows[0], np.array(rows[1:], float)
+
+    *found, numbers = files(resumed)
+    *expected, expected_numbers = files(plain)
+    assert found == expected
+    np.testing.assert_allclose(numbers, expected_numbers, rtol=1e-5)
+    assert "callback" not in caplog.text
+
+
+def test_a_csv_file_loses_the_epochs_that_are_done_again(tmp_path):
+    def make():
+        if (path := tmp_path / "log.csv").exists():
+            path.write_text(path.read_text() + "2,0,0\n")  # written after the last save
+        return [keras.callbacks.CSVLogger(tmp_path / "log.csv", append=True)]
+
+    under_run_fit(tmp_path / "run", make)
+    assert list(pd.read_csv(tmp_path / "log.csv")["epoch"]) == [0, 1, 2, 3]
+
+
+@WAYS
+@pytest.mark.parametrize("rate", [0.1, 0.2])
+def test_an_edited_learning_rate_is_warned_of_and_a_lowered_one_is_not(tmp_path, caplog, resumed, rate):
+    resumed(tmp_path, lambda: [keras.callbacks.ReduceLROnPlateau(patience=1, min_delta=99)], rates=(0.1, rate))
+    assert ("0.01, wins over the program's" in caplog.text) == (rate == 0.2)
+
+
+def test_what_on_train_begin_assigns_does_not_undo_a_resume(tmp_path):
+    class Resetting(keras.callbacks.Callback):
+        def on_train_begin(self, logs):
+            self.model.set_weights([2 * weight for weight in self.model.get_weights()])
+
+    found, expected = (way(tmp_path, lambda: [Resetting()])[0].model.get_weights() for way in (under_run_fit, plain))
+    np.testing.assert_allclose(found[0], expected[0], atol=1e-5)
+
+
+def test_a_callback_with_state_that_keras_callback_was_not_given_is_named(tmp_path, caplog):
+    callbacks = [keras.callbacks.EarlyStopping(patience=9), keras.callbacks.TerminateOnNaN()]
+    with_keras_callback(tmp_path, lambda: callbacks, listed=slice(0))
+    assert "would start EarlyStopping afresh" in caplog.text
+    assert "TerminateOnNaN" not in caplog.text
+
+
+def test_backup_and_restore_is_left_out(tmp_path, caplog):
+    under_run_fit(tmp_path / "run", lambda: [keras.callbacks.BackupAndRestore(tmp_path / "backup")])
+    assert "BackupAndRestore is left out" in caplog.text
+    assert not (tmp_path / "backup").exists()

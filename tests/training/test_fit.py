@@ -1,0 +1,176 @@
+"""What run.fit refuses or warns of, and what it does where plain Keras has no answer."""
+
+import keras
+import numpy as np
+import pytest
+
+import shardpoint
+from shardpoint.errors import MismatchError, UsageError
+from tests.support.alone import train
+from tests.support.tensorflow import bits, tf
+
+X = np.random.default_rng(0).normal(size=(16, 4)).astype(np.float32)
+Y = X[:, :1]
+
+
+def compiled(run, *layers, kind=keras.Sequential, **options):
+    with run.strategy.scope():
+        model = kind([keras.Input((4,)), *(make() for make in layers), keras.layers.Dense(1)])
+        model.compile(**{"optimizer": keras.optimizers.SGD(0.01, momentum=0.9), "loss": "mse", **options})
+    return model
+
+
+def with_step(loss_of, optimizer=None):
+    class Own(keras.Sequential):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = loss_of(self(data[0]) - data[1])
+            (optimizer or self.optimizer).apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+            return {"loss": loss}
+
+    return Own
+
+
+LOSSES = {
+    "a sum over the batch": lambda error: tf.reduce_sum(error**2) + tf.reduce_mean(error),
+    "the Sqrt of a mean": lambda error: tf.sqrt(tf.reduce_mean(error**2)),
+    "a product of the batch with itself": lambda error: tf.reduce_mean(tf.matmul(error, error, transpose_b=True)),
+    "": lambda error: tf.reduce_sum(error**2) / tf.cast(tf.shape(error)[0], tf.float32) + tf.reduce_mean(abs(error)),
+}
+
+
+@pytest.mark.parametrize("found", LOSSES)
+def test_an_own_step_whose_loss_is_no_mean_is_warned_of(tmp_path, caplog, found):
+    train(lambda run: run.fit(compiled(run, kind=with_step(LOSSES[found])), X, Y), tmp_path, replicas=2)
+    assert [found in message for message in caplog.messages] == [True] * bool(found)
+
+
+WARNINGS = {
+    "jit_compile is off": lambda run: run.fit(compiled(run, jit_compile=True), X, Y),
+    "steps_per_execution is ignored": lambda run: run.fit(compiled(run, steps_per_execution=2), X, Y),
+    "steps end the run in epoch 3 of 9": lambda run: run.fit(compiled(run), X, Y, epochs=9),
+    "call 2 of run.fit trains nothing": lambda run: [run.fit(compiled(run), X, Y) for _ in range(2)],
+    "ran out before steps_per_epoch": lambda run: run.fit(
+        compiled(run), X, Y, epochs=1, batch_size=16, steps_per_epoch=2
+    ),
+    "BatchNormalization normalizes each replica's share": lambda run: run.fit(
+        compiled(run, keras.layers.BatchNormalization), X, Y
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*jit_compile")
+@pytest.mark.parametrize("message", WARNINGS)
+def test_a_difference_from_plain_keras_is_warned_of(tmp_path, caplog, message):
+    train(WARNINGS[message], tmp_path, 2, replicas=2)
+    assert message in caplog.text
+
+
+def untracked_optimizer(run):
+    with run.strategy.scope():
+        optimizer = keras.optimizers.SGD()
+    run.fit(compiled(run, kind=with_step(tf.reduce_mean, optimizer)), X, Y)
+
+
+def returning_optimizer(run):
+    model = compiled(run)
+    with run.strategy.scope():
+        for optimizer in (model.optimizer, keras.optimizers.SGD(), model.optimizer):
+            model.compile(optimizer, "mse")
+            run.fit(model, X, Y)
+
+
+ENDLESS = tf.data.Dataset.from_tensors((X, Y)).repeat()
+ERRORS = {
+    "which would not be saved": untracked_optimizer,
+    "was replaced by a compile": returning_optimizer,
+    "needs steps_per_epoch": lambda run: run.fit(compiled(run), ENDLESS, epochs=2),
+    "needs validation_steps": lambda run: run.fit(compiled(run), X, Y, validation_data=ENDLESS),
+    "validation_split needs examples with an index": lambda run: run.fit(compiled(run), ENDLESS, validation_split=0.1),
+    "epochs must be a whole number": lambda run: run.fit(compiled(run), X, Y, epochs=2.5),
+    "not both": lambda run: run.fit(compiled(run), X, Y, class_weight={0: 1}, sample_weight=Y),
+    "equally long": lambda run: run.fit(compiled(run), X, Y[1:]),
+    "leaves one side": lambda run: run.fit(compiled(run), X, Y, validation_split=0.99),
+    "calls of run.fit alone": lambda run: (run.fit(compiled(run), X, Y), run.steps()),
+}
+
+
+@pytest.mark.parametrize("message", ERRORS)
+def test_misuse_is_explained(tmp_path, message):
+    with pytest.raises(UsageError, match=message):
+        train(ERRORS[message], tmp_path, replicas=2)
+
+
+def test_validation_the_checkpoint_and_the_export_score_the_same_with_batch_statistics(tmp_path):
+    x = np.sort(X, axis=0)  # so that the replicas see very different examples
+
+    def model(run):
+        return compiled(run, lambda: keras.layers.BatchNormalization(momentum=0.5))
+
+    def function(run):
+        trained = model(run)
+        scores.append(run.fit(trained, x, Y, epochs=2, shuffle=False, validation_data=(x, Y)).history["val_loss"][-1])
+        scores.append(run.evaluate(lambda batch: (trained(batch[0]) - batch[1]) ** 2, (x, Y), 16))
+        scores.append(trained.evaluate(x, Y, verbose=0))
+        run.export(trained, tmp_path / "model")
+
+    scores = []
+    train(function, tmp_path / "run", replicas=2)
+    restored = keras.Sequential([keras.Input((4,)), keras.layers.BatchNormalization(), keras.layers.Dense(1)])
+    shardpoint.restore({"model": restored}, tmp_path / "run")
+    scores += [np.mean((one(x) - Y) ** 2) for one in (restored, tf.saved_model.load(tmp_path / "model"))]
+    assert scores == pytest.approx([scores[0]] * 5, rel=1e-5)
+
+
+def test_a_metric_that_was_made_outside_the_scope_counts_all_replicas(tmp_path):
+    def function(run):
+        model = compiled(run, metrics=[keras.metrics.TruePositives(-0.0, "count")])
+        model.set_weights([np.zeros((4, 1)), np.full(1, 0.5)])
+        assert run.fit(model, X, np.ones(16)).history["count"] == [16]
+
+    train(function, tmp_path, replicas=3)
+
+
+def two_calls(run, calls=2):
+    """With shuffles, dropout, and a second model that draws its first weights after the first call."""
+    data, trained = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(16).batch(4), []
+    for _ in range(calls):
+        trained.append(compiled(run, lambda: keras.layers.Dropout(0.5)))
+        run.fit(trained[-1], data, epochs=2)
+    return bits([variable for model in trained for variable in model.variables])
+
+
+def test_several_calls_resume_bit_for_bit(tmp_path, caplog):
+    endings = []
+    for url, steps in (("whole", None), *(("resumed", steps) for steps in (3, 8, 9, 14, None))):
+        train(lambda run: endings.append(two_calls(run)), tmp_path / url, steps, replicas=2)
+    assert endings[-1] == endings[0]
+    assert "call 1 of run.fit had ended" in caplog.text
+    with pytest.raises(MismatchError, match=r"reached call 2 of run\.fit, and the program makes 1"):
+        train(lambda run: two_calls(run, calls=1), tmp_path / "resumed", replicas=2)
+
+
+def test_raising_epochs_trains_on(tmp_path):
+    def function(run):
+        epochs.append(run.fit(compiled(run), x=X, y=Y, epochs=len(epochs) + 2).epoch)
+
+    epochs = []
+    for _ in range(2):
+        train(function, tmp_path)
+    assert epochs == [[0, 1], [0, 1, 2]]
+    assert shardpoint.checkpoints(tmp_path)[-1].step == 3
+
+
+@pytest.mark.parametrize(
+    ("metric", "hint"), [("val_los", "Did you mean val_loss?"), ("auc", "There are: epoch_loss"), ("val_loss", "")]
+)
+def test_a_best_metric_that_is_not_logged_is_named_after_the_first_validation(tmp_path, caplog, metric, hint):
+    def check(epoch, logs):
+        assert [hint in message for message in caplog.messages] == [True] * bool(hint and epoch)
+
+    callbacks = [keras.callbacks.LambdaCallback(on_epoch_begin=check)]
+    train(
+        lambda run: run.fit(compiled(run), X, Y, epochs=2, batch_size=8, validation_data=(X, Y), callbacks=callbacks),
+        tmp_path,
+        best_metric=metric,
+    )
