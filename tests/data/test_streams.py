@@ -1,0 +1,136 @@
+"""tf.data pipelines: bookmarks, a pipeline on each worker, and what is refused."""
+
+from types import SimpleNamespace
+
+import keras
+import numpy as np
+import pytest
+
+import shardpoint
+from shardpoint.data import pipeline
+from shardpoint.errors import MismatchError, UsageError
+from tests.support.alone import train
+from tests.support.tensorflow import tf
+
+Dataset = tf.data.Dataset
+
+
+def seen(url, make, legs, **settings):
+    steps = []
+
+    def function(run):
+        run.track(state=shardpoint.State())
+        for batch in run.batches(make()):
+            steps.append([share.numpy().tolist() for share in run.strategy.experimental_local_results(batch)])
+
+    for stop, replicas in legs:
+        train(function, url, stop, replicas, **settings)
+    return steps
+
+
+PIPELINES = {
+    "a shuffle without a seed": lambda: Dataset.range(20).shuffle(20).batch(4),
+    "repeated": lambda: Dataset.range(10).shuffle(10, seed=1).repeat().batch(4),
+    "repeated within a pass": lambda: Dataset.range(6).shuffle(6, seed=1).repeat(3).batch(4),
+    "cached": lambda: Dataset.range(20).cache().shuffle(9, seed=1).batch(4).prefetch(tf.data.AUTOTUNE),
+    "interleaved": lambda: (
+        Dataset.range(4)
+        .shuffle(4, seed=1)
+        .interleave(lambda n: Dataset.range(5 * n, 5 * n + 5), num_parallel_calls=2)
+        .filter(lambda n: n != 7)
+        .batch(4)
+    ),
+}
+
+
+@pytest.mark.parametrize("seconds", [0.0, 30.0], ids=["from a bookmark", "by reading again"])
+@pytest.mark.parametrize("name", PIPELINES)
+def test_a_pipeline_resumes_in_any_pass(tmp_path, monkeypatch, caplog, name, seconds):
+    whole = seen(tmp_path / "whole", PIPELINES[name], [(18, 1)])
+    monkeypatch.setattr(pipeline, "BOOKMARK_SECONDS", seconds)
+    assert seen(tmp_path / "resumed", PIPELINES[name], [(2, 1), (5, 1), (8, 1), (12, 1), (18, 1)]) == whole
+    assert not caplog.messages
+
+
+def test_a_bookmark_saves_reading_the_pass_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(pipeline, "BOOKMARK_SECONDS", 0.0)
+    monkeypatch.setattr(pipeline, "_BOOKMARK_SHARE", 1e9)
+    seen(tmp_path, lambda: Dataset.range(100).batch(2), [(20, 1)])
+    skips = []
+    counting = SimpleNamespace(deque=lambda skipped, maxlen: skips.append(len(list(skipped))))
+    monkeypatch.setattr(pipeline, "collections", counting)
+    assert seen(tmp_path, lambda: Dataset.range(100).batch(2), [(21, 1)]) == [[[40, 41]]]
+    assert skips == [0]
+
+
+def test_the_cost_of_a_pipeline_that_cannot_be_saved_is_said_once(tmp_path, caplog):
+    caplog.set_level("INFO", "shardpoint")
+    seen(tmp_path, lambda: Dataset.range(4).map(lambda n: tf.py_function(int, [n], tf.int64)).batch(2), [(6, 1)])
+    assert caplog.text.count("reads it up to its position again") == 1
+
+
+def test_data_that_has_changed_is_noticed_at_the_resume(tmp_path, caplog):
+    seen(tmp_path, lambda: Dataset.range(20).batch(4), [(2, 1)])
+    seen(tmp_path, lambda: Dataset.range(1, 21).batch(4), [(3, 1)])
+    assert "batch 2 of pass 1 is not what it was" in caplog.text
+
+
+def test_a_replica_without_an_example_gets_none_and_keeps_its_statistics(tmp_path):
+    def function(run):
+        with run.strategy.scope():
+            model = keras.Sequential([keras.Input((1,)), keras.layers.BatchNormalization()])
+        run.track(model=model)
+        for batch in run.batches(Dataset.from_tensor_slices(tf.ones((4, 1))).batch(3)):
+            sizes.append([len(share) for share in run.strategy.experimental_local_results(batch)])
+            run.strategy.run(lambda x: model(x, training=True), args=(batch,))
+
+    sizes = []
+    train(function, tmp_path, 3, replicas=2)
+    assert sizes == [[2, 1], [1, 0], [2, 1]]
+    stored = shardpoint.open_checkpoint(tmp_path)
+    assert all(np.isfinite(stored[key][...]).all() for key in stored if "moving" in key)
+
+
+def own(context):
+    dataset = Dataset.range(22).shard(context.num_input_pipelines, context.input_pipeline_id).shuffle(9, seed=1)
+    return dataset.batch(context.get_per_replica_batch_size(6))
+
+
+def test_a_pipeline_on_each_worker_resumes_on_its_layout_and_starts_afresh_on_another(tmp_path):
+    whole = seen(tmp_path / "whole", lambda: own, [(10, 2)])
+    assert sorted(n for step in whole[:4] for share in step for n in share) == list(range(22))
+    assert seen(tmp_path / "run", lambda: own, [(2, 2), (5, 2), (10, 2)]) == whole
+    with pytest.raises(MismatchError, match=r"afresh_on_resize: \[input\]"):
+        seen(tmp_path / "run", lambda: own, [(14, 3)])
+    afresh = seen(tmp_path / "run", lambda: own, [(14, 3)], afresh=("input",))
+    assert sorted(n for step in afresh for share in step for n in share) == list(range(22))
+
+
+@pytest.mark.parametrize("how", ["experimental_distribute_dataset", "distribute_datasets_from_function"])
+def test_a_distributed_iterator_is_tracked(tmp_path, how):
+    def function(run):
+        dataset = Dataset.range(99).shuffle(9, seed=1).batch(4)
+        iterator = iter(getattr(run.strategy, how)((lambda _: dataset) if "function" in how else dataset))
+        run.track(iterator=iterator)
+        for _ in run.steps():
+            steps.append([share.numpy().tolist() for share in run.strategy.experimental_local_results(next(iterator))])
+
+    steps = []
+    for url, stop in (("whole", 6), ("resumed", 2), ("resumed", 6)):
+        train(function, tmp_path / url, stop, replicas=2)
+    assert steps[:6] == steps[6:]
+    assert len({n for step in steps for share in step for n in share}) == 6 * 2 * len(steps[0][0])
+
+
+REFUSED = {
+    r"from_generator\(function": lambda: (n for n in range(3)),
+    r"add \.batch\(n\)": lambda: Dataset.range(3),
+    "yields no batch": lambda: Dataset.range(3).batch(4, drop_remainder=True),
+    "must return a tf.data.Dataset, not a list": lambda: lambda context: [1],
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_is_no_data_is_refused_with_the_cure(tmp_path, message):
+    with pytest.raises(UsageError, match=message):
+        seen(tmp_path, REFUSED[message], [(2, 1)])

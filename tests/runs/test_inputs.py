@@ -1,0 +1,41 @@
+"""Sources on real workers."""
+
+import json
+
+import pytest
+
+from tests.runs.programs import inputs
+from tests.support.alone import train
+
+IN_CI = ["tf.data, random", "TFRecords, gzip"]
+
+
+@pytest.mark.parametrize("name", [n if n in IN_CI else pytest.param(n, marks=pytest.mark.soak) for n in inputs.SOURCES])
+def test_a_stop_on_two_workers_and_a_resume_on_three_see_the_same_examples(project, tmp_path, name):
+    run, whole = project("inputs:train", params={"name": name}), []
+    inputs.write_files(run.out)
+    run.run("steps=11")
+    assert "going from 2 workers to 3" in run.run(f"steps={inputs.STEPS}", "workers.count=3")
+    train(
+        lambda alone: whole.extend(ids for ids, _ in inputs.read(alone, name, run.out)),
+        tmp_path / "whole",
+        inputs.STEPS,
+    )
+    for step, expected in enumerate(whole):
+        assert [
+            n for path in sorted(run.out.glob(f"seen-{step:03}-*")) for n in json.loads(path.read_text())
+        ] == expected
+
+
+def test_pipelines_of_different_lengths_end_their_pass_together_and_survive_a_kill(project):
+    run = project("piped", steps=10, recovery={"snapshot_every": 1})
+    run.order({7: ["die", 1]})
+    assert "Recovering" in run.run()
+    steps = run.examples()
+    assert list(map(len, steps)) == [4, 4, 3, 2, 1] * 2
+    for epoch in (steps[:5], steps[5:]):
+        assert sorted(n for step in epoch for n in step) == [*range(9), *range(100, 105)]
+
+
+def test_workers_that_read_different_batches_fail(project):
+    assert "workers 0 and 1 read different data at batch 1" in project("piped", params={"mistake": True}).run(code=1)
