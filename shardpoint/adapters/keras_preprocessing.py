@@ -35,6 +35,11 @@ def _kind_of_learner(kind: type) -> str | None:
     return next((name for name in ("IndexLookup", "Discretization") if name in names), None)
 
 
+def is_cache(thing: Any) -> bool:
+    """keras-hub's tokenizers remember how they split the words that they have seen. Any worker's memory will do."""
+    return type(thing).__name__ == "BytePairTokenizerCache"
+
+
 def learned_children(thing: Any) -> Children:
     kind = _kind_of_learner(type(thing))
     if kind == "IndexLookup":

@@ -102,6 +102,7 @@ class Hooked:
     def __init__(self, trackable: Any) -> None:
         self.trackable = trackable
         self.attributes: list[str] = []  # known once it has been read
+        self.is_portable = isinstance(trackable, Portable)
 
     def read(self) -> dict[str, Value]:
         self.attributes, saveables = private.saveables(self.trackable, escape)

@@ -13,7 +13,7 @@ from shardpoint.errors import UsageError
 from shardpoint.format.graph import OWNERS, Graph, Node, escape
 from shardpoint.format.replicas import EXTRA, Role
 from shardpoint.objects import collector
-from shardpoint.objects.resources import Resource, Variable, resource_of
+from shardpoint.objects.resources import Hooked, Resource, Variable, resource_of
 
 _PLAIN = (dict, list, tuple)
 
@@ -178,6 +178,9 @@ def _assign_roles(live: ObjectGraph) -> None:
                     live.numbers[id(slot)] for slot in keras_objects.slots_of(live.objects[number], int(position))
                 ):
                     live.resources[slot] = variables[slot].as_part_of(table.shape, table.parts[0].slice, Role.SHARDED)
+    for node in graph.below(n for n, thing in enumerate(live.objects) if keras_preprocessing.is_cache(thing)):
+        if isinstance(cache := live.resources.get(node), Hooked):
+            cache.is_portable = True
     for thing in live.objects:
         if isinstance(thing, keras.random.SeedGenerator):
             variables[live.numbers[id(thing.state)]].role = Role.SEED

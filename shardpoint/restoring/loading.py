@@ -16,7 +16,7 @@ from shardpoint.format.slices import Slice, owned_rows
 from shardpoint.format.values import Value
 from shardpoint.objects import pages
 from shardpoint.objects.rank import Rank
-from shardpoint.objects.resources import Hooked, LooseVariable, Opaque, Portable, Primary, Resource, Variable
+from shardpoint.objects.resources import Hooked, LooseVariable, Opaque, Primary, Resource, Variable
 from shardpoint.objects.tensors import Landing, to_tensor
 from shardpoint.plan.reads import ReadItem
 from shardpoint.plan.reports import GRAPH_KEY
@@ -81,7 +81,7 @@ class Loader:
         if isinstance(resource, Variable) or self._same_workers:
             return False
         trackable = resource.trackable if isinstance(resource, Hooked) else None
-        if isinstance(trackable, Portable):
+        if isinstance(resource, Hooked) and resource.is_portable:
             return False
         return isinstance(trackable, tf.data.Iterator) or any(key.startswith(prefix) for key in self._differing)
 

@@ -76,12 +76,12 @@ def _is_record(value: Any) -> bool:
 
 def _fields(record: Any) -> dict[str, Any]:
     if hasattr(record, "__dict__"):
-        return vars(record)
+        return dict(vars(record))
     return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
 
 
 def _variables(holder: Any) -> list[Any]:
-    return [holder.state] if isinstance(holder, keras.random.SeedGenerator | tf.random.Generator) else holder.variables  # type: ignore[no-any-return]
+    return [holder.state] if isinstance(holder, keras.random.SeedGenerator | tf.random.Generator) else holder.variables
 
 
 class Encoder:

@@ -5,7 +5,7 @@ import logging
 import tensorflow as tf
 
 from shardpoint.format.graph import ATTRIBUTES
-from shardpoint.objects.resources import Hooked, Portable, Variable
+from shardpoint.objects.resources import Hooked, Variable
 from shardpoint.objects.walk import ObjectGraph
 from shardpoint.plan.rules import resolve
 from shardpoint.training.protocol import Settings
@@ -21,9 +21,9 @@ def _bound_to_workers(live: ObjectGraph, settings: Settings) -> dict[int, bool]:
     owners = {
         node: resource.trackable if isinstance(resource, Hooked) else None
         for node, resource in live.resources.items()
-        if node not in afresh and not isinstance(resource, Variable)
+        if node not in afresh and not isinstance(resource, Variable) and not getattr(resource, "is_portable", False)
     }
-    return {node: isinstance(one, tf.data.Iterator) for node, one in owners.items() if not isinstance(one, Portable)}
+    return {node: isinstance(one, tf.data.Iterator) for node, one in owners.items()}
 
 
 def refused_if_differing(live: ObjectGraph, settings: Settings) -> dict[str, str]:

@@ -11,6 +11,7 @@ from tf_keras.src.mixed_precision.autocast_variable import create_autocast_varia
 import shardpoint
 from shardpoint.errors import DivergedError, UsageError
 from shardpoint.objects.tensors import device_fingerprint
+from shardpoint.objects.walk import walk
 from tests.support.tensorflow import bits, mirrored, saved, tf
 
 Trackable = tf.__internal__.tracking.Trackable
@@ -221,3 +222,15 @@ def test_what_cannot_be_saved_is_refused_by_name(tmp_path):
 def test_state_refuses_what_json_would_change(value):
     with pytest.raises(UsageError, match=r"State\['x'\]"):
         shardpoint.State(x=value)
+
+
+def test_the_cache_of_a_tokenizer_may_come_from_another_worker():
+    from keras_hub.src.tokenizers.byte_pair_tokenizer import BytePairTokenizerCache
+
+    live = walk(
+        {"cache": BytePairTokenizerCache(), "table": tf.lookup.experimental.MutableHashTable("string", "int64", 0)}
+    )
+    assert {live.paths[node]: one.is_portable for node, one in live.resources.items()} == {
+        "cache/id2value": True,
+        "table": False,
+    }
