@@ -68,10 +68,10 @@ def test_scripts_give_what_plain_keras_gives_on_two_workers_with_kills(project):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize(("workers", "kills"), [(1, [4]), (2, [7]), (3, []), (3, [5])])
-@pytest.mark.parametrize("name", scripts.SCRIPTS)
-def test_every_script_gives_what_plain_keras_gives_on_real_workers(project, name, workers, kills):
-    assert_as_plain_keras(project, [name], kills, workers)
+@pytest.mark.parametrize(("workers", "kills"), [(1, [22]), (2, [7, 22, 37, 52, 67]), (3, []), (3, [44])])
+@pytest.mark.parametrize("names", [list(scripts.SCRIPTS)[first::5] for first in range(5)], ids=lambda names: names[0])
+def test_every_script_gives_what_plain_keras_gives_on_real_workers(project, names, workers, kills):
+    assert_as_plain_keras(project, names, kills, workers)
 
 
 def test_workers_draw_their_own_numbers_and_only_the_first_writes_files(project):
