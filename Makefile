@@ -3,9 +3,10 @@ UV_VERSION := 0.13.15
 MINIO_VERSION := 2025.01.20.14.49.07
 BIN := .venv/bin
 MINIO := .tools/minio/bin/minio
+WITH_RAY := $(wildcard tests/runs/test_*.py) tests/test_docs.py
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 
-.PHONY: setup setup-bench lock demo test soak lint bench bench-recovery
+.PHONY: setup gpt2 setup-bench lock demo test soak lint bench bench-recovery
 
 setup: .venv/.installed $(MINIO)
 
@@ -28,6 +29,12 @@ $(MINIO):
 		echo "MinIO was not installed, so the S3 tests will fail. Install micromamba or conda, or put minio on PATH, and run make setup again." >&2; \
 	fi
 
+# The model of configs/gpt2-lora.yaml, 350 MB from the Hugging Face hub.
+gpt2: .tools/distilgpt2/model.safetensors
+
+.tools/distilgpt2/model.safetensors: | .venv/.installed
+	$(BIN)/hf download distilbert/distilgpt2 config.json vocab.json merges.txt model.safetensors --local-dir $(dir $@)
+
 setup-bench: .venv-bench/.installed
 
 .venv-bench/.installed: benchmarks/requirements.txt .venv/.installed
@@ -42,10 +49,12 @@ lock: .venv/.installed
 demo: .venv/.installed
 	$(BIN)/python -m examples.demo
 
+# The tests that start Ray have deadlines and keep all cores busy, so they run by themselves.
 test: setup
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(addprefix --ignore=,$(WITH_RAY))
+	$(BIN)/python -m pytest $(WITH_RAY)
 
-soak: setup
+soak: setup gpt2
 	$(BIN)/python -m pytest -m soak -s --timeout 3600
 
 lint: .venv/.installed

@@ -11,6 +11,7 @@ import pytest
 
 import shardpoint
 from tests.support import cli
+from tests.support.runs import Project, descendants, titled
 from tests.support.servers import KEY, ROOT, SECRET
 from tests.support.tensorflow import tf
 
@@ -77,3 +78,23 @@ def test_the_other_configs(run_config, tmp_path):
     assert shardpoint.checkpoints(tmp_path / "runs/word-vectors")[-1].metrics["loss"] < 0.62
     model = tf.saved_model.load(tmp_path / "runs/word-vectors-model")
     assert model.embed(tf.constant([1000], tf.int64)).shape == (1, 32)
+
+
+@pytest.mark.soak
+def test_gpt2_survives_a_kill_on_two_workers_and_learns_on_after_a_resume_on_one(tmp_path):
+    run = Project(tmp_path)
+    run.config, run.url = ROOT / "configs/gpt2-lora.yaml", str(tmp_path / "run")
+    settings = f"checkpoint.url={run.url}", "checkpoint.every=6", "checkpoint.keep.last=9"
+    with run.running(*settings) as process:
+        run.says("Saved step 6 ")
+        busy = [one for one in titled(descendants(process.pid), "Worker") if one.memory_info().rss > 1.2e9]
+        busy[-1].kill()
+        run.says("Recovered in")
+        run.says("Saved step 12 ")
+        run.signal_group()
+        run.exits(75)
+    assert "going from 2 workers to 1" in run.run(*settings, "workers.count=1")
+    first, second = (info.metrics for info in run.checkpoints() if "val_loss" in info.metrics)
+    print(first, second)
+    assert second["epoch_loss"] < first["epoch_loss"] - 0.1
+    assert second["val_loss"] < first["val_loss"]
