@@ -336,3 +336,25 @@ def stored(run):
         layer.weights[0].assign(np.arange(2100.0).reshape(3, 700) + step + 1)
         run.strategy.run(lambda: total.update_state(run.rank + 1.0))
         notes["step"] = step + 1
+
+
+def stored_fit(run, calls=1):
+    """What tests/stored holds of run.fit. It returns each History."""
+    x = np.arange(80, dtype=np.float32).reshape(20, 4) % 7 / 7
+    with run.strategy.scope():
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, kernel_initializer="ones")])
+    histories = []
+    for _ in range(calls):
+        with run.strategy.scope():
+            model.compile(keras.optimizers.SGD(0.1, momentum=0.5), "mse", metrics=["mae"])
+        callbacks = [
+            keras.callbacks.ReduceLROnPlateau("loss", factor=0.5, patience=2, min_delta=99.0),
+            keras.callbacks.EarlyStopping("mae", mode="min", patience=9, restore_best_weights=True),
+        ]
+        if calls == 1:
+            history = run.fit(model, (x, x[:, :1]), batch_size=7, callbacks=callbacks)
+        else:
+            data = tf.data.Dataset.from_tensor_slices((x, x[:, :1])).shuffle(9, seed=1).batch(7)
+            history = run.fit(model, data, epochs=4, callbacks=callbacks)
+        histories.append(history.history)
+    return histories

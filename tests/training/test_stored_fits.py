@@ -1,0 +1,24 @@
+"""Runs of run.fit that earlier releases have stored go on as if they had never stopped."""
+
+import shutil
+
+import pytest
+
+from tests.runs.programs.programs import stored_fit
+from tests.support.alone import train
+from tests.support.servers import ROOT
+
+
+@pytest.mark.parametrize(("name", "calls", "steps"), [("format-1-fit", 1, 18), ("format-1-calls", 2, None)])
+def test_a_stored_fit_ends_as_an_uninterrupted_one(tmp_path, name, calls, steps):
+    def function(run):
+        endings.append((stored_fit(run, calls), run.resumed))
+
+    endings = []
+    shutil.copytree(ROOT / "tests/stored" / name, tmp_path / "stored")
+    for url in ("stored", "whole"):
+        train(function, tmp_path / url, steps)
+    (found, was_resumed), (expected, _) = endings
+    assert was_resumed
+    assert found == [{key: pytest.approx(values, rel=1e-5) for key, values in one.items()} for one in expected]
+    assert len(set(found[-1]["learning_rate"])) > 1
