@@ -137,9 +137,10 @@ class Fit:
         stops = (callbacks.has_train_batch_hooks or at.step == 0) and callbacks.on_any_worker(self.model.stop_training)
         begun = batch.after.get("passes", 0) + (not batch.ends_pass)
         at = at.model_copy(update={"step": at.step + 1, "passes": begun})
-        if batch.ends_pass and limit and at.step < limit:
+        has_more_epochs = at.epoch + 1 < (self.given.epochs or 0)
+        if batch.ends_pass and limit and (at.step < limit or (self.source.steps is None and has_more_epochs)):
             logger.warning(
-                "the data ran out before steps_per_epoch, so an epoch is short. Lower it, or repeat the data"
+                "the data ran out before steps_per_epoch times epochs, and starts again. An epoch may be short"
             )
         if batch.ends_pass or (limit and at.step >= limit) or (stops and self.given.epochs is not None):
             at = self._end_epoch(at)

@@ -98,6 +98,8 @@ class Step:
         own = {name: value for name, value in logs.items() if name not in self._sources}
         loss = self._corrections.loss(own.get("loss"))
         self._check(data)
+        if arrays := [name for name, value in own.items() if len(getattr(value, "shape", ()))]:
+            logger.warning("%s returns an array as %s, and run.fit logs its mean", self._name, ", ".join(arrays))
 
         def weighted(value: Any) -> Any:
             return tf.math.multiply_no_nan(tf.reduce_mean(tf.cast(value, tf.float32)), weight)

@@ -46,6 +46,7 @@ def test_an_own_step_whose_loss_is_no_mean_is_warned_of(tmp_path, caplog, found)
 
 
 WARNINGS = {
+    "returns an array as loss": lambda run: run.fit(compiled(run, kind=with_step(tf.square)), X, Y),
     "jit_compile is off": lambda run: run.fit(compiled(run, jit_compile=True), X, Y),
     "steps_per_execution is ignored": lambda run: run.fit(compiled(run, steps_per_execution=2), X, Y),
     "steps end the run in epoch 3 of 9": lambda run: run.fit(compiled(run), X, Y, epochs=9),
