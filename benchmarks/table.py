@@ -16,13 +16,13 @@ class Targets:
     def __init__(self) -> None:
         self.rows = [["Measure", "Result", "Target", ""]]
 
-    def add(self, measure: str, result: float, limit: float, unit: str = "") -> None:
+    def add(self, measure: str, result: float, limit: float, unit: str = "", least: bool = False) -> None:
         digits = 0 if unit == " MB" else 2
         self.rows.append(
             [
                 measure,
                 f"{result:.{digits}f}{unit}",
-                f"at most {limit:.{digits}f}{unit}",
-                "met" if result <= limit else "missed",
+                f"at {'least' if least else 'most'} {limit:.{digits}f}{unit}",
+                "met" if (result >= limit if least else result <= limit) else "missed",
             ]
         )
