@@ -157,6 +157,8 @@ class Fit:
                 logs |= {f"val_{name}": value for name, value in self._validate().items()}
             logs = keras_steps.plain_logs(logs)
             self.callbacks.call("on_epoch_end", at.epoch, logs)
+        if self.given.epochs is None:  # a checkpoint between two epochs then holds no totals
+            self._reset_metrics()
         self.callbacks.state.warn_of_losses()
         numbers = {name: value for name, value in logs.items() if _is_number(value)}
         self._log(**{"epoch_loss" if name == "loss" else name: value for name, value in numbers.items()})
