@@ -149,7 +149,7 @@ def test_the_shipped_schema_is_current_and_takes_the_shipped_configs():
         ROOT / "orchestrator/shardpoint_orchestrator/cli/templates/run.yaml",
     ]:
         jsonschema.validate(YAML(typ="safe").load(path), schema)
-        assert ConfigFile.read(path).check_unexpanded()["steps"]
+        assert ConfigFile.read(path).check_unexpanded()["train"]
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(YAML(typ="safe").load(CLEAN.replace("every", "evry")), schema)
 
