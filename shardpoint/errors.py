@@ -49,6 +49,10 @@ class DivergedError(ShardpointError):
     """Replicas that must be equal are not."""
 
 
+class TimedOutError(ShardpointError, TimeoutError):
+    """A wait has ended with nothing new."""
+
+
 def plain(error: BaseException) -> ShardpointError:
     """Without its cause, and as one of these classes: AutoGraph raises subclasses that no other process has."""
     for kind in type(error).__mro__:

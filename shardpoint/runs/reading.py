@@ -1,5 +1,6 @@
 """Looking at runs and checkpoints from Python, without TensorFlow."""
 
+import math
 import operator
 import time
 from collections.abc import Iterator, Mapping
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from shardpoint.errors import TimedOutError, UsageError
 from shardpoint.format.dtypes import DTYPES, Array, Shape
 from shardpoint.format.manifest import PREFIX
 from shardpoint.format.records import CheckpointEntry
@@ -45,21 +47,33 @@ def checkpoints(url: Url, *, storage_options: Options = None) -> list[Checkpoint
     return [describe(store, entry) for entry in view.lineage()]
 
 
-def follow(url: Url, *, storage_options: Options = None, poll_seconds: float = 1.0) -> Iterator[CheckpointInfo]:
-    """Yields a run's newest checkpoint, then each new one that is still kept. Ends when the run has finished."""
+def follow(
+    url: Url, *, storage_options: Options = None, poll_seconds: float = 1.0, timeout: float | None = None
+) -> Iterator[CheckpointInfo]:
+    """Yields a run's newest checkpoint, then each new one that is still kept. Ends when the run has finished.
+
+    It raises a TimedOutError after waiting `timeout` seconds for one checkpoint. The caller's own time does not count.
+    """
+    if timeout is not None and not timeout >= 0:
+        raise UsageError(f"timeout is a number of seconds, or None to wait for ever, and not {timeout}")
+    patience = math.inf if timeout is None else timeout
     store = open_store(url, storage_options)
     view = read_log(store)
     refuse_foreign(store, view)
     seen = max((entry.record for entry in view.lineage()[:-1]), default=0)
+    deadline = time.monotonic() + patience
     while True:
         fresh = next((entry for entry in view.lineage() if entry.record > seen), None)
         if fresh:
             seen = fresh.record
             yield describe(store, fresh)
+            deadline = time.monotonic() + patience
         elif view.record and view.record.kind == "finish":
             return
+        elif (left := deadline - time.monotonic()) <= 0:
+            raise TimedOutError(f"{store.url} has had no new checkpoint for {patience:g} s, and has not finished")
         else:
-            time.sleep(poll_seconds)
+            time.sleep(min(poll_seconds, left))
         if store.exists(record_path(view.number + 1)):
             view = read_log(store)
 

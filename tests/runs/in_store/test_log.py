@@ -207,6 +207,18 @@ def test_following_a_run_to_its_end(tmp_path):
     assert [info.step for info in following] == [3, 4]
 
 
+def test_following_gives_up_on_a_silent_run_but_not_on_a_slow_caller(tmp_path):
+    writer, _ = run_with(tmp_path, 1)
+    following = shardpoint.follow(tmp_path, poll_seconds=3600, timeout=0)
+    assert next(following).step == 1
+    save(writer, 2)
+    assert next(following).step == 2
+    with pytest.raises(shardpoint.ShardpointError, match="no new checkpoint for 0 s"):
+        next(following)
+    with pytest.raises(TimeoutError):
+        next(shardpoint.follow(tmp_path / "none", poll_seconds=3600, timeout=0.05))
+
+
 def test_tensorflows_own_folder_is_never_a_new_run(tmp_path):
     (tmp_path / "ckpt-3.index").touch()
     with pytest.raises(UsageError, match="init_from"):
