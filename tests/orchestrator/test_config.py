@@ -160,3 +160,28 @@ def test_a_module_that_would_hide_ours_is_refused_by_name(tmp_path, name, comman
     (tmp_path / "c.yaml").write_text(CLEAN)
     (tmp_path / name).touch()
     assert name in shardpoint(*command, "c.yaml", cwd=tmp_path, code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("reference", "source", "warning"),
+    [
+        ("m:train", "def train(run): ...", None),
+        ("m:train", "\ufefftry:\r\n    from elsewhere import fit as train\r\nfinally:\r\n    pass", None),
+        ("m:train", "from elsewhere import *", None),
+        ("plain.inner.m:train", "train = print", None),
+        ("json:loads", "", None),
+        ("m:trian", "def train(run):\n    trian = 1", "has no function trian. Did you mean train?"),
+        ("m:train", "def train(run)", "cannot be imported: expected ':' (m.py, line 1)"),
+        ("n:train", "", "there is no module n in"),
+        ("m.inner:train", "", "there is no module m.inner in"),
+        ("plain:train", "", "plain is a folder"),
+    ],
+)
+def test_config_warns_of_a_function_that_it_cannot_find_and_runs_none_of_it(tmp_path, reference, source, warning):
+    (tmp_path / "plain/inner").mkdir(parents=True)
+    for folder in (tmp_path, tmp_path / "plain/inner"):
+        (folder / "m.py").write_text(f"{source}\nraise SystemExit(9)", "utf-8")
+    (tmp_path / "c.yaml").write_text(CLEAN.replace("m:f", reference))
+    result = shardpoint("config", tmp_path / "c.yaml")
+    assert json.loads(result.stdout)["train"] == reference
+    assert (warning in result.stderr and "c.yaml:1: train: " in result.stderr) if warning else not result.stderr

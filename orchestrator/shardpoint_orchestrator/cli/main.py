@@ -87,8 +87,12 @@ def submit(
 def show_config(config: ConfigPath, overrides: Overrides = None) -> None:
     """Check a config and print it resolved, as JSON, with secrets masked."""
     from shardpoint_orchestrator.config.file import ConfigFile
+    from shardpoint_orchestrator.config.program import doubt_about
 
-    resolved = ConfigFile.read(config, overrides or ()).resolve()
+    file = ConfigFile.read(config, overrides or ())
+    resolved = file.resolve()
+    if doubt := doubt_about(resolved.train, file.folder):
+        output.complain(f"warning: {file.origin(('train',))}: train: {doubt}")
     output.say(json.dumps(redactor.data(resolved.model_dump(mode="json")), indent=2, sort_keys=True))
 
 
