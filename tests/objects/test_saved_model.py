@@ -1,3 +1,9 @@
+import errno
+import itertools
+import json
+import signal
+import subprocess
+import sys
 import uuid
 
 import keras
@@ -8,6 +14,7 @@ from tf_keras.src.mixed_precision.autocast_variable import create_autocast_varia
 import shardpoint
 from shardpoint.errors import RemovedError, StorageError, UsageError
 from shardpoint.stores.local import LocalBackend
+from shardpoint.stores.store import open_store
 from tests.support.tensorflow import mirrored, saved, tf
 
 X = tf.constant(np.random.default_rng(0).normal(size=(3, 4)), tf.float32)
@@ -110,7 +117,6 @@ def small(value):
 
 
 def test_a_reader_never_sees_half_an_export(tmp_path, monkeypatch):
-    shardpoint.export_saved_model(small(1.0), tmp_path)
     write, names = LocalBackend.write, LocalBackend.names
 
     def fail(backend, path, data):
@@ -134,3 +140,58 @@ def test_a_reader_never_sees_half_an_export(tmp_path, monkeypatch):
         patch.setattr(LocalBackend, "names", replace_meanwhile)
         shardpoint.load_saved_model(tmp_path)
     assert float(shardpoint.load_saved_model(tmp_path).v) == 4
+
+
+KILLED_EXPORTS = """
+import itertools, json, os, signal, sys
+from shardpoint.runs import exports
+from shardpoint.stores.store import Store, open_store
+
+def deadly(call):
+    return lambda *args: os.kill(os.getpid(), signal.SIGKILL) if next(calls) == last else call(*args)
+
+folder, url, options, last = json.loads(sys.argv[1])
+calls = itertools.count()
+Store.write, Store.delete, exports.swap = map(deadly, (Store.write, Store.delete, exports.swap))
+exports.publish(folder, open_store(url, options))
+"""
+
+
+@pytest.mark.parametrize(("place", "is_shared"), [("disk", False), ("disk", True), ("s3", False)], indirect=["place"])
+def test_an_export_that_is_killed_at_any_point_leaves_one_that_loads(place, tmp_path_factory, is_shared):
+    """Each try goes on from what the last one left. The models differ in shape, so that no mixture would load."""
+    (url, options), sources = place, tmp_path_factory.mktemp("sources")
+    store = open_store(url, options)
+    shardpoint.export_saved_model(small([0.0]), url, storage_options=options)
+    if is_shared:
+        store.write("assets.extra/warmup", b"mine")
+    size = 1
+    for last in itertools.count(0, 3 if store.backend.remote else 1):
+        tf.saved_model.save(small([0.0] * (last + 2)), sources / str(last))
+        arguments = json.dumps([str(sources / str(last)), url, options, last])
+        code = subprocess.run([sys.executable, "-c", KILLED_EXPORTS, arguments]).returncode
+        before, size = size, shardpoint.load_saved_model(url, storage_options=options).v.shape[0]
+        assert size in (before, last + 2)
+        if not store.backend.remote and not is_shared:
+            assert tf.saved_model.load(url).v.shape[0] == size
+        if code != -signal.SIGKILL:
+            break
+    assert (code, size) == (0, last + 2) and last > 5
+    assert [name for name in store.names() if name.startswith(".")] == []
+    assert store.exists("assets.extra/warmup") == is_shared
+
+
+def test_a_full_disk_leaves_the_old_export_and_nothing_else(tmp_path, monkeypatch):
+    shardpoint.export_saved_model(small(1.0), tmp_path)
+    before, write = sorted(tmp_path.rglob("*")), LocalBackend.write
+
+    def full(backend, path, data):
+        if ".data-" in path:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(backend, path, data)
+
+    monkeypatch.setattr(LocalBackend, "write", full)
+    with pytest.raises(StorageError, match="No space left"):
+        shardpoint.export_saved_model(small(2.0), tmp_path)
+    assert float(tf.saved_model.load(tmp_path).v) == 1
+    assert sorted(tmp_path.rglob("*")) == before
