@@ -22,7 +22,7 @@ from shardpoint.runs.reader import CheckpointReader, open_folder
 from shardpoint.runs.reading import describe
 from shardpoint.runs.retention import Retention
 from shardpoint.runs.writer import Writer
-from shardpoint.stores.store import local_path, open_store
+from shardpoint.stores.store import local_path, open_store, split_url
 from shardpoint_orchestrator import output
 from shardpoint_orchestrator.config.options import parse_options
 from shardpoint_orchestrator.report import listing
@@ -168,6 +168,34 @@ def copy(
     with _progress("Copying and verifying", 2 * _bytes(source)) as advance:
         info = describe(store, copy_checkpoint(source, Writer(store, Retention(), fencing), step, advance))
     _print(as_json, dataclasses.asdict(info), f"Copied step {step} ({output.size(info.size)}) to {store.url}")
+
+
+@app.command()
+def export(
+    location: Location,
+    out: Annotated[str, typer.Argument(metavar="OUT", help="A path or URL. It gets .safetensors, unless it has that.")],
+    include: Annotated[
+        list[str] | None, typer.Option(metavar="RULE", help="Only this path, such as model/encoder; !PATH leaves out.")
+    ] = None,
+    options: Options = None,
+    as_json: Json = False,
+) -> None:
+    """Write a checkpoint's weights as safetensors. An optimizer is left out unless it is included."""
+    from shardpoint.runs import weights
+
+    url, storage_options = _target(location, options)
+    if not out or out.endswith("/"):
+        raise UsageError(f"OUT names a file and not a folder, such as {out}model")
+    folder, name = split_url(out.removesuffix(weights.SUFFIX) + weights.SUFFIX)
+    is_same_kind = out.partition("://")[0] == url.partition("://")[0]
+    store = open_store(folder, storage_options if is_same_kind else parse_options(options or ()))
+    reader = locate(url, storage_options).reader
+    keys = weights.choose(reader, tuple(include or ()))
+    size = sum(reader.tensors[key].nbytes for key in keys.values())
+    with _progress("Exporting", size) as advance:
+        files = list(map(store.url_of, weights.write(reader, keys, store, name.removesuffix(weights.SUFFIX), advance)))
+    text = f"Wrote {len(keys)} tensors ({output.size(size)}) of {reader.files.url} to {', '.join(files)}"
+    _print(as_json, {"files": files, "size": size, "keys": keys}, text)
 
 
 @app.command()

@@ -1,0 +1,98 @@
+"""Writing a checkpoint's weights as safetensors, in the layout of the Hugging Face model hub."""
+
+import json
+import logging
+import mmap
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import safetensors
+import safetensors.numpy
+
+from shardpoint.errors import StorageError, UsageError
+from shardpoint.format.dtypes import DTYPES, ENCODED
+from shardpoint.plan.weights import in_files, weights_of
+from shardpoint.runs.reader import CheckpointReader
+from shardpoint.stores.store import Store
+from shardpoint.stores.threads import REMOTE_THREADS, in_parallel
+
+logger = logging.getLogger("shardpoint")
+
+SUFFIX = ".safetensors"
+FILE_BYTES = 5 * 10**9
+
+
+def choose(reader: CheckpointReader, include: tuple[str, ...]) -> dict[str, str]:
+    """From each name to its key."""
+    keys = weights_of(reader.catalog, reader.graph(), include)
+    for name, key in list(keys.items()):
+        dtype = reader.tensors[key].dtype
+        if dtype in ENCODED:
+            logger.warning("%s is left out, as safetensors holds only numbers", name)
+            del keys[name]
+        elif not _is_supported(dtype):
+            label = reader.catalog.name(key)
+            raise UsageError(f"safetensors cannot hold the {dtype} of {label}. Leave it out with --include '!PATH'")
+    if not keys:
+        raise UsageError(f"{reader.files.url} has no weights" + " that the include rules select" * bool(include))
+    return keys
+
+
+def _is_supported(dtype: str) -> bool:
+    try:
+        safetensors.TensorSpec(dtype=DTYPES[dtype].numpy.name, shape=[0], data_ptr=1, data_len=0)
+    except (safetensors.SafetensorError, ValueError):
+        return False
+    return True
+
+
+def write(
+    reader: CheckpointReader, keys: dict[str, str], store: Store, stem: str, advance: Callable[[int], None]
+) -> list[str]:
+    """Gives the names of the files. One file's tensors are in memory at a time."""
+    sizes = {name: reader.tensors[key].nbytes for name, key in keys.items()}
+    groups, index = in_files(sizes, FILE_BYTES), f"{stem}{SUFFIX}.index.json"
+    parts = [f"{stem}-{n + 1:05d}-of-{len(groups):05d}{SUFFIX}" for n in range(len(groups))]
+    files = dict(zip(parts if len(groups) > 1 else [stem + SUFFIX], groups, strict=True))
+    if len(files) > 1:
+        store.delete(index)  # or it would join the parts of two exports, should this one be cut short
+    for file, names in files.items():
+        _write_file(reader, {name: keys[name] for name in names}, store, file, advance)
+    written = list(files)
+    if len(files) > 1:
+        places = {name: file for file, names in files.items() for name in names}
+        content = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
+        store.write(index, json.dumps(content, indent=2).encode())
+        written.append(index)
+    earlier = re.compile(rf"{re.escape(stem)}(-\d{{5}}-of-\d{{5}})?{re.escape(SUFFIX)}(\.index\.json)?")
+    for name in store.names():
+        if earlier.fullmatch(name) and name not in written:
+            store.delete(name)
+    return written
+
+
+def _write_file(
+    reader: CheckpointReader, keys: dict[str, str], store: Store, file: str, advance: Callable[[int], None]
+) -> None:
+    """Through a scratch file, which the library writes without a copy in memory."""
+
+    def read(key: str) -> object:
+        array = reader.read(key)
+        advance(array.nbytes)
+        return array
+
+    metadata = {"step": str(reader.manifest.progress.step)} if reader.manifest else None
+    try:
+        folder = None if store.backend.remote else Path(store.url)  # the usual temporary folder may be in memory
+        if folder:
+            folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".shardpoint-export-", dir=folder) as scratch:
+            arrays = dict(zip(keys, in_parallel(read, list(keys.values()), REMOTE_THREADS), strict=True))
+            safetensors.numpy.save_file(arrays, Path(scratch, "part"), metadata)  # type: ignore[arg-type]
+            del arrays
+            with open(Path(scratch, "part"), "rb") as part:
+                store.write(file, memoryview(mmap.mmap(part.fileno(), 0, access=mmap.ACCESS_READ)))
+    except (OSError, safetensors.SafetensorError) as error:
+        raise StorageError(f"cannot write {store.url_of(file)}: {getattr(error, 'strerror', None) or error}") from None
