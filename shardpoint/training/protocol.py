@@ -26,6 +26,7 @@ class Settings:
     url: str
     storage_options: dict[str, Any] = field(repr=False)
     steps: int
+    run_id: str = ""
     folder: str = ""  # of the config, as a worker sees it
     resumes: bool = False
     seed: int = 0

@@ -36,6 +36,7 @@ class Run:
 
     def __init__(self, strategy: Any, peers: Peers, settings: Settings) -> None:
         self.strategy = strategy
+        self.id = settings.run_id
         self.rank = peers.rank
         self.world_size = settings.layout.workers
         self.seed = settings.seed

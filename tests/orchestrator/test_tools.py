@@ -23,7 +23,7 @@ def run(tmp_path):
 
 def test_they_import_neither_tensorflow_nor_ray(run):
     environment = {**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}
-    for arguments in (["list"], ["inspect"], ["verify"], ["diff", run], ["gc"]):
+    for arguments in (["list"], ["inspect"], ["verify"], ["diff", run], ["gc"], ["status"]):
         imported = {
             line.rpartition("|")[2].strip()
             for line in cli.shardpoint(*arguments, run, env=environment).stderr.splitlines()

@@ -9,7 +9,7 @@ import typer
 
 from shardpoint.errors import DamagedError, ShardpointError, UsageError
 from shardpoint_orchestrator import output
-from shardpoint_orchestrator.cli import tools
+from shardpoint_orchestrator.cli import steering, tools
 from shardpoint_orchestrator.config.secrets import redactor, secrets_in
 from shardpoint_orchestrator.runtime.signals import INTERRUPTED, InterruptedRunError
 
@@ -104,6 +104,7 @@ def schema() -> None:
     print(json.dumps(json_schema(), indent=2))
 
 
+app.add_typer(steering.app)
 app.add_typer(tools.app)
 
 

@@ -2,13 +2,11 @@
 
 import contextlib
 import dataclasses
-import json
-import os
 import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -22,40 +20,13 @@ from shardpoint.runs.reader import CheckpointReader, open_folder
 from shardpoint.runs.reading import describe
 from shardpoint.runs.retention import Retention
 from shardpoint.runs.writer import Writer
-from shardpoint.stores.store import local_path, open_store, split_url
+from shardpoint.stores.store import open_store, split_url
 from shardpoint_orchestrator import output
+from shardpoint_orchestrator.cli.arguments import LOCATION_HELP, Fencing, Json, Location, Options, Run, show, target_of
 from shardpoint_orchestrator.config.options import parse_options
 from shardpoint_orchestrator.report import listing
 
 app = typer.Typer()
-
-_LOCATION = "A run, RUN@STEP, RUN@best, a TensorFlow checkpoint, a SavedModel, or a config file."
-Location = Annotated[str, typer.Argument(metavar="LOCATION", help=_LOCATION)]
-Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's path or URL, or its config file.")]
-Options = Annotated[
-    list[str] | None, typer.Option("--storage-option", metavar="KEY=VALUE", help="For fsspec, such as endpoint_url=...")
-]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Fencing = Annotated[bool, typer.Option(help="Off for a store that cannot create a file only if it is absent.")]
-
-
-def _target(location: str, pairs: list[str] | None) -> tuple[str, dict[str, Any]]:
-    """A config file stands for its run, with its storage options."""
-    path, selector = split_selector(location)
-    options = parse_options(pairs or ())
-    if not path.lower().endswith((".yaml", ".yml")) or not local_path(path) or os.path.isdir(path):
-        return location, options
-    from shardpoint_orchestrator.config.file import ConfigFile
-
-    checkpoint = ConfigFile.read(Path(path)).checkpoint()
-    return checkpoint.url + f"@{selector}" * bool(selector), {**checkpoint.storage_options, **options}
-
-
-def _print(as_json: bool, data: Any, text: str) -> None:
-    if as_json:
-        print(json.dumps(data, indent=2, default=lambda time: time.isoformat()))
-    else:
-        output.say(text)
 
 
 @contextlib.contextmanager
@@ -86,7 +57,7 @@ def list_checkpoints(
     ] = False,
 ) -> None:
     """List a run's committed checkpoints, oldest first."""
-    store = open_store(*_target(run, options))
+    store = open_store(*target_of(run, options))
     view = read_log(store)
     refuse_foreign(store, view)
     view.warn()
@@ -104,20 +75,20 @@ def list_checkpoints(
     ]
     nothing = f"{store.url} has no checkpoints" if view.number else f"There is no run at {store.url}"
     text = listing.checkpoint_table(rows) if rows else nothing
-    _print(as_json, rows, text + f"\n{len(abandoned)} abandoned: see --all" * bool(abandoned and not everything))
+    show(as_json, rows, text + f"\n{len(abandoned)} abandoned: see --all" * bool(abandoned and not everything))
 
 
 @app.command()
 def inspect(location: Location, options: Options = None, as_json: Json = False) -> None:
     """Show what a checkpoint holds."""
-    contents = listing.contents(locate(*_target(location, options)).reader)
-    _print(as_json, contents, "" if as_json else listing.tree(contents))
+    contents = listing.contents(locate(*target_of(location, options)).reader)
+    show(as_json, contents, "" if as_json else listing.tree(contents))
 
 
 @app.command()
 def verify(location: Location, options: Options = None, as_json: Json = False) -> None:
     """Check every byte of a checkpoint. Exits 3 on damage."""
-    url, storage_options = _target(location, options)
+    url, storage_options = target_of(location, options)
     checked, problems = 0, []
     try:
         located = locate(url, storage_options)
@@ -128,26 +99,26 @@ def verify(location: Location, options: Options = None, as_json: Json = False) -
         problems.append(str(error))
     if as_json or not problems:
         result = {"location": url, "ok": not problems, "size": checked, "problems": problems}
-        _print(as_json, result, f"{url} is whole: {output.size(checked)} checked")
+        show(as_json, result, f"{url} is whole: {output.size(checked)} checked")
     if problems:
         raise DamagedError("\n".join(problems))
 
 
 @app.command()
 def diff(
-    a: Annotated[str, typer.Argument(metavar="A", help=_LOCATION)],
+    a: Annotated[str, typer.Argument(metavar="A", help=LOCATION_HELP)],
     b: Annotated[str, typer.Argument(metavar="B")],
     options: Options = None,
     as_json: Json = False,
 ) -> None:
     """Show which tensors differ, and by how much. Exits 3 if any does."""
-    left, right = (locate(*_target(location, options)).reader for location in (a, b))
+    left, right = (locate(*target_of(location, options)).reader for location in (a, b))
     names = {**listing.names(right), **listing.names(left)}
     with _progress("Comparing", _bytes(left)) as advance:
         found = sorted(comparing.differences(left, right, names, advance), key=lambda one: one.key.startswith(EXTRA))
     count = len(comparing.compared_keys(left, right))
     result = {"equal": not found, "tensors": count, "differences": list(map(dataclasses.asdict, found))}
-    _print(as_json, result, listing.difference_lines(found, count))
+    show(as_json, result, listing.difference_lines(found, count))
     if found:
         raise typer.Exit(3)
 
@@ -161,13 +132,13 @@ def copy(
     fencing: Fencing = True,
 ) -> None:
     """Make a verified copy of one checkpoint, as a new run that resumes from it."""
-    located = locate(*_target(location, options))
-    source, store = located.reader, open_store(*_target(new_run, options))
+    located = locate(*target_of(location, options))
+    source, store = located.reader, open_store(*target_of(new_run, options))
     numbered = re.search(r"-(\d{1,18})$", located.prefix)  # as CheckpointManager and Saver name theirs
     step = source.manifest.progress.step if source.manifest else int(numbered[1]) if numbered else 0
     with _progress("Copying and verifying", 2 * _bytes(source)) as advance:
         info = describe(store, copy_checkpoint(source, Writer(store, Retention(), fencing), step, advance))
-    _print(as_json, dataclasses.asdict(info), f"Copied step {step} ({output.size(info.size)}) to {store.url}")
+    show(as_json, dataclasses.asdict(info), f"Copied step {step} ({output.size(info.size)}) to {store.url}")
 
 
 @app.command()
@@ -183,7 +154,7 @@ def export(
     """Write a checkpoint's weights as safetensors. An optimizer is left out unless it is included."""
     from shardpoint.runs import weights
 
-    url, storage_options = _target(location, options)
+    url, storage_options = target_of(location, options)
     if not out or out.endswith("/"):
         raise UsageError(f"OUT names a file and not a folder, such as {out}model")
     folder, name = split_url(out.removesuffix(weights.SUFFIX) + weights.SUFFIX)
@@ -195,7 +166,7 @@ def export(
     with _progress("Exporting", size) as advance:
         files = list(map(store.url_of, weights.write(reader, keys, store, name.removesuffix(weights.SUFFIX), advance)))
     text = f"Wrote {len(keys)} tensors ({output.size(size)}) of {reader.files.url} to {', '.join(files)}"
-    _print(as_json, {"files": files, "size": size, "keys": keys}, text)
+    show(as_json, {"files": files, "size": size, "keys": keys}, text)
 
 
 @app.command()
@@ -206,7 +177,7 @@ def rollback(
     fencing: Fencing = True,
 ) -> None:
     """Make an older checkpoint the one that resumes. This stops a writer that is running."""
-    target, storage_options = _target(location, options)
+    target, storage_options = target_of(location, options)
     url, selector = split_selector(target)
     if selector is None:
         raise UsageError("say which checkpoint to go back to: RUN@STEP or RUN@best")
@@ -224,7 +195,7 @@ def rollback(
     writer.tidy()
     abandoned = [other.step for other in writer.record.abandoned()]
     text = f"{store.url} now resumes from step {entry.step}. {len(abandoned)} abandoned, kept until `gc --abandoned`"
-    _print(as_json, {"step": entry.step, "abandoned": abandoned}, text)
+    show(as_json, {"step": entry.step, "abandoned": abandoned}, text)
 
 
 @app.command()
@@ -239,7 +210,7 @@ def gc(
     fencing: Fencing = True,
 ) -> None:
     """Remove what failed saves have left behind. Safe beside a running writer."""
-    store, view = open_run(*_target(run, options))
+    store, view = open_run(*target_of(run, options))
     given_up = [entry.folder for entry in view.record.abandoned()] if abandoned and view.record else []
     if given_up and not dry_run:
         writer = Writer(store, Retention(), fencing)
@@ -260,7 +231,7 @@ def gc(
     result = {"dry_run": dry_run, "folders": folders, "uploads": [path for path, _ in found.uploads]}
     staying = len(view.record.abandoned()) if view.record and not abandoned else 0
     hint = f"\n{staying} abandoned, which only --abandoned removes" * bool(staying)
-    _print(as_json, result, ("\n".join(lines) or "Nothing to remove") + hint)
+    show(as_json, result, ("\n".join(lines) or "Nothing to remove") + hint)
 
 
 @app.command()
@@ -280,9 +251,9 @@ def report(
 
     if page and not html:
         raise UsageError("a second argument is the page to write, and needs --html")
-    store, _ = open_run(*_target(run, options))
+    store, _ = open_run(*target_of(run, options))
     account = reports.account(read_events(store), store.url)
-    _print(as_json, reports.summary(account), reports.text(account))
+    show(as_json, reports.summary(account), reports.text(account))
     if html:
         page = page or Path("report.html")
         try:

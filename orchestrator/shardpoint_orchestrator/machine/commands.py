@@ -146,7 +146,7 @@ class Started:
     source: Source
     progress: Progress | None
     workers_before: int
-    workers: int
+    hosts: tuple[str, ...]  # by rank
     where: str
     claim: int
     seconds: float  # of the restore
@@ -177,6 +177,14 @@ class Saved:
 
 
 @dataclass(frozen=True)
+class Answered:
+    """The checkpoint that a request to save was waiting for is committed."""
+
+    name: str
+    step: int
+
+
+@dataclass(frozen=True)
 class Recovering:
     cause: str
     step: int
@@ -187,7 +195,7 @@ class Regrouping:
     cause: str
 
 
-Notice = Say | Started | WentBack | Reported | Saved | Recovering | Regrouping | Printed
+Notice = Say | Started | WentBack | Reported | Saved | Answered | Recovering | Regrouping | Printed
 
 
 @dataclass(frozen=True)

@@ -27,9 +27,17 @@ class Tick:
 
 @dataclass(frozen=True)
 class Request:
-    """To stop: by a signal, or for an error of the runtime's own."""
+    """To stop: by a signal, by `shardpoint stop`, or for an error of the runtime's own."""
 
     error: ShardpointError | None = None
+    is_signal: bool = True
+
+
+@dataclass(frozen=True)
+class SaveWanted:
+    """By `shardpoint save`."""
+
+    name: str
 
 
 @dataclass(frozen=True)
@@ -133,6 +141,7 @@ class StoreReplied:
 Event = (
     Tick
     | Request
+    | SaveWanted
     | ReservationsChanged
     | Draining
     | WorkerLost

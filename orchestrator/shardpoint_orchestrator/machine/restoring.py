@@ -104,7 +104,8 @@ def _proceed(turn: Turn, source: Source, restored: Restorable | None) -> None:
     if state.trained and (step < state.last or source != "snapshot"):
         turn.emit(WentBack(step, state.last, state.why_older))
     assert isinstance(state.phase, Restoring)
-    turn.emit(Started(source, progress, before, workers, where, state.head.claim, turn.now - state.phase.began))
+    hosts = tuple(one.host for one in group.reservations)
+    turn.emit(Started(source, progress, before, hosts, where, state.head.claim, turn.now - state.phase.began))
     # A store that is away must not hold up a start from memory. Such workers look for the claim before they write.
     turn.reply(Proceed(source != "new", progress, None if source == "snapshot" else state.head.claim))
     turn.set_group(steps=(step,) * workers)

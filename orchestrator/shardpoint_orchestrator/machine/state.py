@@ -270,6 +270,7 @@ class State(NamedTuple):
     in_doubt: Moment | None = None  # of a commit whose result is not known
     trouble: Trouble | None = None
     owed: Moment | None = None  # a checkpoint of this moment or a later one is wanted
+    asked: tuple[tuple[str, int], ...] = ()  # requests to save, each with the step that was done when it came
     saved_at: float = 0.0  # when the last save was begun
     scores: tuple[tuple[int, dict[str, float]], ...] = ()  # by step: the best values, not yet in a checkpoint
 

@@ -1,7 +1,16 @@
 """The machine's one entry."""
 
 from shardpoint.training import messages as m
-from shardpoint_orchestrator.machine import failures, placing, restoring, saving, snapshots, stopping, training
+from shardpoint_orchestrator.machine import (
+    failures,
+    placing,
+    requests,
+    restoring,
+    saving,
+    snapshots,
+    stopping,
+    training,
+)
 from shardpoint_orchestrator.machine.commands import Command, Reported, Resume, Say
 from shardpoint_orchestrator.machine.events import (
     Draining,
@@ -10,12 +19,13 @@ from shardpoint_orchestrator.machine.events import (
     KeeperUploaded,
     Request,
     ReservationsChanged,
+    SaveWanted,
     SnapshotOpened,
     SnapshotsFound,
     StoreReplied,
     WorkerLost,
 )
-from shardpoint_orchestrator.machine.state import Ended, State, Stopping
+from shardpoint_orchestrator.machine.state import Ended, State
 from shardpoint_orchestrator.machine.turn import Turn, with_item
 
 _LONGEST_GAP = 1.0  # between two events. After a longer one the coordinator was paused, and nobody else is to blame
@@ -33,7 +43,7 @@ def step(state: State, event: Event, now: float) -> tuple[State, list[Command]]:
     before = None
     while turn.state is not before and not isinstance(turn.state.phase, Ended):
         before = turn.state
-        for part in (snapshots, saving, placing, restoring, training, stopping):
+        for part in (snapshots, requests, saving, placing, restoring, training, stopping):
             part.advance(turn)
     return turn.state, turn.commands
 
@@ -48,9 +58,9 @@ def _record(turn: Turn, event: Event) -> None:
         case WorkerLost():
             failures.lose(turn, f"worker {event.rank} died: {event.cause}", event.rank)
         case Request(None):
-            if not isinstance(state.phase, Stopping):
-                turn.emit(Say("Saving before leaving. Ctrl-C again leaves at once", once=True))
-            turn.set(is_interrupted=True)
+            requests.stop(turn, event.is_signal)
+        case SaveWanted(name):
+            requests.save(turn, name)
         case Request(error) if error:
             turn.fail(error)
         case ReservationsChanged():

@@ -38,7 +38,8 @@ def policy_of(config: Config, has_checkpoints: bool, warm: Check | None) -> Poli
 
 
 class Assignments:
-    def __init__(self, file: ConfigFile, config: Config) -> None:
+    def __init__(self, file: ConfigFile, config: Config, run_id: str) -> None:
+        self._run_id = run_id
         self._config, self._folder, self._params = config, str(file.folder), file.storable_params()
 
     def make(
@@ -72,6 +73,7 @@ class Assignments:
             url=config.checkpoint.url,
             storage_options=config.checkpoint.storage_options,
             steps=config.steps or ENDLESS,
+            run_id=self._run_id,
             folder=os.path.relpath(folder) if is_in_job_copy(folder) else folder,  # each node has its own copy
             resumes=resumes,
             seed=config.seed,

@@ -2,19 +2,23 @@
 
 import logging
 import os
+import queue
 from collections.abc import Callable
 from concurrent.futures import wait
 from pathlib import Path
 from typing import TypeVar
 
-from shardpoint.errors import ConfigKeyError, ReplacedError, StorageError, UsageError
+from shardpoint.errors import ConfigKeyError, ReplacedError, ShardpointError, StorageError, UsageError
+from shardpoint.runs.identity import run_id
 from shardpoint.runs.writer import Writer
 from shardpoint.stores.store import open_store
 from shardpoint_orchestrator import output
 from shardpoint_orchestrator.config.file import ConfigFile
 from shardpoint_orchestrator.config.keys import Config
 from shardpoint_orchestrator.machine.commands import Exit
+from shardpoint_orchestrator.machine.events import Event, Request
 from shardpoint_orchestrator.runtime import cluster, preflight
+from shardpoint_orchestrator.runtime.beacon import Beacon
 from shardpoint_orchestrator.runtime.display import Display
 from shardpoint_orchestrator.runtime.lanes import in_background
 from shardpoint_orchestrator.runtime.signals import InterruptedRunError, Signals
@@ -53,20 +57,29 @@ def launch(file: ConfigFile) -> None:
         return
     preflight.name_another_best(view.record.best if view.record else None, writer.retention.best)
     warm = None if lineage else _in_time(lambda: preflight.warm_start(config), "init_from.url", config)
-    with cluster.connected(config.workers), Display(config.steps) as display:
-        signals.install()
-        # These import Ray, which had to wait for its environment.
-        from shardpoint_orchestrator.runtime.assignments import policy_of
-        from shardpoint_orchestrator.runtime.loop import Runtime
-        from shardpoint_orchestrator.runtime.observer import Observer
+    identity = _in_time(lambda: run_id(writer.store), writer.store.url, config)
+    events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+    beacon = Beacon(writer.store, config.steps, not view.number, events.put)
+    signals.before_leaving = lambda: beacon.close("stopped", patience=0.5)
+    try:
+        with cluster.connected(config.workers), Display(config.steps) as display:
+            signals.install()
+            # These import Ray, which had to wait for its environment.
+            from shardpoint_orchestrator.runtime.assignments import Assignments, policy_of
+            from shardpoint_orchestrator.runtime.loop import Runtime
+            from shardpoint_orchestrator.runtime.observer import Observer
 
-        forwarded = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
-        observer = Observer(writer.store, display, config.seed, file.storable_params())
-        runtime = Runtime(file, config, writer, observer, {**forwarded, **config.job.env_vars})
-        signals.listener = runtime.interrupt
-        end = runtime.run(policy_of(config, bool(lineage), warm))
-        observer.close(end)
-        _conclude(end, file, config, writer)
+            forwarded = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+            observer = Observer(writer.store, display, beacon, config.seed, file.storable_params())
+            assignments = Assignments(file, config, identity)
+            runtime = Runtime(events, config, assignments, writer, observer, {**forwarded, **config.job.env_vars})
+            signals.listener = lambda: events.put(Request())
+            end = runtime.run(policy_of(config, bool(lineage), warm))
+            observer.close(end)
+            _conclude(end, file, config, writer)
+    except ShardpointError as error:
+        beacon.close("failed", error)
+        raise
 
 
 def _in_time(read: Callable[[], T], what: str, config: Config) -> T:

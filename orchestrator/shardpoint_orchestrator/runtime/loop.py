@@ -6,10 +6,9 @@ from typing import assert_never
 
 from shardpoint.runs.writer import Writer
 from shardpoint.training.messages import WriteFiles
-from shardpoint_orchestrator.config.file import ConfigFile
 from shardpoint_orchestrator.config.keys import Config
 from shardpoint_orchestrator.machine import commands as c
-from shardpoint_orchestrator.machine.events import Event, Request, Tick
+from shardpoint_orchestrator.machine.events import Event, Tick
 from shardpoint_orchestrator.machine.state import Policy, initial
 from shardpoint_orchestrator.machine.step import step
 from shardpoint_orchestrator.runtime.assignments import Assignments
@@ -28,22 +27,25 @@ _RELEASE_SECONDS = 5.0  # and for the cluster to take its resources back
 
 class Runtime:
     def __init__(
-        self, file: ConfigFile, config: Config, writer: Writer, observer: Observer, environment: dict[str, str]
+        self,
+        events: queue.SimpleQueue[Event],
+        config: Config,
+        assignments: Assignments,
+        writer: Writer,
+        observer: Observer,
+        environment: dict[str, str],
     ) -> None:
-        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self._post = post = self._events.put
+        self._events = events
+        self._post = post = events.put
         self._config, self._observer, self._environment = config, observer, environment
         self._ray_lane, self._store_lane = Lane(post), Lane(post)
         preload = ["shardpoint.stores.s3", "s3fs"] if config.checkpoint.url.startswith("s3") else []
         assembler = Assembler(config)
-        self._assignments = Assignments(file, config)
+        self._assignments = assignments
         self._reservations = Reservations(config.workers, environment, preload, self._ray_lane, post)
         self._keepers = KeeperCalls(self._reservations, assembler, self._ray_lane, post)
         self._store = StoreCalls(writer, config, assembler, post)
         self._attempt: Attempt | None = None
-
-    def interrupt(self) -> None:
-        self._post(Request())
 
     def run(self, policy: Policy) -> c.Exit:
         self._ray_lane.submit(self._reservations.open)

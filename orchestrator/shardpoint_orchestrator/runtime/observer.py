@@ -1,4 +1,4 @@
-"""Tells of each thing that happens in a run: on the screen, in RUN/events/, and in Ray's metrics."""
+"""Tells of each thing that happens in a run: on the screen, in RUN/events/ and RUN/status/, and in Ray's metrics."""
 
 import logging
 import time
@@ -15,8 +15,10 @@ from shardpoint.stores.store import Store
 from shardpoint.training.messages import Printed, StepDone
 from shardpoint_orchestrator import output
 from shardpoint_orchestrator.config.secrets import redactor
+from shardpoint_orchestrator.control.heartbeats import State
 from shardpoint_orchestrator.machine import commands as c
 from shardpoint_orchestrator.report.journal import Journal
+from shardpoint_orchestrator.runtime.beacon import Beacon
 from shardpoint_orchestrator.runtime.display import Display
 
 logger = logging.getLogger("shardpoint")
@@ -39,7 +41,8 @@ def _workers(count: int) -> str:
 class Observer:
     """Nothing here blocks but `close`."""
 
-    def __init__(self, store: Store, display: Display, seed: int, params: dict[str, Any]) -> None:
+    def __init__(self, store: Store, display: Display, beacon: Beacon, seed: int, params: dict[str, Any]) -> None:
+        self._beacon = beacon
         self._display, self._journal, self._given = display, Journal(store), (seed, params)
         tags = {"run": redactor.text(store.url)}
         self._gauges = {
@@ -57,6 +60,8 @@ class Observer:
         if isinstance(end.error, ReplacedError):
             self._journal.claim = None
         self._journal.close(patience=1 if end.store_is_away else 30 if end.outcome == "finished" else 5)
+        state: State = "stopped" if end.outcome == "interrupted" else end.outcome
+        self._beacon.close(state, end.error, patience=1 if end.store_is_away else 5)
 
     def tick(self) -> None:
         self._gauges["step"].set(self._step)
@@ -79,7 +84,10 @@ class Observer:
                 self._reported(notice)
             case c.Saved():
                 self._saved(notice)
+            case c.Answered(name, step):
+                self._beacon.answer(name, step)
             case c.Recovering(cause, step):
+                self._beacon.failed(cause)
                 self._failed_at = self._failed_at or time.monotonic()
                 self._failures.inc()
                 line = cause.partition("\n")[0].removesuffix(", as the training function raised:")
@@ -87,27 +95,29 @@ class Observer:
                 self._journal.add("failure", step=step, cause=redactor.text(cause)[:2000])
             case c.Regrouping(cause):
                 logger.info("Regrouping: %s", cause)
+                self._beacon.tell(state="recovering", hosts=[])
                 self._journal.add("resize", step=self._step, cause=cause)
             case _:
                 assert_never(notice)
 
     def _started(self, start: c.Started) -> None:
-        self._step = start.progress.step if start.progress else 0
+        self._step, workers = start.progress.step if start.progress else 0, len(start.hosts)
         if start.progress:
-            change = f"{_workers(start.workers_before)} to {start.workers}"
+            change = f"{_workers(start.workers_before)} to {workers}"
             logger.info("Resumed at step %d from %s, going from %s", self._step, start.where, change)
             if not self._workers:
                 _name_changes(start.progress, *self._given)
         else:
             source = f", from {start.where}" * bool(start.where)
-            logger.info("Starting a new run on %s%s", _workers(start.workers), source)
-        self._workers = start.workers
+            logger.info("Starting a new run on %s%s", _workers(workers), source)
+        self._workers = workers
+        self._beacon.restart(self._step, list(start.hosts), start.claim)
         self._reports.clear()
         self._display.restart(self._step, saved=start.source == "checkpoint")
-        self._gauges["workers"].set(start.workers)
+        self._gauges["workers"].set(workers)
         self._gauges["restore_seconds"].set(start.seconds)
         self._journal.claim = start.claim
-        self._journal.add("attempt", step=self._step, workers=start.workers, source=start.source)
+        self._journal.add("attempt", step=self._step, workers=workers, source=start.source)
 
     def _went_back(self, back: c.WentBack) -> None:
         if back.last > back.step:
@@ -135,6 +145,7 @@ class Observer:
             self._gauges["recovery_seconds"].set(seconds)
             logger.info("Recovered in %.1f s", seconds)
         self._display.step(done.step, logs)
+        self._beacon.stepped(done.step)
         times = {"seconds": round(done.seconds, 6), "waited": round(done.waited, 6)}
         self._journal.add("step", step=done.step, **times, logs=storable(logs))
 

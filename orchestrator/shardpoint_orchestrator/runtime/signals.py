@@ -21,7 +21,8 @@ class Signals:
         self._numbers = {signal.SIGINT, signal.SIGTERM}
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
             self._numbers.add(signal.SIGHUP)
-        self.listener: Callable[[], None] = _leave_before_training
+        self.listener: Callable[[], None] = self._leave_before_training
+        self.before_leaving: Callable[[], None] = lambda: None
         self._source, self._sink = os.pipe()
         os.set_blocking(self._sink, False)
         threading.Thread(target=self._listen, name="shardpoint-signals", daemon=True).start()
@@ -44,7 +45,7 @@ class Signals:
                 output.hurry()
                 self.listener()
 
-
-def _leave_before_training() -> None:
-    output.say("Interrupted. No step was done; the same command resumes")
-    output.end(INTERRUPTED, patience=0.5)
+    def _leave_before_training(self) -> None:
+        output.say("Interrupted. No step was done; the same command resumes")
+        self.before_leaving()
+        output.end(INTERRUPTED, patience=0.5)

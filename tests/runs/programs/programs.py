@@ -168,7 +168,7 @@ def counting(run, out, swallows=False, stale_rank=None, hangs_in_restore=False, 
             module.weights.assign_add(tf.ones(50_000))
             state["n"] += 1
             run.log(number=step + 1)
-            notes.write("step")
+            notes.write("step", id=run.id)
             print("." * prints, end="\n" * bool(prints))
     except:  # noqa: E722
         if not swallows:

@@ -1,0 +1,1 @@
+"""Seeing and steering a run through its store alone."""

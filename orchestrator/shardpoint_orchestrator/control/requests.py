@@ -1,0 +1,75 @@
+"""RUN/requests/: empty files whose names ask a live command to save or to stop.
+
+A request names the command that it is for, so no later start can take it.
+"""
+
+import contextlib
+import re
+import secrets
+import time
+from typing import Literal, NamedTuple
+
+from shardpoint.errors import ShardpointError, StorageError
+from shardpoint.runs.log import read_log
+from shardpoint.stores.store import Store
+from shardpoint_orchestrator.control import heartbeats
+
+Kind = Literal["save", "stop"]
+
+_NAME = re.compile(r"([0-9a-f]+)-([0-9a-f]+)\.(save|stop)")
+_POLL_SECONDS = 0.25
+
+
+class Wish(NamedTuple):
+    command: str
+    name: str
+    kind: str
+
+    @property
+    def path(self) -> str:
+        return f"requests/{self.command}-{self.name}.{self.kind}"
+
+
+def waiting(store: Store) -> list[Wish]:
+    return [Wish(*match.groups()) for name in store.names("requests") if (match := _NAME.fullmatch(name))]
+
+
+class Answer(NamedTuple):
+    state: heartbeats.State
+    saved_step: int | None
+
+
+def ask(store: Store, kind: Kind) -> Answer:
+    """Waits until the checkpoint is committed, and after a `stop` until the command has ended."""
+    found, name = heartbeats.current(store), secrets.token_hex(8)
+    wishes = [Wish(one.command, name, kind) for one in found if one.is_live]
+    if not wishes:
+        raise ShardpointError(f"there is no live run at {store.url}" + "".join(f". It is {one.state}" for one in found))
+    try:
+        for wish in wishes:
+            store.write(wish.path, b"")
+        return _await(store, name, kind, {wish.command for wish in wishes})
+    finally:
+        for wish in wishes:
+            with contextlib.suppress(StorageError):
+                store.delete(wish.path)
+
+
+def _await(store: Store, name: str, kind: Kind, commands: set[str]) -> Answer:
+    while True:
+        beat = next(iter(heartbeats.current(store)), None)
+        if beat is None or beat.command not in commands:
+            raise ShardpointError(f"the command that ran {store.url} has ended or been replaced, with no answer")
+        if name in beat.answers:
+            return Answer(beat.state, beat.answers[name])
+        if beat.state == "lost":
+            raise ShardpointError(f"there is no live run at {store.url}. It is lost: its coordinator has gone silent")
+        if not beat.is_live:
+            break
+        time.sleep(_POLL_SECONDS)
+    saved = next((entry.step for entry in reversed(read_log(store).lineage())), None)
+    if beat.state == "failed":
+        raise ShardpointError(f"the run has failed: {beat.failure.cause if beat.failure else 'see its log'}")
+    if saved is None and kind == "save":
+        raise ShardpointError("the run has stopped before it had a step to save")
+    return Answer(beat.state, saved)

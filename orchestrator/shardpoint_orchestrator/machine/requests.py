@@ -1,0 +1,32 @@
+"""What people ask of a live run: to stop, or to save now."""
+
+from shardpoint.training.messages import Moment
+from shardpoint_orchestrator.machine.commands import Answered, Say
+from shardpoint_orchestrator.machine.state import Stopping
+from shardpoint_orchestrator.machine.turn import Turn
+
+
+def stop(turn: Turn, is_signal: bool) -> None:
+    if not isinstance(turn.state.phase, Stopping):
+        more = ". Ctrl-C again leaves at once" if is_signal else ", as `shardpoint stop` asked"
+        turn.emit(Say(f"Saving before leaving{more}", once=True))
+    turn.set(is_interrupted=True)
+
+
+def save(turn: Turn, name: str) -> None:
+    turn.set(asked=(*turn.state.asked, (name, turn.state.last)))
+
+
+def advance(turn: Turn) -> None:
+    """A request needs a checkpoint of the step that was done when it came, or of one that the run went back to."""
+    state = turn.state
+    if not state.asked or not state.trained:
+        return
+    asked = tuple((name, min(step, state.last)) for name, step in state.asked)
+    waiting = tuple(one for one in asked if not state.holds(Moment(one[1])))
+    for name, _ in (one for one in asked if one not in waiting):
+        assert state.head.moment is not None
+        turn.emit(Answered(name, state.head.moment.step))
+    owed = state.owed or (Moment(waiting[0][1]) if waiting else None)
+    if (waiting, owed) != (state.asked, state.owed):
+        turn.set(asked=waiting, owed=owed)

@@ -1,0 +1,130 @@
+"""The coordinator's side of `status`, `save` and `stop`: it writes heartbeats, and looks for requests."""
+
+import contextlib
+import os
+import secrets
+import socket
+import threading
+import time
+from collections import deque
+from concurrent.futures import wait
+from typing import Any
+
+from shardpoint.errors import DamagedError, MismatchError, ReplacedError, ShardpointError, UsageError
+from shardpoint.format.sealed import seal
+from shardpoint.stores.store import Store
+from shardpoint_orchestrator.config.secrets import redactor
+from shardpoint_orchestrator.control import heartbeats, requests
+from shardpoint_orchestrator.control.heartbeats import BEAT_SECONDS, Failure, Heartbeat, State
+from shardpoint_orchestrator.machine.events import Request, SaveWanted
+from shardpoint_orchestrator.runtime.lanes import Post, in_background
+
+_POLL_SECONDS = 1.0
+_ANSWERS = 100  # that a heartbeat repeats
+_CAUSE_CHARACTERS = 1000  # of each end of a long cause
+
+
+class Beacon:
+    """It has a thread of its own, so that a slow save does not silence it. Nothing here blocks but `close`."""
+
+    def __init__(self, store: Store, steps: int | None, is_new_run: bool, post: Post) -> None:
+        self._store, self._is_new_run, self._post = store, is_new_run, post
+        coordinator = f"process {os.getpid()} on {socket.gethostname()}"
+        self._beat = Heartbeat(
+            command=secrets.token_hex(8), coordinator=coordinator, time=0.0, state="starting", steps=steps
+        )
+        self._lock, self._is_urgent = threading.Lock(), threading.Event()
+        self._samples: deque[tuple[float, int]] = deque(maxlen=60)  # of the time and the step, a second apart or more
+        self._step: int | None = None
+        self._taken: set[str] = set()
+        self._has_tidied = self._leaves_no_trace = False
+        self._ended = in_background(self._work)
+
+    def tell(self, **changes: Any) -> None:
+        with self._lock:
+            if self._beat.is_live:
+                self._beat = self._beat.model_copy(update=changes)
+        self._is_urgent.set()
+
+    def restart(self, step: int, hosts: list[str], claim: int) -> None:
+        self._samples.clear()
+        self._step = step
+        self.tell(hosts=hosts, claim=claim)
+
+    def stepped(self, step: int) -> None:
+        self._step, now = step, time.monotonic()
+        if not self._samples or now - self._samples[-1][0] >= 1:
+            self._samples.append((now, step))
+        if self._beat.state != "running":
+            self.tell(state="running")
+
+    def failed(self, cause: str, state: State = "recovering") -> None:
+        cause, most = redactor.text(cause), _CAUSE_CHARACTERS
+        cause = cause if len(cause) < 2 * most else f"{cause[:most]}\n...\n{cause[-most:]}"
+        cause = cause.encode(errors="backslashreplace").decode()
+        self.tell(state=state, hosts=[], failure=Failure(time=time.time(), step=self._step or 0, cause=cause))
+
+    def answer(self, name: str, step: int) -> None:
+        self.tell(answers=dict([*self._beat.answers.items(), (name, step)][-_ANSWERS:]))
+
+    def close(self, state: State, error: BaseException | None = None, patience: float = 5.0) -> None:
+        """A start that was refused leaves an existing run as it found it."""
+        if not self._beat.is_live:
+            return
+        is_refused = isinstance(error, MismatchError | DamagedError | UsageError) and not self._is_new_run
+        self._leaves_no_trace = isinstance(error, ReplacedError) or (is_refused and not self._beat.claim)
+        if error:
+            self.failed(str(error), state)
+        else:
+            self.tell(state=state, hosts=[])
+        wait([self._ended], patience)
+
+    def _work(self) -> None:
+        due = 0.0
+        while True:
+            is_urgent = self._is_urgent.is_set()
+            self._is_urgent.clear()
+            beat = self._beat
+            with contextlib.suppress(ShardpointError):  # saves report an outage. The next turn tries again
+                if is_urgent or time.monotonic() > due or not beat.is_live:
+                    due = 0.0
+                    self._write(beat)
+                    due = time.monotonic() + BEAT_SECONDS - _POLL_SECONDS
+                if beat.claim and not self._has_tidied:
+                    self._tidy(beat)
+                if beat.is_live:
+                    self._take_requests(beat)
+            if not beat.is_live:
+                return
+            self._is_urgent.wait(_POLL_SECONDS)
+
+    def _write(self, beat: Heartbeat) -> None:
+        path = heartbeats.path_of(beat.command)
+        if self._leaves_no_trace and not beat.is_live:
+            self._store.delete(path)
+            return
+        step, rate = self._step, None
+        for then, earlier in list(self._samples)[:1] if beat.state == "running" else ():
+            rate = max((step or 0) - earlier, 0) / (time.monotonic() - then) or None
+        self._store.write(path, seal(beat.model_copy(update={"time": time.time(), "step": step, "rate": rate})))
+
+    def _take_requests(self, beat: Heartbeat) -> None:
+        for wish in requests.waiting(self._store):
+            if wish.command == beat.command:
+                if wish.name not in self._taken:
+                    self._taken.add(wish.name)
+                    self._post(Request(is_signal=False) if wish.kind == "stop" else SaveWanted(wish.name))
+                self._store.delete(wish.path)
+
+    def _tidy(self, beat: Heartbeat) -> None:
+        """Removes what earlier commands have left. One that is starting, or has claimed since, keeps its files."""
+        staying = {beat.command}
+        for other in heartbeats.read_all(self._store):
+            if other.claim >= beat.claim or (not other.claim and other.is_live and other.is_recent):
+                staying.add(other.command)
+            elif other.command != beat.command:
+                self._store.delete(heartbeats.path_of(other.command))
+        for wish in requests.waiting(self._store):
+            if wish.command not in staying:
+                self._store.delete(wish.path)
+        self._has_tidied = True
