@@ -49,6 +49,14 @@ class DivergedError(ShardpointError):
     """Replicas that must be equal are not."""
 
 
+class TrainingError(ShardpointError):
+    """The training function raised. The text has the worker's traceback."""
+
+
+class NotFiniteError(ShardpointError):
+    """A weight has turned NaN or infinite."""
+
+
 class TimedOutError(ShardpointError, TimeoutError):
     """A wait has ended with nothing new."""
 

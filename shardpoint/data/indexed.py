@@ -14,6 +14,7 @@ from shardpoint.format.dtypes import Array
 from shardpoint.format.manifest import Progress
 
 _WELL_MIXED_LANES = 16
+_NAMED_EXAMPLES = 4096
 _GROUP_EXAMPLES, _GROUP_BYTES = 4096, 8 << 20
 
 
@@ -131,7 +132,12 @@ class Indexed:
         ]
         ends_pass = span.stop // self.length > span.start // self.length
         prepared = [consumer.prepare(tensors(share)) for share in shares]
-        return Batch(prepared, plan.sizes, len(span), ends_pass, {"position": span.stop})
+        return Batch(prepared, plan.sizes, len(span), ends_pass, {"position": span.stop}, lambda: self._describe(span))
+
+    def _describe(self, span: range) -> str:
+        indices = np.sort(self._indices(np.arange(span.start, span.stop, dtype=np.int64))) + self._examples.first
+        more = f" and {len(span) - _NAMED_EXAMPLES:,} more" * (len(span) > _NAMED_EXAMPLES)
+        return f"the examples with the indices {', '.join(map(str, indices[:_NAMED_EXAMPLES]))}{more}"
 
 
 class IndexedEpochs(Indexed):

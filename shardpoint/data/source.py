@@ -47,6 +47,7 @@ class Batch(NamedTuple):
     total: int  # examples, on all workers
     ends_pass: bool
     after: dict[str, Any]  # the fields of Progress that change once it has been trained on
+    describe: Callable[[], str] = str  # says which batch it is, for people
 
 
 class Source(Protocol):

@@ -152,7 +152,8 @@ class Stream(abc.ABC):
         following = next(items, None)
         for position in itertools.count(start + 1):
             item, following = following, next(items, None)
-            agreed = self._agree(item, following is None, f"batch {position} of pass {passes + 1}")
+            place = f"batch {position} of pass {passes + 1}"
+            agreed = self._agree(item, following is None, place)
             if agreed is None:
                 if not start:
                     raise UsageError(
@@ -163,7 +164,14 @@ class Stream(abc.ABC):
             if self.state and item.mark:
                 self.state.mark = item.mark
             after = {"passes": passes + is_last, "position": 0 if is_last else position, "last_batch": item.prints}
-            yield Batch(item.shares, item.sizes, total, is_last, after)
+            yield Batch(
+                item.shares,
+                item.sizes,
+                total,
+                is_last,
+                after,
+                f"{place} over the data, which has {total} examples".__str__,
+            )
             if is_last:
                 return
 

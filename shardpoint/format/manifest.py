@@ -56,6 +56,7 @@ class Progress(Stored):
     rates: dict[str, float] | None = None  # by optimizer: the learning rate that the program began with
     fit: FitProgress | None = None
     ended_fits: list[FitProgress] = []
+    skips: list[PositiveInt] = []  # a step for each batch that is left out before it, as it led to NaN
 
 
 class Extension(Stored):

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +39,7 @@ class Capture:
     own: dict[str, Value]
     compared: dict[str, list[Any]]  # by key: of each part in turn, each replica's tensor
     logs: Callable[[], Sums]
+    must_be_finite: Container[str] = ()  # keys
 
 
 class Plan:

@@ -1,11 +1,12 @@
 """Copying a capture into a reused buffer, laid out as the data files that it will become."""
 
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
 
 from shardpoint.adapters import private
-from shardpoint.format.dtypes import DTYPES, Array
+from shardpoint.format.dtypes import DTYPES, Array, all_finite, raw_bytes
 from shardpoint.format.manifest import Progress
 from shardpoint.format.values import encode
 from shardpoint.objects.resources import Part
@@ -14,8 +15,16 @@ from shardpoint.plan.reports import PerReplica, WorkerReport, place, running_che
 from shardpoint.plan.writes import WriteItem
 from shardpoint.saving.capture import Capture
 from shardpoint.saving.snapshot import Buffer, Snapshot
+from shardpoint.saving.upload import not_finite
 
 _INLINE_BYTES = 64 << 10  # of a worker's own value; a larger one gets a file, and never passes the coordinator
+
+
+class SpoiltSnapshotError(Exception):
+    """A weight in it is not finite, so it was not completed, and nobody can restore or save it."""
+
+    def __init__(self, key: str, step: int) -> None:
+        self.key, self.step = key, step
 
 
 def take_snapshot(capture: Capture, progress: Progress, buffer: Buffer) -> Snapshot:
@@ -55,8 +64,20 @@ def take_snapshot(capture: Capture, progress: Progress, buffer: Buffer) -> Snaps
         report.own[key], offsets[rank, number] = place(key, value, number, 0), start
         start += len(value.data)
     snapshot = Snapshot(plan.ranks, report, memory, offsets)
+    if capture.must_be_finite:
+        _require_finite(snapshot, capture.must_be_finite)
     buffer.complete(snapshot)
     return snapshot
+
+
+def _require_finite(snapshot: Snapshot, keys: Container[str]) -> None:
+    report = snapshot.report
+    for number, weights in report.weights_by_file().items():
+        for key in not_finite(snapshot.file(number), [item for item in weights if item.key in keys]):
+            raise SpoiltSnapshotError(key, report.progress.step)
+    for key, (_, dtype, values) in report.per_replica.items():
+        if key in keys and not all(all_finite(raw_bytes(value), dtype) for value in values):
+            raise SpoiltSnapshotError(key, report.progress.step)
 
 
 def _copy(parts: list[Part], tensors: list[Any], items: list[tuple[WriteItem, int]], memory: Array) -> None:

@@ -26,13 +26,13 @@ def upload(store: Store, files: Sequence[File]) -> list[str]:
 
     def write(file: File) -> list[str]:
         store.write(file.path, file.data.data)
-        return _not_finite(file.data, file.weights)
+        return not_finite(file.data, file.weights)
 
     give_way()  # threads inherit it
     return [key for keys in in_parallel(write, files, REMOTE_THREADS) for key in keys]
 
 
-def _not_finite(data: Array, pieces: list[WriteItem]) -> list[str]:
+def not_finite(data: Array, pieces: list[WriteItem]) -> list[str]:
     """Neighbours of one dtype are checked together first, since a check of a small tensor is all overhead."""
     runs: list[list[WriteItem]] = []
     end = None

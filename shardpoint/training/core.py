@@ -1,13 +1,14 @@
 """The parts of a Run that its loops share: the tracked objects, their restore, and the step boundary."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from shardpoint.adapters.datasets import is_distributed_iterator, savable_iterator
 from shardpoint.adapters.keras_objects import Holder
 from shardpoint.adapters.keras_preprocessing import Vocabulary
-from shardpoint.data.source import Batch, Consumer
+from shardpoint.data.source import Batch, Consumer, Source
 from shardpoint.errors import DivergedError
 from shardpoint.format.graph import OWN_STATE
 from shardpoint.format.manifest import Progress
@@ -21,12 +22,13 @@ from shardpoint.saving.capture import check_savable
 from shardpoint.stores.store import open_store
 from shardpoint.training import elastic, statistics
 from shardpoint.training.loop import Leave, Loop
-from shardpoint.training.messages import Average, Evaluating, Means
+from shardpoint.training.messages import Average, Evaluating, Means, Skipped
 from shardpoint.training.protocol import Peers, Settings
 from shardpoint.training.rates import Rates, learning_rates, warn_of_edits
 from shardpoint.training.restoring import Restored
 from shardpoint.training.saving import Saving
 from shardpoint.training.seeds import GlobalStreams, fold_seeds
+from shardpoint.training.sentry import Sentry
 
 
 class Core:
@@ -37,9 +39,10 @@ class Core:
         self.tracked: dict[str, Any] = {}  # by the program
         self.root: dict[str, Any] = {}  # those, and what its loop adds
         self.restored = Restored(self.root, self.tracked, self.rank, settings)
-        self.saving = Saving(self.root, self.rank, peers, settings, self.store)
+        self.sentry = Sentry(self.root, is_on=settings.on_nan != "continue")
+        self.saving = Saving(self.root, self.rank, peers, settings, self.store, self.sentry)
         progress = Progress(step=0, seed=settings.seed, params=settings.params)
-        self.loop = Loop(progress, peers, settings, self.saving, self.restored)
+        self.loop = Loop(progress, peers, settings, self.saving, self.restored, self.sentry)
         self.exits = contextlib.ExitStack()  # closed when the function has ended
         self.streams = GlobalStreams(strategy, self.rank, self.exits)
         self.resumed = settings.resumes
@@ -60,12 +63,14 @@ class Core:
         if self._has_asked:
             return False
         self._has_asked = True
-        self.restored.follow_orders(live, self.strategy, self.peers, self.store)
+        order = self.restored.follow_orders(live, self.strategy, self.peers, self.store)
         progress = self.restored.progress
         self.resumed = progress is not None
         if progress:
             self.loop.progress = progress
             self.loop.update(seed=self.settings.seed, params=self.settings.params)
+        self.sentry.suspects = order.suspects
+        self.loop.update(skips=list(order.skips))
         return True
 
     @contextlib.contextmanager
@@ -124,6 +129,19 @@ class Core:
         if self.rank.layout.replicas == 1:
             return contextlib.nullcontext()
         return statistics.averaged(walk(root), self.strategy, self.rank)
+
+    def read(self, source: Source) -> Iterator[Batch]:
+        """The batches of the loop, with those that it must skip."""
+        progress, self.loop.has_batches = self.loop.progress, True
+        return source.read(progress, self.loop.steps_left + sum(step > progress.step for step in progress.skips))
+
+    def skipped(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Takes the batches that must not be trained on before the step under way."""
+        step = self.loop.progress.step + 1
+        for batch in itertools.islice(batches, self.loop.progress.skips.count(step)):
+            if not self.rank.number:
+                self.peers.send(Skipped(step, batch.describe()))
+            yield batch
 
     def evaluating(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         for batch in batches:

@@ -92,13 +92,18 @@ class Fit:
         at = (loop.progress.fit if loops else None) or FitProgress(epochs=self.given.epochs)
         self._begin(is_resumed=loops and core.restored.progress is not None)
         if loops and loop.steps_left and not self.is_done(loop.progress):
-            batches = self.source.read(loop.progress, loop.steps_left)
+            batches = core.read(self.source)
             if self._validation:
                 self._validation.skip(at.validations)
             core.streams.begin(loop.progress.step)
         for _ in loop.steps(self.is_done) if loops else ():
-            batch = next(batches)
-            at = self._step(batch, at)
+            for batch in core.skipped(batches):
+                at = self._step(batch, at, trains=False)
+                if self.is_done(Progress(step=0, fit=at)):
+                    break
+            else:
+                batch = next(batches)
+                at = self._step(batch, at)
             loop.after = {**batch.after, "fit": at}
         self.skip_data(at)
         statistics.average(walk({"model": self.model}), core.strategy, core.rank)
@@ -123,17 +128,13 @@ class Fit:
         statistics.put_back(held)
         state.begin()
 
-    def _step(self, batch: Batch, at: FitProgress) -> FitProgress:
+    def _step(self, batch: Batch, at: FitProgress, trains: bool = True) -> FitProgress:
         callbacks, limit = self.callbacks, self.given.steps_per_epoch
         if at.step == 0:
             self._reset_metrics()
             callbacks.call("on_epoch_begin", at.epoch, {})
-        if callbacks.has_train_batch_hooks:
-            callbacks.call("on_train_batch_begin", at.step, {})
-        if (loss := self._train(batch)) is not None:
-            self._log(loss=loss)
-        if callbacks.has_train_batch_hooks:
-            callbacks.call("on_train_batch_end", at.step, self._train.logs())
+        if trains:
+            self._train_on(batch, at.step)
         stops = (callbacks.has_train_batch_hooks or at.step == 0) and callbacks.on_any_worker(self.model.stop_training)
         begun = batch.after.get("passes", 0) + (not batch.ends_pass)
         at = at.model_copy(update={"step": at.step + 1, "passes": begun})
@@ -148,6 +149,15 @@ class Fit:
         if stops and self.given.epochs is None:
             self._core.loop.wants_stop = True
         return at.model_copy(update={"is_stopped": True}) if stops and self.given.epochs is not None else at
+
+    def _train_on(self, batch: Batch, number: int) -> None:
+        callbacks = self.callbacks
+        if callbacks.has_train_batch_hooks:
+            callbacks.call("on_train_batch_begin", number, {})
+        if (loss := self._train(batch)) is not None:
+            self._log(loss=loss)
+        if callbacks.has_train_batch_hooks:
+            callbacks.call("on_train_batch_end", number, self._train.logs())
 
     def _end_epoch(self, at: FitProgress) -> FitProgress:
         logs = self._train.logs(at_end=True)

@@ -64,7 +64,7 @@ class FitCalls:
             return fit.train(loops=False)
         if is_new:
             core.restored.start_over()
-            kept = {name: getattr(loop.progress, name) for name in ("step", "seed", "params")}
+            kept = {name: getattr(loop.progress, name) for name in ("step", "seed", "params", "skips")}
             loop.progress = Progress(**kept, ended_fits=[ended.at for ended in self._ended])
         self._drop_replaced_optimizers(fit.model)
         self._put_in_root(fit)

@@ -152,7 +152,9 @@ class Step:
         logs = {name: np.float32(v) for name, v in zip(self._outputs[0], summed[len(variables) :], strict=True)}
         values = [(one, total.astype(one.dtype)) for one, total in zip(variables.values(), summed, strict=False)]
         with keras.StatelessScope(state_mapping=values):
-            if at_end and (results := self._model.get_metrics_result()).keys() == {*logs, *self._sources}:
+            results = self._model.get_metrics_result() if at_end else {}
+            # After a restore, an epoch may end with a skipped batch, before any step has shown what it logs.
+            if at_end and (self._function is None or results.keys() == {*logs, *self._sources}):
                 return dict(keras_steps.plain_logs(results))
             found = {id(metric): metric.result() for metric in {id(m): m for m, _ in self._sources.values()}.values()}
         logs |= {name: found[id(m)] if key is None else found[id(m)][key] for name, (m, key) in self._sources.items()}

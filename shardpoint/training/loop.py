@@ -12,6 +12,7 @@ import numpy as np
 
 from shardpoint.format.manifest import Progress
 from shardpoint.plan.logs import Sums
+from shardpoint.saving.copying import SpoiltSnapshotError
 from shardpoint.training.best_metric import BestMetric
 from shardpoint.training.messages import (
     Decision,
@@ -19,6 +20,7 @@ from shardpoint.training.messages import (
     LoggedAfterLoop,
     LoopExited,
     Moment,
+    NotFinite,
     Parked,
     Returned,
     StepDone,
@@ -27,6 +29,7 @@ from shardpoint.training.messages import (
 from shardpoint.training.protocol import ENDLESS, Peers, Settings
 from shardpoint.training.restoring import Restored
 from shardpoint.training.saving import Logs, Saving
+from shardpoint.training.sentry import Sentry
 
 logger = logging.getLogger("shardpoint")
 
@@ -43,13 +46,14 @@ def sums(logged: dict[str, list[Any]]) -> Sums:
 
 class Loop:
     def __init__(
-        self, progress: Progress, peers: Peers, settings: Settings, saving: Saving, restored: Restored
+        self, progress: Progress, peers: Peers, settings: Settings, saving: Saving, restored: Restored, sentry: Sentry
     ) -> None:
         self.progress = progress
         self.logged: dict[str, list[Any]] = {}
         self.after: dict[str, Any] = {}  # the fields of `progress` that change when the step under way finishes
         self.wants_save = self.wants_stop = False
-        self.has_begun = self.has_ended = self.has_left = False
+        self.has_begun = self.has_ended = self.has_left = self.has_batches = False
+        self._sentry = sentry
         self.best_metric = BestMetric(None if peers.rank else settings.best_metric)
         self._peers, self._settings, self._saving, self._restored = peers, settings, saving, restored
         self._logs: Logs = dict  # of the last step
@@ -79,6 +83,8 @@ class Loop:
         except GeneratorExit:  # a `break`, or an exception in the loop's body
             self._peers.tell(LoopExited)
             raise
+        except SpoiltSnapshotError as error:
+            self._halt_at(error)
         except Exception as error:
             self._failure = error  # the program may swallow it, and must not then pass for finished
             raise
@@ -88,6 +94,7 @@ class Loop:
         waited = snapshot_seconds = 0.0
         if not self._is_over():
             self.update(stopped_before=None)
+            self._sentry.begin(first)
             self._begin()
         elif self.progress.stopped_before == self._settings.steps == ENDLESS and not self._peers.rank:
             logger.info("The function ended its loop at step %d. To train on, give the config steps", first)
@@ -97,13 +104,36 @@ class Loop:
             ended = time.perf_counter()
             step = self.progress.step + 1
             self.update(step=step, **self.after)
+            if live := self._restored.settle(has_stepped=True):
+                self._sentry.follow(live, step)
+            if name := self._sentry.look(step, ended - began):  # before the report, or the step would count as progress
+                self._halt(name, step)
+            looked = time.perf_counter()
             self._report(ended - began, snapshot_seconds, waited)
-            self._restored.settle(has_stepped=True)
             snapshot = self._at_boundary(step, is_first=step == first + 1)
-            waited = time.perf_counter() - ended
+            waited = time.perf_counter() - looked
             snapshot_seconds = waited + self._saving.snapshot_seconds if snapshot else 0.0
         self._park()
         self.has_ended = True
+
+    def _halt(self, name: str, step: int) -> None:
+        """Never returns, so that none of the program goes on with such weights. The coordinator ends the process."""
+        finite_step = min(self._sentry.finite_step(), step - 1)
+        try:
+            self._saving.finish_snapshot()  # it may be the last finite one
+        except SpoiltSnapshotError as error:
+            step, finite_step = error.step, min(finite_step, error.step - 1)
+        self._peers.ask(NotFinite(name, step, finite_step, self.has_batches))
+
+    def _halt_at(self, error: SpoiltSnapshotError) -> None:
+        self._halt(self._sentry.look_at_all(self.progress.step) or error.key, error.step)
+
+    def explain_failure(self) -> None:
+        """An exception may follow from NaN, as that of TerminateOnNaN does. A rollback then cures both."""
+        step = self.progress.step + 1
+        is_in_loop = self.has_begun and not self.has_ended
+        if is_in_loop and self._settings.on_nan == "rollback" and (name := self._sentry.look_at_all(step)):
+            self._halt(name, step)
 
     def _begin(self) -> None:
         """A save that is asked for before the loop waits for the first step if that is to make restored variables."""
@@ -193,4 +223,7 @@ class Loop:
         self._peers.send(LoggedAfterLoop(self.progress.step, after))
         if not self.has_ended:
             self.update(stopped_before=self._settings.steps)
-            self._park(has_returned=True)
+            try:
+                self._park(has_returned=True)
+            except SpoiltSnapshotError as error:
+                self._halt(self._sentry.look_at_all(error.step + 1) or error.key, error.step + 1)

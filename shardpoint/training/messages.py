@@ -59,6 +59,8 @@ class Proceed:
     restored: bool  # from what was last loaded
     progress: Progress | None  # where that is this run's own state, and no warm start
     claim: int | None  # a record of the log that the worker must be able to see
+    skips: tuple[int, ...] = ()  # as in Progress
+    suspects: range = range(0)  # the steps after each of which all weights are checked
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,18 @@ class Returned:
     """The function has ended. There is no reply: the coordinator ends the process."""
 
 
-Request = Ready | SyncRequest | Average | Parked | Returned
+@dataclass(frozen=True)
+class NotFinite:
+    """A weight has turned NaN or infinite. One worker alone may find that, and there is no reply."""
+
+    name: str
+    step: int
+    finite_step: int  # the last after which all weights are known to have been finite
+    has_batches: bool  # that could be skipped
+    snapshot: Moment | None = None  # the last that this worker took
+
+
+Request = Ready | SyncRequest | Average | Parked | Returned | NotFinite
 
 
 # Agreeing on a sync point.
@@ -186,6 +199,12 @@ class LoggedAfterLoop:
 
 
 @dataclass(frozen=True)
+class Skipped:
+    step: int
+    batch: str  # which, in words
+
+
+@dataclass(frozen=True)
 class LoopExited:
     """By a `break` or an exception."""
 
@@ -230,3 +249,4 @@ class Failed:
     may_be_a_peer: bool = False  # it came from an op, and so perhaps from a collective whose other end is gone
     is_passing: bool = False  # it is of a kind that new workers may not meet, even if none has died
     snapshot: Moment | None = None  # the last that this worker took
+    retry: str | None = None  # the exception in a line, where recovery.retry_on lists its kind

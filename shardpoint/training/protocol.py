@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from shardpoint.format.manifest import Layout
 from shardpoint.runs.reader import Files
@@ -35,6 +35,7 @@ class Settings:
     snapshots: bool = False
     best_metric: str | None = None
     compare_replicas: bool = True
+    on_nan: Literal["stop", "rollback", "continue"] = "stop"
     afresh: tuple[str, ...] = ()
     covers: tuple[int | None, ...] = ()  # by rank
     grows_to: int | None = None  # the most workers, in a run that may be resized

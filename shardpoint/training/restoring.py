@@ -41,7 +41,7 @@ class Restored:
         self._before_loop: list[Any] | None = None
         self._is_settled = False
 
-    def follow_orders(self, live: ObjectGraph, strategy: Any, peers: Peers, store: Store) -> None:
+    def follow_orders(self, live: ObjectGraph, strategy: Any, peers: Peers, store: Store) -> Proceed:
         rank, restore, warm, failure = self._rank, None, False, None
         while not isinstance(order := peers.ask(Ready(failure)), Proceed):
             failure = None
@@ -64,6 +64,7 @@ class Restored:
             require_visible(store, order.claim)
         self.restore, self.progress = restore if order.restored else None, order.progress
         self._whole = self._whole if order.progress else None
+        return order
 
     def _check(self, order: Check, reader: CheckpointReader, live: ObjectGraph) -> Restore:
         """The objects of a later call of run.fit may not exist yet, so they are checked when the program gets there."""
@@ -118,16 +119,17 @@ class Restored:
         is_in_doubt = not self._is_settled and self._before_loop is not None
         return restored if is_in_doubt and self._before_loop == _fingerprints(walk(self._root)) else None
 
-    def settle(self, has_stepped: bool) -> None:
-        """Before the first snapshot."""
+    def settle(self, has_stepped: bool) -> ObjectGraph | None:
+        """Before the first snapshot. Gives the objects as they are then, and None when it is called again."""
         if self._is_settled:
-            return
+            return None
         restore = self.restore
         live = restore.settle(self._root, has_stepped, lossless=not has_stepped) if restore else walk(self._root)
         if restore and self.progress is None and not self._rank.number:
             logger.info("Warm start: %s", RestoreStatus(self._root, restore))
         fold_seeds(live, self._rank)
         self._is_settled = True
+        return live
 
 
 def _fingerprints(live: ObjectGraph) -> list[Any]:

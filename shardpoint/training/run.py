@@ -102,13 +102,15 @@ class Run:
             if core.restored.progress:
                 core.restored.take_in()
         loop.progress = source.adopt(loop.progress)
-        batches = source.read(loop.progress, loop.steps_left) if loop.steps_left else iter(())
+        batches = core.read(source) if loop.steps_left else iter(())
         core.streams.begin(self.step)
         return self._shares(batches)
 
     def _shares(self, batches: Iterator[Batch]) -> Iterator[Any]:
         """A short last batch may leave a replica no example, from which BatchNormalization would learn NaN."""
         for _ in self._loop.steps():
+            for _ in self._core.skipped(batches):
+                pass
             batch, held = next(batches), []
             self._loop.after = batch.after
             if empty := [device for device, size in enumerate(batch.sizes) if not size]:
@@ -283,5 +285,6 @@ def enter(run: Run, function: Callable[..., Any], params: dict[str, Any]) -> Non
     except BaseException:
         with contextlib.suppress(Exception):
             core.saving.finish_snapshot()  # it may be the last, and become the checkpoint
+        run._loop.explain_failure()
         raise
     core.peers.ask(Returned())

@@ -19,12 +19,14 @@ from shardpoint.stores.store import Store
 from shardpoint.training import elastic
 from shardpoint.training.messages import Moment, Offer, Uploaded
 from shardpoint.training.protocol import Peers, Settings, Ticket
+from shardpoint.training.sentry import Sentry
 
 Logs = Callable[[], Sums]
 
 
 class Saving:
-    def __init__(self, root: Any, rank: Rank, peers: Peers, settings: Settings, store: Store) -> None:
+    def __init__(self, root: Any, rank: Rank, peers: Peers, settings: Settings, store: Store, sentry: Sentry) -> None:
+        self._sentry, self._watched = sentry, set[str]()
         self._root, self._rank, self._peers, self._settings, self._store = root, rank, peers, settings, store
         self._saver = Saver(peers.buffers() or [PrivateBuffer()])
         self._planned: tuple[Plan, Watch] | None = None
@@ -36,7 +38,7 @@ class Saving:
         return self._saver.copy_seconds
 
     def snapshot(self, progress: Progress, logs: Logs, afresh: bool = False) -> None:
-        self._saver.save(functools.partial(self._capture, logs, afresh), progress)
+        self._saver.save(functools.partial(self._capture, progress.step, logs, afresh), progress)
 
     def checkpoint(self, progress: Progress, logs: Logs, from_snapshot: bool = False) -> bool:
         """Offers a new snapshot, or the last. False if it cannot, as the writes of an earlier save are stuck."""
@@ -49,7 +51,7 @@ class Saving:
         if from_snapshot:
             self._saver.upload_last(offer)
         else:
-            self._saver.save(functools.partial(self._capture, logs, afresh=True), progress, offer)
+            self._saver.save(functools.partial(self._capture, progress.step, logs, afresh=True), progress, offer)
         return True
 
     def finish_snapshot(self) -> None:
@@ -65,14 +67,18 @@ class Saving:
         """Raises what the background has failed with."""
         self._saver.poll()
 
-    def _capture(self, logs: Logs, afresh: bool) -> Capture:
+    def _capture(self, step: int, logs: Logs, afresh: bool) -> Capture:
         """A snapshot, which may come every step, walks the objects again only if one of them has changed."""
         if afresh or self._planned is None or self._planned[1].has_changed():
             live = walk(self._root)
             self._planned = Plan(live, self._rank), Watch(live)
             if outline := self._planned[0].outline:
                 outline.bound.update(elastic.refused_if_differing(live, self._settings))
-        return self._planned[0].capture(self._settings.compare_replicas, logs)
+            self._sentry.follow(live, step)
+            self._watched = {key for key, one in self._planned[0].variables.items() if self._sentry.watches(one)}
+        capture = self._planned[0].capture(self._settings.compare_replicas, logs)
+        capture.must_be_finite = self._watched
+        return capture
 
     def _offer(self, ticket: Ticket, snapshot: Snapshot) -> None:
         moment = Moment.of(snapshot.report.progress)

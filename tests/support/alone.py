@@ -1,7 +1,9 @@
 """A Run in the tests' own process: a group of one worker, on the real save and restore paths."""
 
 import contextvars
+import threading
 
+from shardpoint.errors import NotFiniteError
 from shardpoint.format.manifest import PREFIX, Layout
 from shardpoint.format.records import storable
 from shardpoint.plan.logs import means
@@ -25,9 +27,10 @@ class Alone:
         self._orders = [m.Proceed(False, None, None)]
         for head in self.writer.record.lineage()[-1:]:
             catalog = open_folder(self.writer.store, head.folder).catalog
+            progress = catalog.manifest.progress
             check = m.Check(catalog, m.InStore(url, {}, f"{head.folder}/{PREFIX}"))
-            self._orders = [check, m.Load(), m.Proceed(True, catalog.manifest.progress, None)]
-            self._head = m.Moment.of(catalog.manifest.progress)
+            self._orders = [check, m.Load(), m.Proceed(True, progress, None, tuple(progress.skips))]
+            self._head = m.Moment.of(progress)
 
     def ask(self, request):
         match request:
@@ -41,6 +44,11 @@ class Alone:
                 return m.Means(means([sums]))
             case m.Parked(moment):
                 return m.GoOn(leave=False) if self._head == moment else m.SaveNow()
+            case m.NotFinite():
+                for thread in threading.enumerate():  # a coordinator too lets a save that is under way end
+                    if thread.name == "shardpoint-save":
+                        thread.join()
+                raise NotFiniteError(request)
         return None
 
     def send(self, message):

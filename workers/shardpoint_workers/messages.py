@@ -30,6 +30,7 @@ class Assignment:
     neighbours: int  # workers on this node, itself included
     keepers: Keepers
     function: str
+    retry_on: list[str]
     params: dict[str, Any] = field(repr=False)
     settings: Settings = field(repr=False)
 

@@ -2,19 +2,21 @@
 
 import dataclasses
 import os
+import sys
 import traceback
 from pathlib import Path
 
 import tensorflow as tf
 
 import shardpoint
-from shardpoint.errors import ShardpointError, plain
+from shardpoint.errors import ShardpointError, TrainingError, plain
 from shardpoint.training.messages import Failed
 from shardpoint.training.protocol import Peers
 from shardpoint.training.run import Run, enter
 from shardpoint_workers.function import bind_params, load_function
 from shardpoint_workers.hints import with_hint
 from shardpoint_workers.messages import Assignment
+from shardpoint_workers.retries import Kinds, kinds_named, reason_to_retry
 from shardpoint_workers.sources import Sources
 from shardpoint_workers.strategy import make_strategy
 
@@ -30,10 +32,12 @@ _FROM_A_LOST_PEER = (
 
 def train(assignment: Assignment, peers: Peers, sources: Sources) -> Failed:
     """It returns only on a failure. At any other end the coordinator ends the process."""
+    retried: Kinds = ()
     try:
         settings = dataclasses.replace(assignment.settings, folder=os.path.abspath(assignment.settings.folder))
         strategy = make_strategy(assignment)  # first, as importing the user's module may run an op
         function = load_function(assignment.function, settings.folder)
+        retried = kinds_named(assignment.retry_on, sys.modules.get(assignment.function.partition(":")[0]))
         peers.send(sources.newly_imported())
         enter(Run(strategy, peers, settings), function, bind_params(function, assignment.params))
     except ShardpointError as error:
@@ -43,7 +47,7 @@ def train(assignment: Assignment, peers: Peers, sources: Sources) -> Failed:
         from_op = isinstance(error, tf.errors.OpError) and len(assignment.addresses) > 1
         is_passing = isinstance(error, _FROM_A_LOST_PEER) and not in_python
         text = f"the training function raised:\n{with_hint(_traceback(error))}"
-        return Failed(ShardpointError(text), from_op, is_passing)
+        return Failed(TrainingError(text), from_op, is_passing, retry=reason_to_retry(error, retried))
     return Failed(ShardpointError("the coordinator answered a worker that had ended"))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import ray
 
 from shardpoint.runs.reader import Files
-from shardpoint.training.messages import Ready, Request
+from shardpoint.training.messages import NotFinite, Ready, Request
 from shardpoint_workers.mailbox import Mailbox
 from shardpoint_workers.memory import SharedMemory, SnapshotFiles
 from shardpoint_workers.messages import Assignment, InMemory, Keepers
@@ -27,6 +27,8 @@ class _Peers(Mailbox):
     def ask(self, request: Request) -> Any:
         if isinstance(request, Ready):  # the function may have imported more on its way here
             self.send(self.sources.newly_imported())
+        if isinstance(request, NotFinite) and self.memory:
+            request = dataclasses.replace(request, snapshot=self.memory.newest)
         return super().ask(request)
 
     def buffers(self) -> list[Any]:

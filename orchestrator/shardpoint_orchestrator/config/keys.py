@@ -5,6 +5,7 @@ from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -183,6 +184,13 @@ class InitFrom(Section):
     """By default the checkpoint's, where both URLs have one scheme."""
 
 
+def _class_names(names: list[str]) -> list[str]:
+    for name in names:
+        if not all(part.isidentifier() for part in name.split(".")):
+            raise ValueError(f"should be a list of exceptions, such as [OSError, mine.Flaky], and {name!r} is not one")
+    return names
+
+
 class Recovery(Section):
     snapshot_every: Annotated[int | Literal["auto", "never"], PlainValidator(_snapshot_period), _TEXT_OR_NUMBER] = (
         "auto"
@@ -190,6 +198,10 @@ class Recovery(Section):
     standby: Switch = True
     max_restarts: Whole = 5
     """In a row, with no progress between them."""
+    on_nan: Literal["stop", "rollback", "continue"] = "stop"
+    """What follows when a trainable weight turns NaN or infinite."""
+    retry_on: Annotated[Names, AfterValidator(_class_names)] = ["ConnectionError", "TimeoutError"]
+    """Exceptions, with their subclasses, after which the run recovers as from a dead worker."""
     hang_timeout: Duration = timedelta(minutes=30)
     outage_timeout: Duration = timedelta(hours=1)
     """How long to train on while saves fail."""

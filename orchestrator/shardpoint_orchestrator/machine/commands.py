@@ -8,10 +8,11 @@ from shardpoint.format.manifest import Progress
 from shardpoint.format.records import CheckpointEntry
 from shardpoint.plan.logs import Sums
 from shardpoint.plan.snapshots import Held, SnapshotId, Whole
-from shardpoint.training.messages import Handle, Moment, Printed, StepDone
+from shardpoint.training.messages import Handle, Moment, Printed, Skipped, StepDone
 from shardpoint_orchestrator.machine.events import Reservation
 
 Source = Literal["new", "warm start", "checkpoint", "snapshot"]
+Setback = Literal["failure", "retry", "rollback", "search"]  # a search is the second pass of a rollback
 
 
 @dataclass(frozen=True)
@@ -188,6 +189,7 @@ class Answered:
 class Recovering:
     cause: str
     step: int
+    kind: Setback = "failure"
 
 
 @dataclass(frozen=True)
@@ -195,7 +197,7 @@ class Regrouping:
     cause: str
 
 
-Notice = Say | Started | WentBack | Reported | Saved | Answered | Recovering | Regrouping | Printed
+Notice = Say | Started | WentBack | Reported | Saved | Answered | Recovering | Regrouping | Printed | Skipped
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """Noticing that an attempt has failed, and deciding whether another follows, and when."""
 
-from shardpoint.errors import ConfigKeyError, ShardpointError, StorageError
+from shardpoint.errors import ConfigKeyError, NotFiniteError, ShardpointError, StorageError, TrainingError
 from shardpoint.training.messages import Failed
-from shardpoint_orchestrator.machine.commands import Recovering
+from shardpoint_orchestrator.machine.commands import Recovering, Setback
 from shardpoint_orchestrator.machine.state import (
     AfterLoop,
     FirstStep,
@@ -22,6 +22,7 @@ _MAX_BACKOFF_SECONDS = 60.0
 _STRIKE_SECONDS = 600.0  # for which a failure counts against its node
 _AVOID_SECONDS = 3600.0
 
+_ERRORS = {"failure": ShardpointError, "retry": TrainingError, "rollback": NotFiniteError}
 _UNFINISHED = {
     Starting: "the workers have not reached run.track",
     Restoring: "the restore has not ended",
@@ -36,7 +37,7 @@ def start_over(turn: Turn, pause: float = 0.0) -> None:
     turn.set(phase=Placing(turn.now + turn.policy.return_timeout, turn.now, turn.now + pause, turn.now + 5.0))
 
 
-def lose(turn: Turn, cause: str, rank: int | None = None) -> None:
+def lose(turn: Turn, cause: str, rank: int | None = None, kind: Setback = "failure") -> None:
     """For a failure that new workers may not meet. `rank` is the worker to blame, if one is."""
     state, group = turn.state, turn.group
     if isinstance(state.phase, Stopping):
@@ -53,11 +54,12 @@ def lose(turn: Turn, cause: str, rank: int | None = None) -> None:
     elif restarts > turn.policy.max_restarts:
         after = f" after step {state.last}" if state.furthest >= 0 else ""
         turn.end_workers()
-        turn.fail(ShardpointError(f"giving up{after}, after {restarts - 1} restarts with no progress: {cause}"))
+        turn.fail(_ERRORS[kind](f"giving up{after}, after {restarts - 1} restarts with no progress: {cause}"))
     else:
-        turn.emit(Recovering(cause, state.last))
-        pause = min(2.0 ** min(restarts - 2, 10), _MAX_BACKOFF_SECONDS) if restarts > 1 else 0.0
-        if pause:
+        turn.emit(Recovering(cause, state.last, kind))
+        doublings = restarts - (1 if kind == "retry" else 2)  # what was flaky needs a moment even the first time
+        pause = min(2.0 ** min(doublings, 10), _MAX_BACKOFF_SECONDS) if doublings >= 0 and kind != "rollback" else 0.0
+        if pause and restarts > 1:
             turn.warn(f"that is {restarts} failures with no progress, so the next start waits {pause:.0f} s")
         if rank is not None:
             _strike(turn, *group.reservations[rank][2:4])
@@ -80,7 +82,9 @@ def reported(turn: Turn, rank: int, failed: Failed) -> None:
     group = turn.group
     if isinstance(turn.state.phase, Stopping):
         return
-    if failed.may_be_a_peer:
+    if failed.retry:
+        lose(turn, f"worker {rank} raised {failed.retry}\n{failed.error}", kind="retry")
+    elif failed.may_be_a_peer:
         if group.suspicion is None or (group.suspicion.failed.is_passing and not failed.is_passing):
             turn.set_group(suspicion=Suspicion(turn.now, rank, failed))
     elif isinstance(failed.error, StorageError) and turn.state.furthest >= 0:

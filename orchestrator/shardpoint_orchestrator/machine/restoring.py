@@ -107,7 +107,10 @@ def _proceed(turn: Turn, source: Source, restored: Restorable | None) -> None:
     hosts = tuple(one.host for one in group.reservations)
     turn.emit(Started(source, progress, before, hosts, where, state.head.claim, turn.now - state.phase.began))
     # A store that is away must not hold up a start from memory. Such workers look for the claim before they write.
-    turn.reply(Proceed(source != "new", progress, None if source == "snapshot" else state.head.claim))
+    claim = None if source == "snapshot" else state.head.claim
+    skips = tuple(progress.skips) if progress and not state.trained else state.skips
+    turn.reply(Proceed(source != "new", progress, claim, skips, state.suspects))
+    turn.set(skips=skips, is_spoilt=False)
     turn.set_group(steps=(step,) * workers)
     turn.set(phase=FirstStep(turn.now + turn.policy.start_limit), trained=group.attempt, last=step, unusable=())
     if state.trained and step > max(state.furthest, 0) and source == "snapshot":  # steps whose reports never came

@@ -174,6 +174,8 @@ def _keep(turn: Turn, listing: Listing, kept: tuple[Kept, ...]) -> None:
 
 
 def _why_older(state: State, kept: tuple[Kept, ...], steps: list[int]) -> str:
+    if state.is_spoilt:
+        return "that is the newest state that is finite and was kept"
     if state.policy.snapshot_every == "never":
         return "snapshots are off"
     if state.unusable:

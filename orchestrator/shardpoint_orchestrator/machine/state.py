@@ -28,6 +28,7 @@ class Policy:
     hang_timeout: float
     outage_timeout: float
     retention: Retention
+    rolls_back: bool = False  # from NaN
     has_checkpoints: bool = False  # when the command began
     warm_start: tuple[Handle, str] | None = None  # the order for the workers, and the location
 
@@ -256,6 +257,11 @@ class State(NamedTuple):
     last: int = 0  # the step that was finished, or restored, most recently
     furthest: int = -1
     sources: tuple[tuple[str, int], ...] = ()  # of the program, as last imported
+
+    is_spoilt: bool = False  # the last workers ended with weights that were not finite
+    skips: tuple[int, ...] = ()  # a step for each batch that is left out before it
+    suspects: range = range(0)  # the steps after each of which the workers check all weights
+    is_searching: bool = False  # for the one among them that spoils the weights
 
     listing: Listing | None = None
     has_chosen: bool = True  # `kept` is up to date, as it must be before workers start

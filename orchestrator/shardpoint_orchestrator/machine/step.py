@@ -3,6 +3,7 @@
 from shardpoint.training import messages as m
 from shardpoint_orchestrator.machine import (
     failures,
+    not_finite,
     placing,
     requests,
     restoring,
@@ -110,6 +111,10 @@ def _from_worker(turn: Turn, event: FromWorker) -> None:
                 saving.worker_uploaded(turn, rank, message)
             case m.Failed():
                 failures.reported(turn, rank, message)
+            case m.NotFinite():
+                not_finite.reported(turn, message)
+            case m.Skipped():
+                turn.emit(message)
             case m.Imported(sources):
                 restoring.imported(turn, sources)
             case m.NoRoom(reason):

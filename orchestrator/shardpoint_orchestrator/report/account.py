@@ -17,6 +17,7 @@ PARTS = {
     "starting": "starting",
     "other": "other",
 }
+SETBACKS = ("failure", "retry", "rollback")
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Account:
     steps: list[Event] = field(default_factory=list)  # one for each, the latest
     steps_redone: int = 0
     attempts: list[Span] = field(default_factory=list)
-    marks: list[Event] = field(default_factory=list)  # failures, resizes and checkpoints, with `at` on that clock
+    marks: list[Event] = field(default_factory=list)  # setbacks, resizes and checkpoints, with `at` on that clock
     wall: float = 0.0
 
 
@@ -71,7 +72,7 @@ def account(events: list[Event], run: str) -> Account:
             result.attempts[-1].end = now
         elif kind == "logs" and result.steps:
             result.steps[-1] = {**result.steps[-1], "logs": {**result.steps[-1]["logs"], **event["logs"]}}
-        elif kind in ("failure", "resize", "checkpoint"):
+        elif kind in (*SETBACKS, "skip", "resize", "checkpoint"):
             result.marks.append({**event, "at": now})
     seconds["useful"] = sum(step["seconds"] for step in result.steps)
     seconds["other"] = max(result.wall - sum(seconds.values()), 0)
@@ -96,6 +97,8 @@ def summary(account: Account) -> dict[str, Any]:
         "steps_redone": account.steps_redone,
         "attempts": len(account.attempts),
         "failures": count(account, "failure"),
+        "retries": count(account, "retry"),
+        "rollbacks": count(account, "rollback"),
         "checkpoints": count(account, "checkpoint"),
         "metrics": metrics(account),
     }
@@ -123,8 +126,8 @@ def duration(seconds: float) -> str:
 def headline(account: Account) -> str:
     return (
         f"{len(account.steps):,} steps in {duration(account.wall)}. Attempts: {len(account.attempts)}, failures: "
-        f"{count(account, 'failure')}, checkpoints: {count(account, 'checkpoint')}, "
-        f"steps done again: {account.steps_redone}"
+        f"{count(account, 'failure')}, retries: {count(account, 'retry')}, rollbacks: {count(account, 'rollback')}, "
+        f"checkpoints: {count(account, 'checkpoint')}, steps done again: {account.steps_redone}"
     )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from string import Template
 
 from shardpoint_orchestrator.output import printable
-from shardpoint_orchestrator.report.account import PARTS, Account, duration, headline, metrics, share
+from shardpoint_orchestrator.report.account import PARTS, SETBACKS, Account, duration, headline, metrics, share
 
 _WIDTH, _LEFT, _RIGHT = 900, 64, 16
 _MAX_POINTS = 800
@@ -68,12 +68,12 @@ def _timeline(account: Account) -> str:
             + f'<text class="inside" x="{left + 5}" y="69">{span.workers}</text>'
             * (width > 24)
         )
-    for mark in account.marks[-5000:]:
+    for mark in (mark for mark in account.marks[-5000:] if mark["kind"] != "skip"):
         x, title = _x(mark["at"] / wall), f"<title>{_text(mark['kind'])} at step {_text(mark['step'])}</title>"
         top, bottom = (84, 100) if mark["kind"] == "checkpoint" else (8, 74)
         shapes.append(f'<line class="{_text(mark["kind"])}" x1="{x}" x2="{x}" y1="{top}" y2="{bottom}">{title}</line>')
     shapes.append(_axis(120, [duration(wall * n / 4) for n in range(5)]))
-    return _picture(126, "Attempts, failures and checkpoints over time", shapes)
+    return _picture(126, "Attempts, setbacks and checkpoints over time", shapes)
 
 
 def _curve(account: Account, values: list[tuple[int, float | None]]) -> str:
@@ -94,8 +94,8 @@ def _curve(account: Account, values: list[tuple[int, float | None]]) -> str:
     for value in {low + (high - low) * n / 4 for n in range(5)}:
         shapes.append(f'<line class="grid" x1="{_LEFT}" x2="{_x(1)}" y1="{y(value)}" y2="{y(value)}"/>')
         shapes.append(f'<text x="{_LEFT - 8}" y="{y(value) + 4}" text-anchor="end">{value:.4g}</text>')
-    for x in {_x(min(mark["step"] / last, 1)) for mark in account.marks if mark["kind"] == "failure"}:
-        shapes.append(f'<line class="failure faint" x1="{x}" x2="{x}" y1="10" y2="190"/>')
+    for x, kind in {(_x(min(m["step"] / last, 1)), m["kind"]) for m in account.marks if m["kind"] in SETBACKS}:
+        shapes.append(f'<line class="{kind} faint" x1="{x}" x2="{x}" y1="10" y2="190"/>')
     shapes.append(f'<polyline points="{" ".join(f"{_x(step / last)},{y(value)}" for step, value in points)}"/>')
     shapes += [
         f'<circle cx="{_x(step / last)}" cy="{y(value)}" r="2.5"/>' for step, value in points if len(points) < 40

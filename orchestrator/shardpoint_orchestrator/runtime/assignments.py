@@ -32,6 +32,7 @@ def policy_of(config: Config, has_checkpoints: bool, warm: Check | None) -> Poli
         hang_timeout=recovery.hang_timeout.total_seconds(),
         outage_timeout=recovery.outage_timeout.total_seconds(),
         retention=config.checkpoint.keep.retention(),
+        rolls_back=recovery.on_nan == "rollback",
         has_checkpoints=has_checkpoints,
         warm_start=(warm, config.init_from.url) if warm and config.init_from else None,
     )
@@ -59,6 +60,7 @@ class Assignments:
                 neighbours=nodes.count(site.node),
                 keepers=keepers[rank],
                 function=self._config.train,
+                retry_on=self._config.recovery.retry_on,
                 params=self._config.params,
                 settings=settings,
             )
@@ -82,6 +84,7 @@ class Assignments:
             snapshots=snapshots,
             best_metric=config.checkpoint.keep.best.metric if config.checkpoint.keep.best else None,
             compare_replicas=config.checkpoint.replica_check != "off",
+            on_nan=config.recovery.on_nan,
             afresh=tuple(config.recovery.afresh_on_resize),
             covers=cover(nodes) if snapshots else (),
             grows_to=workers.count.max if workers.count.max > workers.count.min else None,

@@ -12,7 +12,7 @@ from shardpoint.format.manifest import Progress
 from shardpoint.format.records import storable
 from shardpoint.plan.logs import means
 from shardpoint.stores.store import Store
-from shardpoint.training.messages import Printed, StepDone
+from shardpoint.training.messages import Printed, Skipped, StepDone
 from shardpoint_orchestrator import output
 from shardpoint_orchestrator.config.secrets import redactor
 from shardpoint_orchestrator.control.heartbeats import State
@@ -86,13 +86,16 @@ class Observer:
                 self._saved(notice)
             case c.Answered(name, step):
                 self._beacon.answer(name, step)
-            case c.Recovering(cause, step):
+            case c.Recovering(cause, step, kind):
                 self._beacon.failed(cause)
                 self._failed_at = self._failed_at or time.monotonic()
                 self._failures.inc()
                 line = cause.partition("\n")[0].removesuffix(", as the training function raised:")
-                logger.warning("%s. Recovering", line)
-                self._journal.add("failure", step=step, cause=redactor.text(cause)[:2000])
+                logger.warning("%s. %s", line, "Rolling back" if kind in ("rollback", "search") else "Recovering")
+                self._journal.add(kind, step=step, cause=redactor.text(cause)[:2000])
+            case Skipped(step, batch):
+                logger.warning("skipping a batch before step %d, as it led to NaN or infinity: %s", step, batch)
+                self._journal.add("skip", step=step, cause=f"skipped {batch}")
             case c.Regrouping(cause):
                 logger.info("Regrouping: %s", cause)
                 self._beacon.tell(state="recovering", hosts=[])

@@ -1,0 +1,138 @@
+"""Noticing soon that a weight has turned NaN or infinite, within a small share of each step's time.
+
+A NaN in the loss reaches almost every weight in one update, so each step looks at a few, in turns that follow from what
+each costs. That is only for speed. What keeps NaN out of snapshots and checkpoints is that each is checked whole.
+"""
+
+import heapq
+import logging
+import math
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from shardpoint.adapters import private
+from shardpoint.adapters.handles import read_replica
+from shardpoint.format.dtypes import all_finite, is_real, raw_bytes
+from shardpoint.format.replicas import Role
+from shardpoint.objects.resources import Variable
+from shardpoint.objects.tensors import is_on_host
+from shardpoint.objects.walk import ObjectGraph, walk
+
+logger = logging.getLogger("shardpoint")
+
+_TIME_SHARE = 0.005
+_FREE_SECONDS = 50e-6  # of each step, however short
+_SAMPLE = 4096  # elements at the start of a large weight, which get turns of their own
+
+
+@dataclass
+class _Look:
+    name: str
+    variable: Variable
+    most: int | None  # elements
+    finite_step: int
+    seconds: float = math.inf
+
+    def passes(self, step: int) -> bool:
+        began = time.perf_counter()
+        is_finite = all(_is_finite(read_replica(part.replicas[0]), self.most) for part in self.variable.parts)
+        self.seconds = min(self.seconds, time.perf_counter() - began)
+        self.finite_step = step if is_finite else self.finite_step
+        return is_finite
+
+
+def _is_finite(tensor: Any, most: int | None) -> bool:
+    if is_on_host(tensor):
+        return all_finite(raw_bytes(private.host_view(tensor).reshape(-1)[:most]), tensor.dtype.name)
+    with tf.device(tensor.device):
+        values = tf.reshape(tensor, [-1])[:most] if most else tensor
+        # A sum needs no memory, but one of finite numbers may overflow.
+        return bool(np.isfinite(tf.reduce_sum(values)) or tf.reduce_all(tf.math.is_finite(values)))
+
+
+def _has_nan(variable: Variable) -> bool:
+    return any(np.isnan(private.host_view(read_replica(part.replicas[0]))).any() for part in variable.parts)
+
+
+def _identity(variable: Variable) -> int:
+    return id(variable.parts[0].replicas[0])
+
+
+class Sentry:
+    """It watches trainable weights and optimizers' slots. One that is not finite to begin with is left alone."""
+
+    def __init__(self, root: Any, is_on: bool) -> None:
+        self.suspects = range(0)  # the steps after each of which it looks at everything
+        self._root, self._is_on = root, is_on
+        self._looks: dict[int, list[_Look]] = {}  # by variable: at all of it, and perhaps at a sample
+        self._left_alone: dict[int, Variable] = {}
+        self._turns: list[tuple[int, int, _Look]] = []  # a heap, by the step that each is due
+        self._all_finite_step = 0
+
+    def begin(self, step: int) -> None:
+        if self._is_on:
+            self._all_finite_step = step
+            self.follow(walk(self._root), step, has_stepped=False)
+
+    def follow(self, live: ObjectGraph, step: int, has_stepped: bool = True) -> None:
+        """Takes in new variables. Of those that a step has made, an infinity is taken to be meant, and a NaN is not."""
+        if not self._is_on:
+            return
+        before, self._looks = self._looks, {}
+        for node, variable in live.variables().items():
+            if not (variable.learns and is_real(variable.dtype) and variable.parts):
+                continue
+            if (identity := _identity(variable)) in before:
+                self._looks[identity] = before[identity]
+            elif identity not in self._left_alone:
+                self._add(_Look(live.label(node), variable, None, self._all_finite_step), step, has_stepped)
+        if self._looks.keys() != before.keys():
+            looks = (look for of_one in self._looks.values() for look in of_one)
+            self._turns = [(step, number, look) for number, look in enumerate(looks)]
+
+    def _add(self, look: _Look, step: int, has_stepped: bool) -> None:
+        variable = look.variable
+        is_finite = look.passes(step)
+        has_nan = not is_finite and _has_nan(variable)
+        if is_finite or (has_nan and has_stepped):
+            samples = [_Look(look.name, variable, _SAMPLE, step)] * (math.prod(variable.shape) > 8 * _SAMPLE)
+            self._looks[_identity(variable)] = [look, *samples]
+            return
+        self._left_alone[_identity(variable)] = variable
+        if has_nan:
+            logger.warning("%s holds NaN before the loop has begun, so recovery.on_nan does not apply to it", look.name)
+
+    def watches(self, variable: Variable) -> bool:
+        return _identity(variable) in self._looks
+
+    def look(self, step: int, step_seconds: float) -> str | None:
+        """After a step. Gives the name of a weight that is not finite."""
+        if step in self.suspects:
+            return self.look_at_all(step)
+        turns, budget = self._turns, _FREE_SECONDS + _TIME_SHARE * step_seconds
+        while turns and turns[0][0] <= step:
+            _, number, look = turns[0]
+            if not look.passes(step):
+                return self.look_at_all(step)
+            period = max(math.ceil(look.seconds * len(turns) / budget), 1)
+            heapq.heapreplace(turns, (step + 1 + (number - step - 1) % period, number, look))  # spread over the period
+        return None
+
+    def look_at_all(self, step: int) -> str | None:
+        """A model's weight is named before a slot, which the walk may have met first."""
+        spoilt = [whole for whole, *_ in self._looks.values() if not whole.passes(step)]
+        if not spoilt:
+            self._all_finite_step = step
+            return None
+        return min(spoilt, key=lambda look: not look.variable.parts[0].replicas[0].trainable).name
+
+    def finite_step(self) -> int:
+        """The last after which all is known to have been finite. Other workers look at their rows in other turns."""
+        wholes = [whole for whole, *_ in self._looks.values()]
+        if any(look.variable.role is not Role.REPLICATED for look in wholes):
+            return self._all_finite_step
+        return min((look.finite_step for look in wholes), default=self._all_finite_step)

@@ -1,0 +1,97 @@
+"""Noticing weights that are no longer finite, in one process."""
+
+import keras
+import numpy as np
+import pytest
+
+import shardpoint
+from shardpoint.errors import NotFiniteError
+from shardpoint.training import sentry
+from tests.support.alone import train
+from tests.support.tensorflow import tf
+
+
+def spoiling(value, at, dtype="float32", size=10, is_late=False):
+    def function(run):
+        module = tf.Module()
+        module.mask, module.placeholder = tf.Variable([-np.inf, 0.0]), tf.Variable(np.nan)
+        module.last_loss = tf.Variable(0.0, trainable=False)
+        if not is_late:
+            module.weight = tf.Variable(tf.zeros(size, dtype))
+        run.track(module=module)
+        for step in run.steps():
+            if not hasattr(module, "weight"):
+                module.weight, module.best = tf.Variable(tf.zeros(size, dtype)), tf.Variable(np.inf)
+            module.last_loss.assign(np.nan)
+            if step + 1 == at:
+                module.weight[-1].assign(tf.constant(value, dtype))
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype", "at", "is_late"),
+    [
+        (np.nan, "float32", 6, False),
+        (-np.inf, "bfloat16", 9, True),
+        (np.inf, "float16", 1, False),
+        (np.nan, "float64", 1, True),
+    ],
+)
+def test_it_is_named_and_never_saved(tmp_path, value, dtype, at, is_late):
+    with pytest.raises(NotFiniteError) as raised:
+        train(spoiling(value, at, dtype, is_late=is_late), tmp_path, 9, save_every=2)
+    (found,) = raised.value.args
+    assert found.name == "module/weight" and found.finite_step < at <= found.step
+    assert [info.step for info in shardpoint.checkpoints(tmp_path)] == list(range(2, at, 2))
+
+
+def test_a_save_finds_what_the_turns_have_not_reached(tmp_path, monkeypatch):
+    monkeypatch.setattr(sentry.Sentry, "look", lambda *args: None)
+    with pytest.raises(NotFiniteError) as raised:
+        train(spoiling(np.nan, 5, size=100_000), tmp_path, 20, save_every=3)
+    assert (raised.value.args[0].name, raised.value.args[0].step) == ("module/weight", 6)
+    assert [info.step for info in shardpoint.checkpoints(tmp_path)] == [3]
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_what_never_was_finite_or_is_no_weight_is_left_alone(tmp_path, is_late):
+    train(spoiling(1.0, 2, is_late=is_late), tmp_path, 4, save_every=1)
+    train(spoiling(np.nan, 6, is_late=is_late), tmp_path, 8, on_nan="continue")
+    assert shardpoint.checkpoints(tmp_path)[-1].step == 8
+
+
+def test_an_overflow_that_a_loss_scale_skips_is_no_nan(tmp_path):
+    optimizers = []
+
+    def function(run):
+        with run.strategy.scope():
+            model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, dtype="mixed_float16")])
+            optimizers.append(keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam(), 2.0**20))
+            model.compile(optimizers[0], "mse")
+        run.fit(model, np.ones((8, 1)), np.full((8, 1), 9.0), batch_size=2)
+
+    train(function, tmp_path, 4, replicas=2, save_every=1)
+    assert optimizers[0].dynamic_scale.numpy() == 2.0**16
+
+
+def test_the_turns_keep_to_their_share_of_the_time_and_see_a_spreading_nan_at_once(monkeypatch):
+    """On a clock that counts 10 microseconds for each look, and a nanosecond for each element."""
+    clock, is_finite = [0.0], sentry._is_finite
+
+    def timed(tensor, most):
+        clock[0] += 1e-5 + 1e-9 * (most or tensor.shape[0])
+        return is_finite(tensor, most)
+
+    monkeypatch.setattr(sentry, "_is_finite", timed)
+    monkeypatch.setattr(sentry.time, "perf_counter", lambda: clock[0])
+    weights = [tf.Variable(tf.zeros(100_000 if n % 2 else 10)) for n in range(100)]
+    watching = sentry.Sentry({"weights": weights}, is_on=True)
+    watching.begin(0)
+    watching.look(1, 0.05)
+    clock[0] = 0.0
+    assert not any(watching.look(step, 0.05) for step in range(2, 502))
+    assert 0.003 < clock[0] / (500 * 0.05) < 0.007
+    for weight in weights:
+        weight.assign(weight * np.nan)
+    assert watching.look(502, 0.05) == "weights/0"
