@@ -30,6 +30,10 @@ class CheckpointInfo:
     workers: int
     metrics: dict[str, float | None]
 
+    def __fspath__(self) -> str:
+        """So that it can be given wherever a LOCATION is taken."""
+        return self.prefix
+
 
 def describe(store: Store, entry: CheckpointEntry) -> CheckpointInfo:
     prefix = store.url_of(f"{entry.folder}/{PREFIX}")

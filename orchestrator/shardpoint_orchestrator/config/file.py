@@ -45,6 +45,9 @@ class ConfigFile:
         redactor.learn(secret for secret in secrets_in(file._plain(tree, (), expand=False)) if "${" not in secret)
         return file
 
+    def put(self, dotted: str, item: Item) -> None:
+        _put(self.tree, dotted, item)
+
     @property
     def folder(self) -> Path:
         return self.path.absolute().parent
@@ -150,15 +153,19 @@ def _override(tree: Item, override: str) -> None:
     if not equals or not all(dotted.split(".")):
         raise UsageError("--set takes KEY=VALUE, such as --set workers.count=3")
     origin = f"--set {dotted}"
+    item, name = Item(text, origin, text), dotted.rpartition(".")[2]
+    if not is_secret_name(name) and (text[:1] in ("[", "{", '"', "'") or re.fullmatch(r"[\w.+~-]+", text)):
+        item = _from(parse(text, origin) or item, origin)
+    _put(tree, dotted, item)
+
+
+def _put(tree: Item, dotted: str, item: Item) -> None:
     *parents, name = dotted.split(".")
     for parent in parents:
-        before = tree.value.get(parent, Item(None, origin))
+        before = tree.value.get(parent, Item(None, item.origin))
         # A copy, since an anchor may share the mapping with another key.
         tree.value[parent] = Item(dict(before.value) if isinstance(before.value, dict) else {}, before.origin)
         tree = tree.value[parent]
-    item = Item(text, origin, text)
-    if not is_secret_name(name) and (text[:1] in ("[", "{", '"', "'") or re.fullmatch(r"[\w.+~-]+", text)):
-        item = _from(parse(text, origin) or item, origin)
     tree.value[name] = item
 
 

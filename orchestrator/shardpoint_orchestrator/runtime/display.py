@@ -4,6 +4,7 @@ import functools
 import math
 import sys
 import time
+from collections.abc import Callable
 from typing import Self
 
 from rich import progress
@@ -11,6 +12,8 @@ from rich.console import Console
 
 from shardpoint_orchestrator.config.secrets import redactor
 from shardpoint_orchestrator.output import complain, is_backed_up, later, printable, say
+
+OnLog = Callable[[int, dict[str, float]], object]
 
 _LINE_SECONDS = 5.0
 _SHOWN_METRICS = 4

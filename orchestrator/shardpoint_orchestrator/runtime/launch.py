@@ -19,7 +19,7 @@ from shardpoint_orchestrator.machine.commands import Exit
 from shardpoint_orchestrator.machine.events import Event, Request
 from shardpoint_orchestrator.runtime import cluster, preflight
 from shardpoint_orchestrator.runtime.beacon import Beacon
-from shardpoint_orchestrator.runtime.display import Display
+from shardpoint_orchestrator.runtime.display import Display, OnLog
 from shardpoint_orchestrator.runtime.lanes import in_background
 from shardpoint_orchestrator.runtime.signals import InterruptedRunError, Signals
 from shardpoint_workers.function import suggestion
@@ -35,7 +35,7 @@ _FORWARDED = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN",
               "AWS_DEFAULT_REGION", "AWS_EC2_METADATA_DISABLED", "AZURE_STORAGE_", "FSSPEC_", "TF_")  # fmt: skip
 
 
-def launch(file: ConfigFile) -> None:
+def launch(file: ConfigFile, on_log: OnLog = lambda step, metrics: None) -> None:
     output.print_in_background()
     signals = Signals()
     signals.install()
@@ -70,7 +70,7 @@ def launch(file: ConfigFile) -> None:
             from shardpoint_orchestrator.runtime.observer import Observer
 
             forwarded = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
-            observer = Observer(writer.store, display, beacon, config.seed, file.storable_params())
+            observer = Observer(writer.store, display, beacon, on_log, config.seed, file.storable_params())
             assignments = Assignments(file, config, identity)
             runtime = Runtime(events, config, assignments, writer, observer, {**forwarded, **config.job.env_vars})
             signals.listener = lambda: events.put(Request())

@@ -19,7 +19,7 @@ from shardpoint_orchestrator.control.heartbeats import State
 from shardpoint_orchestrator.machine import commands as c
 from shardpoint_orchestrator.report.journal import Journal
 from shardpoint_orchestrator.runtime.beacon import Beacon
-from shardpoint_orchestrator.runtime.display import Display
+from shardpoint_orchestrator.runtime.display import Display, OnLog
 
 logger = logging.getLogger("shardpoint")
 
@@ -41,8 +41,10 @@ def _workers(count: int) -> str:
 class Observer:
     """Nothing here blocks but `close`."""
 
-    def __init__(self, store: Store, display: Display, beacon: Beacon, seed: int, params: dict[str, Any]) -> None:
-        self._beacon = beacon
+    def __init__(
+        self, store: Store, display: Display, beacon: Beacon, on_log: OnLog, seed: int, params: dict[str, Any]
+    ) -> None:
+        self._beacon, self._on_log = beacon, on_log
         self._display, self._journal, self._given = display, Journal(store), (seed, params)
         tags = {"run": redactor.text(store.url)}
         self._gauges = {
@@ -134,6 +136,8 @@ class Observer:
         if len(self._reports[key]) < self._workers:
             return
         logs = means(one.logs for one in self._reports.pop(key))
+        if logs:
+            self._on_log(report.step, logs)
         if report.done:
             self._step_done(report.done, logs)
         elif logs:

@@ -1,0 +1,1 @@
+"""`shardpoint.launch`: the caller's side, and the coordinator's process that it starts."""

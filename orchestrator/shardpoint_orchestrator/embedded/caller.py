@@ -1,0 +1,136 @@
+"""`shardpoint.launch`.
+
+The coordinator gets a process of its own. It takes over signals, sets environment variables and joins Ray as a driver,
+and a notebook or a Ray task must be able to go on afterwards as it was.
+"""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import IO, Any, Literal
+
+from shardpoint.errors import ShardpointError, UsageError
+from shardpoint.runs.reading import CheckpointInfo, checkpoints
+from shardpoint_orchestrator.config.file import ConfigFile
+from shardpoint_orchestrator.config.values import item_of
+from shardpoint_orchestrator.runtime.signals import INTERRUPTED
+
+
+@dataclass(frozen=True)
+class LaunchResult:
+    state: Literal["finished", "stopped"]
+    step: int
+    metrics: dict[str, float]  # the last value of each that was logged
+    checkpoint: CheckpointInfo | None  # the newest, which is of `step`
+
+
+def launch(
+    config: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Mapping[str, Any] | None = None,
+    on_log: Callable[[int, dict[str, float]], object] | None = None,
+) -> LaunchResult:
+    """Trains or resumes, as `shardpoint run` does, and raises a ShardpointError if the run fails.
+
+    `config` is the path of a YAML file, or a dict, whose relative paths and training module are then looked for in the
+    current folder. `overrides` maps dotted keys, such as "params.rate", to values. `on_log(step, metrics)` is called on
+    this thread for each step that logs something. If it raises, the run saves and stops before that is raised here.
+    """
+    file = _read(config, overrides or {})
+    store = file.resolve().checkpoint
+    metrics: dict[str, float] = {}
+    with _coordinator(file) as receive:
+        while isinstance(news := receive(), tuple):
+            metrics.update(news[1])
+            if on_log:
+                on_log(*news)
+    if isinstance(news, ShardpointError):
+        raise news
+    head = next(reversed(checkpoints(store.url, storage_options=store.storage_options)), None)
+    stored = {name: float("nan" if value is None else value) for name, value in head.metrics.items()} if head else {}
+    return LaunchResult(news, head.step if head else 0, {**stored, **metrics}, head)
+
+
+def _read(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any]) -> ConfigFile:
+    if isinstance(config, Mapping):
+        file = ConfigFile(Path.cwd() / "config", item_of(config, "the config"))
+    elif isinstance(config, str | os.PathLike):
+        file = ConfigFile.read(Path(config).expanduser())
+    else:
+        raise UsageError(f"the config is a path or a dict, and not a {type(config).__name__}")
+    if not isinstance(overrides, Mapping) or not all(isinstance(k, str) and all(k.split(".")) for k in overrides):
+        raise UsageError('overrides map dotted keys to values, such as {"workers.count": 3}')
+    for dotted, value in overrides.items():
+        file.put(dotted, item_of(value, "the overrides", dotted))
+    return file
+
+
+def _environment() -> dict[str, str]:
+    """A driver's cluster is joined. A task's is not, since tasks that wait for more resources can block each other."""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    environment["PYTHONIOENCODING"] = "utf-8"
+    ray = sys.modules.get("ray")
+    if ray and ray.is_initialized() and ray.get_runtime_context().get_task_id() is None:
+        environment.setdefault("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
+    return environment
+
+
+@contextlib.contextmanager
+def _coordinator(file: ConfigFile) -> Iterator[Callable[[], Any]]:
+    """Closing the line asks it to save and leave, so it also does that if this process is killed."""
+    ours, theirs = socket.socketpair()
+    command = [sys.executable, "-P", "-m", "shardpoint_orchestrator.embedded.coordinator", str(theirs.fileno())]
+    with theirs:
+        process = subprocess.Popen(
+            command,
+            env=_environment(),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            errors="replace",
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,
+        )
+    streams = (process.stdout, sys.stdout), (process.stderr, sys.stderr)
+    relays = [threading.Thread(target=_relay, args=pair, daemon=True) for pair in streams]
+    for relay in relays:
+        relay.start()
+    line = Connection(ours.detach())
+
+    def receive() -> Any:
+        try:
+            return line.recv()
+        except (EOFError, OSError):
+            if process.wait() == INTERRUPTED:  # by a signal, before it had begun
+                return "stopped"
+            raise ShardpointError(f"the coordinator has died, with exit code {process.returncode}") from None
+
+    try:
+        line.send(file)
+        yield receive
+        process.wait()
+    finally:
+        line.close()
+        try:
+            process.wait()
+        except KeyboardInterrupt:  # a second one
+            process.kill()
+            process.wait()
+            raise
+        for relay in relays:
+            relay.join(5)
+
+
+def _relay(source: IO[str], target: IO[str]) -> None:
+    """A notebook shows what is written to sys.stdout, and not what a child writes to its own."""
+    with source:
+        for text in source:
+            with contextlib.suppress(OSError, ValueError):
+                print(text, end="", file=target, flush=True)

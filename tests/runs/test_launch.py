@@ -1,0 +1,68 @@
+"""`shardpoint.launch`, from a script and from Ray Tune."""
+
+import json
+import re
+import subprocess
+import sys
+from datetime import timedelta
+
+import numpy as np
+import pytest
+
+import shardpoint
+from tests.support.servers import ROOT
+
+
+def test_on_log_stops_a_run_which_then_fails_with_its_traceback_and_finishes(project, cluster, monkeypatch, capsys):
+    run = project("counting", steps=100_000, workers={"count": 1}, recovery={"snapshot_every": 1})
+    run.order({"seconds a step": 0.02})
+    monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+    monkeypatch.chdir(run.folder)
+    seen = []
+
+    def on_log(step, metrics):
+        seen.append((step, metrics))
+        if step == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        shardpoint.launch(run.config, on_log=on_log)
+    assert seen == [(step, {"number": step}) for step in (1, 2, 3)]
+    stopped = run.checkpoints()[-1].step
+    assert stopped == len(run.notes("step")) and f"Step {stopped} is saved" in capsys.readouterr().out
+
+    config = json.loads(run.config.read_text())
+    overrides = {"steps": np.int64(stopped + 2), "checkpoint.every": timedelta(hours=1), "params.out": run.out}
+    run.order({stopped + 2: ["raise", 0]})  # after the loop
+    with pytest.raises(shardpoint.TrainingError, match=r"(?s)worker 0.*programs.py.*in counting.*ValueError: a bug"):
+        shardpoint.launch(config, overrides)
+    for _ in range(2):
+        result = shardpoint.launch(config, overrides)
+        assert (result.state, result.step, result.metrics) == ("finished", stopped + 2, {"number": stopped + 2})
+    assert shardpoint.open_checkpoint(result.checkpoint)["module/weights/.ATTRIBUTES/VARIABLE_VALUE"][0] == result.step
+
+
+@pytest.mark.parametrize(
+    ("config", "overrides", "message"),
+    [
+        ({"train": "a:b"}, None, "the config: checkpoint: this key is required"),
+        ({"train": print}, None, "Give its name, as module:function"),
+        ({"train": "a:b", "checkpoint": {"url": "x"}}, {"workers.cont": 2}, "overrides: workers.cont: .* mean count"),
+        ({"train": "a:b"}, ["steps=2"], "overrides map dotted keys"),
+        ("absent.yaml", None, "cannot read the config"),
+    ],
+)
+def test_a_wrong_config_raises_before_anything_starts(config, overrides, message):
+    with pytest.raises(shardpoint.UsageError, match=message):
+        shardpoint.launch(config, overrides)
+
+
+@pytest.mark.soak
+def test_asha_stops_the_poor_trial_of_the_example_early(tmp_path):
+    command = [sys.executable, "-m", "examples.tune", tmp_path, "3e-3", "1e-6"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    epochs = {rate: int(count) for rate, count in re.findall(r"rate (\S+): .* after (\d+) epochs", result.stdout)}
+    assert epochs["1e-06"] == 2 < epochs["0.003"]
+    assert 50 <= shardpoint.checkpoints(tmp_path / "rate-1e-06/run")[-1].step < 1000
+    assert not (tmp_path / "rate-1e-06/model").exists() and (tmp_path / "rate-0.003/model").exists()
