@@ -31,6 +31,10 @@ class View:
     def spared(self) -> list[int]:
         return sorted({*(self.record.spared if self.record else ()), *self.damaged})
 
+    def last_writers(self) -> set[str]:
+        """The writer of the newest record, and those whose unsaved steps it took over. Nobody has come after them."""
+        return set(self.record.token.split("-")[:-1]) if self.record and not self.damaged else set()
+
     def warn(self) -> None:
         for problem in self.damaged.values():
             logger.warning("%s. Going by the record before it", problem)

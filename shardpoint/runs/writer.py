@@ -26,6 +26,9 @@ class Writer:
     def __init__(self, store: Store, retention: Retention, fencing: bool = True) -> None:
         self.store = store
         self.retention = retention
+        self.name = secrets.token_hex(8)
+        # The writers whose unsaved steps it would take over. The claim drops those that it cannot.
+        self.follows: set[str] = set()
         self._fencing = fencing
         self._record: Record | None = None
         self._in_doubt: Record | None = None
@@ -58,6 +61,7 @@ class Writer:
         while self._record is None:
             view = self.look()
             carried = view.record or Record(number=1, kind="claim", token="")
+            self.follows &= view.last_writers()
             try:
                 self._append(carried, view.number + 1, "claim", spared=view.spared())
                 view.warn()
@@ -137,9 +141,8 @@ class Writer:
         self._append(self.record, self.record.number + 1, kind, **changes)
 
     def _append(self, base: Record, number: int, kind: str, **changes: Any) -> None:
-        self._in_doubt = base.model_copy(
-            update={"number": number, "kind": kind, "token": secrets.token_hex(8), **changes}
-        )
+        token = "-".join([self.name, *sorted(self.follows), secrets.token_hex(4)])
+        self._in_doubt = base.model_copy(update={"number": number, "kind": kind, "token": token, **changes})
         self._resolve_doubt()
 
     def _resolve_doubt(self) -> None:

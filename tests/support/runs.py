@@ -26,6 +26,7 @@ class Cluster:
     dashboard: str
     metrics: str
     folder: Path
+    pid: int
 
 
 @contextlib.contextmanager
@@ -72,6 +73,7 @@ def head_node():
                     f"http://127.0.0.1:{dashboard}",
                     f"http://127.0.0.1:{metrics}/metrics",
                     Path(folder),
+                    head.pid,
                 )
             finally:
                 end_all(descendants(head.pid))
@@ -98,10 +100,10 @@ def titled(processes, title):
     return found
 
 
-def snapshots_held(processes):
+def snapshots_held(processes, title="SnapshotKeeper"):
     """How many buffers each keeper among these has open, if any."""
     counts = {}
-    for keeper in titled(processes, "SnapshotKeeper"):
+    for keeper in titled(processes, title):
         with contextlib.suppress(OSError):
             files = {os.readlink(link) for link in Path(f"/proc/{keeper.pid}/fd").iterdir()}
             counts[keeper] = sum(file.startswith("/dev/shm/#") for file in files)

@@ -157,7 +157,8 @@ class SnapshotKeeper:
     def watch_over(self, attempt: int, pid: int) -> None:
         if sys.platform == "linux":
             with contextlib.suppress(OSError), self._lock:
-                self._workers[attempt] = os.pidfd_open(pid)  # unlike a number, it can never mean another process
+                if attempt not in self._workers:
+                    self._workers[attempt] = os.pidfd_open(pid)  # unlike a number, it can never mean another process
 
     def end_workers(self, up_to_attempt: int) -> None:
         """Ray asks an actor to exit, which a frozen one cannot do."""

@@ -1,6 +1,5 @@
 """Snapshots in shared memory: writing them so that they outlive this process, and reading them back."""
 
-import contextlib
 import dataclasses
 import io
 import mmap
@@ -71,9 +70,11 @@ class SharedMemory:
 
     def hand_over(self, buffer: "_Buffer") -> None:
         if (file := buffer.file) is not None:
-            # If the keeper is gone, the coordinator will name another.
-            with contextlib.suppress(ray.exceptions.RayError):
-                ray.get(self._keepers.own.hold.remote(buffer.name, os.getpid(), file.fileno()), timeout=_KEEPER_SECONDS)
+            holders = [holder for holder in (self._keepers.own, self._keepers.heir) if holder is not None]
+            calls = [holder.hold.remote(buffer.name, os.getpid(), file.fileno()) for holder in holders]
+            ray.wait(
+                calls, num_returns=len(calls), timeout=_KEEPER_SECONDS
+            )  # the coordinator replaces one that is gone
 
     def change_keepers(self, keepers: Keepers) -> None:
         self._keepers, self._sent = keepers, []

@@ -18,6 +18,7 @@ class Devices:
 class Keepers(NamedTuple):
     own: Any
     covering: Any = None  # on another node: the keeper of the worker that covers this one
+    heir: Any = None  # of its node, on a shared cluster
 
 
 @dataclass(frozen=True)

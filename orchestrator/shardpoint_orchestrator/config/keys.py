@@ -48,6 +48,10 @@ def _duration(value: Any) -> timedelta:
     return timedelta(seconds=seconds)
 
 
+def _duration_or_zero(value: Any) -> timedelta:
+    return timedelta() if re.fullmatch(r"0+\s*(ms|sec|s|min|m|h|d)?|never", str(value).strip()) else _duration(value)
+
+
 def _steps_or_duration(value: Any) -> int | timedelta:
     try:
         return _duration(value) if re.search(r"[smhd]", str(value)) else _COUNT.validate_python(value)
@@ -205,6 +209,10 @@ class Recovery(Section):
     hang_timeout: Duration = timedelta(minutes=30)
     outage_timeout: Duration = timedelta(hours=1)
     """How long to train on while saves fail."""
+    keep_snapshots: Annotated[
+        timedelta, PlainValidator(_duration_or_zero), PlainSerializer(_shown), _TEXT_OR_NUMBER
+    ] = timedelta(minutes=10)
+    """How long a shared cluster holds the snapshots after the coordinator has died. 0 turns that off."""
     afresh_on_resize: Names = []
     """Tracked paths, such as a stream's, that start afresh on another number of workers."""
 

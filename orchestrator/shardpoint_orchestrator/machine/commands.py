@@ -99,6 +99,11 @@ class Resume:
 
 
 @dataclass(frozen=True)
+class Inherit:
+    """Claims the run, to go on from a dead coordinator's snapshot."""
+
+
+@dataclass(frozen=True)
 class Begin:
     """Names the folder for the workers' reports, or for a snapshot that was opened."""
 
@@ -125,7 +130,7 @@ class Finish:
     """Records that the run has finished."""
 
 
-StoreRequest = Resume | Begin | Commit | Probe | Finish
+StoreRequest = Resume | Inherit | Begin | Commit | Probe | Finish
 
 
 @dataclass(frozen=True)

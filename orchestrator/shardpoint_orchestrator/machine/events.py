@@ -54,6 +54,11 @@ class Draining:
 
 
 @dataclass(frozen=True)
+class HeirLost:
+    keeper: int
+
+
+@dataclass(frozen=True)
 class WorkerLost:
     attempt: int
     rank: int
@@ -127,6 +132,11 @@ class Resumed:
 
 
 @dataclass(frozen=True)
+class Inherited:
+    is_next: bool  # no other writer has come between the dead coordinator and this claim
+
+
+@dataclass(frozen=True)
 class Begun:
     save: Handle
     size: int  # the most bytes that one worker or keeper must write
@@ -134,7 +144,7 @@ class Begun:
 
 @dataclass(frozen=True)
 class StoreReplied:
-    result: Order | Resumed | Begun | CheckpointEntry | ShardpointError | None
+    result: Order | Resumed | Inherited | Begun | CheckpointEntry | ShardpointError | None
     head: Head
 
 
@@ -144,6 +154,7 @@ Event = (
     | SaveWanted
     | ReservationsChanged
     | Draining
+    | HeirLost
     | WorkerLost
     | FromWorker
     | SnapshotsFound

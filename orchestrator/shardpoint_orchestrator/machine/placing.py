@@ -58,7 +58,7 @@ def advance(turn: Turn) -> None:
     if not isinstance(phase, Placing) or state.is_interrupted or not state.has_chosen:
         return
     wanted, waited = _wanted(state), turn.now - phase.began
-    is_first = not state.attempts
+    is_first = state.attempts == (turn.policy.inheritance.attempt if turn.policy.inheritance else 0)
     if len(wanted) >= turn.policy.least:
         patience = turn.policy.start_timeout if is_first else _STRAGGLER_SECONDS
         avoided = dict(state.avoided)

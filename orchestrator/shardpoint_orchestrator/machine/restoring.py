@@ -3,9 +3,9 @@
 from shardpoint.errors import DamagedError, MismatchError, PeerError, ShardpointError, StorageError
 from shardpoint.training.messages import Load, Proceed, Ready
 from shardpoint_orchestrator.machine import failures, saving
-from shardpoint_orchestrator.machine.commands import Resume, Source, Started, WentBack
-from shardpoint_orchestrator.machine.events import Order, Restorable, Resumed
-from shardpoint_orchestrator.machine.state import Call, FirstStep, Idle, Restoring, Starting
+from shardpoint_orchestrator.machine.commands import Inherit, Resume, Source, Started, WentBack
+from shardpoint_orchestrator.machine.events import Inherited, Order, Restorable, Resumed
+from shardpoint_orchestrator.machine.state import Call, FirstStep, Idle, Restoring, Starting, Stopping
 from shardpoint_orchestrator.machine.turn import Turn
 
 
@@ -45,6 +45,10 @@ def advance(turn: Turn) -> None:
     elif phase.orders:
         turn.reply(phase.orders[0])
         turn.set_phase(orders=phase.orders[1:], deadline=turn.now + turn.policy.start_limit)
+    elif phase.source == "snapshot" and not (state.trained or state.has_inherited):
+        if state.call is None and isinstance(state.save, Idle):
+            turn.ask_store(Inherit())
+        turn.postpone(turn.policy.start_limit)  # the store's own deadlines bound this wait
     else:
         _proceed(turn, phase.source, state.kept[-1].opened.state if phase.source == "snapshot" else None)
 
@@ -83,6 +87,24 @@ def store_replied(turn: Turn, call: Call, result: object) -> None:
             _failed(turn, phase, failure[0] if failure else None, result)
 
 
+def inherited(turn: Turn, result: object) -> None:
+    """The claim comes once the workers have loaded the snapshot, so that a start that cannot resume changes nothing."""
+    state = turn.state
+    if isinstance(result, ShardpointError):
+        turn.fail(result)
+        return
+    assert isinstance(result, Inherited)
+    turn.set(trouble=None)
+    if result.is_next and not any(state.holds(kept.moment) for kept in state.kept):
+        kept = tuple(one._replace(can_upload=True) for one in state.kept)
+        turn.set(has_inherited=True, kept=kept, owed=kept[-1].moment if kept else None)
+        return
+    turn.warn("the run has changed since its last coordinator died, so the snapshots that it left are not used")
+    turn.set(heirs=(), kept=(), listing=None, has_chosen=True)
+    if state.group and not isinstance(state.phase, Stopping):
+        failures.start_over(turn)
+
+
 def _failed(turn: Turn, phase: Restoring, rank: int | None, error: ShardpointError) -> None:
     state = turn.state
     if isinstance(error, DamagedError) and phase.source == "snapshot":
@@ -90,7 +112,7 @@ def _failed(turn: Turn, phase: Restoring, rank: int | None, error: ShardpointErr
         failures.lose(turn, str(error))  # the variables may hold some of it, so these workers are of no more use
     elif isinstance(error, StorageError) and state.trained:
         failures.lose(turn, str(error), rank)
-    elif isinstance(error, MismatchError) and turn.policy.has_checkpoints and not state.trained:
+    elif isinstance(error, MismatchError) and (turn.policy.has_checkpoints or state.kept) and not state.trained:
         advice = "For another model, give checkpoint.url a new place; init_from can start it from this one."
         turn.fail(MismatchError(f"{error}\n{advice}"))
     else:

@@ -115,7 +115,7 @@ def _drop_if_orphaned(turn: Turn) -> None:
     if save.snapshot is None:
         if not _has_workers(state, save):
             turn.set(save=Idle(turn.now))
-    elif uploading.missing - {one.keeper for one in state.cluster.ready} or (
+    elif uploading.missing - {one.keeper for one in state.holders} or (
         save.is_overdue and isinstance(state.phase, Training)
     ):
         _lose_snapshot(turn, save)
@@ -143,7 +143,7 @@ def keeper_uploaded(turn: Turn, event: KeeperUploaded) -> None:
 def _who(turn: Turn, save: Save, uploader: int) -> str:
     if save.snapshot is None:
         return turn.name(uploader)
-    hosts = {one.keeper: one.host for one in turn.state.cluster.ready}
+    hosts = {one.keeper: one.host for one in turn.state.holders}
     return f"the keeper on {hosts.get(uploader, 'a lost node')}"
 
 

@@ -34,7 +34,7 @@ _OPEN_SECONDS = 120.0
 
 def _ask(turn: Turn) -> None:
     state = turn.state
-    keepers = frozenset(one.keeper for one in state.cluster.ready)
+    keepers = frozenset(_keepers(state))
     listing = Listing(turn.number(), turn.now, keepers)
     turn.set(listing=listing)
     turn.do(ListSnapshots(listing.number, keepers, state.group.attempt - 1 if state.group else state.attempts))
@@ -51,6 +51,10 @@ def found(turn: Turn, event: SnapshotsFound) -> None:
     if listing and listing.number == event.number and event.keeper in listing.missing:
         holdings = (*listing.holdings, *(Held(event.keeper, part) for part in event.parts))
         turn.set(listing=listing._replace(missing=listing.missing - {event.keeper}, holdings=holdings))
+
+
+def lose_heir(turn: Turn, keeper: int) -> None:
+    turn.set(heirs=tuple(one for one in turn.state.heirs if one.keeper != keeper))
 
 
 def no_room(turn: Turn, reason: str) -> None:
@@ -92,17 +96,18 @@ def _follow_listing(turn: Turn, listing: Listing) -> None:
     elif not silent or waited >= (_KEEPER_SECONDS if _candidates(state, listing) else _LAST_KEEPER_SECONDS):
         for keeper in sorted(silent):
             turn.do(ReplaceKeeper(keeper))
+            lose_heir(turn, keeper)
         if listing.missing:
             turn.set(listing=listing._replace(missing=frozenset()))
         _choose(turn)
 
 
 def _keepers(state: State) -> set[int]:
-    return {one.keeper for one in state.cluster.ready}
+    return {one.keeper for one in state.holders}
 
 
 def _whole(state: State, listing: Listing) -> list[Whole]:
-    is_draining = {one.keeper: one.node in state.draining for one in state.cluster.ready}
+    is_draining = {one.keeper: one.node in state.draining for one in state.holders}
     alive = [held for held in listing.holdings if held.keeper in is_draining]
     return whole_snapshots(sorted(alive, key=lambda held: (is_draining[held.keeper], held)))
 
@@ -111,11 +116,11 @@ def _candidates(state: State, listing: Listing) -> list[Whole]:
     """Newest first. One from before the last restore may hold steps that have since been done otherwise."""
     kept = {kept.snapshot.id for kept in state.kept}
     floor = max(filter(None, (state.head.moment, state.in_doubt)), default=Moment(0))
-    return [
-        one
-        for one in _whole(state, listing)
-        if (one.id.attempt == state.trained or one.id in kept) and moment_of(one) >= floor and one not in state.unusable
-    ]
+    whole = [one for one in _whole(state, listing) if moment_of(one) >= floor and one not in state.unusable]
+    if state.trained or not (state.policy.inheritance and state.heirs):
+        return [one for one in whole if one.id.attempt == state.trained or one.id in kept]
+    later = [one for one in whole if moment_of(one) >= state.policy.inheritance.floor]
+    return sorted(later, key=lambda one: -one.id.attempt)
 
 
 def _choose(turn: Turn) -> None:
@@ -140,14 +145,17 @@ def opened(turn: Turn, event: SnapshotOpened) -> None:
         _failed_to_open(turn, event.snapshot, event.result)
         return
     opening = tuple(one for one in listing.opening if one != event.snapshot)
-    listing = listing._replace(opening=opening, opened=(*listing.opened, Kept(event.snapshot, event.result)))
+    kept = Kept(event.snapshot, event.result, can_upload=bool(turn.state.trained or turn.state.has_inherited))
+    listing = listing._replace(opening=opening, opened=(*listing.opened, kept))
     turn.set(listing=listing)
     if not opening:
         _keep(turn, listing, tuple(sorted(listing.opened, key=lambda kept: kept.snapshot.id)))
 
 
 def _failed_to_open(turn: Turn, snapshot: Whole, error: ShardpointError) -> None:
-    if isinstance(error, DivergedError):  # older snapshots are no better, and a recovery would hide the fault
+    if (
+        isinstance(error, DivergedError) and turn.state.trained
+    ):  # older snapshots are no better, and a recovery would hide the fault
         turn.set(listing=None, has_chosen=True, kept=(), why_older="the replicas differ")
         turn.fail(error)
     else:

@@ -12,6 +12,14 @@ from shardpoint_orchestrator.machine.events import Head, Opened, Reservation, Re
 from shardpoint_orchestrator.machine.pace import Pace
 
 
+class Inheritance(NamedTuple):
+    """What a coordinator that has died left in memory, when this command began."""
+
+    heirs: tuple[Reservation, ...]  # the machine asks them for snapshots as it asks keepers
+    attempt: int  # its last. This command's are numbered on from there
+    floor: Moment  # an older snapshot is no better than the head
+
+
 @dataclass(frozen=True)
 class Policy:
     """What the config says. Times are in seconds."""
@@ -30,6 +38,7 @@ class Policy:
     retention: Retention
     rolls_back: bool = False  # from NaN
     has_checkpoints: bool = False  # when the command began
+    inheritance: Inheritance | None = None
     warm_start: tuple[Handle, str] | None = None  # the order for the workers, and the location
 
     @property
@@ -245,6 +254,8 @@ class State(NamedTuple):
     is_interrupted: bool = False
 
     cluster: ReservationsChanged = ReservationsChanged()
+    heirs: tuple[Reservation, ...] = ()  # those of the inheritance that are still of use
+    has_inherited: bool = False  # the claim has shown that their snapshots descend from the head
     draining: frozenset[str] = frozenset()
     strikes: tuple[tuple[str, float], ...] = ()  # the node and time of recent failures
     avoided: tuple[tuple[str, float], ...] = ()  # nodes, and until when
@@ -280,6 +291,11 @@ class State(NamedTuple):
     saved_at: float = 0.0  # when the last save was begun
     scores: tuple[tuple[int, dict[str, float]], ...] = ()  # by step: the best values, not yet in a checkpoint
 
+    @property
+    def holders(self) -> tuple[Reservation, ...]:
+        """All that may have snapshots."""
+        return (*self.cluster.ready, *self.heirs)
+
     def holds(self, moment: Moment) -> bool:
         """Whether the head is from this moment or a later one."""
         return self.head.moment is not None and self.head.moment >= moment
@@ -291,4 +307,6 @@ class State(NamedTuple):
 
 
 def initial(policy: Policy, now: float) -> State:
-    return State(policy, Placing(policy.start_timeout, 0.0, 0.0, 5.0), Idle(0.0), now)
+    state = State(policy, Placing(policy.start_timeout, 0.0, 0.0, 5.0), Idle(0.0), now)
+    left = policy.inheritance
+    return state._replace(heirs=left.heirs, attempts=left.attempt, has_chosen=False) if left else state

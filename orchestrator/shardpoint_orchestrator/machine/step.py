@@ -12,11 +12,12 @@ from shardpoint_orchestrator.machine import (
     stopping,
     training,
 )
-from shardpoint_orchestrator.machine.commands import Command, Reported, Resume, Say
+from shardpoint_orchestrator.machine.commands import Command, Inherit, Reported, Resume, Say
 from shardpoint_orchestrator.machine.events import (
     Draining,
     Event,
     FromWorker,
+    HeirLost,
     KeeperUploaded,
     Request,
     ReservationsChanged,
@@ -68,6 +69,8 @@ def _record(turn: Turn, event: Event) -> None:
             turn.set(cluster=event)
         case Draining(nodes):
             turn.set(draining=nodes)
+        case HeirLost(keeper):
+            snapshots.lose_heir(turn, keeper)
         case SnapshotsFound():
             snapshots.found(turn, event)
         case SnapshotOpened():
@@ -79,6 +82,8 @@ def _record(turn: Turn, event: Event) -> None:
             turn.set(call=None, head=event.head)
             if isinstance(state.call.request, Resume):
                 restoring.store_replied(turn, state.call, event.result)
+            elif isinstance(state.call.request, Inherit):
+                restoring.inherited(turn, event.result)
             else:
                 saving.store_replied(turn, state.call, event.result)
 

@@ -90,7 +90,7 @@ class Turn:
     def end_workers(self) -> None:
         """What they have left in the keepers must then be looked at."""
         self.do(KillWorkers(self.group.attempt))
-        self.set(group=None, listing=None, has_chosen=not self.state.trained)
+        self.set(group=None, listing=None, has_chosen=not (self.state.trained or self.policy.inheritance))
 
     def stop(
         self,

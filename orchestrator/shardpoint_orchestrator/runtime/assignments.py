@@ -11,13 +11,13 @@ from shardpoint.training.protocol import ENDLESS, Settings, is_in_job_copy
 from shardpoint_orchestrator.config.file import ConfigFile
 from shardpoint_orchestrator.config.keys import Config
 from shardpoint_orchestrator.machine.commands import StartWorkers
-from shardpoint_orchestrator.machine.state import Policy
+from shardpoint_orchestrator.machine.state import Inheritance, Policy
 from shardpoint_orchestrator.runtime import cluster
 from shardpoint_workers.keeper import Site
 from shardpoint_workers.messages import Assignment, Devices, Keepers
 
 
-def policy_of(config: Config, has_checkpoints: bool, warm: Check | None) -> Policy:
+def policy_of(config: Config, has_checkpoints: bool, warm: Check | None, inheritance: Inheritance | None) -> Policy:
     workers, every, recovery = config.workers, config.checkpoint.every, config.recovery
     return Policy(
         least=workers.count.min,
@@ -34,6 +34,7 @@ def policy_of(config: Config, has_checkpoints: bool, warm: Check | None) -> Poli
         retention=config.checkpoint.keep.retention(),
         rolls_back=recovery.on_nan == "rollback",
         has_checkpoints=has_checkpoints,
+        inheritance=inheritance,
         warm_start=(warm, config.init_from.url) if warm and config.init_from else None,
     )
 

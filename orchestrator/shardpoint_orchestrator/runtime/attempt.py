@@ -80,7 +80,8 @@ class Attempt:
 
     def _keepers(self, rank: int) -> Keepers:
         covering = self._covering.get(rank)
-        return Keepers(self._bundles[rank].keeper, None if covering is None else self._bundles[covering].keeper)
+        heir = self._reservations.heirs.of(self._nodes[rank])
+        return Keepers(self._bundles[rank].keeper, None if covering is None else self._bundles[covering].keeper, heir)
 
     def _collect(self, rank: int) -> None:
         self._when_done(self._workers[rank].collect.remote(), self._collected, rank)
@@ -104,7 +105,7 @@ class Attempt:
             worker.deliver.remote(sequence, messages[rank])
 
     def introduce_keeper(self, bundle: Bundle) -> None:
-        """One that has replaced another."""
+        """One that has replaced another, or whose node has a new heir."""
         if not self._has_started or self._has_ended or bundle not in self._bundles:
             return
         rank = self._bundles.index(bundle)

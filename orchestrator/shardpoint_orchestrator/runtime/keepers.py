@@ -33,21 +33,22 @@ class KeeperCalls:
             if not answer.exception():
                 self._post(SnapshotsFound(command.number, keeper, tuple(answer.result())))
 
-        for keeper, bundle in self._reservations.keepers().items():
+        for keeper, holder in self._reservations.holders().items():
             if keeper in command.keepers:
-                self._lane.when_done(bundle.keeper.parts.remote(command.ended), functools.partial(answered, keeper))
+                self._lane.when_done(holder.keeper.parts.remote(command.ended), functools.partial(answered, keeper))
 
     def release(self, command: ReleaseSnapshots) -> None:
         for bundle in self._reservations.keepers().values():
             bundle.keeper.release.remote(command.before_attempt, command.except_for)
+        self._reservations.heirs.release(command)
 
     def copy(self, command: CopySnapshot) -> None:
-        keepers = self._reservations.keepers()
+        keepers = self._reservations.holders()
         if {command.to, command.held.keeper} <= keepers.keys():
             keepers[command.to].keeper.copy.remote(keepers[command.held.keeper].keeper, command.held.part)
 
     def open(self, snapshot: Whole) -> None:
-        keepers = {n: (one.keeper, one.site.node) for n, one in self._reservations.keepers().items() if one.site}
+        keepers = {n: (one.keeper, one.site.node) for n, one in self._reservations.holders().items()}
 
         def work() -> None:
             result: Opened | ShardpointError = DamagedError(_GONE)
@@ -103,7 +104,7 @@ class KeeperCalls:
                 outcome = Uploaded(command.moment, tuple(result))
             self._post(KeeperUploaded(command.number, keeper, outcome))
 
-        for keeper, bundle in self._reservations.keepers().items():
+        for keeper, holder in self._reservations.holders().items():
             if keeper in by_keeper:
-                call = bundle.keeper.upload.remote(snapshot.id, by_keeper[keeper], destination)
+                call = holder.keeper.upload.remote(snapshot.id, by_keeper[keeper], destination)
                 self._lane.when_done(call, functools.partial(answered, keeper))

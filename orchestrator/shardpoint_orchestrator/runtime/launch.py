@@ -74,7 +74,7 @@ def launch(file: ConfigFile, on_log: OnLog = lambda step, metrics: None) -> None
             assignments = Assignments(file, config, identity)
             runtime = Runtime(events, config, assignments, writer, observer, {**forwarded, **config.job.env_vars})
             signals.listener = lambda: events.put(Request())
-            end = runtime.run(policy_of(config, bool(lineage), warm))
+            end = runtime.run(policy_of(config, bool(lineage), warm, runtime.inheritance(view)))
             observer.close(end)
             _conclude(end, file, config, writer)
     except ShardpointError as error:

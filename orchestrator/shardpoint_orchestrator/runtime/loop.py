@@ -4,15 +4,18 @@ import queue
 import time
 from typing import assert_never
 
+from shardpoint.runs.log import View
 from shardpoint.runs.writer import Writer
 from shardpoint.training.messages import WriteFiles
 from shardpoint_orchestrator.config.keys import Config
 from shardpoint_orchestrator.machine import commands as c
 from shardpoint_orchestrator.machine.events import Event, Tick
-from shardpoint_orchestrator.machine.state import Policy, initial
+from shardpoint_orchestrator.machine.state import Inheritance, Policy, initial
 from shardpoint_orchestrator.machine.step import step
+from shardpoint_orchestrator.runtime import cluster
 from shardpoint_orchestrator.runtime.assignments import Assignments
 from shardpoint_orchestrator.runtime.attempt import Attempt
+from shardpoint_orchestrator.runtime.heirs import Heirs
 from shardpoint_orchestrator.runtime.keepers import KeeperCalls
 from shardpoint_orchestrator.runtime.lanes import Lane
 from shardpoint_orchestrator.runtime.observer import Observer
@@ -42,10 +45,17 @@ class Runtime:
         preload = ["shardpoint.stores.s3", "s3fs"] if config.checkpoint.url.startswith("s3") else []
         assembler = Assembler(config)
         self._assignments = assignments
-        self._reservations = Reservations(config.workers, environment, preload, self._ray_lane, post)
+        keep = config.recovery.keep_snapshots
+        has_heirs = config.recovery.snapshot_every != "never" and not cluster.is_private()
+        self._heirs = Heirs(writer, keep.total_seconds() if keep and has_heirs else None, self._ray_lane, post)
+        self._reservations = Reservations(config.workers, environment, preload, self._heirs, self._ray_lane, post)
         self._keepers = KeeperCalls(self._reservations, assembler, self._ray_lane, post)
         self._store = StoreCalls(writer, config, assembler, post)
         self._attempt: Attempt | None = None
+
+    def inheritance(self, view: View) -> Inheritance | None:
+        """Before `run`."""
+        return None if cluster.is_private() or self._config.resume == "never" else self._heirs.find(view)
 
     def run(self, policy: Policy) -> c.Exit:
         self._ray_lane.submit(self._reservations.open)

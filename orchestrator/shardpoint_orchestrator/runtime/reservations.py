@@ -17,6 +17,7 @@ from shardpoint_orchestrator.config.keys import Workers
 from shardpoint_orchestrator.machine.commands import Place
 from shardpoint_orchestrator.machine.events import Draining, Reservation, ReservationsChanged
 from shardpoint_orchestrator.runtime import cluster, ray_private
+from shardpoint_orchestrator.runtime.heirs import Heirs, Holder
 from shardpoint_orchestrator.runtime.lanes import Lane, Post, guarded, in_background
 from shardpoint_workers.keeper import Site, SnapshotKeeper
 from shardpoint_workers.worker import Worker
@@ -61,8 +62,9 @@ class Reservations:
     """
 
     def __init__(
-        self, workers: Workers, environment: dict[str, str], preload: list[str], lane: Lane, post: Post
+        self, workers: Workers, environment: dict[str, str], preload: list[str], heirs: Heirs, lane: Lane, post: Post
     ) -> None:
+        self.heirs, heirs.on_loss = heirs, self._heir_lost
         self._workers, self._worker_arguments, self._lane, self._post = workers, (environment, preload), lane, post
         self.bundles: dict[int, Bundle] = {}
         self.on_new_keeper: Callable[[Bundle], None] = lambda bundle: None
@@ -81,6 +83,7 @@ class Reservations:
     def close(self) -> None:
         """Removing a group ends its actors."""
         self._closed.set()
+        self.heirs.close()
         self._watcher.result()
         for group in {bundle.group.id: bundle.group for bundle in self.bundles.values()}.values():
             ray.util.remove_placement_group(group)
@@ -93,6 +96,16 @@ class Reservations:
 
     def keepers(self) -> dict[int, Bundle]:
         return {bundle.keeper_number: bundle for bundle in self.bundles.values() if bundle.site}
+
+    def holders(self) -> dict[int, Holder]:
+        """All that the machine may ask for snapshots."""
+        own = {number: Holder(one.keeper, one.site) for number, one in self.keepers().items() if one.site}
+        return {**own, **self.heirs.inherited}
+
+    def _heir_lost(self, node: str) -> None:
+        for bundle in self.keepers().values():
+            if bundle.site and bundle.site.node == node:
+                self.on_new_keeper(bundle)
 
     def place(self, place: Place) -> None:
         self._place = place
@@ -164,6 +177,7 @@ class Reservations:
             for one in self.bundles.values()
             if one.site
         )
+        self.heirs.keep_on({one.node for one in ready})
         changed = ReservationsChanged(ready, self._are_coming(), self._look.shortage, self._look.hopeless_after)
         if changed != self._told:
             self._told = changed

@@ -17,8 +17,8 @@ from shardpoint.runs.writer import Writer
 from shardpoint.saving.sequence import Save, assemble_checked
 from shardpoint.training.messages import Check, InStore, Load, Moment
 from shardpoint_orchestrator.config.keys import Config
-from shardpoint_orchestrator.machine.commands import Begin, Commit, Finish, Probe, Resume, StoreRequest
-from shardpoint_orchestrator.machine.events import Begun, Head, Order, Restorable, Resumed, StoreReplied
+from shardpoint_orchestrator.machine.commands import Begin, Commit, Finish, Inherit, Probe, Resume, StoreRequest
+from shardpoint_orchestrator.machine.events import Begun, Head, Inherited, Order, Restorable, Resumed, StoreReplied
 from shardpoint_orchestrator.runtime.lanes import Post
 from shardpoint_orchestrator.runtime.preflight import refuse_resume
 
@@ -90,6 +90,11 @@ class StoreCalls:
         match request:
             case Resume():
                 return self._resume(request)
+            case Inherit():
+                wanted = set(writer.follows)
+                writer.claim()
+                self._has_resumed = is_last = writer.follows == wanted
+                return Inherited(is_last)
             case Begin(_, reports, snapshot):
                 assembled: Assembled = snapshot or self._assembler.assemble(reports)
                 size = max(sum(report.files) for report in assembled.reports)
