@@ -1,6 +1,8 @@
 """The manual's samples run, and its references are complete."""
 
+import contextlib
 import re
+import sqlite3
 
 import pytest
 
@@ -39,6 +41,40 @@ def test_the_tutorials_own_script(tmp_path):
     assert "val_loss" in cli.as_json("inspect", f"{tmp_path}/mine.yaml@best")["metrics"]
     model = tf.saved_model.load(tmp_path / "runs/model")
     assert model(tf.zeros((1, 8))).shape == (1, 1)
+
+
+LOSSES = """
+import os, pathlib, shardpoint
+
+def losses(run):
+    run.track(state=shardpoint.State())
+    for step in run.steps():
+        if step == 2 and not run.resumed:
+            os.kill(os.getpid(), 9)
+        run.log(loss=1 / (step + 1))
+        yield 1 / (step + 1)
+"""
+
+
+@pytest.mark.parametrize("tracker", ["mlflow", "wandb"])
+def test_a_tracker_gets_one_run_across_a_recovery(tmp_path, monkeypatch, capsys, tracker):
+    """The manual's sample of `launch` starts it."""
+    recipes = samples("operating.md", "python")
+    (tmp_path / "mine.py").write_text(next(one for one in recipes if f"import {tracker}" in one) + LOSSES)
+    (tmp_path / "run.yaml").write_text("{train: mine:train, checkpoint: {url: run, every: 1}}")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    monkeypatch.setenv("WANDB_DIR", str(tmp_path))
+    exec(recipes[-1], {})
+    printed = capsys.readouterr().out
+    assert "Resumed at step" in printed and "finished 5 {'loss': 0.2}" in printed
+    if tracker == "wandb":
+        folders = list(tmp_path.glob("wandb/offline-run-*"))
+        assert len(folders) == 2 and len({folder.name.rpartition("-")[2] for folder in folders}) == 1
+    else:
+        with contextlib.closing(sqlite3.connect(tmp_path / "mlflow.db")) as database:
+            assert database.execute("select status from runs").fetchall() == [("FINISHED",)]
+            assert database.execute("select count(distinct step) from metrics").fetchall() == [(5,)]
 
 
 def test_every_key_and_name_is_in_the_reference():

@@ -1,4 +1,4 @@
-"""Turns off every call that Ray and botocore would make to a cloud's metadata service."""
+"""Turns off every call that Ray, botocore and the experiment trackers would make beyond this machine."""
 
 import atexit
 import os
@@ -23,6 +23,9 @@ def stay_offline():
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN=secrets.token_hex(32),
+        MLFLOW_DISABLE_TELEMETRY="true",
+        WANDB_MODE="offline",
+        WANDB_ERROR_REPORTING="false",
         TPU_NAME="none",
         TPU_WORKER_ID="0",
         TPU_ACCELERATOR_TYPE="v4-8",
