@@ -11,6 +11,7 @@ from shardpoint.training.messages import Moment
 from shardpoint_orchestrator.machine import commands as c
 from shardpoint_orchestrator.machine import events as e
 from shardpoint_orchestrator.machine.state import Ended, Policy
+from tests.orchestrator.machine.succession import kill_coordinator
 from tests.orchestrator.machine.workers import Content, Program
 from tests.orchestrator.machine.world import World
 
@@ -59,14 +60,14 @@ def inject(world, fault):
         case "freeze worker":
             for worker in pick(world.workers):
                 worker.frozen_until = until
-        case "hang" | "raise":
+        case "hang" | "raise" | "flake":
             for worker in pick(world.workers):
                 setattr(worker, f"{fault.kind}s", True)
         case "kill keeper":
-            for number in pick(world.keepers):
+            for number in pick(world.holders):
                 world.do_ReplaceKeeper(c.ReplaceKeeper(number))
         case "freeze keeper":
-            for keeper in pick(world.keepers.values()):
+            for keeper in pick(world.holders.values()):
                 keeper.silent_until = until
         case "lose node":
             for node in pick(world.nodes):
@@ -95,15 +96,21 @@ def inject(world, fault):
         case "large state":
             world.size = 5e6 * min(fault.seconds * 2, 25)
         case "signal":
-            world.post("signal", e.Request(), can_be_lost=False)
+            world.post("signal", e.Request(is_signal=bool(fault.target)), can_be_lost=False)
+        case "ask to save":
+            world.post("signal", e.SaveWanted(f"request {world.handled}"), can_be_lost=False)
+        case "kill coordinator":
+            world.observer.bereaved(world, keeps_snapshots=fault.target < 2 and fault.seconds < 40)
+            kill_coordinator(world, heirs_last=fault.seconds < 40, another_writer=fault.target == 2)
         case _:
             raise ValueError(fault.kind)
 
 
 STORE_FAULTS = {"store fails", "store freezes", "writes block"}
 KEEPER_FAULTS = {"kill keeper", "freeze keeper", "lose node", "drain node", "lose messages", "slow network"}
-HARMLESS = {"large state", "pause coordinator", "add node"}
-KINDS = sorted({"kill worker", "freeze worker", "hang", "raise", "signal", *STORE_FAULTS, *KEEPER_FAULTS, *HARMLESS})
+HARMLESS = {"large state", "pause coordinator", "add node", "ask to save"}
+WORKER_FAULTS = {"kill worker", "freeze worker", "hang", "flake", "kill coordinator"}
+KINDS = sorted({"raise", "signal", *WORKER_FAULTS, *STORE_FAULTS, *KEEPER_FAULTS, *HARMLESS})
 
 
 class Observer:
@@ -116,20 +123,36 @@ class Observer:
         self.furthest = -1
         self.went_back = None
         self.best_whole = None  # the newest snapshot that was whole when the last workers were ended
+        self.asked = {}  # the requests to save that have no answer yet, each with the step that it needs
+
+    def _note_whole(self, world):
+        holdings = [Held(n, part) for n, keeper in world.keepers.items() for part, _ in keeper.parts.values()]
+        whole = [Moment(*one.id[:2]) for one in whole_snapshots(holdings) if one.id.attempt == world.attempt]
+        self.best_whole = whole[0] if whole else self.best_whole
+
+    def bereaved(self, world, keeps_snapshots):
+        """The next coordinator cannot know how far this one came, so it owes no word of going back."""
+        if world.workers:
+            self._note_whole(world)
+        self.best_whole = self.best_whole if keeps_snapshots else None
+        self.done, self.went_back, self.asked = 0, None, {}
 
     def stepped(self, world, event, commands):
         state = world.state
         assert isinstance(state.phase, Ended) or state.phase.deadline < state.now + 1000, "a wait has no deadline"
         if world.workers and any(isinstance(command, c.KillWorkers) for command in commands):
-            holdings = [Held(n, part) for n, keeper in world.keepers.items() for part, _ in keeper.parts.values()]
-            whole = [Moment(*one.id[:2]) for one in whole_snapshots(holdings) if one.id.attempt == world.attempt]
-            self.best_whole = whole[0] if whole else self.best_whole
+            self._note_whole(world)
+        if isinstance(event, e.SaveWanted) and not world.exit:
+            self.asked[event.name] = state.last
 
     def told(self, world, notice):
         self.notices.append(notice)
         if isinstance(notice, c.WentBack):
             assert notice.reason, "it went back and gave no reason"
             self.went_back = notice
+        elif isinstance(notice, c.Answered):
+            needed = self.asked.pop(notice.name, 0)
+            assert world.head.moment.step >= notice.step >= needed, "a request was answered with too old a checkpoint"
         elif isinstance(notice, c.Started):
             step = notice.progress.step if notice.progress else 0
             # A step whose report died with its workers is lost unawares, but the run says which snapshot it took.
@@ -139,18 +162,23 @@ class Observer:
             if not self.kinds & KEEPER_FAULTS and self.best_whole:
                 assert step >= self.best_whole.step, "it passed over a whole snapshot"
             self.done, self.went_back, self.best_whole = step, None, None
+            self.asked = {name: min(needed, step) for name, needed in self.asked.items()}
 
     def restored(self, world, worker, content):
         assert content is None or content.is_complete, "it restored state that lacks variables"
+        assert content is None or content.is_finite, "it restored NaN"
+        assert content is None or content.era == world.era, "it restored a snapshot from before another writer"
         assert content is not None or world.head is None, "it began anew though there is a checkpoint"
 
     def finished_step(self, world, worker):
-        self.done = max(self.done, min(one.moment.step for one in world.workers))
+        self.done = max(self.done, min(one.finite_moment.step for one in world.workers))
         if self.done > self.furthest:
             self.furthest, self.progressed_at = self.done, world.now
 
     def committing(self, world, content):
         assert content.is_complete, "a checkpoint lacks the variables that the first step makes"
+        assert content.is_finite, "a checkpoint holds NaN"
+        assert content.era == world.era, "a snapshot from before another writer became the head"
         assert world.head is None or content.moment > world.head.moment, "a commit replaces a newer checkpoint"
         self.commits.append(content.moment.step)
 
@@ -177,7 +205,10 @@ def _check_end(world, observer):
     end, kinds, head = world.exit, observer.kinds, world.head and world.head.moment
     assert not world.workers, "it left its workers running"
     assert (end.outcome == "failed") == (end.error is not None)
+    is_poisoned = world.program.poison is not None
     if end.outcome == "finished":
+        assert not observer.asked, "a request to save has no answer"
+        assert world.head.skips == (world.program.poison,) * is_poisoned, "it skipped other batches than the poisoned"
         last = world.program.end
         # After a restore at the very step of a `break`, there is nothing new to save.
         assert head == last or (head == (last.step, 0) and last.step == world.program.breaks_at), (
@@ -186,27 +217,28 @@ def _check_end(world, observer):
         assert world.is_finished, "exit 0 without the record of the finish"
     elif end.outcome == "interrupted":
         assert "signal" in kinds
-        is_told = observer.went_back is not None or kinds & {"kill worker", "freeze worker", "hang", *KEEPER_FAULTS}
+        is_told = observer.went_back is not None or kinds & (WORKER_FAULTS | KEEPER_FAULTS)
         assert (head.step if head else 0) >= observer.done or is_told, "exit 75 with steps unsaved, and no word of it"
-    if kinds <= HARMLESS:
+    if kinds <= HARMLESS and not is_poisoned:
         assert end.outcome == "finished", "it failed for no reason"
         assert not any(isinstance(notice, c.Recovering | c.WentBack) for notice in observer.notices), "a false alarm"
-    if end.outcome != "finished" and observer.best_whole and not kinds & (STORE_FAULTS | KEEPER_FAULTS):
+    has_resumed = world.state.trained  # a start that has not leaves a dead coordinator's snapshots to the next
+    if end.outcome != "finished" and observer.best_whole and has_resumed and not kinds & (STORE_FAULTS | KEEPER_FAULTS):
         assert head and head >= observer.best_whole, "the newest whole snapshot did not become a checkpoint"
-    if end.outcome == "failed" and world.state.trained:
-        assert not _is_survivable(world.policy, observer), f"it gave up: {end.error}"
+    if end.outcome == "failed" and has_resumed and (world.policy.rolls_back or not is_poisoned):
+        assert not _is_survivable(world.policy, observer, is_poisoned), f"it gave up: {end.error}"
     if end.outcome == "finished" and world.program.scores_at and not kinds & (STORE_FAULTS | KEEPER_FAULTS):
         step = world.program.scores_at
-        assert step in observer.commits or kinds & {"kill worker", "freeze worker", "hang"}, "the best step is unsaved"
+        assert step in observer.commits or kinds & WORKER_FAULTS, "the best step is unsaved"
 
 
-def _is_survivable(policy, observer):
+def _is_survivable(policy, observer, is_poisoned):
     """Whether the faults were too few and too short to use up any limit."""
     outage = sum(fault.seconds + 2 for fault in observer.faults if fault.kind in {*STORE_FAULTS, "freeze keeper"})
     nodes = [fault for fault in observer.faults if fault.kind in ("lose node", "drain node")]
     return (
         "raise" not in observer.kinds
-        and len(observer.faults) < policy.max_restarts
+        and len(observer.faults) + is_poisoned < policy.max_restarts
         and not observer.kinds & {"slow network", "lose messages"}
         and outage < policy.outage_timeout
         and sum(2 * fault.seconds + 1 for fault in nodes) < policy.return_timeout
@@ -217,9 +249,11 @@ def _is_survivable(policy, observer):
 def histories(draw):
     """Few draws, each of which is cheap: Hypothesis would otherwise cost more than the machine does."""
     (least, most), every, snapshots, resumes, restarts, outage = draw(_POLICIES)
-    changes = {"max_restarts": restarts, "outage_timeout": outage}
+    poison, nan_lag, rolls_back = draw(_NANS)
+    changes = {"max_restarts": restarts, "outage_timeout": outage, "rolls_back": rolls_back}
+    program = draw(_PROGRAMS)._replace(poison=poison, nan_lag=nan_lag)
     faults = tuple(Fault(after, *kind) for after, kind in draw(_FAULTS))
-    return History(policy(least, most, every, snapshots, resumes, **changes), draw(_PROGRAMS), faults, draw(_SEEDS))
+    return History(policy(least, most, every, snapshots, resumes, **changes), program, faults, draw(_SEEDS))
 
 
 def _product(*choices):
@@ -247,6 +281,7 @@ _PROGRAMS = st.sampled_from(
         )
     ]
 )
+_NANS = st.sampled_from([*[(None, 0, False)] * 12, *_product([2, 3], [0, 2], [True, True, False])])
 _FAULTS = st.lists(
     st.tuples(st.integers(0, 70), st.sampled_from(_product(KINDS, [0, 1, 2], [0.5, 3.0, 12.0, 40.0]))),
     min_size=1,

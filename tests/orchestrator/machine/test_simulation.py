@@ -6,7 +6,16 @@ from collections import Counter
 import pytest
 from hypothesis import Phase, given, seed, settings
 
-from shardpoint_orchestrator.machine import failures, restoring, snapshots, step, stopping, training
+from shardpoint_orchestrator.machine import (
+    failures,
+    not_finite,
+    requests,
+    restoring,
+    snapshots,
+    step,
+    stopping,
+    training,
+)
 from tests.orchestrator.machine.histories import histories, run
 
 QUICK = 2_500
@@ -45,6 +54,9 @@ BREAKS = {
     "a bad end saves nothing": (stopping, "and not unsaved and", "and"),
     "a pause counts against the workers": (step, "_LONGEST_GAP = 1.0", "_LONGEST_GAP = 1e9"),
     "the oldest snapshot is chosen": (snapshots, "*candidates[:1], *", "*candidates[-1:], *"),
+    "a request is answered by any checkpoint": (requests, "state.holds(Moment(one[1]))", "state.head.moment"),
+    "a rollback skips two batches": (not_finite, "found.step), found.step))", "found.step), *[found.step] * 2))"),
+    "another writer goes unnoticed": (restoring, "result.is_next and ", ""),
 }
 
 

@@ -17,6 +17,8 @@ class Program(NamedTuple):
     scores_at: int | None = None
     is_sharded: bool = False  # so that no other node covers a worker
     first_loop_ends_at: int | None = None  # as a call of run.fit does before the next
+    poison: int | None = None  # the batch, counted from 1, that makes the weights NaN
+    nan_lag: int = 0  # steps until a worker sees that, unless a snapshot does
 
     @property
     def end(self):
@@ -29,9 +31,20 @@ class Content(NamedTuple):
     moment: m.Moment
     workers: int
     is_complete: bool = True
+    is_finite: bool = True
+    skips: tuple[int, ...] = ()
+    era: int = 0  # counts the other writers that have had the run
 
 
 class Leave(Exception):
+    pass
+
+
+class Spoilt(Exception):
+    pass
+
+
+class Flaky(Exception):
     pass
 
 
@@ -48,7 +61,13 @@ class Worker:
         self.moment, self.restored, self.has_stepped, self.reached = m.Moment(0), None, False, -1
         self.buffers, self._order, self._pinned, self.newest = {}, [0, 1, 2], None, None
         self._period, self._is_saving, self._is_writing, self._offered = None, False, False, None
+        self.flakes, self._skips, self._suspects, self._spoilt_at, self._finite_step = False, (), range(0), None, 0
+        self._sees_nan = rank == self.count - 1 or not self.program.is_sharded  # in rows that it alone has
         self._function, self._condition, self._sent_at = self._main(), None, 0.0
+
+    @property
+    def finite_moment(self):
+        return self.moment if self._spoilt_at is None else m.Moment(self._spoilt_at - 1)
 
     # The process.
 
@@ -142,10 +161,16 @@ class Worker:
         pinned = self._pinned if self._is_saving or self._is_writing else None
         number = next(number for number in self._order if number != pinned)
         self._order = [*(other for other in self._order if other != number), number]
-        content = Content(self.moment, self.count, self.has_stepped or self.restored is None)
+        is_complete, is_finite = self.has_stepped or self.restored is None, self._spoilt_at is None
+        content = Content(self.moment, self.count, is_complete, is_finite, self._skips, self.world.era)
+        name, ranks = f"{self.attempt}/{self.rank}/{number}", (self.rank, *[self.covers] * (self.covers is not None))
+        if self._sees_nan and not is_finite:  # the buffer is overwritten, and gets no header
+            self.buffers.pop(name, None)
+            if keeper := self.world.keepers.get(self.keeper):
+                keeper.parts.pop(name, None)
+            raise Spoilt
         if self.world.policy.snapshot_every == "never":
             return content
-        name, ranks = f"{self.attempt}/{self.rank}/{number}", (self.rank, *[self.covers] * (self.covers is not None))
         part = Part(SnapshotId(*self.moment, self.attempt), name, self.count, self.rank, ranks)
         self.buffers[name], self.newest = (part, content), self.moment
         if keeper := self.world.keepers.get(self.keeper):
@@ -191,6 +216,11 @@ class Worker:
                 yield from self._park(has_returned=True)
         except Leave:
             yield lambda: not self.hangs
+        except Spoilt:
+            yield from self._ask(m.NotFinite("kernel", self.moment.step, self._finite_step, True, self.newest))
+        except Flaky:
+            self.send(m.Failed(ShardpointError("a read failed"), snapshot=self.newest, retry="ConnectionResetError"))
+            return
         except ShardpointError as error:
             is_op = isinstance(error, StorageError)
             self.send(m.Failed(ShardpointError(str(error)), is_op, is_op, self.newest))
@@ -211,6 +241,7 @@ class Worker:
         if order.progress:
             assert loaded.moment == m.Moment.of(order.progress)
             self.moment = self.restored = loaded.moment
+        self._skips, self._suspects, self._finite_step = order.skips, order.suspects, self.moment.step
         self.world.observer.restored(self.world, self, loaded if order.restored else None)
 
     def _is_over(self):
@@ -241,9 +272,9 @@ class Worker:
     def _step(self):
         yield self.program.step_seconds * (0.5 + self.world.random.random())
         yield lambda: not self.hangs
-        if self.raises:
+        if self.raises or self.flakes:
             self.send(m.LoopExited())
-            raise ShardpointError("the function raised")
+            raise ShardpointError("the function raised") if self.raises else Flaky
         self.reached = self.moment.step  # the collective
         self.wake_peers()
         peers = self._peers
@@ -252,8 +283,18 @@ class Worker:
             self.send(m.LoopExited())
             raise StorageError("a collective failed")
         self.moment, self.has_stepped = m.Moment(self.moment.step + 1), True
+        self._look_for_nan(self.moment.step)
         self.world.observer.finished_step(self.world, self)
         self.send(m.StepDone(self.moment.step, {}, self.program.step_seconds, 0.02 * bool(self._period), 0.0))
+
+    def _look_for_nan(self, step):
+        if self._spoilt_at is None and step + sum(skip <= step for skip in self._skips) == self.program.poison:
+            self._spoilt_at = step
+        looks_at_all = step in self._suspects or not self.program.nan_lag
+        if self._spoilt_at is None:
+            self._finite_step = step if looks_at_all else self._finite_step
+        elif self._sees_nan and (looks_at_all or step >= self._spoilt_at + self.program.nan_lag):
+            raise Spoilt
 
     def _must_sync(self, step, wanted):
         if wanted and self._sync_at is None:

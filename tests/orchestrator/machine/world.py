@@ -43,7 +43,8 @@ class Folder(NamedTuple):
 
 
 def restorable(content, workers=1):
-    progress = Progress.model_construct(step=content.moment.step, stopped_before=content.moment.stopped_before)
+    step, stopped_before = content.moment
+    progress = Progress.model_construct(step=step, stopped_before=stopped_before, skips=content.skips)
     return e.Restorable(progress, workers, "")
 
 
@@ -56,7 +57,7 @@ class World:
 
         self.keepers, self.workers, self.attempt = {}, [], 0
         self.nodes, self.draining, self.place = [f"node {n}" for n in range(policy.most)], frozenset(), c.Place()
-        self._numbers, self.coming = itertools.count(), 0
+        self.next_number, self.coming = itertools.count().__next__, 0
         self.slow_until = 0.0  # messages take seconds
         self.lost_messages = 0  # so many of the next ones
 
@@ -65,9 +66,10 @@ class World:
         self.blocked = {}  # by node: until when its writes block
         self._resume_stage, self.size = 0, 1000  # bytes that a worker uploads, at 5 MB a second
         self.refusal = None  # of the next commit
+        self.heirs, self.command, self.era, self.is_next = {}, 0, 0, True  # see succession.py
 
         for node in self.nodes:
-            self.start_keeper(next(self._numbers), node)
+            self.start_keeper(self.next_number(), node)
         self._tick()
 
     # Time and messages.
@@ -87,7 +89,7 @@ class World:
         heapq.heappush(self._agenda, (arrival, next(self._order), action, args))
 
     def post(self, line, event, can_be_lost=True):
-        self.carry(line, self._arrive, event, can_be_lost=can_be_lost)
+        self.carry(line, self._arrive, event, self.command, can_be_lost=can_be_lost)
 
     def advance(self):
         self.now, _, action, args = heapq.heappop(self._agenda)
@@ -95,20 +97,20 @@ class World:
 
     def _tick(self):
         if self.now >= self.paused_until:
-            self._handle(e.Tick())
+            self._handle(e.Tick(), self.command)
         for worker in self.workers:
             worker.beat()
         self.after(0.9, self._tick)
 
-    def _arrive(self, event):
+    def _arrive(self, event, command):
         if self.now < self.paused_until or self._lines["paused"] >= self.now > 0:
             self._lines["paused"] = arrival = max(self.paused_until, self._lines["paused"], self.now)
-            heapq.heappush(self._agenda, (arrival, next(self._order), self._handle, (event,)))
+            heapq.heappush(self._agenda, (arrival, next(self._order), self._handle, (event, command)))
         else:
-            self._handle(event)
+            self._handle(event, command)
 
-    def _handle(self, event):
-        if self.exit:
+    def _handle(self, event, command):
+        if self.exit or command != self.command:
             return
         self.handled += 1
         self.state, commands = machine.step(self.state, event, self.now)
@@ -125,10 +127,12 @@ class World:
     # Reservations.
 
     def start_keeper(self, reservation, node):
+        command = self.command
+
         def come_up():
             self.coming -= 1
-            if node in self.nodes:
-                keeper = Keeper(next(self._numbers), reservation, node, is_warm=True)
+            if node in self.nodes and command == self.command:
+                keeper = Keeper(self.next_number(), reservation, node, is_warm=True)
                 self.keepers[keeper.number] = keeper
                 for worker in self.workers:
                     worker.introduce(keeper)
@@ -143,19 +147,26 @@ class World:
         self.post("cluster", e.ReservationsChanged(tuple(ready), bool(self.coming)), can_be_lost=False)
 
     def add_node(self):
-        self.nodes.append(f"node {next(self._numbers) + 100}")
-        self.start_keeper(next(self._numbers), self.nodes[-1])
+        self.nodes.append(f"node {self.next_number() + 100}")
+        self.start_keeper(self.next_number(), self.nodes[-1])
 
     def remove_node(self, node):
         if node in self.nodes:
             self.nodes.remove(node)
             self.keepers = {number: keeper for number, keeper in self.keepers.items() if keeper.node != node}
+            for heir in [heir for heir in self.heirs.values() if heir.node == node]:
+                self.lose_heir(heir.number)
             for worker in self.workers:
                 if worker.node == node:
                     worker.die()
             self.reservations_changed()
 
+    def lose_heir(self, number):
+        if self.heirs.pop(number, None):
+            self.post("cluster", e.HeirLost(number), can_be_lost=False)
+
     def do_ReplaceKeeper(self, command):
+        self.lose_heir(command.keeper)
         if keeper := self.keepers.pop(command.keeper, None):
             self.start_keeper(keeper.reservation, keeper.node)
 
@@ -191,9 +202,15 @@ class World:
 
     # Keepers.
 
+    @property
+    def holders(self):
+        return {**self.keepers, **self.heirs}
+
     def ask_keeper(self, number, answer):
+        command = self.command
+
         def arrive():
-            if keeper := self.keepers.get(number):
+            if (keeper := self.holders.get(number)) and command == self.command:
                 if self.now < keeper.silent_until:
                     self.after(keeper.silent_until - self.now, arrive)
                 else:
@@ -210,9 +227,8 @@ class World:
             self.ask_keeper(number, answer)
 
     def content_of(self, held):
-        part, content = (
-            self.keepers[held.keeper].parts.get(held.part.name, (0, 0)) if held.keeper in self.keepers else (0, 0)
-        )
+        keeper = self.holders.get(held.keeper)
+        part, content = keeper.parts.get(held.part.name, (0, 0)) if keeper else (0, 0)
         return content if part == held.part else None
 
     def content_of_all(self, snapshot):
@@ -234,7 +250,11 @@ class World:
         self.ask_keeper(command.to, answer)
 
     def do_ReleaseSnapshots(self, command):
-        for keeper in self.keepers.values():
+        inheritance = self.policy.inheritance
+        if inheritance and all(snapshot.attempt > inheritance.attempt for snapshot in command.except_for):
+            for number in list(self.heirs):
+                self.lose_heir(number)
+        for keeper in self.holders.values():
             for name, (part, _) in list(keeper.parts.items()):
                 if part.snapshot.attempt < command.before_attempt and part.snapshot not in command.except_for:
                     del keeper.parts[name]
@@ -258,7 +278,11 @@ class World:
         def answer(keeper):
             ranks = [rank for rank, held in enumerate(folder.snapshot.data) if held.keeper == keeper.number]
 
+            asked_by = self.command
+
             def done(error):
+                if asked_by != self.command:
+                    return
                 if not all(self.content_of(folder.snapshot.data[rank]) for rank in ranks):
                     error = DamagedError("it is no longer held")
                 folder.written.update(() if error else ranks)
@@ -271,7 +295,13 @@ class World:
             self.ask_keeper(number, answer)
 
     def do_Store(self, command):
+        asked_by, era = self.command, self.era
+
         def done(error):
+            if asked_by != self.command:  # a dead coordinator's record may still arrive, until the next one's claim
+                if isinstance(command.request, c.Commit) and not (error or self.has_claimed) and era == self.era:
+                    self._commit(command.request.save)
+                return
             result = self._store_result(command.request, error)
             head = e.Head(self.head and self.head.moment, (), 1) if self.has_claimed else e.Head()
             self.post("store", e.StoreReplied(result, head), can_be_lost=False)
@@ -299,7 +329,11 @@ class World:
                 if self.head is None or self._resume_stage == 2:
                     return e.Resumed(self.head and restorable(self.head))
                 return e.Order(m.Load() if self._resume_stage else ("checkpoint", self.head))
+            case c.Inherit():
+                self.has_claimed = True
+                return e.Inherited(self.is_next)
             case c.Begin(_, reports, snapshot):
+                assert self.has_claimed, "a save began before the claim"
                 assert len(set(reports)) <= 1, "a save joins different states"
                 return e.Begun(
                     snapshot._replace(written=set()) if snapshot else Folder(reports[0], None, set(), self.size),
