@@ -19,7 +19,8 @@ from shardpoint.stores.threads import REMOTE_THREADS, in_parallel
 
 _GRAPH = "saved_model.pb"
 _FOLDERS = ("variables", "assets", "assets.extra")
-_WRITTEN = {_GRAPH, "fingerprint.pb", "variables/", "assets/"}  # by TensorFlow. All else in the folder is the user's
+_DATA = "variables/variables.data-"
+_DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")  # what a write to a disk leaves if it is killed
 _STAGE = re.compile(r"\.export-([0-9]{1,9})/")
 
 
@@ -61,18 +62,23 @@ def _install(folder: str, store: Store, within: str) -> None:
             store.write(within + name, data)
 
     store.delete(within + _GRAPH)
-    for name in store.names(f"{within}variables"):
-        if name.startswith("variables.data-"):
-            store.delete(f"{within}variables/{name}")
+    for inside in {"variables/", *(name[: name.rfind("/") + 1] for name in files)}:
+        for name in store.names((within + inside).rstrip("/")):
+            draft = _DRAFT.fullmatch(name)
+            meant = inside + (draft[1] if draft else name)
+            if meant.startswith(_DATA) or (draft and meant in files):
+                store.delete(within + inside + name)
     in_parallel(write, [name for name in files if name != _GRAPH], REMOTE_THREADS)
     write(_GRAPH)
 
 
 def _swapped(store: Store, stage: str) -> bool:
     """On a disk the stage takes the folder's place in one step, so that TensorFlow's own readers never see a gap."""
-    if store.backend.remote or not all(name in _WRITTEN or _STAGE.fullmatch(name) for name in store.names()):
+    if store.backend.remote:
         return False
     top = Path(store.url).resolve()
+    if _holds_more(top, stage):
+        return False
     beside = top.with_name(f".{top.name}.export")
     shutil.rmtree(beside, ignore_errors=True)
     try:
@@ -87,6 +93,13 @@ def _swapped(store: Store, stage: str) -> bool:
         return False
     shutil.rmtree(beside, ignore_errors=True)
     return True
+
+
+def _holds_more(top: Path, stage: str) -> bool:
+    """Whether there is anything that the new export does not replace. It may be the user's."""
+    names = (path.relative_to(top).as_posix() for path in top.rglob("*"))
+    ours = (_DATA, *(path.name for path in top.iterdir() if _STAGE.fullmatch(f"{path.name}/")))
+    return not all(name.startswith(ours) or name == "assets" or (top / stage / name).exists() for name in names)
 
 
 def _remove_stages(store: Store, but: str | None) -> None:

@@ -195,3 +195,14 @@ def test_a_full_disk_leaves_the_old_export_and_nothing_else(tmp_path, monkeypatc
         shardpoint.export_saved_model(small(2.0), tmp_path)
     assert float(tf.saved_model.load(tmp_path).v) == 1
     assert sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "assets/labels.txt", "variables/README", "assets/more/labels.txt"])
+def test_exporting_again_leaves_the_users_files_and_no_drafts_of_a_killed_export(tmp_path, name):
+    shardpoint.export_saved_model(small(1.0), tmp_path)
+    open_store(str(tmp_path)).write(name, b"mine")
+    for draft in (".fingerprint.pb.0123abcd.tmp", "variables/.variables.data-00001-of-00002.0123abcd.tmp"):
+        (tmp_path / draft).touch()
+    shardpoint.export_saved_model(small(2.0), tmp_path)
+    assert (float(tf.saved_model.load(tmp_path).v), (tmp_path / name).read_bytes()) == (2, b"mine")
+    assert not list(tmp_path.rglob("*.tmp"))
