@@ -63,6 +63,22 @@ def test_include_rules(fitted, tmp_path):
     assert "The nearest: model" in cli.shardpoint("export", url, tmp_path / "x", "--include=modle", code=1).stderr
 
 
+def test_the_model_of_an_earlier_fit_is_named_when_it_is_left_out(tmp_path):
+    def function(run):
+        for name in ("teacher", "student", None):
+            with run.strategy.scope():
+                if name:
+                    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, name="only")], name=name)
+                model.compile("adam", "mse")
+            run.fit(model, np.ones((2, 1)), np.ones((2, 1)), epochs=1)
+
+    train(function, tmp_path / "run")
+    rule = "_shardpoint/ended/0/weights"
+    said = cli.shardpoint("export", tmp_path / "run", tmp_path / "out").stderr
+    assert (f"--include {rule}" in said, said.count("is left out")) == (True, 1)
+    assert set(exported(tmp_path / "run", tmp_path, rule)) == {"teacher/only/kernel", "teacher/only/bias"}
+
+
 def test_two_models_with_the_same_names_and_odd_dtypes(tmp_path):
     root = {"teacher": classifier(), "student": classifier(), "text": tf.Variable("a"), "notes": shardpoint.State(a=1)}
     root |= {"half": tf.Variable([1.5], dtype=tf.bfloat16), "count": tf.Variable(3), "wave": tf.Variable(1j)}
