@@ -63,6 +63,14 @@ class Graph:
         """Keras's optimizers, and their slots."""
         return self.below(number for number, node in enumerate(self.nodes) if node.is_optimizer)
 
+    def updated_by_optimizers(self) -> set[int]:
+        """The weights that optimizers of any age have, and their slots."""
+        optimizers = [number for number, node in enumerate(self.nodes) if node.is_optimizer or node.slots]
+        owners = [owner for number in optimizers for owner, _ in self.nodes[number].slots]
+        return self.below(
+            [*optimizers, *owners, *(one for number in optimizers for one in self.owners(number).values())]
+        )
+
     def own_state(self) -> set[int]:
         """The nodes that only the run holds, and none of the program's objects."""
         children = self.nodes[0].children

@@ -169,7 +169,8 @@ def _assign_roles(live: ObjectGraph) -> None:
     for slot in graph.below(optimizers) & variables.keys():
         if variables[slot].role is Role.MEAN:
             variables[slot].role = Role.REPLICATED
-        variables[slot].learns = True
+    for node in graph.updated_by_optimizers() & variables.keys():  # a GAN freezes some between their updates
+        variables[node].learns = True
     for number in optimizers:
         for position, owner in graph.owners(number).items():
             table = variables.get(owner)

@@ -130,9 +130,13 @@ class Loop:
 
     def explain_failure(self) -> None:
         """An exception may follow from NaN, as that of TerminateOnNaN does. A rollback then cures both."""
+        if self._settings.on_nan == "rollback":
+            self.require_finite()
+
+    def require_finite(self) -> None:
+        """Within a step or after a `break`. The weights of a loop that has ended were checked when they were saved."""
         step = self.progress.step + 1
-        is_in_loop = self.has_begun and not self.has_ended
-        if is_in_loop and self._settings.on_nan == "rollback" and (name := self._sentry.look_at_all(step)):
+        if self.has_begun and not self.has_ended and (name := self._sentry.look_at_all(step)):
             self._halt(name, step)
 
     def _begin(self) -> None:

@@ -248,6 +248,7 @@ class Run:
             )
         if storage_options is None and str(url).partition("://")[0] == self._settings.url.partition("://")[0]:
             storage_options = self._settings.storage_options
+        self._core.loop.require_finite()
         self._core.meet()
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._core.with_mean_statistics(root))

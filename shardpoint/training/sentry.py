@@ -79,32 +79,39 @@ class Sentry:
             self.follow(walk(self._root), step, has_stepped=False)
 
     def follow(self, live: ObjectGraph, step: int, has_stepped: bool = True) -> None:
-        """Takes in new variables. Of those that a step has made, an infinity is taken to be meant, and a NaN is not."""
+        """Takes in new variables. Of those that a step has made, only one that no optimizer has may be infinite."""
         if not self._is_on:
             return
-        before, self._looks = self._looks, {}
+        before, self._looks, updated = self._looks, {}, live.graph.updated_by_optimizers()
         for node, variable in live.variables().items():
             if not (variable.learns and is_real(variable.dtype) and variable.parts):
                 continue
             if (identity := _identity(variable)) in before:
                 self._looks[identity] = before[identity]
             elif identity not in self._left_alone:
-                self._add(_Look(live.label(node), variable, None, self._all_finite_step), step, has_stepped)
+                look = _Look(live.label(node), variable, None, self._all_finite_step)
+                self._add(look, step, has_stepped, node in updated)
         if self._looks.keys() != before.keys():
             looks = (look for of_one in self._looks.values() for look in of_one)
             self._turns = [(step, number, look) for number, look in enumerate(looks)]
 
-    def _add(self, look: _Look, step: int, has_stepped: bool) -> None:
+    def _add(self, look: _Look, step: int, has_stepped: bool, is_updated: bool) -> None:
         variable = look.variable
         is_finite = look.passes(step)
         has_nan = not is_finite and _has_nan(variable)
-        if is_finite or (has_nan and has_stepped):
+        if is_finite or (has_stepped and (has_nan or is_updated)):
             samples = [_Look(look.name, variable, _SAMPLE, step)] * (math.prod(variable.shape) > 8 * _SAMPLE)
             self._looks[_identity(variable)] = [look, *samples]
             return
         self._left_alone[_identity(variable)] = variable
         if has_nan:
             logger.warning("%s holds NaN before the loop has begun, so recovery.on_nan does not apply to it", look.name)
+        elif has_stepped:
+            logger.warning(
+                "%s is infinite after the step that made it, so recovery.on_nan does not apply to it. If it is no "
+                "weight, give it trainable=False",
+                look.name,
+            )
 
     def watches(self, variable: Variable) -> bool:
         return _identity(variable) in self._looks

@@ -55,8 +55,10 @@ def test_a_save_finds_what_the_turns_have_not_reached(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("is_late", [False, True])
-def test_what_never_was_finite_or_is_no_weight_is_left_alone(tmp_path, is_late):
+def test_what_never_was_finite_or_is_no_weight_is_left_alone(tmp_path, is_late, caplog):
     train(spoiling(1.0, 2, is_late=is_late), tmp_path, 4, save_every=1)
+    assert ("module/best is infinite after the step that made it" in caplog.text) == is_late
+    assert "module/placeholder holds NaN" in caplog.text
     train(spoiling(np.nan, 6, is_late=is_late), tmp_path, 8, on_nan="continue")
     assert shardpoint.checkpoints(tmp_path)[-1].step == 8
 
@@ -95,3 +97,38 @@ def test_the_turns_keep_to_their_share_of_the_time_and_see_a_spreading_nan_at_on
     for weight in weights:
         weight.assign(weight * np.nan)
     assert watching.look(502, 0.05) == "weights/0"
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_weight_that_an_optimizer_updates_is_watched_though_it_is_late_or_frozen_between_steps(tmp_path, is_late):
+    def function(run):
+        layer, optimizer = keras.layers.Dense(1), keras.optimizers.SGD(1e30)
+        if not is_late:
+            layer.build((1, 1))
+            layer.trainable = False
+        run.track(layer=layer, optimizer=optimizer)
+        for step in run.steps():
+            layer(tf.ones((1, 1)))
+            layer.trainable = True
+            optimizer.apply([tf.constant([[1e30 if is_late or step == 2 else 0.0]])], [layer.kernel])
+            layer.trainable = is_late
+
+    with pytest.raises(NotFiniteError, match="kernel"):
+        train(function, tmp_path, 4, save_every=1)
+    assert [info.step for info in shardpoint.checkpoints(tmp_path)] == ([] if is_late else [1, 2])
+
+
+def test_weights_that_a_loop_broke_off_with_do_not_replace_an_export(tmp_path):
+    def function(run):
+        module = tf.Module()
+        module.weight = tf.Variable(1.0)
+        run.track(module=module)
+        run.export(module, tmp_path / "model")
+        for _ in run.steps():
+            module.weight.assign(np.nan)
+            break
+        run.export(module, tmp_path / "model")
+
+    with pytest.raises(NotFiniteError):
+        train(function, tmp_path / "run", 4)
+    assert float(tf.saved_model.load(tmp_path / "model").weight) == 1
