@@ -27,6 +27,8 @@ def advance(turn: Turn) -> None:
     for name, _ in (one for one in asked if one not in waiting):
         assert state.head.moment is not None
         turn.emit(Answered(name, state.head.moment.step))
-    owed = state.owed or (Moment(waiting[0][1]) if waiting else None)
+    owed = state.owed
+    if waiting and (owed is None or state.holds(owed)):
+        owed = Moment(waiting[0][1])
     if (waiting, owed) != (state.asked, state.owed):
         turn.set(asked=waiting, owed=owed)
