@@ -40,6 +40,7 @@ def test_a_rollback_comes_before_a_snapshot_and_heirs_end_in_time(project, clust
     cli.shardpoint("rollback", f"{run.url}@10")
     killed_at(13, run, "recovery.keep_snapshots=2s")
     assert f"Resumed at step 10 from {run.url}" in run.log and not is_alive(first)
+    assert "the run has changed since its last coordinator died" in run.log
     wait_until(lambda: not heirs(cluster), "the heirs to end")
 
 

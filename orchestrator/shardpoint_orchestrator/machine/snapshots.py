@@ -134,7 +134,17 @@ def _choose(turn: Turn) -> None:
         for snapshot in chosen:
             turn.do(OpenSnapshot(snapshot))
     elif not state.in_doubt:  # else the head may turn out to be older than a snapshot
+        _mourn(turn, listing)
         _keep(turn, listing, ())
+
+
+def _mourn(turn: Turn, listing: Listing) -> None:
+    state, inheritance = turn.state, turn.policy.inheritance
+    newest = max((held.part.snapshot.step for held in listing.holdings), default=0)
+    if inheritance and not state.trained and not state.unusable and newest >= inheritance.floor.step:
+        turn.warn(
+            f"the snapshot of step {newest} that the last coordinator left lacks a part, and is not used", once=True
+        )
 
 
 def opened(turn: Turn, event: SnapshotOpened) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import logging
 from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ from shardpoint_orchestrator.machine.state import Inheritance
 from shardpoint_orchestrator.runtime.lanes import Lane, Post
 from shardpoint_workers.heir import Heir
 from shardpoint_workers.keeper import Site
+
+logger = logging.getLogger("shardpoint")
 
 _NAMESPACE = "shardpoint"
 _DYING_SECONDS = 5.0  # for Ray to notice that a coordinator has just died
@@ -56,20 +59,25 @@ class Heirs:
             with contextlib.suppress(ValueError):  # it has just ended
                 heir = ray.get_actor(name, _NAMESPACE)
                 calls[heir.estate.remote(_DYING_SECONDS)] = heir, name.split("/")[1]
+        reasons = set()
         for call in ray.wait(list(calls), num_returns=len(calls), timeout=_ANSWER_SECONDS)[0] if calls else ():
             with contextlib.suppress(ray.exceptions.RayError):
                 (heir, writer), estate = calls[call], ray.get(call)
-                if estate:
-                    self._consider(heir, writer, estate[0], estate[1], view)
+                if estate is None:
+                    reasons.add("another coordinator of this run is still alive")
+                elif estate[1] and writer in view.last_writers():
+                    self._take(heir, writer, *estate)
+                else:
+                    ray.kill(heir)
+                    reasons.update(["the run has changed since its last coordinator died"] * bool(estate[1]))
         if not self.inherited:
+            for reason in sorted(reasons):
+                logger.warning("%s, so its snapshots are not used", reason)
             return None
         holders = tuple(Reservation(n, n, one.site.node, one.site.host, False) for n, one in self.inherited.items())
         return Inheritance(holders, self._last_attempt, Moment(max((e.step for e in view.lineage()), default=0) + 1))
 
-    def _consider(self, heir: Any, writer: str, site: Site, parts: list[Part], view: View) -> None:
-        if writer not in view.last_writers() or not parts:
-            ray.kill(heir)
-            return
+    def _take(self, heir: Any, writer: str, site: Site, parts: list[Part]) -> None:
         number = -1 - len(self.inherited)
         self.inherited[number] = Holder(heir, site)
         self._writer.follows.add(writer)

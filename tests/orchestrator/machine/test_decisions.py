@@ -170,3 +170,25 @@ def test_a_second_loop_is_watched_and_stopped_as_the_first_is():
     world.trains()
     world.suffer("signal")
     assert world.ends().saved == world.observer.done > 3
+
+
+def test_a_request_gets_its_save_though_one_that_the_head_holds_was_still_owed():
+    world = Scripted(every=300)
+    world.until(lambda: world.head and world.state.last == 305)
+    world.state = world.state._replace(owed=world.head.moment)
+    world.suffer("ask to save")
+    world.until(lambda: world.told(c.Answered))
+    assert 305 <= world.head.moment.step < 400
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_a_dead_coordinators_snapshot_that_lacks_a_part_is_given_up_with_a_warning(is_whole):
+    world = Scripted(Program(1000, is_sharded=True))
+    world.trains()
+    if not is_whole:
+        next(iter(world.keepers.values())).parts.clear()
+    world.suffer("kill coordinator", seconds=1.0)
+    world.observer.kinds.add("kill keeper")
+    world.until(lambda: len(world.told(c.Started)) == 2)
+    assert world.told(c.Started)[-1].source == ("snapshot" if is_whole else "new")
+    assert any("lacks a part" in notice.text for notice in world.told(c.Say)) != is_whole
