@@ -13,8 +13,13 @@ import shardpoint
 from tests.support.servers import ROOT
 
 
-def test_on_log_stops_a_run_which_then_fails_with_its_traceback_and_finishes(project, cluster, monkeypatch, capsys):
-    run = project("counting", steps=100_000, workers={"count": 1}, recovery={"snapshot_every": 1})
+def test_on_log_stops_a_run_which_then_fails_with_its_traceback_and_finishes(
+    project, cluster, bucket, monkeypatch, capsys
+):
+    keys = {"AWS_ACCESS_KEY_ID": bucket.options["key"], "AWS_SECRET_ACCESS_KEY": bucket.options["secret"]}
+    where = {"store": (bucket.url, {"endpoint_url": bucket.endpoint}), "job": {"env_vars": keys}}
+    run = project("counting", steps=100_000, workers={"count": 1}, recovery={"snapshot_every": 1}, **where)
+    run.options = bucket.options
     run.order({"seconds a step": 0.02})
     monkeypatch.setenv("RAY_ADDRESS", cluster.address)
     monkeypatch.chdir(run.folder)
@@ -39,7 +44,8 @@ def test_on_log_stops_a_run_which_then_fails_with_its_traceback_and_finishes(pro
     for _ in range(2):
         result = shardpoint.launch(config, overrides)
         assert (result.state, result.step, result.metrics) == ("finished", stopped + 2, {"number": stopped + 2})
-    assert shardpoint.open_checkpoint(result.checkpoint)["module/weights/.ATTRIBUTES/VARIABLE_VALUE"][0] == result.step
+    stored = shardpoint.open_checkpoint(result.checkpoint, storage_options=bucket.options)
+    assert stored["module/weights/.ATTRIBUTES/VARIABLE_VALUE"][0] == result.step
 
 
 @pytest.mark.parametrize(

@@ -11,16 +11,15 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO, Any, Literal
 
 from shardpoint.errors import ShardpointError, UsageError
-from shardpoint.runs.reading import CheckpointInfo, checkpoints
+from shardpoint.runs.reading import CheckpointInfo
 from shardpoint_orchestrator.config.file import ConfigFile
 from shardpoint_orchestrator.config.values import item_of
-from shardpoint_orchestrator.runtime.signals import INTERRUPTED
 
 
 @dataclass(frozen=True)
@@ -43,18 +42,16 @@ def launch(
     this thread for each step that logs something. If it raises, the run saves and stops before that is raised here.
     """
     file = _read(config, overrides or {})
-    store = file.resolve().checkpoint
+    file.resolve()
     metrics: dict[str, float] = {}
     with _coordinator(file) as receive:
-        while isinstance(news := receive(), tuple):
+        while not isinstance(news := receive(), LaunchResult | ShardpointError):
             metrics.update(news[1])
             if on_log:
                 on_log(*news)
     if isinstance(news, ShardpointError):
         raise news
-    head = next(reversed(checkpoints(store.url, storage_options=store.storage_options)), None)
-    stored = {name: float("nan" if value is None else value) for name, value in head.metrics.items()} if head else {}
-    return LaunchResult(news, head.step if head else 0, {**stored, **metrics}, head)
+    return replace(news, metrics={**news.metrics, **metrics})
 
 
 def _read(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any]) -> ConfigFile:
@@ -76,8 +73,11 @@ def _environment() -> dict[str, str]:
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     environment["PYTHONIOENCODING"] = "utf-8"
     ray = sys.modules.get("ray")
-    if ray and ray.is_initialized() and ray.get_runtime_context().get_task_id() is None:
-        environment.setdefault("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
+    if ray and ray.is_initialized():
+        if ray.get_runtime_context().get_task_id() is None:
+            environment.setdefault("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
+        else:
+            environment["RAY_ADDRESS"] = "local"
     return environment
 
 
@@ -108,9 +108,7 @@ def _coordinator(file: ConfigFile) -> Iterator[Callable[[], Any]]:
         try:
             return line.recv()
         except (EOFError, OSError):
-            if process.wait() == INTERRUPTED:  # by a signal, before it had begun
-                return "stopped"
-            raise ShardpointError(f"the coordinator has died, with exit code {process.returncode}") from None
+            raise ShardpointError(f"the coordinator has died, with exit code {process.wait()}") from None
 
     try:
         line.send(file)

@@ -1,4 +1,4 @@
-"""The process that `shardpoint.launch` starts. It sends each step's metrics, and then a state or an error."""
+"""The process that `shardpoint.launch` starts. It sends each step's metrics, and then a result or an error."""
 
 import contextlib
 import os
@@ -6,14 +6,31 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Literal
 
 from shardpoint.errors import ShardpointError, plain
+from shardpoint.runs.reading import checkpoints
 from shardpoint_orchestrator import output
+from shardpoint_orchestrator.config.file import ConfigFile
 from shardpoint_orchestrator.config.secrets import redactor, secrets_in
+from shardpoint_orchestrator.embedded.caller import LaunchResult
+from shardpoint_orchestrator.runtime.display import OnLog
 from shardpoint_orchestrator.runtime.lanes import in_background
 from shardpoint_orchestrator.runtime.launch import launch
 from shardpoint_orchestrator.runtime.signals import InterruptedRunError
+
+
+def _run(file: ConfigFile, on_log: OnLog) -> LaunchResult:
+    """The head is read here, where `job.env_vars` may have given the store's keys."""
+    store = file.resolve().checkpoint
+    state: Literal["finished", "stopped"] = "finished"
+    try:
+        launch(file, on_log)
+    except InterruptedRunError:
+        state = "stopped"
+    head = next(reversed(checkpoints(store.url, storage_options=store.storage_options)), None)
+    metrics = {name: float("nan" if value is None else value) for name, value in head.metrics.items()} if head else {}
+    return LaunchResult(state, head.step if head else 0, metrics, head)
 
 
 def main() -> None:
@@ -30,11 +47,9 @@ def main() -> None:
         os.kill(os.getpid(), signal.SIGTERM)
 
     in_background(stop_with_the_caller)
-    end: Any = "finished"
+    end: LaunchResult | ShardpointError
     try:
-        launch(file, lambda step, metrics: sender.submit(line.send, (step, metrics)))
-    except InterruptedRunError:
-        end = "stopped"
+        end = _run(file, lambda step, metrics: sender.submit(line.send, (step, metrics)))
     except ShardpointError as error:
         end = type(plain(error))(redactor.text(str(error)))
     sender.submit(line.send, end).exception()
