@@ -13,11 +13,12 @@ def heirs(cluster):
     return list(filter(is_alive, titled(descendants(cluster.pid), "Heir")))
 
 
-def killed_at(step, run, *overrides):
+def killed_at(step, run, *overrides, saved=None):
     run.order({step: ["pause", 0]})
     with run.running(*overrides) as process:
         run.reaches(step)
         run.until(lambda: cli.as_json("status", run.config)["step"] == step, "the step to be known")
+        run.until(lambda: cli.as_json("status", run.config)["saved_step"] == saved, "the last save")
         process.kill()
 
 
@@ -26,7 +27,7 @@ def test_the_same_command_goes_on_from_memory_and_nothing_stays(project, cluster
     run = project(
         store=(f"{bucket.url}/run", bucket.options), recovery={"snapshot_every": 1}, workers={"count": 2, "cpus": 3}
     )
-    killed_at(17, run)
+    killed_at(17, run, saved=10)
     assert "Resumed at step 17 from memory" in run.run()
     assert (run.ending(), run.examples()) == (uninterrupted.ending(), uninterrupted.examples())
     assert [info.step for info in run.checkpoints()] == [17, 20, 30]
@@ -35,10 +36,10 @@ def test_the_same_command_goes_on_from_memory_and_nothing_stays(project, cluster
 
 def test_a_rollback_comes_before_a_snapshot_and_heirs_end_in_time(project, cluster):
     run = project("counting", workers={"count": 1}, recovery={"snapshot_every": 1})
-    killed_at(15, run)
+    killed_at(15, run, saved=10)
     (first,) = heirs(cluster)
     cli.shardpoint("rollback", f"{run.url}@10")
-    killed_at(13, run, "recovery.keep_snapshots=2s")
+    killed_at(13, run, "recovery.keep_snapshots=2s", saved=10)
     assert f"Resumed at step 10 from {run.url}" in run.log and not is_alive(first)
     assert "the run has changed since its last coordinator died" in run.log
     wait_until(lambda: not heirs(cluster), "the heirs to end")
@@ -64,7 +65,7 @@ def test_a_refused_start_a_second_death_a_lost_heir_and_another_run_in_its_place
         run.release(9)
         run.until(lambda: cli.as_json("status", run.url)["step"] == 12, "step 12")
         process.kill()
-    killed_at(14, run)
+    killed_at(14, run, saved=12)
     assert "Resumed at step 12 from memory, going from 1 worker to 2" in run.log
     shutil.rmtree(run.url)
     assert "Starting a new run" in run.run("steps=3")
