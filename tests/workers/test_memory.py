@@ -42,6 +42,7 @@ class Direct:
 @pytest.fixture
 def worker(monkeypatch):
     monkeypatch.setattr(ray, "get", lambda result, timeout=None: result)
+    monkeypatch.setattr(ray, "wait", lambda results, num_returns, timeout: (results, []))
     own, covering, mailbox = SnapshotKeeper(), SnapshotKeeper(), Mailbox()
     keepers = Keepers(Direct(own), Direct(covering))
     memory = SharedMemory(SimpleNamespace(keepers=keepers, neighbours=1, attempt=7, rank=0), mailbox)

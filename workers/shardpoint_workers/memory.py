@@ -72,9 +72,7 @@ class SharedMemory:
         if (file := buffer.file) is not None:
             holders = [holder for holder in (self._keepers.own, self._keepers.heir) if holder is not None]
             calls = [holder.hold.remote(buffer.name, os.getpid(), file.fileno()) for holder in holders]
-            ray.wait(
-                calls, num_returns=len(calls), timeout=_KEEPER_SECONDS
-            )  # the coordinator replaces one that is gone
+            ray.wait(calls, num_returns=len(calls), timeout=_KEEPER_SECONDS)  # one that is gone will be replaced
 
     def change_keepers(self, keepers: Keepers) -> None:
         self._keepers, self._sent = keepers, []
