@@ -6,8 +6,12 @@ from types import SimpleNamespace
 import pytest
 import ray
 
+from shardpoint.runs.retention import Retention
+from shardpoint.runs.writer import Writer
+from shardpoint.stores.store import open_store
 from shardpoint_orchestrator.config.keys import Workers
 from shardpoint_orchestrator.runtime import ray_private
+from shardpoint_orchestrator.runtime.heirs import Heirs
 from shardpoint_orchestrator.runtime.lanes import Lane
 from shardpoint_orchestrator.runtime.reservations import Reservations
 from shardpoint_workers.messages import Devices
@@ -27,10 +31,11 @@ def driver(cluster):
 @pytest.mark.parametrize(
     ("kind", "count", "each", "variable"), [("gpus", 2, 2, "CUDA_VISIBLE_DEVICES"), ("tpus", 1, 4, "TPU_VISIBLE_CHIPS")]
 )
-def test_each_worker_sees_its_own_accelerators(driver, kind, count, each, variable):
+def test_each_worker_sees_its_own_accelerators(driver, tmp_path, kind, count, each, variable):
     events = queue.SimpleQueue()
     lane = Lane(events.put)
-    pool = Reservations(Workers(count=count, **{kind: each}), {}, [], lane, events.put)
+    heirs = Heirs(Writer(open_store(str(tmp_path)), Retention()), None, lane, events.put)
+    pool = Reservations(Workers(count=count, **{kind: each}), {}, [], heirs, lane, events.put)
     lane.submit(pool.open)
     try:
         while len(events.get(timeout=120).ready) < count:
