@@ -20,6 +20,7 @@ from shardpoint_orchestrator.machine.events import Request, SaveWanted
 from shardpoint_orchestrator.runtime.lanes import Post, in_background
 
 _POLL_SECONDS = 1.0
+_RATE_SECONDS = 3.0  # at the least, since reports of steps come in bursts
 _ANSWERS = 100  # that a heartbeat repeats
 _CAUSE_CHARACTERS = 1000  # of each end of a long cause
 
@@ -105,7 +106,8 @@ class Beacon:
             return
         step, rate = self._step, None
         for then, earlier in list(self._samples)[:1] if beat.state == "running" else ():
-            rate = max((step or 0) - earlier, 0) / (time.monotonic() - then) or None
+            if (seconds := time.monotonic() - then) >= _RATE_SECONDS:
+                rate = max((step or 0) - earlier, 0) / seconds or None
         self._store.write(path, seal(beat.model_copy(update={"time": time.time(), "step": step, "rate": rate})))
 
     def _take_requests(self, beat: Heartbeat) -> None:
