@@ -9,8 +9,11 @@ from tests.support.runs import descendants, is_alive, snapshots_held, titled
 from tests.support.servers import wait_until
 
 
+@pytest.fixture
 def heirs(cluster):
-    return list(filter(is_alive, titled(descendants(cluster.pid), "Heir")))
+    """Lists them, without those that the killed commands of earlier tests have left."""
+    earlier = set(descendants(cluster.pid))
+    return lambda: list(filter(is_alive, titled(set(descendants(cluster.pid)) - earlier, "Heir")))
 
 
 def killed_at(step, run, *overrides, saved=None):
@@ -22,7 +25,7 @@ def killed_at(step, run, *overrides, saved=None):
         process.kill()
 
 
-def test_the_same_command_goes_on_from_memory_and_nothing_stays(project, cluster, bucket, uninterrupted):
+def test_the_same_command_goes_on_from_memory_and_nothing_stays(project, heirs, bucket, uninterrupted):
     """The workers take all CPUs of the cluster, so an heir that held one would keep them from starting."""
     run = project(
         store=(f"{bucket.url}/run", bucket.options), recovery={"snapshot_every": 1}, workers={"count": 2, "cpus": 3}
@@ -31,22 +34,22 @@ def test_the_same_command_goes_on_from_memory_and_nothing_stays(project, cluster
     assert "Resumed at step 17 from memory" in run.run()
     assert (run.ending(), run.examples()) == (uninterrupted.ending(), uninterrupted.examples())
     assert [info.step for info in run.checkpoints()] == [17, 20, 30]
-    wait_until(lambda: not heirs(cluster), "the heirs to end")
+    wait_until(lambda: not heirs(), "the heirs to end")
 
 
-def test_a_rollback_comes_before_a_snapshot_and_heirs_end_in_time(project, cluster):
+def test_a_rollback_comes_before_a_snapshot_and_heirs_end_in_time(project, heirs):
     run = project("counting", workers={"count": 1}, recovery={"snapshot_every": 1})
     killed_at(15, run, saved=10)
-    (first,) = heirs(cluster)
+    (first,) = heirs()
     cli.shardpoint("rollback", f"{run.url}@10")
     killed_at(13, run, "recovery.keep_snapshots=2s", saved=10)
     assert f"Resumed at step 10 from {run.url}" in run.log and not is_alive(first)
     assert "the run has changed since its last coordinator died" in run.log
-    wait_until(lambda: not heirs(cluster), "the heirs to end")
+    wait_until(lambda: not heirs(), "the heirs to end")
 
 
 @pytest.mark.soak
-def test_a_refused_start_a_second_death_a_lost_heir_and_another_run_in_its_place(project, cluster):
+def test_a_refused_start_a_second_death_a_lost_heir_and_another_run_in_its_place(project, heirs):
     run = project(recovery={"snapshot_every": 1}, checkpoint={"every": "1h"})
     killed_at(7, run)
     wait_until(lambda: cli.as_json("status", run.url)["state"] == "lost", "lost")
@@ -56,10 +59,10 @@ def test_a_refused_start_a_second_death_a_lost_heir_and_another_run_in_its_place
     with run.running("workers.count=1") as process:
         run.reaches(9)
         assert "Resumed at step 7 from memory, going from 2 workers to 1" in run.log
-        (own,) = run.until(lambda: len(found := heirs(cluster)) == 1 and found, "the dead coordinator's heir to end")
+        (own,) = run.until(lambda: len(found := heirs()) == 1 and found, "the dead coordinator's heir to end")
         own.kill()
         run.until(
-            lambda: any(count == 2 for one, count in snapshots_held(heirs(cluster), "Heir").items() if one != own),
+            lambda: any(count == 2 for one, count in snapshots_held(heirs(), "Heir").items() if one != own),
             "a new heir",
         )
         run.release(9)
@@ -69,4 +72,4 @@ def test_a_refused_start_a_second_death_a_lost_heir_and_another_run_in_its_place
     assert "Resumed at step 12 from memory, going from 1 worker to 2" in run.log
     shutil.rmtree(run.url)
     assert "Starting a new run" in run.run("steps=3")
-    wait_until(lambda: not heirs(cluster), "the heirs to end")
+    wait_until(lambda: not heirs(), "the heirs to end")
