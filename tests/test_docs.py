@@ -56,7 +56,7 @@ def losses(run):
 """
 
 
-@pytest.mark.parametrize("tracker", ["mlflow", "wandb"])
+@pytest.mark.parametrize("tracker", ["mlflow", pytest.param("wandb", marks=pytest.mark.soak)])
 def test_a_tracker_gets_one_run_across_a_recovery(tmp_path, monkeypatch, capsys, tracker):
     """The manual's sample of `launch` starts it."""
     recipes = samples("operating.md", "python")

@@ -66,6 +66,7 @@ def test_a_run_shrinks_grows_leaves_a_draining_node_and_waits_below_its_least(tm
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.soak
 def test_a_run_grows_and_moves_from_its_snapshot_while_the_store_is_away(tmp_path, nodes, bucket):
     first = nodes.add_node(num_cpus=1)
     with Proxy(bucket) as proxy:
@@ -95,6 +96,7 @@ def test_a_run_grows_and_moves_from_its_snapshot_while_the_store_is_away(tmp_pat
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.soak
 def test_restarts_back_off_and_leave_a_node_that_keeps_failing(tmp_path, nodes, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("DIES_ON_THIS_NODE", "1")
@@ -111,6 +113,7 @@ def test_restarts_back_off_and_leave_a_node_that_keeps_failing(tmp_path, nodes, 
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.soak
 def test_sharded_rows_outlast_a_draining_node_that_goes_before_its_successor_comes(tmp_path, nodes):
     added = [nodes.add_node(num_cpus=1) for _ in range(2)]
     run = Project(tmp_path, address=nodes.address, steps=10**6, params={"table": True}, checkpoint={"every": "1h"})

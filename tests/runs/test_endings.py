@@ -153,6 +153,7 @@ def test_sighup_stops_the_loop_and_sigterm_the_code_after_it_but_nohup_is_respec
     assert (head(run), len(run.notes("end"))) == (20, 1)
 
 
+@pytest.mark.soak
 def test_a_first_step_and_a_restore_that_hang_are_replaced(project):
     limits = {"workers": {"count": 1, "start_timeout": "20s"}, "recovery": {"hang_timeout": "10s", "standby": True}}
     run = project("counting", steps=4, params={"hangs_in_restore": True}, **limits)

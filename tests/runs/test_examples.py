@@ -53,6 +53,7 @@ def run_config(tmp_path, cluster, bucket):
     return run
 
 
+@pytest.mark.soak
 def test_the_language_model_is_fine_tuned_under_a_new_head(run_config, tmp_path):
     small = "params.depth=1", "workers.count=1"
     run_config("lm.yaml", "steps=3", *small)

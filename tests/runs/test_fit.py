@@ -18,6 +18,7 @@ print(json.dumps(model(tf.constant(json.loads(sys.argv[2]))).numpy().tolist()))
 """
 
 
+@pytest.mark.soak
 def test_fit_killed_mid_epoch_stops_on_the_same_epoch_with_the_same_weights(tmp_path, cluster, bucket):
     def project(name):
         checkpoint = {"every": 4, "keep": {"last": 1, "best": {"metric": "val_loss"}}}

@@ -37,6 +37,7 @@ def test_the_same_command_goes_on_from_memory_and_nothing_stays(project, heirs, 
     wait_until(lambda: not heirs(), "the heirs to end")
 
 
+@pytest.mark.soak
 def test_a_rollback_comes_before_a_snapshot_and_heirs_end_in_time(project, heirs):
     run = project("counting", workers={"count": 1}, recovery={"snapshot_every": 1})
     killed_at(15, run, saved=10)

@@ -7,7 +7,7 @@ import pytest
 from tests.runs.programs import inputs
 from tests.support.alone import train
 
-IN_CI = ["tf.data, random", "TFRecords, gzip"]
+IN_CI = ["tf.data, random"]
 
 
 @pytest.mark.parametrize("name", [n if n in IN_CI else pytest.param(n, marks=pytest.mark.soak) for n in inputs.SOURCES])

@@ -10,6 +10,7 @@ from tests.support.servers import SECRET
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.soak
 def test_a_job_is_stopped_and_submitted_again_on_more_workers(project, cluster, bucket, uninterrupted):
     run = project(
         store=(bucket.url, bucket.options),

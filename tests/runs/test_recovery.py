@@ -61,6 +61,7 @@ def test_deaths_a_frozen_worker_and_a_signal_cost_a_step_or_two(tmp_path, uninte
     assert sum(event.HasField("session_log") for event in events) == 5
 
 
+@pytest.mark.soak
 def test_a_step_that_hangs_is_replaced_but_a_long_first_one_is_not(project, cluster):
     run = project(steps=8, workers={"count": 1}, recovery={"hang_timeout": "8s"})
     run.order({0: ["pause", 0], 5: ["pause", 0]})
@@ -77,11 +78,10 @@ def test_a_step_that_hangs_is_replaced_but_a_long_first_one_is_not(project, clus
     assert "step 6 has taken longer than recovery.hang_timeout (0:00:08) on worker 0" in log
 
 
-@pytest.mark.timeout(3000)
-@pytest.mark.parametrize("kills", [3, pytest.param(50, marks=pytest.mark.soak)])
-def test_kills_at_random_moments_end_bit_equal_and_leave_nothing(tmp_path, request, kills):
+@pytest.mark.soak
+def test_kills_at_random_moments_end_bit_equal_and_leave_nothing(tmp_path):
     """Steps are slow while the kills last, so that there are enough to go round."""
-    steps = 30 if kills < 10 else 250
+    steps, kills = 250, 50
     settings = {
         "steps": steps,
         "checkpoint": {"every": 3},
@@ -144,16 +144,13 @@ def test_kills_at_random_moments_end_bit_equal_and_leave_nothing(tmp_path, reque
         from_memory += sources.count("memory")
         if keepers_are_whole and "memory" in sources:
             assert set(sources[sources.index("memory") :]) == {"memory"}, run.log
-    assert from_memory >= max(kills // 5, 1)
+    assert from_memory >= kills // 5
     if process.returncode:
         run.release(steps - 1)
         run.run()
     wait_until(lambda: not any(map(is_alive, seen)), "every process to end")
     assert set(os.listdir("/dev/shm")) <= shared_memory  # a file without a name goes with its last process
-    if steps == 30:
-        reference = request.getfixturevalue("uninterrupted")
-    else:
-        reference = Project(tmp_path / "reference", **settings)
-        reference.run()
+    reference = Project(tmp_path / "reference", **settings)
+    reference.run()
     assert run.ending() == reference.ending()
     assert run.examples() == reference.examples()

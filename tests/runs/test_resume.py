@@ -131,6 +131,7 @@ def test_an_update_is_the_same_on_one_worker_and_on_three(project):
     assert (np.array(alone["weights"]) != 1).all()
 
 
+@pytest.mark.soak
 def test_a_stream_is_exact_on_its_layout_and_refused_on_another(project):
     run = project("streaming", recovery={"snapshot_every": "never"}, checkpoint={"every": "1h"})
     run.order({3: ["save", 1], 9: ["pause", 1], 10: ["die", 1], 14: ["stop", 1]})  # each from one worker alone

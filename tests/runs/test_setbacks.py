@@ -24,6 +24,7 @@ def test_nan_stops_the_run_with_a_finite_head_even_where_keras_would_call_it_fin
     assert status["state"] == "failed" and "after step 8" in status["last_failure"]["cause"]
 
 
+@pytest.mark.soak
 def test_a_rollback_skips_the_one_batch_and_a_resume_keeps_the_skip(project, bucket):
     """Only one worker has the row that is spoilt, and the run is stopped between the rollback and the skip."""
     recovery = {"on_nan": "rollback", "snapshot_every": "never", "max_restarts": 1}
