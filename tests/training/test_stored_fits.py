@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 
-from tests.runs.programs.programs import stored_fit
+import shardpoint
+from tests.runs.programs.programs import poisoned, stored_fit
 from tests.support.alone import train
 from tests.support.servers import ROOT
 
@@ -22,3 +23,10 @@ def test_a_stored_fit_ends_as_an_uninterrupted_one(tmp_path, name, calls, steps)
     assert was_resumed
     assert found == [{key: pytest.approx(values, rel=1e-5) for key, values in one.items()} for one in expected]
     assert len(set(found[-1]["learning_rate"])) > 1
+
+
+def test_a_stored_skip_still_shortens_its_epoch(tmp_path):
+    shutil.copytree(ROOT / "tests/stored/format-1-skips", tmp_path / "stored")
+    (tmp_path / "orders.json").write_text("{}")
+    logs = train(lambda run: poisoned(run, tmp_path, fits=True), tmp_path / "stored")
+    assert (shardpoint.checkpoints(tmp_path / "stored")[-1].step, len(logs)) == (2 * 12 - 1, 23 - 9)
