@@ -82,4 +82,4 @@ def test_a_rollback_gives_up_and_continue_trains_on(project):
     assert (run.checkpoints()[-1].step, is_finite(run)) == (3, True)
     assert "Finished at step 30" in run.run("recovery.on_nan=continue")
     assert not is_finite(run)
-    assert "holds NaN before the loop has begun" in run.run("steps=31", "recovery.on_nan=stop")
+    assert "holds NaN before the loop has begun" in run.run("steps=31", "recovery.on_nan=stop", code=1)
