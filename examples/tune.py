@@ -19,9 +19,7 @@ CONFIG = Path(__file__).absolute().parents[1] / "configs/digits.yaml"
 def trial(config: dict[str, Any], folder: Path) -> None:
     def report(step: int, metrics: dict[str, float]) -> None:
         if "val_loss" in metrics:
-            tune.report(
-                {"step": step, **metrics}
-            )  # once ASHA stops the trial, this raises, and the run saves and leaves
+            tune.report({"step": step, **metrics})  # this raises once ASHA stops the trial
 
     place = folder / f"rate-{config['rate']}"
     overrides = {

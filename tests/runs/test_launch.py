@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import shardpoint
-from tests.support.servers import ROOT
+from tests.support import cli
+from tests.support.servers import ROOT, wait_until
 
 
 def test_on_log_stops_a_run_which_then_fails_with_its_traceback_and_finishes(
@@ -70,5 +71,6 @@ def test_asha_stops_the_poor_trial_of_the_example_early(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     epochs = {rate: int(count) for rate, count in re.findall(r"rate (\S+): .* after (\d+) epochs", result.stdout)}
     assert epochs["1e-06"] == 2 < epochs["0.003"]
+    wait_until(lambda: cli.as_json("status", tmp_path / "rate-1e-06/run")["state"] == "stopped", "the save")
     assert 50 <= shardpoint.checkpoints(tmp_path / "rate-1e-06/run")[-1].step < 1000
     assert not (tmp_path / "rate-1e-06/model").exists() and (tmp_path / "rate-0.003/model").exists()

@@ -6,6 +6,7 @@ and a notebook or a Ray task must be able to go on afterwards as it was.
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -20,6 +21,9 @@ from shardpoint.errors import ShardpointError, UsageError
 from shardpoint.runs.reading import CheckpointInfo
 from shardpoint_orchestrator.config.file import ConfigFile
 from shardpoint_orchestrator.config.values import item_of
+
+# Ray kills the children of an actor that ends, as that of a stopped Tune trial does. A grandchild has time to save.
+_GO_BETWEEN = "import subprocess, sys; sys.exit(subprocess.call(sys.argv[1:], close_fds=False))"
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,7 @@ def _coordinator(file: ConfigFile) -> Iterator[Callable[[], Any]]:
     command = [sys.executable, "-P", "-m", "shardpoint_orchestrator.embedded.coordinator", str(theirs.fileno())]
     with theirs:
         process = subprocess.Popen(
-            command,
+            [sys.executable, "-I", "-c", _GO_BETWEEN, *command],
             env=_environment(),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -119,7 +123,7 @@ def _coordinator(file: ConfigFile) -> Iterator[Callable[[], Any]]:
         try:
             process.wait()
         except KeyboardInterrupt:  # a second one
-            process.kill()
+            os.killpg(process.pid, signal.SIGKILL)
             process.wait()
             raise
         for relay in relays:
