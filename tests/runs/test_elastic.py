@@ -26,6 +26,7 @@ def drain(nodes, node):
     subprocess.run(command, check=True)
 
 
+@pytest.mark.soak
 @pytest.mark.timeout(600)
 def test_a_run_shrinks_grows_leaves_a_draining_node_and_waits_below_its_least(tmp_path, nodes, uninterrupted):
     added = [nodes.add_node(num_cpus=1) for _ in range(3)]

@@ -68,6 +68,7 @@ LAYOUTS = [
 ]
 
 
+@pytest.mark.soak
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("layouts", LAYOUTS)
 def test_every_weight_slot_row_and_example_carries_over_to_another_layout(
