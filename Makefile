@@ -1,14 +1,16 @@
 PYTHON ?= python3
 UV_VERSION := 0.13.15
 MINIO_VERSION := 2025.01.20.14.49.07
+AZURITE_VERSION := 3.37.0
 BIN := .venv/bin
+AZURITE := .tools/azurite/node_modules/.bin/azurite-blob
 MINIO := .tools/minio/bin/minio
 WITH_RAY := $(wildcard tests/runs/test_*.py) tests/test_docs.py
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 
 .PHONY: setup gpt2 setup-bench lock demo test soak lint bench bench-recovery
 
-setup: .venv/.installed $(MINIO)
+setup: .venv/.installed $(MINIO) $(AZURITE)
 
 .venv/.installed: requirements.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Shardpoint needs Python 3.11 or newer: make setup PYTHON=python3.11")'
@@ -27,6 +29,14 @@ $(MINIO):
 		mkdir -p $(dir $@) && ln -s "$$(command -v minio)" $@; \
 	else \
 		echo "MinIO was not installed, so the S3 tests will fail. Install micromamba or conda, or put minio on PATH, and run make setup again." >&2; \
+	fi
+
+# Microsoft's emulator of Azure Storage.
+$(AZURITE):
+	@if command -v npm >/dev/null; then \
+		mkdir -p .tools/azurite && npm install --silent --no-save --prefix .tools/azurite azurite@$(AZURITE_VERSION); \
+	else \
+		echo "Azurite was not installed, so the Azure tests will be skipped. Install Node.js, and run make setup again." >&2; \
 	fi
 
 # The model of configs/gpt2-lora.yaml, 350 MB from the Hugging Face hub.

@@ -28,7 +28,8 @@ from shardpoint.saving.capture import Plan, check_savable
 from shardpoint.saving.saver import Saver
 from shardpoint.saving.sequence import save_alone
 from shardpoint.saving.snapshot import PrivateBuffer
-from shardpoint.stores.store import Options, Url, open_store
+from shardpoint.stores.store import Options, open_store
+from shardpoint.stores.urls import Url
 
 logger = logging.getLogger("shardpoint")
 

@@ -11,6 +11,7 @@ stay_offline()
 
 from hypothesis import HealthCheck, settings  # noqa: E402
 
+from tests.support.clouds import Container, GcsBucket, azurite_server, gcs_server  # noqa: E402
 from tests.support.servers import Bucket, minio_server  # noqa: E402
 
 settings.register_profile(
@@ -31,10 +32,32 @@ def bucket(minio):
     return Bucket.create(minio, f"b{uuid.uuid4().hex}")
 
 
-@pytest.fixture(params=["disk", "s3"])
+@pytest.fixture(scope="session")
+def azurite():
+    with azurite_server() as server:
+        yield server
+
+
+@pytest.fixture
+def container(azurite):
+    return Container.create(azurite, f"c{uuid.uuid4().hex}")
+
+
+@pytest.fixture(scope="session")
+def gcs_emulator():
+    with gcs_server() as server:
+        yield server
+
+
+@pytest.fixture
+def gcs_bucket(gcs_emulator):
+    return GcsBucket.create(gcs_emulator, f"g{uuid.uuid4().hex}")
+
+
+@pytest.fixture(params=["disk", "bucket", "container", "gcs_bucket"], ids=["disk", "s3", "azure", "gcs"])
 def place(request, tmp_path):
     """A folder's URL and its storage options, on each store that really runs here."""
     if request.param == "disk":
         return str(tmp_path), {}
-    bucket = request.getfixturevalue("bucket")
+    bucket = request.getfixturevalue(request.param)
     return bucket.url, bucket.options

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from crc32c import crc32c
 
 from shardpoint.errors import UsageError
-from shardpoint.stores.store import Options, Store, Url, open_store, split_url
+from shardpoint.stores.store import Options, Store, open_store
 from shardpoint.stores.threads import REMOTE_THREADS, in_parallel
+from shardpoint.stores.urls import Url, split_url
 
 _NAMED = 5
 

@@ -15,8 +15,9 @@ from shardpoint.data.source import each
 from shardpoint.data.tables import arrow_columns, refuse_nulls
 from shardpoint.errors import DamagedError, UsageError
 from shardpoint.format.dtypes import Array
-from shardpoint.stores.store import Options, Url
+from shardpoint.stores.store import Options
 from shardpoint.stores.threads import REMOTE_THREADS, in_parallel
+from shardpoint.stores.urls import Url
 
 
 class Parquet(ChunkedFiles):

@@ -18,8 +18,9 @@ from shardpoint.errors import DamagedError, UsageError
 from shardpoint.format.coding import mask, masked_crc
 from shardpoint.format.dtypes import Array
 from shardpoint.objects.rank import Rank
-from shardpoint.stores.store import Options, Store, Url
+from shardpoint.stores.store import Options, Store
 from shardpoint.stores.threads import REMOTE_THREADS, in_parallel
+from shardpoint.stores.urls import Url
 
 _FETCH_THREADS = 16
 _SCAN_THREADS = 4

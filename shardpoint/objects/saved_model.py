@@ -16,7 +16,8 @@ from shardpoint.errors import DamagedError, UsageError
 from shardpoint.objects.rank import lone_rank
 from shardpoint.objects.walk import ObjectGraph, walk
 from shardpoint.runs import exports
-from shardpoint.stores.store import Options, Url, open_store
+from shardpoint.stores.store import Options, open_store
+from shardpoint.stores.urls import Url
 
 
 def export_saved_model(root: Any, url: Url, signatures: Any = None, *, storage_options: Options = None) -> None:

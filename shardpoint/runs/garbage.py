@@ -1,12 +1,16 @@
 """Removing what no record lists."""
 
+import logging
 import re
 from dataclasses import dataclass
 
+from shardpoint.errors import StorageError
 from shardpoint.format.records import Folder
 from shardpoint.runs.log import View, folders
 from shardpoint.stores.store import Store
 from shardpoint.stores.threads import REMOTE_THREADS, in_parallel
+
+logger = logging.getLogger("shardpoint")
 
 _FILE = r"(state\.index|state\.data-\d+-of-\d+|manifest\.json)"
 _OURS = re.compile(rf"{_FILE}|\.{_FILE}\.[0-9a-f]+\.tmp")
@@ -29,7 +33,11 @@ def garbage_folders(view: View) -> list[str]:
 
 
 def find_garbage(store: Store, view: View) -> Garbage:
-    begun = [(Folder.parse(path.partition("/")[0]), path, upload) for path, upload in store.uploads()]
+    try:
+        begun = [(Folder.parse(path.partition("/")[0]), path, upload) for path, upload in store.uploads()]
+    except StorageError as error:  # listing them is a right over the whole bucket, which many lack
+        logger.warning("%s. They stay, unless a lifecycle rule of the bucket aborts them", error)
+        begun = []
     # A listed folder is whole, so an upload into it is left over from a try that failed.
     uploads = [(path, upload) for folder, path, upload in begun if folder and folder.record <= view.number]
     return Garbage(garbage_folders(view), uploads)
@@ -44,7 +52,7 @@ def remove_folder(store: Store, folder: str) -> None:
 
 
 def collect(store: Store, garbage: Garbage) -> None:
-    for path, upload in garbage.uploads:
-        store.abort(path, upload)
     for folder in garbage.folders:
         remove_folder(store, folder)
+    for path, upload in garbage.uploads:
+        store.abort(path, upload)

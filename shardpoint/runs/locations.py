@@ -10,7 +10,8 @@ from shardpoint.format.records import CheckpointEntry, Folder
 from shardpoint.runs import retention
 from shardpoint.runs.log import View, find_step, folders, read_log
 from shardpoint.runs.reader import CheckpointReader, open_folder, open_foreign
-from shardpoint.stores.store import Options, Store, Url, open_store, split_url
+from shardpoint.stores.store import Options, Store, open_store
+from shardpoint.stores.urls import Url, split_url
 
 _SELECTOR = re.compile(r"(.+)@([0-9]{1,19}|best)", re.DOTALL)
 _HINT = re.compile(r'^model_checkpoint_path:\s*"(?:.*[/\\])?(.*)"', re.MULTILINE)

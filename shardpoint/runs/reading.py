@@ -18,7 +18,8 @@ from shardpoint.format.slices import Slice
 from shardpoint.runs.locations import locate
 from shardpoint.runs.log import read_log, record_path, refuse_foreign
 from shardpoint.runs.reader import CheckpointReader
-from shardpoint.stores.store import Options, Store, Url, open_store
+from shardpoint.stores.store import Options, Store, open_store
+from shardpoint.stores.urls import Url
 
 
 @dataclass(frozen=True)

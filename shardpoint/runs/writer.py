@@ -58,6 +58,7 @@ class Writer:
         if self._record is None:
             self.look()
             self._probe()
+            self._warn_of_pattern()
         while self._record is None:
             view = self.look()
             carried = view.record or Record(number=1, kind="claim", token="")
@@ -136,6 +137,13 @@ class Writer:
                 f"{self.store.url} cannot keep two writers apart: {error}. If you make sure that only one runs at a "
                 "time, set checkpoint.fencing to off (fencing=False in Python, --no-fencing on a command)"
             ) from error
+
+    def _warn_of_pattern(self) -> None:
+        if "[" in self.store.url or "\\" in self.store.url:
+            logger.warning(
+                "TensorFlow takes [ and \\ in a path for a pattern, so its own functions will not find the checkpoints "
+                "in %s. Shardpoint does. To use both, give the run another name", self.store.url,
+            )  # fmt: skip
 
     def _next(self, kind: str, **changes: Any) -> None:
         self._append(self.record, self.record.number + 1, kind, **changes)

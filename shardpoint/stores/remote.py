@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import fsspec
@@ -29,14 +29,20 @@ class FsspecBackend:
         """With a deadline, where the file system is asynchronous and so can be given one."""
         if not self.fs.async_impl:
             return getattr(self.fs, method)(*args, **kwargs)
+        return self._in_time(getattr(self.fs, f"_{method}"), *args, nbytes=nbytes, **kwargs)
+
+    def _in_time(self, call: Callable[..., Awaitable[Any]], *args: Any, nbytes: int = 0, **kwargs: Any) -> Any:
         timeout = self._timeout + nbytes / _SLOWEST_BYTES_A_SECOND
-        return fsspec.asyn.sync(self.fs.loop, getattr(self.fs, f"_{method}"), *args, timeout=timeout, **kwargs)
+        return fsspec.asyn.sync(self.fs.loop, call, *args, timeout=timeout, **kwargs)
+
+    def _info(self, path: str) -> dict[str, Any]:
+        return dict(self._call("info", self._full(path)))
 
     def size(self, path: str) -> int:
-        return int(self._call("info", self._full(path))["size"])
+        return int(self._info(path)["size"])
 
     def version(self, path: str) -> str:
-        info = self._call("info", self._full(path))
+        info = self._info(path)
         return "/".join(str(info.get(key)) for key in ("size", "etag", "generation", "mtime", "created"))
 
     @contextlib.contextmanager
@@ -77,7 +83,11 @@ class FsspecBackend:
         if not path.endswith("/"):
             with contextlib.suppress(FileNotFoundError):
                 self._call("rm_file", self._full(path))
-        elif not self.fs.async_impl:
+        else:
+            self._remove_folder(path)
+
+    def _remove_folder(self, path: str) -> None:
+        if not self.fs.async_impl:
             with contextlib.suppress(OSError):
                 self.fs.rmdir(self._full(path))
 

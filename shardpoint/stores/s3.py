@@ -21,7 +21,9 @@ PART_BYTES = 128 << 20
 _MAX_PARTS = 10_000
 _PARTS_AT_ONCE = 4
 _PART_TRIES = 4
-_PASSING = {"RequestTimeout", "BadDigest", "IncompleteBody", "ExpiredToken", "TokenRefreshRequired", "SlowDown"}
+_EXPRESS = ("--x-s3", "--xa-s3")  # how the name of such a bucket ends, or of an access point to one
+_DAMAGED = {"BadDigest", "XAmzContentChecksumMismatch", "IncompleteBody"}  # on its way to the server
+_PASSING = {*_DAMAGED, "RequestTimeout", "ExpiredToken", "TokenRefreshRequired", "SlowDown"}
 _CHECKSUM_REFUSED = {"NotImplemented", "InvalidArgument", "InvalidRequest", "BadRequest", "400", "501"}
 
 
@@ -33,7 +35,9 @@ class S3Backend(FsspecBackend):
             "response_checksum_validation": "when_required",
             "max_pool_connections": 32,
             "connect_timeout": timeout,
-            "signature_version": "s3v4",
+            "read_timeout": timeout,
+            # Signed URLs would otherwise be of version 2. An S3 Express bucket has a scheme of its own.
+            **({} if url.split("/")[2].endswith(_EXPRESS) else {"signature_version": "s3v4"}),
             **given,
             "retries": {"total_max_attempts": 1},  # the store retries, with a fresh body and under one deadline
             "s3": {"payload_signing_enabled": False, **given.get("s3", {})},
@@ -155,7 +159,7 @@ class S3Backend(FsspecBackend):
                     yield upload["Key"][len(prefix) :], upload["UploadId"]
             if not reply.get("IsTruncated"):
                 return
-            page = {"KeyMarker": reply["NextKeyMarker"], "UploadIdMarker": reply["NextUploadIdMarker"]}
+            page = {name: reply[f"Next{name}"] for name in ("KeyMarker", "UploadIdMarker") if f"Next{name}" in reply}
 
     def abort(self, path: str, upload: str) -> None:
         self._request("abort_multipart_upload", Key=self._key(path), UploadId=upload)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-import re
+import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -13,29 +13,21 @@ from shardpoint.errors import DamagedError, MissingError, ShardpointError, Stora
 from shardpoint.stores.backend import Backend, Bytes, NoCreateError, Readable
 from shardpoint.stores.backoff import jittered
 from shardpoint.stores.local import LocalBackend
+from shardpoint.stores.urls import Url, local_path, without_password
 
 T = TypeVar("T")
-Url = str | os.PathLike[str]
 Options = Mapping[str, Any] | None
 
 _REQUEST_TIMEOUT = 30.0
 _TIMEOUTS_IN_A_DEADLINE = 4
 _FIRST_CONTACT_SECONDS = 8.0  # a store that has never answered is more likely mistyped than busy
-_EXTRAS = {"gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
-_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)(?:://|::)")
-
-
-def local_path(url: Url, base: Url = "") -> str | None:
-    """The absolute path that a URL stands for, if it is on a local disk."""
-    text = re.sub(r"^(file|local)://", "", os.fspath(url))
-    return None if _SCHEME.match(text) else os.path.abspath(os.path.join(base, os.path.expanduser(text)))
-
-
-def split_url(url: Url) -> tuple[str, str]:
-    """The folder and the name."""
-    path = local_path(url)
-    folder, _, name = os.fspath(url).rstrip("/").rpartition("/")
-    return os.path.split(path) if path else (folder, name)
+# By scheme: the backend, and the extra that installs its library. By name, so that a local run imports none of them.
+_KINDS = {
+    **dict.fromkeys(["s3", "s3a"], ("shardpoint.stores.s3:S3Backend", None)),
+    **dict.fromkeys(["gs", "gcs"], ("shardpoint.stores.gcs:GcsBackend", "gcs")),
+    **dict.fromkeys(["az", "abfs", "abfss"], ("shardpoint.stores.azure:AzureBackend", "azure")),
+}
+_ANY = "shardpoint.stores.remote:FsspecBackend", None
 
 
 def open_store(url: Url, storage_options: Options = None) -> "Store":
@@ -50,18 +42,12 @@ def open_store(url: Url, storage_options: Options = None) -> "Store":
         return Store(LocalBackend(path), path, timeout)
     url = os.fspath(url).rstrip("/")
     scheme = url.partition(":")[0]
-    shown = re.sub(r"(://[^/:@]*):[^/@]*@", r"\1:***@", url)
+    shown = without_password(url)
+    kind, extra = _KINDS.get(scheme, _ANY) if "::" not in url.partition("://")[0] else _ANY
     try:
-        # These import fsspec and botocore, which a local run should not wait for.
-        if scheme in ("s3", "s3a"):
-            from shardpoint.stores.s3 import S3Backend
-
-            return Store(S3Backend(url, options, timeout), shown, timeout)
-        from shardpoint.stores.remote import FsspecBackend
-
-        return Store(FsspecBackend(url, options, timeout), shown, timeout)
+        return Store(pkgutil.resolve_name(kind)(url, options, timeout), shown, timeout)
     except ImportError as error:
-        hint = f"Install Shardpoint with its [{_EXTRAS[scheme]}] extra" if scheme in _EXTRAS else error
+        hint = f"Install Shardpoint with its [{extra}] extra" if extra else error
         raise UsageError(f"{scheme}:// needs a package that is not installed. {hint}") from error
     except (TypeError, ValueError) as error:
         raise UsageError(f"cannot open {shown}: {error}") from error

@@ -14,7 +14,7 @@ from shardpoint.checkpointer import Checkpointer
 from shardpoint.errors import UsageError
 from shardpoint.objects.python_state import State
 from shardpoint.objects.walk import walk
-from shardpoint.stores.store import Url
+from shardpoint.stores.urls import Url
 from shardpoint.training.callback_state import CallbackState
 from shardpoint.training.rates import learning_rates, warn_of_edits
 

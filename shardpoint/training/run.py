@@ -18,7 +18,8 @@ from shardpoint.objects.walk import walk
 from shardpoint.plan.logs import Sums, added
 from shardpoint.restoring.status import RestoreStatus
 from shardpoint.runs import exports
-from shardpoint.stores.store import Options, Url, local_path, open_store
+from shardpoint.stores.store import Options, open_store
+from shardpoint.stores.urls import Url, local_path
 from shardpoint.training import elastic, local_keras, optimizers, statistics
 from shardpoint.training.core import Core
 from shardpoint.training.embedding import ShardedEmbedding

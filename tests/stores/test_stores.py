@@ -1,12 +1,10 @@
 """What disks and object stores really do."""
 
 import errno
-import inspect
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 
-import fsspec
 import numpy as np
 import pytest
 
@@ -171,7 +169,6 @@ def test_over_a_thousand_keys(bucket):
 
 @pytest.mark.parametrize("kind", ["signed", "client", "any fsspec store", "memory"])
 def test_each_way_of_reaching_a_store_saves_and_tells_a_short_file(bucket, kind):
-    """The third is the code that gs:// and az:// use."""
     store = {
         "signed": lambda: open_store(bucket.url, bucket.options),
         "client": lambda: open_store(bucket.url, {**bucket.options, "config_kwargs": {"read_timeout": 9}}),
@@ -187,14 +184,6 @@ def test_each_way_of_reaching_a_store_saves_and_tells_a_short_file(bucket, kind)
     for offset in (3, 5, 9):
         with pytest.raises(DamagedError, match="cut short"):
             store.read_range("short", offset, 4)
-
-
-@pytest.mark.parametrize("scheme", ["gs", "az"])
-def test_the_extras_have_the_calls_that_we_make(scheme):
-    kind = fsspec.get_filesystem_class(scheme)
-    assert kind.async_impl
-    assert "mode" in inspect.getsource(kind._pipe_file)
-    assert all(inspect.iscoroutinefunction(getattr(kind, name)) for name in ("_info", "_ls", "_cat_file", "_rm_file"))
 
 
 def test_a_missing_extra_is_named(monkeypatch):

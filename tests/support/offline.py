@@ -13,12 +13,17 @@ def stay_offline():
     home = Path(tempfile.mkdtemp(prefix="shardpoint-home-"))
     atexit.register(shutil.rmtree, home, ignore_errors=True)
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    for name in [name for name in os.environ if name.startswith(("AWS_", "RAY_")) or name.lower().endswith("_proxy")]:
+    for name in [
+        name
+        for name in os.environ
+        if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "RAY_")) or name.lower().endswith("_proxy")
+    ]:
         del os.environ[name]
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ.update(
         HOME=str(home),
         AWS_EC2_METADATA_DISABLED="true",
+        NO_GCE_CHECK="true",
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         RAY_AUTH_MODE="token",

@@ -1,6 +1,7 @@
-"""An HTTP proxy in front of the tests' own MinIO, which fails as object stores do."""
+"""An HTTP proxy in front of the tests' own store, which fails as object stores do."""
 
 import contextlib
+import dataclasses
 import http.client
 import http.server
 import socket
@@ -14,6 +15,8 @@ _ERRORS = {
     "expired": (400, "ExpiredToken"),
     "deny": (403, "AccessDenied"),
     "unimplemented": (501, "NotImplemented"),
+    "unauthorized": (401, "Unauthorized"),
+    "gone": (410, "Gone"),
     "conflict": (409, "ConditionalRequestConflict"),
 }
 FAULTS = ("throttle", "500", "expired", "reset", "stall", "drop reply", "cut reply")
@@ -40,7 +43,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             proxy.closing.wait(30)
         if fault in ("reset", "stall"):
             return self._reset()
-        if fault in _ERRORS:
+        if fault == "flip a bit":
+            body = body[: length // 2] + bytes([body[length // 2] ^ 1]) + body[length // 2 + 1 :]
+        if isinstance(fault, bytes):
+            status, data, headers = 200, fault, [("Content-Length", len(fault))]
+        elif fault in _ERRORS:
             status, code = _ERRORS[fault]
             data = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
             headers = [("Content-Length", len(data))]
@@ -71,7 +78,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 class Proxy(http.server.ThreadingHTTPServer):
-    """`choose` takes each request and gives a fault's name, or None."""
+    """`choose` takes each request and gives a fault's name, the bytes to answer with, or None."""
 
     request_queue_size = 128
 
@@ -79,7 +86,7 @@ class Proxy(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream, self.choose = bucket.endpoint.removeprefix("http://"), choose
         self.seen, self.sent, self.closing = Counter(), 0, threading.Event()
-        self.options = {**bucket.options, "endpoint_url": f"http://127.0.0.1:{self.server_port}"}
+        self.options = dataclasses.replace(bucket, endpoint=f"http://127.0.0.1:{self.server_port}").options
 
     def handle_error(self, request, client_address):
         pass  # a client that has timed out hangs up

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from shardpoint.runs.locations import split_selector
-from shardpoint.stores.store import local_path
+from shardpoint.stores.urls import local_path
 from shardpoint_orchestrator import output
 from shardpoint_orchestrator.config.options import parse_options
 

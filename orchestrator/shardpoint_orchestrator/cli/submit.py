@@ -5,6 +5,7 @@ import contextlib
 import json
 import logging
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -18,7 +19,7 @@ from typing import Any
 from pathspec import GitIgnoreSpec
 
 from shardpoint.errors import ShardpointError, UsageError
-from shardpoint.stores.store import local_path
+from shardpoint.stores.urls import local_path
 from shardpoint_orchestrator import output
 from shardpoint_orchestrator.config.file import ConfigFile
 from shardpoint_orchestrator.config.secrets import redactor
@@ -38,7 +39,11 @@ def submit_job(path: Path, overrides: list[str], address: str, wait: bool) -> in
     values = file.check_unexpanded()
     preflight.refuse_shadowing(file.folder)
     url = values["checkpoint"]["url"]
-    if not url.startswith("${") and local_path(url) and not url.removeprefix("file://").startswith(("/", "~")):
+    if (
+        not re.match(r"(\w+://)?\$\{", url)
+        and local_path(url)
+        and not url.removeprefix("file://").startswith(("/", "~"))
+    ):
         raise UsageError(f"{file.origin(('checkpoint', 'url'))}: {preflight.RELATIVE_IN_JOB}")
     if not address.startswith(("http://", "https://")):
         raise UsageError("--address is the URL of Ray's dashboard, such as http://head:8265")

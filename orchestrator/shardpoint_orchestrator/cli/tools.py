@@ -20,7 +20,8 @@ from shardpoint.runs.reader import CheckpointReader, open_folder
 from shardpoint.runs.reading import describe
 from shardpoint.runs.retention import Retention
 from shardpoint.runs.writer import Writer
-from shardpoint.stores.store import open_store, split_url
+from shardpoint.stores.store import open_store
+from shardpoint.stores.urls import split_url
 from shardpoint_orchestrator import output
 from shardpoint_orchestrator.cli.arguments import LOCATION_HELP, Fencing, Json, Location, Options, Run, show, target_of
 from shardpoint_orchestrator.config.options import parse_options

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from shardpoint.errors import UsageError
-from shardpoint.stores.store import local_path
+from shardpoint.stores.urls import local_path
 from shardpoint_orchestrator.config.keys import Checkpoint, Config
 from shardpoint_orchestrator.config.options import option_value
 from shardpoint_orchestrator.config.secrets import is_secret_name, redactor, secrets_in
@@ -56,9 +56,13 @@ class ConfigFile:
         """With ${NAME} read, and local paths made absolute."""
         values = self._plain(self.tree, (), expand=True)
         redactor.learn(secrets_in(values))
-        for section in (values.get("checkpoint"), values.get("init_from")):
+        for name in ("checkpoint", "init_from"):
+            section = values.get(name)
             if isinstance(section, dict) and isinstance(section.get("url"), str) and section["url"]:
-                section["url"] = local_path(section["url"], self.folder) or section["url"]
+                try:
+                    section["url"] = local_path(section["url"], self.folder) or section["url"]
+                except UsageError as error:
+                    raise UsageError(f"{self.origin((name, 'url'))}: {name}.url: {error}") from None
         try:
             return Config.model_validate(values)
         except ValidationError as error:

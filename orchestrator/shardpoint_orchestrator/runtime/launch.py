@@ -44,6 +44,7 @@ def launch(file: ConfigFile, on_log: OnLog = lambda step, metrics: None) -> None
     for folder in (file.folder, Path.cwd()):
         preflight.refuse_shadowing(folder)
     preflight.refuse_temporary(config)
+    preflight.warn_of_variable(config)
     checkpoint = config.checkpoint
     writer = Writer(
         open_store(checkpoint.url, checkpoint.storage_options), checkpoint.keep.retention(), checkpoint.fencing

@@ -1,6 +1,7 @@
 """What can be known before Ray starts."""
 
 import logging
+import re
 from pathlib import Path
 
 import shardpoint
@@ -32,6 +33,12 @@ def refuse_shadowing(folder: Path) -> None:
 def refuse_temporary(config: Config) -> None:
     if is_in_job_copy(config.checkpoint.url):
         raise UsageError(RELATIVE_IN_JOB)
+
+
+def warn_of_variable(config: Config) -> None:
+    """At the start of a URL it is refused. Further on it may be meant, and a run may lie there."""
+    if found := re.search(r"\$([A-Za-z_]\w*)", config.checkpoint.url):
+        logger.warning("checkpoint.url has %s in it as plain text. For the variable, write ${%s}", found[0], found[1])
 
 
 def refuse_resume(config: Config, has_checkpoints: bool) -> None:
