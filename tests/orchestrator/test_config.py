@@ -185,3 +185,14 @@ def test_config_warns_of_a_function_that_it_cannot_find_and_runs_none_of_it(tmp_
     result = shardpoint("config", tmp_path / "c.yaml")
     assert json.loads(result.stdout)["train"] == reference
     assert (warning in result.stderr and "c.yaml:1: train: " in result.stderr) if warning else not result.stderr
+
+
+def test_a_long_list_is_no_alias(tmp_path):
+    (tmp_path / "run.yaml").write_text(f"train: a:b\ncheckpoint: {{url: x}}\nparams: {{ids: {[1] * 100_001}}}")
+    assert len(ConfigFile.read(tmp_path / "run.yaml").resolve().params["ids"]) == 100_001
+
+
+def test_a_slip_in_a_url_is_refused_with_its_line(tmp_path):
+    (tmp_path / "run.yaml").write_text("train: a:b\ncheckpoint:\n  url: $HOME/runs")
+    with pytest.raises(UsageError, match=r"run.yaml:3: checkpoint.url: .* written \$\{HOME\}"):
+        ConfigFile.read(tmp_path / "run.yaml").resolve()

@@ -8,7 +8,7 @@ from ruamel.yaml.error import YAMLError
 
 from shardpoint.errors import UsageError
 
-_MAX_VALUES = 100_000  # once aliases are expanded
+_MAX_REPEATS = 100_000  # of values, as aliases are expanded
 _MAX_DEPTH = 64
 _TAG = "tag:yaml.org,2002:"
 
@@ -51,13 +51,15 @@ def _explain(error: YAMLError, name: str) -> str:
 
 class _Reader:
     def __init__(self, yaml: YAML, name: str) -> None:
-        self._yaml, self._name, self._count = yaml, name, 0
+        self._yaml, self._name, self._repeats = yaml, name, 0
+        self._seen: set[int] = set()
 
     def item(self, node: Any, at: Any, depth: int) -> Item:
         origin = f"{self._name}:{at.start_mark.line + 1}"
-        self._count += 1
-        if self._count > _MAX_VALUES or depth > _MAX_DEPTH:
-            raise UsageError(f"{origin}: its aliases expand too far, or refer to themselves. Write the values out")
+        self._repeats += id(node) in self._seen
+        self._seen.add(id(node))
+        if self._repeats > _MAX_REPEATS or depth > _MAX_DEPTH:
+            raise UsageError(f"{origin}: its aliases expand too far or refer to themselves, or it is nested too deeply")
         tag = str(node.tag)
         if not tag.startswith(_TAG):
             raise UsageError(f"{origin}: YAML reads {tag} as a tag. Put text that begins with ! in quotes")
