@@ -5,7 +5,7 @@ import logging
 import operator
 from collections.abc import Mapping, Sequence
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import ValidationError
 
@@ -26,7 +26,7 @@ from shardpoint.runs.writer import Writer
 from shardpoint.saving import exiting
 from shardpoint.saving.capture import Plan, check_savable
 from shardpoint.saving.saver import Saver
-from shardpoint.saving.sequence import save_alone
+from shardpoint.saving.sequence import Assembler, save_alone
 from shardpoint.saving.snapshot import PrivateBuffer
 from shardpoint.stores.store import Options, open_store
 from shardpoint.stores.urls import Url
@@ -79,6 +79,7 @@ class Checkpointer:
         keep_best: str | Mapping[str, Any] | None = None,
         fencing: bool = True,
         storage_options: Options = None,
+        replica_check: Literal["error", "warn", "off"] = "error",
     ) -> None:
         rule = {"metric": keep_best} if isinstance(keep_best, str) else keep_best
         try:
@@ -89,6 +90,9 @@ class Checkpointer:
             ) from None
         if not isinstance(fencing, bool):
             raise UsageError(f"fencing is True or False, not {fencing!r}")
+        if replica_check not in ("error", "warn", "off"):
+            raise UsageError(f'replica_check is "error", "warn" or "off", not {replica_check!r}')
+        self._compares, self._assembler = replica_check != "off", Assembler(replica_check)
         every = None if keep_every is None else _whole("keep_every", keep_every, least=1)
         retention = Retention(_whole("keep_last", keep_last, least=1), every, best)
         self._writer = Writer(open_store(url, storage_options), retention, fencing)
@@ -122,9 +126,9 @@ class Checkpointer:
             self._claim_empty_run()
 
         self._saver.save(
-            functools.partial(plan.capture, compare=True),
+            functools.partial(plan.capture, compare=self._compares),
             progress,
-            functools.partial(save_alone, self._writer, metrics=numbers),
+            functools.partial(save_alone, self._writer, metrics=numbers, assembler=self._assembler),
         )
         exiting.wait_at_exit(self._saver)
 

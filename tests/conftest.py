@@ -19,6 +19,22 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+os.environ["TF_XLA_FLAGS"] = "--tf_xla_enable_xla_devices"  # XLA_CPU has memory of its own, as an accelerator has
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", help="put variables of numbers that no strategy places on device:XLA_CPU:0 or GPU:0")
+
+
+@pytest.fixture(autouse=True)
+def _variables_on_the_chosen_device(request):
+    if not (device := request.config.getoption("--device")):
+        yield
+        return
+    from tests.support.tensorflow import variables_on
+
+    with variables_on(device):
+        yield
 
 
 @pytest.fixture(scope="session")

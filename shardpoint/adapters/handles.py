@@ -10,8 +10,14 @@ from shardpoint.adapters import private
 _READS_AN_OP = 256
 
 
+def is_host(device: str) -> bool:
+    return "device:CPU:" in device
+
+
 def read_replica(replica: Any) -> Any:
     """Fixes the value without moving it: TensorFlow copies on the next write if this is still held."""
+    if not is_host(replica.handle.device):  # after a sparse update, each read would be a copy in the device's memory
+        private.stop_copying_on_read(replica.handle)
     return private.read_handle(replica.handle, replica.dtype)
 
 
@@ -28,7 +34,7 @@ class Reader:
         for device, replicas in by_device.items():
             for start in range(0, len(replicas), _READS_AN_OP):
                 some = replicas[start : start + _READS_AN_OP]
-                self._ops.append(private.joint_read(some) if "CPU:" in device else functools.partial(_read_each, some))
+                self._ops.append(private.joint_read(some) if is_host(device) else functools.partial(_read_each, some))
 
     def read(self) -> dict[str, list[Any]]:
         tensors = [tensor for op in self._ops for tensor in op()]

@@ -1,6 +1,8 @@
 """All of TensorFlow's private API that Shardpoint uses. Its tests fail when a release moves any of it."""
 
 import contextlib
+import functools
+import math
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -30,6 +32,7 @@ ServerWrappers = (ps_values.AggregatingVariable, ps_values.CachingVariable)
 
 read_handle = gen_resource_variable_ops.read_variable_op
 assign_handle = gen_resource_variable_ops.assign_variable_op
+stop_copying_on_read = gen_resource_variable_ops.disable_copy_on_read
 next_uid = ops.uid
 needs_no_merge_call = tf.__internal__.distribute.strategy_supports_no_merge_call
 
@@ -268,4 +271,31 @@ def without_broadcast(strategy: Any) -> Any:
     def own(replica_id: int, device: str, primary_var: Any, **kwargs: Any) -> Any:
         return kwargs["initial_value"]
 
-    return overriding(strategy.extended, "_get_variable_creator_initial_value", own)
+    return replacing(strategy.extended, "_get_variable_creator_initial_value", lambda _: own)
+
+
+def broadcast_bfloat16_too(strategy: Any) -> None:
+    """TensorFlow cannot send worker 0's first value of such a variable, so it travels as float32."""
+    stock = strategy.extended._get_variable_creator_initial_value
+
+    def first_value(replica_id: int, device: str, primary_var: Any, **kwargs: Any) -> Any:
+        given = kwargs["initial_value"]
+        if replica_id or tf.bfloat16 != (kwargs.get("dtype") or getattr(given, "dtype", None)):
+            return stock(replica_id, device, primary_var, **kwargs)
+
+        def wide() -> Any:
+            return tf.cast(tf.convert_to_tensor(given() if callable(given) else given, tf.bfloat16), tf.float32)
+
+        received = stock(replica_id, device, primary_var, **{**kwargs, "initial_value": wide, "dtype": tf.float32})
+        return lambda: tf.cast(received(), tf.bfloat16)
+
+    vars(strategy.extended)["_get_variable_creator_initial_value"] = first_value
+
+
+def peers_waiting(seconds: float) -> contextlib.AbstractContextManager[None]:
+    """A MultiWorkerMirroredStrategy made meanwhile bears a worker's silence for so long, and for at most twice that.
+
+    TensorFlow counts from the last heartbeat, and sends two in each time-out.
+    """
+    timeout = {"heartbeat_timeout_in_ms": math.ceil(2000 * seconds)}
+    return replacing(context.context(), "configure_coordination_service", lambda f: functools.partial(f, **timeout))

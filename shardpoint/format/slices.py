@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -37,6 +37,16 @@ class Slice(NamedTuple):
         start[axis] += skip
         shape[axis] = length
         return Slice(tuple(start), tuple(shape))
+
+    def cut(self, most: int) -> Iterator["Slice"]:
+        """Into parts of at most so many elements, in the order in which they lie in memory."""
+        if self.size <= most:
+            yield self
+            return
+        axis = next(axis for axis, length in enumerate(self.shape) if length > 1)
+        rows = max(most // (self.size // self.shape[axis]), 1)
+        for first in range(0, self.shape[axis], rows):
+            yield from self.along(axis, first, min(rows, self.shape[axis] - first)).cut(most)
 
     def relative_to(self, outer: "Slice") -> "Slice":
         return Slice(tuple(a - b for a, b in zip(self.start, outer.start, strict=True)), self.shape)

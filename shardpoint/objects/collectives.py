@@ -1,4 +1,4 @@
-"""Adding up host arrays over the workers. Every worker must make the same calls, from its training thread."""
+"""Every collective that Shardpoint runs. All workers must make the same calls, from their training threads."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +12,37 @@ from shardpoint.format.dtypes import Array
 from shardpoint.objects.rank import Rank
 
 T = TypeVar("T")
+
+GPU_DTYPES = (tf.float16, tf.float32, tf.float64, tf.int64)  # TensorFlow refuses to all-reduce others on a GPU
+
+
+def _carried(value: Any) -> Any:
+    """In a dtype that a GPU's collectives take, and that holds it exactly."""
+    if value.dtype in GPU_DTYPES:
+        return tf.identity(value)  # one tensor that several replicas give would count once
+    if value.dtype.is_complex:
+        return tf.stack([tf.math.real(value), tf.math.imag(value)], -1)
+    return tf.cast(value, tf.float32 if value.dtype.is_floating else tf.int64)
+
+
+def _as(dtype: Any, value: Any) -> Any:
+    return tf.complex(value[..., 0], value[..., 1]) if dtype.is_complex else tf.cast(value, dtype)
+
+
+def all_sum(values: Sequence[Any]) -> list[Any]:
+    """In a replica: the sum of each tensor over all replicas. None stays None."""
+    context = tf.distribute.get_replica_context()
+    if context.num_replicas_in_sync == 1:
+        return list(values)
+    present = [_carried(value) for value in values if value is not None]
+    sums = iter(context.all_reduce(tf.distribute.ReduceOp.SUM, present))
+    return [None if value is None else _as(value.dtype, next(sums)) for value in values]
+
+
+def all_gather(value: Any) -> Any:
+    """In a replica: the rows of all replicas, in their order."""
+    context = tf.distribute.get_replica_context()
+    return _as(value.dtype, context.all_gather(_carried(value), axis=0))
 
 
 def outside_scope(work: Callable[[], T]) -> T:
@@ -28,12 +59,12 @@ def adder(strategy: Any) -> Callable[[Array], Array]:
 
     def add_up(array: Array) -> Array:
         def share(context: Any) -> Any:
-            return (
-                tf.zeros(array.shape, array.dtype) if context.replica_id_in_sync_group % devices else tf.constant(array)
-            )
+            is_first = not context.replica_id_in_sync_group % devices
+            return _carried(tf.constant(array) if is_first else tf.zeros(array.shape, array.dtype))
 
         shares = strategy.experimental_distribute_values_from_function(share)
-        return private.host_view(strategy.reduce(tf.distribute.ReduceOp.SUM, shares, axis=None))
+        total = strategy.reduce(tf.distribute.ReduceOp.SUM, shares, axis=None)
+        return private.host_view(_as(tf.as_dtype(array.dtype), total))
 
     return add_up
 

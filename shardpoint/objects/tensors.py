@@ -1,6 +1,7 @@
 """Between TensorFlow's tensors and host memory."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import tensorflow as tf
 from crc32c import crc32c
 
 from shardpoint.adapters import private
+from shardpoint.adapters.handles import is_host
 from shardpoint.format import protos
 from shardpoint.format.coding import varint
 from shardpoint.format.dtypes import DTYPES, Array, Shape, raw_bytes
@@ -17,19 +19,30 @@ from shardpoint.objects import pages
 
 _ZEROED_BYTES = 64 << 10  # up to here, a copy of zeros is quicker than the ops that make an empty tensor
 _ADOPTABLE = {"float32", "float64", "float16", "bfloat16", "int32", "int64", "uint8", "int8", "int16", "bool"}
-_FINGERPRINT_WORDS = 1 << 22
+_PIECES = 32  # of a tensor on an accelerator, since working on one takes several times its memory
+_PIECE_ELEMENTS = 1 << 18, 1 << 22  # the least and the most
 
 
 def is_on_host(tensor: Any) -> bool:
-    return "CPU:" in tensor.backing_device
+    return is_host(tensor.backing_device)
 
 
-def host_slice(tensor: Any, part: Slice) -> Array:
-    """Part of a tensor. From an accelerator only that part is fetched."""
+def _pieces(tensor: Any, part: Slice) -> Iterator[tuple[Slice, Any]]:
+    """Of a tensor on an accelerator, each small beside the tensor."""
+    least, most = _PIECE_ELEMENTS
+    for piece in part.cut(min(max(part.size // _PIECES, least), most)):
+        with tf.device(tensor.device):
+            sliced = tensor if piece.shape == private.shape_of(tensor) else tf.slice(tensor, piece.start, piece.shape)
+        yield piece, sliced
+
+
+def copy_slice(tensor: Any, part: Slice, out: Array) -> None:
+    """Part of a tensor, into an array of that shape. From an accelerator only that part is fetched."""
     if is_on_host(tensor):
-        return np.asarray(private.host_view(tensor)[part.index_in(Slice.whole(part.shape))])
-    with tf.device(tensor.device):
-        return private.host_view(tf.slice(tensor, part.start, part.shape))
+        out[...] = private.host_view(tensor)[part.index_in(Slice.whole(part.shape))].view(out.dtype)
+        return
+    for piece, sliced in _pieces(tensor, part):
+        out[piece.index_in(part)] = private.host_view(sliced).view(out.dtype)
 
 
 def to_value(tensor: Any) -> Value:
@@ -95,12 +108,13 @@ def fingerprint(tensor: Any) -> int:
 
 
 def device_fingerprint(tensor: Any) -> int:
-    with tf.device(tensor.device):
-        flat = tf.reshape(tf.cast(tensor, tf.int8) if tensor.dtype == tf.bool else tensor, [-1])
-        bits = tf.reshape(tf.bitcast(flat, {1: tf.int8, 2: tf.int16}.get(flat.dtype.size, tf.int32)), [-1])
-        total = tf.constant(0, tf.int64)
-        for start in range(0, bits.shape[0], _FINGERPRINT_WORDS):  # in parts, to bound the temporaries
-            words = tf.cast(bits[start : start + _FINGERPRINT_WORDS], tf.int64)
-            weights = tf.range(2 * start + 1, 2 * (start + words.shape[0]), 2, dtype=tf.int64)
-            total += tf.reduce_sum(words * weights)
-        return int(total)
+    total, start = 0, 0
+    for _, piece in _pieces(tensor, Slice.whole(private.shape_of(tensor))):
+        with tf.device(tensor.device):
+            flat = tf.reshape(tf.cast(piece, tf.int8) if piece.dtype == tf.bool else piece, [-1])
+            # Never as int32, which TensorFlow keeps in the host's memory.
+            words = tf.cast(tf.bitcast(flat, {1: tf.int8, 2: tf.int16}.get(flat.dtype.size, tf.uint32)), tf.int64)
+            count = words.shape.num_elements()
+            weights = tf.range(1, 2 * count + 1, 2, dtype=tf.int64) + 2 * start
+            total, start = total + tf.reduce_sum(tf.reshape(words, [-1]) * weights), start + count
+    return int(total)

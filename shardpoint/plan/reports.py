@@ -181,6 +181,7 @@ def disagreement(reports: Sequence[WorkerReport]) -> str | None:
             )
             return (
                 f"the replicas of {outline.names.get(key, key)} differ: {sides}. Every replica must apply the same "
-                "update to it. To save them as they are, set checkpoint.replica_check to warn"
+                "update to it. To save them as they are, set checkpoint.replica_check to warn, or give a Checkpointer "
+                'replica_check="warn"'
             )
     return None

@@ -20,13 +20,13 @@ MIN_BYTES = 4 << 20  # below this, a request each is quicker than a collective
 class Exchange:
     rank: int
     workers: int
-    add_up: Callable[[Array], Array]  # the sum of an int32 vector over all workers
+    add_up: Callable[[Array], Array]  # the sum of an int64 vector over all workers
 
     def run(self, reader: CheckpointReader, reads: list[Read]) -> None:
         """Every worker calls this with the same reads, and all succeed or all fail."""
         for group in rounds(reads, ROUND_BYTES):
             ends = list(accumulate(len(read.target) for read in group))
-            words = np.zeros(-(-ends[-1] // 4) + 1, np.int32)  # the last one counts failures
+            words = np.zeros(-(-ends[-1] // 8) + 1, np.int64)  # the last one counts failures
             spans = [(end - len(read.target), end) for read, end in zip(group, ends, strict=True)]
             mine = [
                 read._replace(target=words.view(np.uint8)[start:end].data)
@@ -39,7 +39,7 @@ class Exchange:
 
     def together(self, work: Callable[[], None]) -> None:
         """For reads that are each worker's own: if one fails all do, and none goes on into a collective alone."""
-        self._add_up_after(work, np.zeros(1, np.int32))
+        self._add_up_after(work, np.zeros(1, np.int64))
 
     def _add_up_after(self, work: Callable[[], None], words: Array) -> Array:
         try:

@@ -10,7 +10,7 @@ from shardpoint.format.dtypes import DTYPES, Array, all_finite, raw_bytes
 from shardpoint.format.manifest import Progress
 from shardpoint.format.values import encode
 from shardpoint.objects.resources import Part
-from shardpoint.objects.tensors import fingerprint, host_slice
+from shardpoint.objects.tensors import copy_slice, fingerprint
 from shardpoint.plan.reports import PerReplica, WorkerReport, place, running_checksums
 from shardpoint.plan.writes import WriteItem
 from shardpoint.saving.capture import Capture
@@ -88,4 +88,4 @@ def _copy(parts: list[Part], tensors: list[Any], items: list[tuple[WriteItem, in
             if part == wanted and private.shape_of(tensor) == part.shape:
                 out[...] = private.host_view(tensor).view(out.dtype)
             elif common := part.overlap(wanted):
-                out[common.index_in(wanted)] = host_slice(tensor, common.relative_to(part)).view(out.dtype)
+                copy_slice(tensor, common.relative_to(part), out[common.index_in(wanted)])

@@ -3,6 +3,7 @@
 In a run the coordinator takes these steps, and workers or keepers do the uploading. One process takes them all.
 """
 
+import logging
 from collections.abc import Sequence
 
 from shardpoint.errors import DivergedError
@@ -14,13 +15,23 @@ from shardpoint.runs.writer import Writer
 from shardpoint.saving.snapshot import Snapshot
 from shardpoint.saving.upload import files_of, upload
 
+logger = logging.getLogger("shardpoint")
 
-def assemble_checked(reports: Sequence[WorkerReport], must_agree: bool = True) -> tuple[Assembly, str | None]:
-    """Gives the checkpoint that the reports add up to, and a warning if its replicas differ and may."""
-    assembly, problem = assemble(reports), disagreement(reports)
-    if problem and must_agree:
-        raise DivergedError(f"step {reports[0].progress.step} was not saved: {problem}")
-    return assembly, problem and f"{problem.partition('. Every')[0]}. Each worker's share is saved from its own copy"
+
+class Assembler:
+    """Checks the replicas as `replica_check` says, and warns once."""
+
+    def __init__(self, replica_check: str) -> None:
+        self._must_agree, self._has_warned = replica_check == "error", False
+
+    def assemble(self, reports: Sequence[WorkerReport]) -> Assembly:
+        assembly, problem = assemble(reports), disagreement(reports)
+        if problem and self._must_agree:
+            raise DivergedError(f"step {reports[0].progress.step} was not saved: {problem}")
+        if problem and not self._has_warned:
+            self._has_warned = True
+            logger.warning("%s. Each worker's share is saved from its own copy", problem.partition(". Every")[0])
+        return assembly
 
 
 class Save:
@@ -37,7 +48,7 @@ class Save:
         return commit(self._writer, self.folder, self._assembly, metrics, non_finite)
 
 
-def save_alone(writer: Writer, snapshot: Snapshot, metrics: Metrics) -> None:
-    save = Save(writer, assemble_checked([snapshot.report])[0])
+def save_alone(writer: Writer, snapshot: Snapshot, metrics: Metrics, assembler: Assembler) -> None:
+    save = Save(writer, assembler.assemble([snapshot.report]))
     save.commit(metrics, upload(writer.store, files_of(snapshot, save.paths[0])))
     writer.tidy()

@@ -15,9 +15,9 @@ from shardpoint.adapters.handles import assign, read_replica
 from shardpoint.errors import UsageError
 from shardpoint.format.dtypes import Array
 from shardpoint.format.slices import Slice, owned_rows
-from shardpoint.objects.collectives import adder, outside_scope
+from shardpoint.objects.collectives import adder, all_gather, all_sum, outside_scope
 from shardpoint.objects.resources import ROWS
-from shardpoint.objects.tensors import Landing, host_slice
+from shardpoint.objects.tensors import Landing, copy_slice
 from shardpoint.training.optimizers import is_minimizing
 
 _BLOCK_ROWS = 4096  # drawn from one seed, so that first values do not depend on who owns them
@@ -94,12 +94,12 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
         if context.num_replicas_in_sync == 1:
             return tf.gather(table, ids)
         replica = context.replica_id_in_sync_group
-        counts = context.all_gather(tf.shape(ids, tf.int64), axis=0)
-        local = context.all_gather(tf.identity(ids), axis=0) - self._first
+        counts = all_gather(tf.shape(ids, tf.int64))
+        local = all_gather(ids) - self._first
         answers = (local >= 0) & (local < self._count) & (replica % len(self._strategy.extended.worker_devices) == 0)
         found = tf.where(answers[:, None], tf.gather(table, tf.where(answers, local, 0)), 0)
         start = tf.reduce_sum(counts[:replica])
-        return context.all_reduce(tf.distribute.ReduceOp.SUM, found)[start : start + tf.size(ids, tf.int64)]
+        return all_sum([found])[0][start : start + tf.size(ids, tf.int64)]
 
     def _with_gradient(self, found: Any, ids: Any) -> Any:
         """The table's gradient goes by the ids of the whole table. run.minimize brings each row to its owner."""
@@ -129,9 +129,8 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
             part = np.zeros((min(step, self.rows - start), self.width), whole.dtype)
             first, stop = max(start, self._first), min(start + len(part), self._first + self._count)
             if first < stop:
-                part[first - start : stop - start] = host_slice(
-                    own, Slice((first - self._first, 0), (stop - first, self.width))
-                )
+                rows = Slice((first - self._first, 0), (stop - first, self.width))
+                copy_slice(own, rows, part[first - start : stop - start])
             part = add_up(part)
             if self._rank == 0:
                 whole[start : start + len(part)] = part

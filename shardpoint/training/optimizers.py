@@ -12,8 +12,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shardpoint.adapters import keras_optimizers, private
+from shardpoint.adapters import keras_optimizers, private, sparse
 from shardpoint.errors import UsageError
+from shardpoint.objects.collectives import all_sum
 from shardpoint.objects.resources import ROWS
 
 logger = logging.getLogger("shardpoint")
@@ -54,7 +55,7 @@ def minimize(optimizer: Any, losses: Any, variables: Sequence[Any], tape: Any, w
     variables = list(variables)
     is_keras_3 = isinstance(optimizer, keras.optimizers.Optimizer)
     weights = _aligned(tf.cast(1.0 if weights is None else weights, tf.float32), losses)
-    shares = tf.math.divide_no_nan(weights, _summed(context, [tf.reduce_sum(weights)])[0])
+    shares = tf.math.divide_no_nan(weights, all_sum([tf.reduce_sum(weights)])[0])
     scale = optimizer.scale_loss if is_keras_3 else getattr(optimizer, "get_scaled_loss", tf.identity)
     with differentiating():
         gradients = tape.gradient(losses, variables, output_gradients=tf.cast(scale(shares), losses.dtype))
@@ -63,7 +64,7 @@ def minimize(optimizer: Any, losses: Any, variables: Sequence[Any], tape: Any, w
     if is_keras_3:
         apply_summed(optimizer, gradients, variables)
     else:
-        _apply_tf_keras(optimizer, _summed(context, gradients), variables)
+        _apply_tf_keras(optimizer, all_sum(gradients), variables)
 
 
 def _aligned(weights: Any, losses: Any) -> Any:
@@ -86,7 +87,7 @@ def _aligned(weights: Any, losses: Any) -> Any:
 def apply_summed(optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:
     """In a replica: one update of a Keras 3 optimizer by the sum of all replicas' gradients."""
     context = tf.distribute.get_replica_context()
-    gradients = _summed(context, gradients)
+    gradients = all_sum(gradients)
     if not optimizer.built:
         optimizer.build(variables)
     rows = {}
@@ -110,18 +111,12 @@ def apply_summed(optimizer: Any, gradients: list[Any], variables: list[Any]) -> 
         context.merge_call(apply_on_all, args=(gradients, rows))
 
 
-def _summed(context: Any, values: list[Any]) -> list[Any]:
-    if context.num_replicas_in_sync == 1:
-        return list(values)
-    totals = iter(context.all_reduce(tf.distribute.ReduceOp.SUM, [value for value in values if value is not None]))
-    return [None if value is None else next(totals) for value in values]
-
-
 def _apply_tf_keras(optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:
     if any(hasattr(variable, ROWS) for variable in variables):
         raise UsageError("a ShardedEmbedding is trained by a Keras 3 optimizer")
     if hasattr(optimizer, "get_unscaled_gradients"):
         gradients = optimizer.get_unscaled_gradients(gradients)
+    gradients = [sparse.merged(gradient) for gradient in gradients]  # as it would itself, in no fixed order
     optimizer.apply_gradients(list(zip(gradients, variables, strict=True)), experimental_aggregate_gradients=False)
 
 
@@ -134,8 +129,8 @@ def _by_row(gradient: Any, variable: Any) -> tuple[Any, Any]:
         raise UsageError(
             f"{variable.path} holds only this worker's rows, so the loss may use it only by calling its layer"
         )
-    ids, places = tf.unique(gradient.indices)
-    return ids, tf.math.unsorted_segment_sum(gradient.values, places, tf.size(ids))
+    merged = sparse.merged(gradient)
+    return merged.indices, merged.values
 
 
 def _apply(
@@ -147,6 +142,7 @@ def _apply(
         return [_own_rows(g, v, ids[id(v)]) if id(v) in ids else g for g, v in zip(gradients, variables, strict=True)]
 
     wrapped = getattr(optimizer, "inner_optimizer", optimizer)
+    has_replicas = tf.distribute.get_strategy().num_replicas_in_sync > 1
     with contextlib.ExitStack() as bypasses:
         for inner in getattr(wrapped, "optimizers", [wrapped]):
             clips_sums = inner.gradient_accumulation_steps and (inner.clipnorm or inner.global_clipnorm)
@@ -157,6 +153,12 @@ def _apply(
                     "Adafactor, Muon, or clipping by norm together with gradient accumulation"
                 )
             bypasses.enter_context(keras_optimizers.taking_summed_gradients(inner, own_rows))
+            if has_replicas:
+                bypasses.enter_context(sparse.scattering_in_order(inner))
+        if has_replicas:
+            bypasses.enter_context(sparse.densifying_in_order())
+        if has_replicas and wrapped is not optimizer:
+            bypasses.enter_context(sparse.checking_every_row(optimizer))
         _Phase.applying += 1
         try:
             call(lambda gradients: optimizer.apply(gradients, variables), gradients)

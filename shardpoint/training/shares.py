@@ -21,6 +21,7 @@ from shardpoint.adapters import keras_objects, keras_optimizers, keras_steps, pr
 from shardpoint.adapters.handles import assign
 from shardpoint.data.source import Batch
 from shardpoint.errors import UsageError
+from shardpoint.objects.collectives import all_gather, all_sum
 from shardpoint.training import optimizers
 
 logger = logging.getLogger("shardpoint")
@@ -160,7 +161,7 @@ class Corrections:
             self.exact.append(loss)
             return loss
         count = tf.reduce_sum(tf.cast(counted, tf.float32)) * tf.sign(self._own().size)
-        total = tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, tf.stop_gradient(count))
+        total = all_sum([tf.stop_gradient(count)])[0]
         return self._as_sum(loss, tf.math.divide_no_nan(count, total))
 
     def _compiled_loss(self, stock: Any, loss: Any, y: Any, predicted: Any, weights: Any, name: str) -> Any:
@@ -231,22 +232,15 @@ class Corrections:
     def _whole(self, parts: Any) -> Iterator[Any]:
         context, share = tf.distribute.get_replica_context(), self._own()
         size = tf.cast(share.size, tf.int32)
-        sizes = context.all_gather(tf.cast(size, tf.int64)[None], axis=0)
+        sizes = all_gather(tf.cast(size, tf.int64)[None])
         start = tf.cast(tf.reduce_sum(sizes[: context.replica_id_in_sync_group]), tf.int32)
 
         def gathered(part: Any) -> Any:
             """The gradient reaches this replica's own rows alone, as a term of a sum."""
             if part is None:
                 return None
-            wide = (
-                part.dtype
-                if part.dtype in (tf.float32, tf.float64)
-                else tf.float32
-                if part.dtype.is_floating
-                else tf.int64
-            )
             own = part[:size]
-            whole = tf.cast(context.all_gather(tf.stop_gradient(tf.cast(own, wide)), axis=0), part.dtype)
+            whole = all_gather(tf.stop_gradient(own))
             if part.dtype.is_floating:
                 factor = tf.math.divide_no_nan(1.0, share.weight)
                 own = tf.custom_gradient(lambda x: (tf.identity(x), lambda upstream: _times(upstream, factor)))(own)

@@ -171,6 +171,18 @@ def test_replicas_that_differ_fail_the_save(tmp_path):
     assert shardpoint.checkpoints(tmp_path) == []
 
 
+@pytest.mark.parametrize(("check", "warnings"), [("warn", 1), ("off", 0)])
+def test_a_checkpointer_can_be_told_to_save_replicas_that_differ(tmp_path, caplog, check, warnings):
+    with mirrored(3).scope():
+        weight = tf.Variable([1.0, 2.0])
+    weight._values[2].assign([2.0, 1.0])
+    with shardpoint.Checkpointer(tmp_path, replica_check=check) as checkpointer:
+        for step in (1, 2):
+            checkpointer.save(step, {"weight": weight})
+    assert shardpoint.open_checkpoint(tmp_path)["weight/.ATTRIBUTES/VARIABLE_VALUE"][...].tolist() == [1, 2]
+    assert caplog.text.count("replicas of weight differ") == warnings
+
+
 @pytest.mark.parametrize("dtype", [tf.float32, tf.bfloat16, tf.float64, tf.int8])
 def test_the_fingerprint_for_accelerators_tells_order_and_sign(dtype):
     prints = [device_fingerprint(tf.cast(values, dtype)) for values in ([1, 2], [2, 1], [-1, -2], [1, 3], [1, 2])]

@@ -1,7 +1,6 @@
 """Placement is tested with Ray's logical resources. Training needs the real devices, and is skipped without them."""
 
 import queue
-from types import SimpleNamespace
 
 import pytest
 import ray
@@ -14,8 +13,6 @@ from shardpoint_orchestrator.runtime import ray_private
 from shardpoint_orchestrator.runtime.heirs import Heirs
 from shardpoint_orchestrator.runtime.lanes import Lane
 from shardpoint_orchestrator.runtime.reservations import Reservations
-from shardpoint_workers.messages import Devices
-from shardpoint_workers.strategy import visible_devices
 from tests.support.runs import Project
 from tests.support.tensorflow import tf
 
@@ -29,7 +26,7 @@ def driver(cluster):
 
 
 @pytest.mark.parametrize(
-    ("kind", "count", "each", "variable"), [("gpus", 2, 2, "CUDA_VISIBLE_DEVICES"), ("tpus", 1, 4, "TPU_VISIBLE_CHIPS")]
+    ("kind", "count", "each", "variable"), [("gpus", 2, 2, "CUDA_VISIBLE_DEVICES"), ("tpus", 1, 2, "TPU_VISIBLE_CHIPS")]
 )
 def test_each_worker_sees_its_own_accelerators(driver, tmp_path, kind, count, each, variable):
     events = queue.SimpleQueue()
@@ -40,16 +37,15 @@ def test_each_worker_sees_its_own_accelerators(driver, tmp_path, kind, count, ea
     try:
         while len(events.get(timeout=120).ready) < count:
             pass
-        assignments = [
-            SimpleNamespace(accelerators=bundle.site.accelerators, devices=Devices(**{kind: each}))
-            for bundle in pool.bundles.values()
-        ]
+        environments = [bundle.site.accelerators for bundle in pool.bundles.values()]
     finally:
         lane.submit(pool.close)
         lane.close(60)
-    visible = [visible_devices(assignment)[variable].split(",") for assignment in assignments]
+    visible = [environment[variable].split(",") for environment in environments]
     assert list(map(len, visible)) == [each] * count
-    assert sorted(number for own in visible for number in own) == ["0", "1", "2", "3"]
+    assert len({number for own in visible for number in own}) == count * each
+    bounds = [environments[0].get(name) for name in ("TPU_CHIPS_PER_HOST_BOUNDS", "TPU_HOST_BOUNDS")]
+    assert bounds == (["1,2,1", "1,1,1"] if kind == "tpus" else [None, None])
 
 
 def test_rays_private_calls_are_where_we_expect(driver):
@@ -62,6 +58,28 @@ def test_a_gpu_that_tensorflow_cannot_use_is_an_error(project):
     assert "Ray gave this worker 1 GPUs, and TensorFlow can use 0" in project("devices", workers={"gpus": 1}).run(
         code=2
     )
+
+
+@pytest.mark.skipif(TPUS > 0, reason="TensorFlow has a TPU here")
+def test_a_tensorflow_without_tpu_kernels_is_an_error(project):
+    assert "install Shardpoint's [tpu] extra" in project("devices", workers={"tpus": 1}).run(code=2)
+
+
+@pytest.mark.parametrize(
+    "workers",
+    [pytest.param({"count": 2}, marks=pytest.mark.soak), {"count": 2, "gpus": 1}, {"count": 1, "gpus": 2}],
+    ids=["cpus", "2 by 1", "1 by 2"],
+)
+def test_an_embedding_in_bfloat16_survives_a_kill_and_resumes_from_a_bucket(tmp_path, bucket, workers):
+    """Each save compares the replicas. The state is large enough for the workers to share the reading of it."""
+    if "gpus" in workers and GPUS < 2:
+        pytest.skip("it needs 2 GPUs")
+    run = Project(tmp_path, "on_accelerators", store=(bucket.url, bucket.options), steps=12, workers=workers)
+    run.order({5: ["die", 0]})
+    assert "Recovered" in run.run()
+    before = run.ending()
+    assert "Resumed at step 12" in run.run("steps=13")
+    assert [note["weights"] for note in run.last("start")] == [note["weights"] for note in before]
 
 
 @pytest.mark.parametrize(

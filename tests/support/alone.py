@@ -10,7 +10,7 @@ from shardpoint.plan.logs import means
 from shardpoint.runs.reader import open_folder
 from shardpoint.runs.retention import Retention
 from shardpoint.runs.writer import Writer
-from shardpoint.saving.sequence import Save, assemble_checked
+from shardpoint.saving.sequence import Assembler, Save
 from shardpoint.stores.store import open_store
 from shardpoint.training import messages as m
 from shardpoint.training.protocol import ENDLESS, Settings, Ticket
@@ -54,7 +54,10 @@ class Alone:
     def send(self, message):
         match message:
             case m.Offer(_, report):
-                self._save, self._metrics = Save(self.writer, assemble_checked([report])[0]), means([report.logs])
+                self._save, self._metrics = (
+                    Save(self.writer, Assembler("error").assemble([report])),
+                    means([report.logs]),
+                )
                 self._ticket.files.set_result(m.WriteFiles(self._save.paths[0], self.writer.record.number))
             case m.Uploaded(moment, non_finite, None):
                 self._save.commit(storable(self._metrics), list(non_finite))

@@ -11,11 +11,29 @@ tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 3
 )
 
+for gpu in tf.config.list_physical_devices("GPU"):  # the workers of a test need most of its memory
+    tf.config.experimental.set_memory_growth(gpu, True)
+
+ON_EVERY_DEVICE = ("float16", "bfloat16", "float32", "float64", "int64", "bool", "complex64")
+
 
 @functools.cache
 def mirrored(replicas):
     tf.distribute.MirroredStrategy._collective_key_base = 1000 * replicas  # or groups of two sizes would share a key
     return tf.distribute.MirroredStrategy([f"CPU:{number}" for number in range(replicas)])
+
+
+def variables_on(device):
+    def create(next_creator, **arguments):
+        first = arguments["initial_value"]
+        dtype = arguments.get("dtype") or (None if callable(first) else tf.convert_to_tensor(first).dtype)
+        is_number = dtype is not None and tf.as_dtype(dtype).name in ON_EVERY_DEVICE
+        if tf.distribute.has_strategy() or not is_number or not tf.executing_eagerly():
+            return next_creator(**arguments)
+        with tf.device(device):
+            return next_creator(**arguments)
+
+    return tf.variable_creator_scope(create)
 
 
 def saved(url, root, step=1):

@@ -7,6 +7,7 @@ _HINTS = {
         "Make the model and the optimizer, and compile, inside `with run.strategy.scope():`"
     ),
     r"Attempt to convert a value \(PerReplica": "Keras's own model.fit fails on several workers. Use run.fit",
+    r"all-reduce does not support datatype": "On a GPU, cast int32 to int64 and bfloat16 to float32 before you reduce",
 }
 
 

@@ -6,6 +6,7 @@ A snapshot lies in a file without a name, so the memory is freed when the last p
 import contextlib
 import mmap
 import os
+import select
 import signal
 import socket
 import sys
@@ -20,6 +21,7 @@ from crc32c import crc32c
 from shardpoint.errors import DamagedError, ShardpointError, plain
 from shardpoint.plan.snapshots import Part, SnapshotId
 from shardpoint_workers import buffers
+from shardpoint_workers.accelerators import Environment, own_environment
 
 if TYPE_CHECKING:
     from shardpoint_workers.messages import FileToUpload
@@ -30,7 +32,7 @@ _COPY_BYTES = 16 << 20
 class Site(NamedTuple):
     node: str
     host: str
-    accelerators: dict[str, list[str]]
+    accelerators: Environment
 
 
 class Destination(NamedTuple):
@@ -50,7 +52,7 @@ class SnapshotKeeper:
     def site(self) -> Site:
         context = ray.get_runtime_context()
         host = f"{socket.gethostname()} ({ray.util.get_node_ip_address()})"
-        return Site(context.get_node_id(), host, context.get_accelerator_ids())
+        return Site(context.get_node_id(), host, own_environment())
 
     def live(self) -> None:
         """Never returns, so that the caller learns at once when this process is gone."""
@@ -166,7 +168,19 @@ class SnapshotKeeper:
             return
         with self._lock:
             for attempt in [attempt for attempt in self._workers if attempt <= up_to_attempt]:
-                worker = self._workers.pop(attempt)
                 with contextlib.suppress(ProcessLookupError):
-                    signal.pidfd_send_signal(worker, signal.SIGKILL)
-                os.close(worker)
+                    signal.pidfd_send_signal(self._workers[attempt], signal.SIGKILL)
+                if _has_exited(self._workers[attempt]):
+                    os.close(self._workers.pop(attempt))
+
+    def have_exited(self, up_to_attempt: int) -> bool:
+        """A process that was killed holds its accelerators until then, which may take seconds."""
+        with self._lock:
+            self.end_workers(up_to_attempt)
+            return all(attempt > up_to_attempt for attempt in self._workers)
+
+
+def _has_exited(process: int) -> bool:
+    poll = select.poll()
+    poll.register(process, select.POLLIN)
+    return bool(poll.poll(0))

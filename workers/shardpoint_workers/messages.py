@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from shardpoint.plan.writes import WriteItem
 from shardpoint.training.protocol import Settings
+from shardpoint_workers.accelerators import Environment
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,9 @@ class Assignment:
     attempt: int
     rank: int
     addresses: list[str]
+    peer_timeout: float  # seconds
     devices: Devices
-    accelerators: dict[str, list[str]]  # the ids that Ray gave this worker's keeper
+    accelerators: Environment
     neighbours: int  # workers on this node, itself included
     keepers: Keepers
     function: str

@@ -11,40 +11,45 @@ from shardpoint.errors import UsageError
 from shardpoint_workers.messages import Assignment
 
 
-def visible_devices(assignment: Assignment) -> dict[str, str]:
-    """The environment that shows TensorFlow this worker's accelerators, and no others."""
-    environment = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, assignment.accelerators.get("GPU", [])))}
-    if assignment.devices.tpus:
-        environment["TPU_VISIBLE_CHIPS"] = ",".join(map(str, assignment.accelerators.get("TPU", [])))
-    return environment
+def _tpu_strategy() -> Any:
+    try:
+        resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu="local")
+        tf.config.experimental_connect_to_cluster(resolver)
+        tf.tpu.experimental.initialize_tpu_system(resolver)
+    except tf.errors.OpError as error:
+        raise UsageError(
+            "TensorFlow cannot start this host's TPUs. Its plain wheel has no TPU kernels: install Shardpoint's [tpu] "
+            f"extra on every node, as docs/clusters.md shows. TensorFlow says: {error.message[:300]}"
+        ) from error
+    return tf.distribute.TPUStrategy(resolver)
 
 
 def make_strategy(assignment: Assignment) -> Any:
     """Must come before TensorFlow's first op in this process."""
     devices = assignment.devices
-    os.environ.update(visible_devices(assignment))
     os.environ.pop("TF_CONFIG", None)
     if devices.threads:
         tf.config.threading.set_intra_op_parallelism_threads(devices.threads)
     if devices.tpus:
-        resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu="local")
-        tf.config.experimental_connect_to_cluster(resolver)
-        tf.tpu.experimental.initialize_tpu_system(resolver)
-        return tf.distribute.TPUStrategy(resolver)
+        return _tpu_strategy()
     if len(assignment.addresses) > 1:
         task = {"type": "worker", "index": assignment.rank}
         os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": assignment.addresses}, "task": task})
-    found = len(tf.config.list_physical_devices("GPU"))
-    if found != devices.gpus:
+    gpus = tf.config.list_physical_devices("GPU")
+    if len(gpus) != devices.gpus:
         raise UsageError(
-            f"Ray gave this worker {devices.gpus} GPUs, and TensorFlow can use {found}. Install tensorflow[and-cuda] "
-            "on every node, and check the driver"
+            f"Ray gave this worker {devices.gpus} GPUs, and TensorFlow can use {len(gpus)}. Install "
+            "tensorflow[and-cuda] on every node, and check the driver"
         )
+    for gpu in gpus:  # the program's own call comes too late to change this, and raises unless it changes nothing
+        tf.config.experimental.set_memory_growth(gpu, True)
     kinds = tf.distribute.experimental.CommunicationImplementation
     options = tf.distribute.experimental.CommunicationOptions(implementation=kinds.NCCL if devices.gpus else kinds.RING)
     if devices.cpu_devices > 1:
         logical = [tf.config.LogicalDeviceConfiguration()] * devices.cpu_devices
         tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], logical)
 
-    with private.cpu_replicas(devices.cpu_devices):
-        return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+    with private.cpu_replicas(devices.cpu_devices), private.peers_waiting(assignment.peer_timeout):
+        strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+    private.broadcast_bfloat16_too(strategy)
+    return strategy

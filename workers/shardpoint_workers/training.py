@@ -45,7 +45,8 @@ def train(assignment: Assignment, peers: Peers, sources: Sources) -> Failed:
     except BaseException as error:
         in_python = "Traceback (most recent call last)" in getattr(error, "message", "")  # from a py_function
         from_op = isinstance(error, tf.errors.OpError) and len(assignment.addresses) > 1
-        is_passing = isinstance(error, _FROM_A_LOST_PEER) and not in_python
+        is_refused = "does not support datatype" in str(error)  # by a GPU's all-reduce, as an InternalError
+        is_passing = isinstance(error, _FROM_A_LOST_PEER) and not (in_python or is_refused)
         text = f"the training function raised:\n{with_hint(_traceback(error))}"
         return Failed(TrainingError(text), from_op, is_passing, retry=reason_to_retry(error, retried))
     return Failed(ShardpointError("the coordinator answered a worker that had ended"))

@@ -1,22 +1,27 @@
 """The actor that runs the training function. Until it is given an assignment it is a warm standby."""
 
+import contextlib
 import dataclasses
 import gc
 import importlib
 import os
 import threading
+import time
 from typing import Any
 
 import ray
 
 from shardpoint.runs.reader import Files
 from shardpoint.training.messages import NotFinite, Ready, Request
+from shardpoint_workers import accelerators
 from shardpoint_workers.mailbox import Mailbox
 from shardpoint_workers.memory import SharedMemory, SnapshotFiles
 from shardpoint_workers.messages import Assignment, InMemory, Keepers
 from shardpoint_workers.output import forward_output
 from shardpoint_workers.ports import ReservedPort
 from shardpoint_workers.sources import Sources
+
+TRAINING = "shardpoint_workers.training"  # it imports TensorFlow, which the coordinator must not
 
 
 class _Peers(Mailbox):
@@ -42,9 +47,6 @@ class Worker:
     def __init__(self, environment: dict[str, str], preload: list[str]) -> None:
         os.environ.update(environment)
         gc.disable()  # importing makes no garbage, and collecting is a fifth of its time
-        self._training = importlib.import_module(
-            "shardpoint_workers.training"
-        )  # by name: the coordinator imports this module
         for module in preload:
             importlib.import_module(module)
         gc.freeze()
@@ -79,5 +81,16 @@ class Worker:
 
     def _train(self, assignment: Assignment) -> None:
         forward_output(self._peers)
-        failed, memory = self._training.train(assignment, self._peers, self._peers.sources), self._peers.memory
+        accelerators.adopt(assignment.accelerators)
+        if assignment.devices.gpus or assignment.devices.tpus:
+            _outlast_earlier_workers(assignment)
+        training = importlib.import_module(TRAINING)
+        failed, memory = training.train(assignment, self._peers, self._peers.sources), self._peers.memory
         self._peers.send(dataclasses.replace(failed, snapshot=memory.newest if memory else None))
+
+
+def _outlast_earlier_workers(assignment: Assignment) -> None:
+    """The coordinator's deadline for a start bounds this wait."""
+    with contextlib.suppress(ray.exceptions.RayError):  # a keeper that has died took its workers' ids along
+        while not ray.get(assignment.keepers.own.have_exited.remote(assignment.attempt - 1)):
+            time.sleep(0.05)

@@ -106,6 +106,12 @@ def _range(value: Any) -> Any:
         raise ValueError("should be a whole number of at least 1, or {min: ..., max: ...}") from None
 
 
+def _chips(count: int) -> int:
+    if count not in (0, 1, 2, 4, 8):
+        raise ValueError("should be 1, 2, 4 or 8, since Ray divides a host's chips in no other way")
+    return count
+
+
 class Workers(Section):
     count: Annotated[
         Range,
@@ -116,8 +122,8 @@ class Workers(Section):
     cpus: Amount = 1.0
     gpus: Whole = 0
     """For each worker. Each is one replica."""
-    tpus: Whole = 0
-    """Chips of one host, which one worker drives."""
+    tpus: Annotated[Whole, AfterValidator(_chips)] = 0
+    """Chips of one host, which one worker drives: 1, 2, 4 or 8."""
     resources: dict[str, Amount] = {}
     """Other Ray resources that each worker needs."""
     cpu_devices: Count = 1
@@ -206,6 +212,8 @@ class Recovery(Section):
     """What follows when a trainable weight turns NaN or infinite."""
     retry_on: Annotated[Names, AfterValidator(_class_names)] = ["ConnectionError", "TimeoutError"]
     """Exceptions, with their subclasses, after which the run recovers as from a dead worker."""
+    peer_timeout: Duration = timedelta(seconds=10)
+    """How long a worker may be silent to its peers before it counts as dead."""
     hang_timeout: Duration = timedelta(minutes=30)
     outage_timeout: Duration = timedelta(hours=1)
     """How long to train on while saves fail."""

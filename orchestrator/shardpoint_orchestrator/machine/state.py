@@ -36,6 +36,7 @@ class Policy:
     hang_timeout: float
     outage_timeout: float
     retention: Retention
+    peer_timeout: float = 10.0
     rolls_back: bool = False  # from NaN
     has_checkpoints: bool = False  # when the command began
     inheritance: Inheritance | None = None

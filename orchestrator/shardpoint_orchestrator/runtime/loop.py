@@ -22,6 +22,7 @@ from shardpoint_orchestrator.runtime.observer import Observer
 from shardpoint_orchestrator.runtime.reservations import Reservations
 from shardpoint_orchestrator.runtime.storing import Assembler, StoreCalls
 from shardpoint_workers.keeper import Destination
+from shardpoint_workers.worker import TRAINING
 
 _TICK_SECONDS = 0.1
 _TIDY_SECONDS = 30.0  # at the end, for old checkpoints to be removed
@@ -42,7 +43,8 @@ class Runtime:
         self._post = post = events.put
         self._config, self._observer, self._environment = config, observer, environment
         self._ray_lane, self._store_lane = Lane(post), Lane(post)
-        preload = ["shardpoint.stores.s3", "s3fs"] if config.checkpoint.url.startswith("s3") else []
+        preload = [] if config.workers.tpus else [TRAINING]  # the TPU library reads its variables when it is loaded
+        preload += ["shardpoint.stores.s3", "s3fs"] if config.checkpoint.url.startswith("s3") else []
         assembler = Assembler(config)
         self._assignments = assignments
         keep = config.recovery.keep_snapshots

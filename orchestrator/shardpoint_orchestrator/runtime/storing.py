@@ -14,7 +14,8 @@ from shardpoint.runs.log import record_path
 from shardpoint.runs.reader import CheckpointReader
 from shardpoint.runs.resume import Orders, resume_orders
 from shardpoint.runs.writer import Writer
-from shardpoint.saving.sequence import Save, assemble_checked
+from shardpoint.saving import sequence
+from shardpoint.saving.sequence import Save
 from shardpoint.training.messages import Check, InStore, Load, Moment
 from shardpoint_orchestrator.config.keys import Config
 from shardpoint_orchestrator.machine.commands import Begin, Commit, Finish, Inherit, Probe, Resume, StoreRequest
@@ -41,15 +42,11 @@ class Assembler:
     """Checks the reports of a save and of a snapshot alike, and gives each warning once."""
 
     def __init__(self, config: Config) -> None:
-        self._must_agree = config.checkpoint.replica_check == "error"
-        self._has_warned_of_replicas = False
+        self._checking = sequence.Assembler(config.checkpoint.replica_check)
         self._differing: set[str] = set()
 
     def assemble(self, reports: Sequence[WorkerReport]) -> Assembled:
-        assembly, warning = assemble_checked(reports, self._must_agree)
-        if warning and not self._has_warned_of_replicas:
-            self._has_warned_of_replicas = True
-            logger.warning("%s", warning)
+        assembly = self._checking.assemble(reports)
         for name in sorted(differing(reports) - self._differing):
             self._differing.add(name)
             logger.warning(

@@ -1,0 +1,60 @@
+"""Adding up the repeated rows of a sparse gradient in one order, so that all replicas get the same bits.
+
+A GPU adds them with atomics, in no fixed order, both when it scatters and when it makes a gradient dense. They cannot
+be merged beforehand: Keras squares each row by itself, and the result must be that of `model.fit`.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.ops import control_flow_util, gen_math_ops
+
+from shardpoint.adapters import private
+
+
+def merged(gradient: Any) -> Any:
+    """With each row once. A dense gradient, or None, stays as it is."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    values, (ids, places) = gradient.values, tf.unique(gradient.indices)
+    if control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):  # XLA has no other kernel
+        sums = tf.math.unsorted_segment_sum(values, places, tf.size(ids))
+    else:  # this is the one sum by segment whose GPU kernel never uses atomics
+        order = tf.argsort(places, stable=True)
+        sums = tf.sparse.segment_sum(values, order, tf.gather(places, order), num_segments=tf.size(ids))
+    return tf.IndexedSlices(tf.ensure_shape(sums, [None, *values.shape[1:]]), ids, gradient.dense_shape)
+
+
+def densifying_in_order() -> contextlib.AbstractContextManager[None]:
+    def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
+        def in_order(data: Any, segment_ids: Any, num_segments: Any, name: str | None = None) -> Any:
+            if not (tf.is_tensor(segment_ids) and segment_ids.shape.rank == 1 and data.dtype.is_floating):
+                return stock(data, segment_ids, num_segments, name)
+            once = merged(tf.IndexedSlices(data, segment_ids))
+            return stock(once.values, once.indices, num_segments, name)
+
+        return in_order
+
+    return private.replacing(gen_math_ops, "unsorted_segment_sum", wrap)
+
+
+@contextlib.contextmanager
+def scattering_in_order(optimizer: Any) -> Iterator[None]:
+    def in_order(name: str) -> contextlib.AbstractContextManager[None]:
+        stock = getattr(optimizer, name)
+        return private.overriding(optimizer, name, lambda variable, value: stock(variable, merged(value)))
+
+    with in_order("assign_add"), in_order("assign_sub"):
+        yield
+
+
+def checking_every_row(optimizer: Any) -> contextlib.AbstractContextManager[None]:
+    """For a LossScaleOptimizer, which would look at one of each repeated row, and on a GPU at any one."""
+    stock = optimizer.check_finite
+
+    def check(gradients: list[Any]) -> Any:
+        return stock([one.values if isinstance(one, tf.IndexedSlices) else one for one in gradients])
+
+    return private.overriding(optimizer, "check_finite", check)

@@ -1,0 +1,167 @@
+"""Variables in an accelerator's memory. XLA_CPU stands in for one, and `--device GPU:0` takes a real one."""
+
+import ast
+import re
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+import shardpoint
+from shardpoint.adapters import private
+from shardpoint.adapters.handles import read_replica
+from shardpoint.objects import collectives
+from shardpoint.objects.tensors import fingerprint, is_on_host
+from shardpoint.training.optimizers import minimize
+from tests.support.servers import ROOT
+from tests.support.tensorflow import ON_EVERY_DEVICE, bits, mirrored, saved, tf, variables_on
+
+
+@pytest.fixture
+def device(request):
+    return request.config.getoption("--device") or "device:XLA_CPU:0"
+
+
+def memory_since_last_asked(device):
+    """XLA_CPU keeps no count, so the process's is taken."""
+    if "GPU" in device:
+        found = tf.config.experimental.get_memory_info(device)
+        tf.config.experimental.reset_memory_stats(device)
+        return found
+    sizes = dict(re.findall(r"(VmRSS|VmHWM):\s*(\d+)", Path("/proc/self/status").read_text()))
+    Path("/proc/self/clear_refs").write_text("5")
+    return {"current": int(sizes["VmRSS"]) * 1024, "peak": int(sizes["VmHWM"]) * 1024}
+
+
+def ops_of(function, *arguments):
+    graph = function.get_concrete_function(*arguments).graph.as_graph_def()
+    bodies = [graph.node, *(one.node_def for one in graph.library.function)]
+    return [(node, {one.name: one for one in body}) for body in bodies for node in body]
+
+
+def test_every_dtype_comes_back_and_tensorflow_reads_it(device, tmp_path, monkeypatch):
+    monkeypatch.setattr("shardpoint.plan.writes.FILE_BYTES", 1 << 20)  # so that tensors are fetched in parts
+    values = np.random.default_rng(0).normal(size=(3, 700, 501)) * 100
+    with variables_on(device):
+        given = {dtype: tf.Variable(tf.cast(values, dtype), dtype=dtype) for dtype in ON_EVERY_DEVICE}
+        fresh = {dtype: tf.Variable(tf.zeros(values.shape, dtype), dtype=dtype) for dtype in ON_EVERY_DEVICE}
+    assert not any(is_on_host(read_replica(one)) for one in given.values())
+    prefix = saved(tmp_path, given)
+    shardpoint.restore(fresh, tmp_path)
+    assert bits(fresh.values()) == bits(given.values())
+    stock = tf.train.load_checkpoint(prefix).get_tensor("float32/.ATTRIBUTES/VARIABLE_VALUE")
+    assert (stock == values.astype(np.float32)).all()
+
+
+@pytest.mark.parametrize("dtype", ON_EVERY_DEVICE)
+def test_a_fingerprint_notices_any_element(device, dtype):
+    def on_device(*ones):
+        values = np.zeros((2, 300_000))
+        values.flat[list(ones)] = 1
+        with variables_on(device):
+            return fingerprint(read_replica(tf.Variable(tf.cast(values, dtype), dtype=dtype)))
+
+    assert on_device(5) == on_device(5)
+    assert len({on_device(), on_device(0), on_device(1), on_device(300_000), on_device(599_999)}) == 5
+
+
+def test_a_save_after_sparse_updates_takes_little_of_the_devices_memory(device, tmp_path):
+    with variables_on(device):
+        table = tf.Variable(tf.zeros((100_000, 128)))
+    table.scatter_add(tf.IndexedSlices(tf.ones((2, 128)), tf.constant([1, 7])))
+    with shardpoint.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, {"table": table})  # which makes the buffer on the host
+        fingerprint(read_replica(table))  # and XLA compiles its ops
+        checkpointer.wait()
+        table.scatter_add(tf.IndexedSlices(tf.zeros((1, 128)), tf.constant([7])))
+        before = memory_since_last_asked(device)
+        checkpointer.save(2, {"table": table})
+        fingerprint(read_replica(table))
+        checkpointer.wait()
+        assert memory_since_last_asked(device)["peak"] - before["current"] < 0.4 * 51.2e6
+    table.scatter_add(tf.IndexedSlices(tf.ones((1, 128)), tf.constant([7])))
+    shardpoint.restore({"table": table}, tmp_path)
+    assert table[:9, 0].numpy().tolist() == [0, 1, 0, 0, 0, 0, 0, 1, 0]
+
+
+def test_a_read_after_sparse_updates_is_no_copy_and_still_fixes_the_value(monkeypatch):
+    """A CPU has the kernels that a GPU has for this, and XLA_CPU has not."""
+    monkeypatch.setattr("shardpoint.adapters.handles.is_host", lambda device: False)
+    with tf.device("CPU:0"):
+        table, update = tf.Variable(tf.zeros((9, 2))), tf.IndexedSlices(tf.ones((1, 2)), tf.constant([7]))
+    table.scatter_add(update)
+    first, second = (private.host_view(read_replica(table)) for _ in range(2))
+    table.scatter_add(update)
+    assert np.shares_memory(first, second)
+    assert (first[7, 0], table[7, 0]) == (1, 2)
+
+
+def test_one_module_runs_all_collectives():
+    for path in (path for folder in ("shardpoint", "workers") for path in (ROOT / folder).rglob("*.py")):
+        calls = (node.func for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call))
+        methods = {ast.unparse(call) for call in calls if isinstance(call, ast.Attribute)}
+        found = {one for one in methods if one.endswith(("all_reduce", "all_gather", "strategy.reduce", "reduce_to"))}
+        assert bool(found) == (path.name == "collectives.py"), (path, found)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int32", "uint32", "bfloat16", "float16", "float64", "complex64"])
+def test_collectives_carry_only_what_a_gpu_takes(dtype, monkeypatch):
+    strategy, carried = mirrored(3), []
+
+    def noting(stock):
+        def call(self, *arguments, **options):
+            carried.extend(one.dtype for one in tf.nest.flatten(arguments, True) if isinstance(one, tf.Tensor))
+            return stock(self, *arguments, **options)
+
+        return call
+
+    value = tf.cast(tf.constant([1, 2]), dtype)
+    with (
+        private.replacing(tf.distribute.ReplicaContext, "all_reduce", noting),
+        private.replacing(tf.distribute.ReplicaContext, "all_gather", noting),
+        private.replacing(type(strategy), "reduce", noting),
+    ):
+        on_replicas = strategy.run(lambda: [*collectives.all_sum([value]), collectives.all_gather(value)])
+        results = [*strategy.experimental_local_results(on_replicas)[0], collectives.adder(strategy)(value.numpy())]
+    assert [np.asarray(one).tolist() for one in results] == [[3, 6], [1, 2] * 3, [1, 2]]
+    assert {tf.as_dtype(one.dtype) for one in results} == {value.dtype}
+    assert len(carried) == 9
+    assert not {tf.int32, tf.bfloat16} & set(carried)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        keras.optimizers.SGD,
+        lambda: keras.optimizers.SGD(momentum=0.9, nesterov=True),
+        lambda: keras.optimizers.RMSprop(centered=True),
+        lambda: keras.optimizers.Adam(global_clipnorm=1.0),
+        lambda: keras.optimizers.Adagrad(clipnorm=1.0),
+        lambda: keras.optimizers.AdamW(gradient_accumulation_steps=2),
+        lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.Nadam()),
+        keras.optimizers.Ftrl,
+        keras.optimizers.Lion,
+    ],
+)
+def test_no_replica_adds_repeated_rows_with_an_op_that_uses_atomics(make):
+    strategy = mirrored(2)
+    with strategy.scope():
+        layer, optimizer = keras.layers.Embedding(9, 3), make()
+        layer.build()
+        optimizer.build(layer.weights)
+
+    def step(ids):
+        with tf.GradientTape() as tape:
+            losses = layer(ids) ** 2
+        minimize(optimizer, losses, layer.weights, tape, None)
+
+    def source(node, body, position):
+        while (node := body[node.input[position].partition(":")[0]]).op in ("Identity", "Cast"):
+            position = 0
+        return node.op
+
+    ops = ops_of(tf.function(lambda ids: strategy.run(step, (ids,))), tf.TensorSpec([None], tf.int32))
+    atomic = [(node, body) for node, body in ops if node.op == "UnsortedSegmentSum" or "Scatter" in node.op]
+    of_floats = [(node, body) for node, body in atomic if node.attr["T"].type not in (tf.int32, tf.bool)]
+    assert {source(node, body, 1) for node, body in of_floats} == {"Unique"}

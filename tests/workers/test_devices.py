@@ -1,0 +1,43 @@
+"""A worker's start on a GPU, as far as that can be seen without one."""
+
+import subprocess
+import sys
+
+from shardpoint_workers.keeper import SnapshotKeeper
+from tests.support.servers import wait_until
+
+WITH_A_LISTED_GPU = """
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+import tensorflow as tf
+from tensorflow.python.eager import context
+from shardpoint_workers.messages import Devices
+from shardpoint_workers.strategy import make_strategy
+
+if not tf.config.list_physical_devices("GPU"):
+    gpu = context.PhysicalDevice("/physical_device:GPU:0", "GPU")
+    context.context()._physical_devices.append(gpu)
+    context.context()._memory_growth_map[gpu] = None
+    tf.distribute.MultiWorkerMirroredStrategy = lambda **options: (context.ensure_initialized(), MagicMock())[1]
+gpus = tf.config.list_physical_devices("GPU")
+make_strategy(SimpleNamespace(devices=Devices(gpus=len(gpus)), addresses=[""], peer_timeout=10))
+for gpu in gpus:
+    tf.config.experimental.set_memory_growth(gpu, True)
+"""
+
+
+def test_the_usual_lines_for_memory_growth_do_not_raise():
+    ended = subprocess.run([sys.executable, "-c", WITH_A_LISTED_GPU], capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
+
+
+def test_a_keeper_tells_when_the_earlier_workers_have_exited():
+    keeper = SnapshotKeeper()
+    holder = [sys.executable, "-c", "memory = b'1' * (1 << 30); print(flush=True); input()"]
+    with subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
+        worker.stdout.readline()
+        keeper.watch_over(2, worker.pid)
+        assert keeper.have_exited(1)
+        assert worker.poll() is None
+        wait_until(lambda: keeper.have_exited(2), "the exit")
+        assert worker.poll() == -9
