@@ -1,0 +1,46 @@
+"""What a node takes of the command's environment."""
+
+import os
+
+import pytest
+
+from shardpoint_workers.environment import Forwarded
+
+KEYS = {"AWS_ACCESS_KEY_ID": "command", "AWS_SECRET_ACCESS_KEY": "secret"}
+TEMPORARY = {**KEYS, "AWS_SESSION_TOKEN": "expires"}
+
+
+@pytest.fixture
+def node(monkeypatch, tmp_path):
+    def adopted(command, given=None, profiles="", **own):
+        (tmp_path / ".aws").mkdir(exist_ok=True)
+        (tmp_path / ".aws/credentials").write_text(profiles)
+        base = {"HOME": str(tmp_path), "AWS_EC2_METADATA_DISABLED": "true"}
+        monkeypatch.setattr(os, "environ", {**base, **own})
+        Forwarded.of(command, given or {}).adopt()
+        return {name: value for name, value in os.environ.items() if name not in base}
+
+    return adopted
+
+
+def test_each_clouds_variables_arrive_and_no_others(node):
+    wanted = {
+        "AWS_PROFILE": "team",
+        "AWS_CA_BUNDLE": __file__,
+        "GOOGLE_APPLICATION_CREDENTIALS": __file__,
+        "GOOGLE_CLOUD_PROJECT": "p",
+        **dict.fromkeys(["AZURE_CLIENT_ID", "AZURE_CLIENT_SECRET", "AZURE_TENANT_ID", "AZURE_STORAGE_SAS_TOKEN"], "a"),
+    }
+    assert node({**wanted, "PATH": "/bin", "AWS_WEB_IDENTITY_TOKEN_FILE": __file__}, profiles="[team]") == wanted
+
+
+def test_what_the_node_lacks_a_file_for_or_has_itself_is_left_out(node):
+    command = {"AWS_PROFILE": "team", "AWS_CA_BUNDLE": "/absent", "AZURE_CLIENT_ID": "a", "AZURE_CLIENT_SECRET": "b"}
+    assert node(command, AZURE_CLIENT_ID="own") == {"AZURE_CLIENT_ID": "own"}
+
+
+def test_a_session_token_is_a_last_resort_unless_the_config_gives_it(node):
+    own = "[default]\naws_access_key_id = own\naws_secret_access_key = own"
+    assert node(TEMPORARY) == node(TEMPORARY, TEMPORARY, profiles=own) == TEMPORARY
+    assert node(TEMPORARY, profiles=own) == {}
+    assert node(KEYS, profiles=own, AWS_SESSION_TOKEN="of other keys") == KEYS
