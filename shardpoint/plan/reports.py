@@ -88,7 +88,9 @@ def assemble(reports: Sequence[WorkerReport]) -> Assembly:
     assert first.outline is not None
     for rank, report in enumerate(reports):
         if (report.structure, report.progress.step) != (first.structure, first.progress.step):
-            raise DivergedError(f"workers 0 and {rank} track other variables, shapes or dtypes, or are at other steps")
+            raise DivergedError(
+                f"worker 0 and worker {rank} track other variables, shapes or dtypes, or are at other steps"
+            )
     small = {GRAPH_KEY: encode(Value("string", of_bytes([first.outline.graph], ())))}
     large: list[tuple[int, WriteItem]] = []
     for key, (role, dtype, _) in first.per_replica.items():

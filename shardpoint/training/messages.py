@@ -176,6 +176,13 @@ class Uploaded:
 
 
 @dataclass(frozen=True)
+class UploadStalled:
+    """The store does not answer even a small request of this worker's."""
+
+    moment: Moment
+
+
+@dataclass(frozen=True)
 class SaveEnded:
     """Committed, failed, skipped or overdue: training need not wait for it any longer."""
 

@@ -1,27 +1,32 @@
 """A worker's part in saves and snapshots."""
 
+import contextlib
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
-from shardpoint.errors import plain
+from shardpoint.errors import ShardpointError, plain
 from shardpoint.format.manifest import Progress
 from shardpoint.objects.rank import Rank
 from shardpoint.objects.walk import walk
 from shardpoint.objects.watch import Watch
 from shardpoint.plan.logs import Sums
-from shardpoint.runs.log import require_visible
+from shardpoint.runs.log import record_path, require_visible
 from shardpoint.saving.capture import Capture, Plan
 from shardpoint.saving.saver import Saver
 from shardpoint.saving.snapshot import PrivateBuffer, Snapshot
 from shardpoint.saving.upload import files_of, upload
 from shardpoint.stores.store import Store
 from shardpoint.training import elastic
-from shardpoint.training.messages import Moment, Offer, Uploaded
+from shardpoint.training.messages import Moment, Offer, Uploaded, UploadStalled
 from shardpoint.training.protocol import Peers, Settings, Ticket
 from shardpoint.training.sentry import Sentry
 
 Logs = Callable[[], Sums]
+
+_ANSWER_SECONDS = 5.0  # for the store to answer a small request during an upload
+_AGAIN_SECONDS = 1.0  # between two such requests, and for one to be answered after an upload has failed
 
 
 class Saving:
@@ -31,7 +36,7 @@ class Saving:
         self._saver = Saver(peers.buffers() or [PrivateBuffer()])
         self._planned: tuple[Plan, Watch] | None = None
         self._ticket: Ticket | None = None
-        self._is_writing = self._has_seen_claim = False
+        self._is_writing = self._has_seen_claim = self._has_failed = False
 
     @property
     def snapshot_seconds(self) -> float:
@@ -86,7 +91,8 @@ class Saving:
         order = ticket.files.result()
         if order is None:
             return
-        self._is_writing = True
+        self._is_writing, has_ended = True, threading.Event()
+        threading.Thread(target=self._watch_store, args=(moment, order.claim, has_ended), daemon=True).start()
         try:
             if not self._has_seen_claim:
                 require_visible(self._store, order.claim)
@@ -94,5 +100,22 @@ class Saving:
             outcome = Uploaded(moment, tuple(upload(self._store, files_of(snapshot, order.paths))))
         except Exception as error:
             outcome = Uploaded(moment, error=plain(error))
-        self._is_writing = False
+        self._is_writing, self._has_failed = False, outcome.error is not None
+        has_ended.set()
         self._peers.send(outcome)
+
+    def _watch_store(self, moment: Moment, claim: int, has_ended: threading.Event) -> None:
+        """Tells an upload that is slow from one that is cut off, which a deadline that suits the first cannot."""
+        patience = _AGAIN_SECONDS if self._has_failed else _ANSWER_SECONDS
+        while not has_ended.wait(_AGAIN_SECONDS):
+            answered = threading.Event()
+
+            def ask(answered: threading.Event = answered) -> None:
+                with contextlib.suppress(ShardpointError):
+                    self._store.exists(record_path(claim))
+                    answered.set()
+
+            threading.Thread(target=ask, daemon=True).start()
+            if not answered.wait(patience) and not has_ended.is_set():
+                self._peers.send(UploadStalled(moment))
+                return

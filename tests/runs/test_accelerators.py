@@ -13,6 +13,7 @@ from shardpoint_orchestrator.runtime import ray_private
 from shardpoint_orchestrator.runtime.heirs import Heirs
 from shardpoint_orchestrator.runtime.lanes import Lane
 from shardpoint_orchestrator.runtime.reservations import Reservations
+from shardpoint_workers.environment import Forwarded
 from tests.support.runs import Project
 from tests.support.tensorflow import tf
 
@@ -20,7 +21,8 @@ GPUS, TPUS = (len(tf.config.list_physical_devices(kind)) for kind in ("GPU", "TP
 
 
 @pytest.fixture
-def driver(cluster):
+def driver(cluster, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", cluster.address)
     with ray.init(cluster.address, log_to_driver=False):
         yield
 
@@ -32,7 +34,7 @@ def test_each_worker_sees_its_own_accelerators(driver, tmp_path, kind, count, ea
     events = queue.SimpleQueue()
     lane = Lane(events.put)
     heirs = Heirs(Writer(open_store(str(tmp_path)), Retention()), None, lane, events.put)
-    pool = Reservations(Workers(count=count, **{kind: each}), {}, [], heirs, lane, events.put)
+    pool = Reservations(Workers(count=count, **{kind: each}), Forwarded({}, {}), [], heirs, lane, events.put)
     lane.submit(pool.open)
     try:
         while len(events.get(timeout=120).ready) < count:

@@ -1,5 +1,6 @@
 """What cannot be recovered from ends the run at once, with its cause, and changes nothing."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -20,14 +21,14 @@ def test_an_error_in_the_function_is_shown_once_with_its_rank(project):
     run.environment["MY_TOKEN"] = "t0ken-in-a-message"
     log = run.run("job.env_vars.MY_TOKEN=${MY_TOKEN}", code=1)
     assert log.count("Traceback") == log.count("ValueError: a bug, beside ***") == 1
-    assert "error: worker 1: the training function raised" in log
+    assert re.search(r"error: worker 1 on \S+ \(.*\): the training function raised", log)
     assert len(run.notes("start")) == 2
 
 
 def test_a_worker_that_always_dies_at_one_step_ends_the_run(project):
     run = project(workers={"count": 1}, recovery={"max_restarts": 1})
     run.order({2: ["always die", 0], "seconds a step": 0.3})
-    assert "giving up after step 2, after 1 restarts with no progress: worker 0 died" in run.run(code=1)
+    assert "giving up after step 2, after 1 restarts with no progress: worker 0 on" in run.run(code=1)
 
 
 def test_a_param_that_the_function_does_not_take(project):
@@ -56,7 +57,7 @@ def test_damage_that_one_worker_finds_sends_all_back_and_differing_replicas_fail
     assert "params.diverge was not set and is now True" in log
     assert [note["step"] for note in run.notes("start")] == [20, 20]
     assert "step 30 was not saved: the replicas of wide" in log
-    assert "worker 0 | worker 1" in log
+    assert "worker 0 | worker 1" in log and "That is worker 0 on" in log
     assert [info.step for info in run.checkpoints()] == [10, 20]
 
 

@@ -1,5 +1,6 @@
 """A run looks after itself."""
 
+import contextlib
 import os
 import random
 import re
@@ -41,7 +42,7 @@ def test_deaths_a_frozen_worker_and_a_signal_cost_a_step_or_two(tmp_path, uninte
         run.says("Saving before leaving")
         run.release(23)
         log = run.exits(75)
-    assert all(cause in log for cause in ("worker 1 died", "worker 0 died", "worker 1 has not answered"))
+    assert all(re.search(f"worker {cause}", log) for cause in ("1 on .* died", "0 on .* died", "1 on .* has not answ"))
     assert log.count("from memory") == 3
     resumed = [note["step"] for note in run.notes("start") if note["rank"] == 0]
     assert all(0 <= failed - again <= 2 for failed, again in zip((0, 4, 13, 18), resumed, strict=True))
@@ -75,7 +76,7 @@ def test_a_step_that_hangs_is_replaced_but_a_long_first_one_is_not(project, clus
         run.release(0)
         log = run.exits()
     assert log.count("Recovering") == 1
-    assert "step 6 has taken longer than recovery.hang_timeout (0:00:08) on worker 0" in log
+    assert "step 6 has taken longer than recovery.hang_timeout (0:00:08) for worker 0 on" in log
 
 
 @pytest.mark.soak
@@ -154,3 +155,16 @@ def test_kills_at_random_moments_end_bit_equal_and_leave_nothing(tmp_path):
     reference.run()
     assert run.ending() == reference.ending()
     assert run.examples() == reference.examples()
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(("pause", "peer_timeout", "restarts"), [(8, "10s", 0), (25, "30s", 0), (8, "2s", 1)])
+def test_peer_timeout_says_how_long_a_worker_may_pause(project, pause, peer_timeout, restarts):
+    run = project("counting", steps=8, recovery={"peer_timeout": peer_timeout})
+    run.order({4: ["freeze", 1]})
+    with run.running():
+        run.reaches(4)
+        time.sleep(pause)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(run.notes("order")[0]["pid"], signal.SIGCONT)
+        assert run.exits().count("Recovering") == restarts

@@ -47,7 +47,7 @@ def test_fit_rolls_back_from_a_batch_that_ends_each_epoch_and_retries_its_input(
     params = {"fits": True, "poison": [119], "flaky": [35, 65]}
     run = project("poisoned", params=params, steps=None, workers={"count": 1}, recovery=recovery)
     log = run.run()
-    assert "worker 0 raised ConnectionResetError: the peer hung up. Recovering" in log
+    assert ") raised ConnectionResetError: the peer hung up. Recovering" in log
     assert "Resumed at step 3 from memory" in log and "Resumed at step 6 from memory" in log
     assert (log.count("110, 111, 112"), is_finite(run)) == (2, True)
     assert np.isfinite(run.notes("end")[0]["history"]["loss"]).tolist() == [True, True]

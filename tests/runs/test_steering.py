@@ -25,7 +25,7 @@ def test_a_run_is_seen_saved_and_stopped_and_keeps_its_id(project, place):
         run.says("Recovered in")
         seen = run.until(lambda: (now := status())["steps_per_second"] and now["step"] > 4 and now, "a rate")
         assert (seen["state"], seen["workers"], len(seen["hosts"]), seen["saved_step"]) == ("running", 2, 2, None)
-        assert seen["seconds_left"] > 1000 and "worker 1 died" in seen["last_failure"]["cause"]
+        assert seen["seconds_left"] > 1000 and "worker 1 on " in seen["last_failure"]["cause"]
         assert psutil.Process(int(seen["coordinator"].split()[1])) == psutil.Process(run.process.pid)
         done = max(note["step"] for note in run.notes("step"))
         saved = cli.as_json("save", run.config)["saved_step"]

@@ -20,8 +20,9 @@ from crc32c import crc32c
 
 from shardpoint.errors import DamagedError, ShardpointError, plain
 from shardpoint.plan.snapshots import Part, SnapshotId
-from shardpoint_workers import buffers
+from shardpoint_workers import buffers, routes
 from shardpoint_workers.accelerators import Environment, own_environment
+from shardpoint_workers.environment import Forwarded
 
 if TYPE_CHECKING:
     from shardpoint_workers.messages import FileToUpload
@@ -38,7 +39,7 @@ class Site(NamedTuple):
 class Destination(NamedTuple):
     url: str
     storage_options: dict[str, Any]
-    environment: dict[str, str]
+    environment: Forwarded
     claim: int
 
 
@@ -57,6 +58,10 @@ class SnapshotKeeper:
     def live(self) -> None:
         """Never returns, so that the caller learns at once when this process is gone."""
         threading.Event().wait()
+
+    def check_routes(self, addresses: list[str]) -> dict[int, str]:
+        """Here and not in the worker, whose interpreter TensorFlow blocks while it waits for its peers."""
+        return routes.faults(addresses)
 
     def hold(self, name: str, pid: int, descriptor: int) -> None:
         self._adopt(name, os.open(f"/proc/{pid}/fd/{descriptor}", os.O_RDONLY))
@@ -125,7 +130,7 @@ class SnapshotKeeper:
         from shardpoint.stores.store import open_store
 
         try:
-            os.environ.update(to.environment)
+            to.environment.adopt()
             memory = {}
             with self._lock:
                 for name in {file.buffer for file in files}:

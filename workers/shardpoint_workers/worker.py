@@ -14,6 +14,7 @@ import ray
 from shardpoint.runs.reader import Files
 from shardpoint.training.messages import NotFinite, Ready, Request
 from shardpoint_workers import accelerators
+from shardpoint_workers.environment import Forwarded
 from shardpoint_workers.mailbox import Mailbox
 from shardpoint_workers.memory import SharedMemory, SnapshotFiles
 from shardpoint_workers.messages import Assignment, InMemory, Keepers
@@ -44,8 +45,8 @@ class _Peers(Mailbox):
 
 
 class Worker:
-    def __init__(self, environment: dict[str, str], preload: list[str]) -> None:
-        os.environ.update(environment)
+    def __init__(self, environment: Forwarded, preload: list[str]) -> None:
+        environment.adopt()
         gc.disable()  # importing makes no garbage, and collecting is a fifth of its time
         for module in preload:
             importlib.import_module(module)

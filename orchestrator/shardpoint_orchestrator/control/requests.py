@@ -1,4 +1,4 @@
-"""RUN/requests/: empty files whose names ask a live command to save or to stop.
+"""RUN/requests/: empty files whose names ask a live command to save, to stop, or to yield to a newer one.
 
 A request names the command that it is for, so no later start can take it.
 """
@@ -16,8 +16,9 @@ from shardpoint_orchestrator.control import heartbeats
 
 Kind = Literal["save", "stop"]
 
-_NAME = re.compile(r"([0-9a-f]+)-([0-9a-f]+)\.(save|stop)")
+_NAME = re.compile(r"([0-9a-f]+)-([0-9a-f]+)\.(save|stop|yield)")
 _POLL_SECONDS = 0.25
+_SILENT_SECONDS = 3 * heartbeats.BEAT_SECONDS
 
 
 class Wish(NamedTuple):
@@ -73,3 +74,18 @@ def _await(store: Store, name: str, kind: Kind, commands: set[str]) -> Answer:
     if saved is None and kind == "save":
         raise ShardpointError("the run has stopped before it had a step to save")
     return Answer(beat.state, saved)
+
+
+def ask_to_yield(store: Store, commands: set[str]) -> None:
+    """Returns when each has ended, or has missed its heartbeats."""
+    for command in commands:
+        store.write(Wish(command, secrets.token_hex(8), "yield").path, b"")
+    seen: dict[tuple[str, float], float] = {}  # for each heartbeat, when it was first read. Clocks may differ
+    while True:
+        now = time.monotonic()
+        live = [
+            (one.command, one.time) for one in heartbeats.read_all(store) if one.command in commands and one.is_live
+        ]
+        if all(now - seen.setdefault(beat, now) > _SILENT_SECONDS for beat in live):
+            return
+        time.sleep(_POLL_SECONDS)

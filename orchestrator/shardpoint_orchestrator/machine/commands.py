@@ -51,6 +51,18 @@ class KillWorkers:
 
 
 @dataclass(frozen=True)
+class CheckRoutes:
+    """Has the host of each worker try to connect to the others. The answer comes within seconds."""
+
+    attempt: int
+
+
+@dataclass(frozen=True)
+class TakeOver:
+    """Asks the commands that were running this run when this one began to save and leave."""
+
+
+@dataclass(frozen=True)
 class ListSnapshots:
     """Each keeper answers once the workers up to attempt `ended` are dead, so that their snapshots cannot change."""
 
@@ -224,10 +236,11 @@ ClusterCommand = (
     | StartWorkers
     | Send
     | KillWorkers
+    | CheckRoutes
     | ListSnapshots
     | OpenSnapshot
     | CopySnapshot
     | ReleaseSnapshots
     | Upload
 )
-Command = ClusterCommand | Store | Emit | Exit
+Command = ClusterCommand | Store | TakeOver | Emit | Exit

@@ -27,10 +27,24 @@ class Tick:
 
 @dataclass(frozen=True)
 class Request:
-    """To stop: by a signal, by `shardpoint stop`, or for an error of the runtime's own."""
+    """To stop: by a signal, by `shardpoint stop`, by a newer command, or for an error of the runtime's own."""
 
     error: ShardpointError | None = None
-    is_signal: bool = True
+    reason: str | None = None  # of one that came through the store
+
+
+@dataclass(frozen=True)
+class TookOver:
+    """The earlier commands of this run have ended, or are silent."""
+
+    has_checkpoints: bool
+
+
+@dataclass(frozen=True)
+class RoutesChecked:
+    attempt: int
+    faults: tuple[dict[int, str] | None, ...]  # by rank: whom its host cannot reach, and why. None if it did not say
+    addresses: tuple[str, ...]  # of TensorFlow's servers, by rank
 
 
 @dataclass(frozen=True)
@@ -152,6 +166,8 @@ Event = (
     Tick
     | Request
     | SaveWanted
+    | TookOver
+    | RoutesChecked
     | ReservationsChanged
     | Draining
     | HeirLost

@@ -83,19 +83,21 @@ def reported(turn: Turn, rank: int, failed: Failed) -> None:
     if isinstance(turn.state.phase, Stopping):
         return
     if failed.retry:
-        lose(turn, f"worker {rank} raised {failed.retry}\n{failed.error}", kind="retry")
+        lose(turn, f"{turn.name(rank)} raised {failed.retry}\n{failed.error}", kind="retry")
     elif failed.may_be_a_peer:
         if group.suspicion is None or (group.suspicion.failed.is_passing and not failed.is_passing):
             turn.set_group(suspicion=Suspicion(turn.now, rank, failed))
     elif isinstance(failed.error, StorageError) and turn.state.furthest >= 0:
-        lose(turn, f"worker {rank}: {failed.error}", rank)
+        lose(turn, f"{turn.name(rank)}: {failed.error}", rank)
     else:
         _blame(turn, rank, failed)
 
 
 def _blame(turn: Turn, rank: int, failed: Failed) -> None:
     error = failed.error
-    turn.fail(error if isinstance(error, ConfigKeyError) else type(error)(f"worker {rank}: {error}"), failed.snapshot)
+    turn.fail(
+        error if isinstance(error, ConfigKeyError) else type(error)(f"{turn.name(rank)}: {error}"), failed.snapshot
+    )
 
 
 def watch(turn: Turn) -> None:
@@ -109,17 +111,19 @@ def watch(turn: Turn) -> None:
         silence = 0.0
     save = turn.state.save
     is_missed = isinstance(save, Uploading) and save.save.attempt == group.attempt and turn.now > save.deadline
+    if suspicion and group.is_checking_routes:  # the cause may lie between two hosts, and the check has a deadline
+        return
     if silence > limit or ((suspicion or is_missed) and silence > _SILENCE_SECONDS):
         silent = group.heard.index(heard)
-        lose(turn, f"worker {silent} has not answered for {silence:.0f} s", silent)
+        lose(turn, f"{turn.name(silent)} has not answered for {silence:.0f} s", silent)
     elif suspicion and turn.now - suspicion.since > _BLAME_SECONDS and silence < _BLAME_SECONDS:
         if suspicion.failed.is_passing:
-            lose(turn, f"worker {suspicion.rank} lost touch with the others, as {suspicion.failed.error}")
+            lose(turn, f"{turn.name(suspicion.rank)} lost touch with the others, as {suspicion.failed.error}")
         else:
             _blame(turn, suspicion.rank, suspicion.failed)
     elif group.offers_due is not None and turn.now > group.offers_due and None in group.offers:
         late = group.offers.index(None)
-        lose(turn, f"worker {late} has not joined a save within {span(turn.policy.start_limit)}", late)
+        lose(turn, f"{turn.name(late)} has not joined a save within {span(turn.policy.start_limit)}", late)
     elif turn.now > phase.deadline:
         _time_out(turn)
 
@@ -134,5 +138,5 @@ def _time_out(turn: Turn) -> None:
         behind = [rank for rank, request in enumerate(group.requests) if request is None]
         what = f"{_UNFINISHED[type(phase)]} within {span(turn.policy.start_limit)}"
         what += " (the longer of recovery.hang_timeout and workers.start_timeout)"
-    where = f" on worker {', '.join(map(str, behind[:8]))}" if behind else ""
+    where = f" for {turn.names(behind)}" if behind else ""
     lose(turn, what + where, behind[0] if len(behind) == 1 else None)

@@ -1,13 +1,14 @@
 """Which reservations the workers run on, when they start, and when they move to others."""
 
+import math
+
 from shardpoint.errors import ShardpointError
-from shardpoint_orchestrator.machine.commands import Place, StartWorkers
+from shardpoint_orchestrator.machine.commands import Place, StartWorkers, TakeOver
 from shardpoint_orchestrator.machine.events import Reservation
 from shardpoint_orchestrator.machine.state import Group, Placing, Starting, State, Training
 from shardpoint_orchestrator.machine.turn import Turn, span
 
 _STRAGGLER_SECONDS = 20.0  # for a reservation that is coming, in a recovery
-_REMINDER_SECONDS = 60.0
 
 
 def _wanted(state: State) -> list[Reservation]:
@@ -59,6 +60,10 @@ def advance(turn: Turn) -> None:
         return
     wanted, waited = _wanted(state), turn.now - phase.began
     is_first = state.attempts == (turn.policy.inheritance.attempt if turn.policy.inheritance else 0)
+    if state.takeover == "asked":  # a claim would keep the earlier command from saving
+        if turn.now > phase.deadline:
+            turn.set(takeover="done")
+        return
     if len(wanted) >= turn.policy.least:
         patience = turn.policy.start_timeout if is_first else _STRAGGLER_SECONDS
         avoided = dict(state.avoided)
@@ -67,19 +72,22 @@ def advance(turn: Turn) -> None:
             _start(turn, wanted)
         return
     is_hopeless = is_first and not cluster.are_coming and cluster.hopeless_after is not None
-    if turn.now > phase.deadline or (is_hopeless and waited > (cluster.hopeless_after or 0)):
+    if is_first and state.takeover == "no" and not (cluster.are_coming or is_hopeless):  # it may hold our resources
+        turn.set(takeover="asked")
+        turn.do(TakeOver())
+    elif turn.now > phase.deadline or (is_hopeless and waited > (cluster.hopeless_after or 0)):
         within = "" if is_first else f" within workers.return_timeout ({span(turn.policy.return_timeout)})"
         turn.fail(ShardpointError(f"too few workers{within}: {cluster.shortage}. Lower workers.count, or add nodes"))
-    elif not cluster.are_coming and turn.now > phase.remind_at:
+    elif not cluster.are_coming and turn.now > phase.warn_at:
         turn.warn(f"waiting for workers: {cluster.shortage}")
-        turn.set_phase(remind_at=turn.now + _REMINDER_SECONDS)
+        turn.set_phase(warn_at=math.inf)
         if state.kept:  # the wait may be long, and the remaining nodes may go too
             turn.set(owed=state.kept[-1].moment)
 
 
 def _start(turn: Turn, reservations: list[Reservation]) -> None:
     state, count = turn.state, len(reservations)
-    resumes = bool(state.kept or state.head.moment or turn.policy.has_checkpoints)
+    resumes = bool(state.kept or state.head.moment or turn.policy.has_checkpoints or state.takeover == "saved")
     group = Group(
         attempt=state.attempts + 1,
         reservations=tuple(reservations),
@@ -91,6 +99,7 @@ def _start(turn: Turn, reservations: list[Reservation]) -> None:
         offers=(None,) * count,
         steps=(0,) * count,
     )
+    turn.set(hosts=tuple(one.host for one in reservations))
     turn.set(attempts=group.attempt, group=group, phase=Starting(turn.now + turn.policy.start_limit))
     _place(turn, reservations, is_warm=False)  # new standbys would slow the start down
     turn.do(StartWorkers(group.attempt, group.reservations, resumes))

@@ -6,9 +6,9 @@ from shardpoint_orchestrator.machine.state import Stopping
 from shardpoint_orchestrator.machine.turn import Turn
 
 
-def stop(turn: Turn, is_signal: bool) -> None:
+def stop(turn: Turn, reason: str | None) -> None:
     if not isinstance(turn.state.phase, Stopping):
-        more = ". Ctrl-C again leaves at once" if is_signal else ", as `shardpoint stop` asked"
+        more = f", as {reason}" if reason else ". Ctrl-C again leaves at once"
         turn.emit(Say(f"Saving before leaving{more}", once=True))
     turn.set(is_interrupted=True)
 

@@ -126,8 +126,7 @@ def _proceed(turn: Turn, source: Source, restored: Restorable | None) -> None:
     if state.trained and (step < state.last or source != "snapshot"):
         turn.emit(WentBack(step, state.last, state.why_older))
     assert isinstance(state.phase, Restoring)
-    hosts = tuple(one.host for one in group.reservations)
-    turn.emit(Started(source, progress, before, hosts, where, state.head.claim, turn.now - state.phase.began))
+    turn.emit(Started(source, progress, before, state.hosts, where, state.head.claim, turn.now - state.phase.began))
     # A store that is away must not hold up a start from memory. Such workers look for the claim before they write.
     claim = None if source == "snapshot" else state.head.claim
     skips = tuple(progress.skips) if progress and not state.trained else state.skips

@@ -134,6 +134,20 @@ def worker_uploaded(turn: Turn, rank: int, outcome: Uploaded) -> None:
         _uploaded(turn, uploading, rank, outcome)
 
 
+def stalled(turn: Turn, rank: int, moment: Moment) -> None:
+    """Training must not wait for an upload from a host that the store does not answer."""
+    uploading = turn.state.save
+    if isinstance(uploading, Uploading) and is_under_way(turn.state) and uploading.save.moment == moment:
+        _give_up_waiting(turn, uploading)
+        cause = f"{turn.name(rank)} gets no answer from the store, and has not written its files of step {moment.step}"
+        _trouble(turn, cause, cause)
+
+
+def _give_up_waiting(turn: Turn, current: Asked | Uploading | Committing) -> None:
+    _let_training_go_on(turn, current.save)
+    turn.set(save=replace(current, save=current.save._replace(is_overdue=True)))
+
+
 def keeper_uploaded(turn: Turn, event: KeeperUploaded) -> None:
     uploading = turn.state.save
     if isinstance(uploading, Uploading) and uploading.save.number == event.number:
@@ -248,8 +262,7 @@ def _watch_deadlines(turn: Turn) -> None:
         cause = f"the store has not answered the coordinator for {turn.policy.store_patience:.0f} s"
     if isinstance(current, Asked | Uploading | Committing) and is_under_way(state) and turn.now > current.deadline:
         save = current.save
-        _let_training_go_on(turn, save)
-        turn.set(save=replace(current, save=save._replace(is_overdue=True)))
+        _give_up_waiting(turn, current)
         if isinstance(current, Uploading):
             names = ", ".join(_who(turn, save, uploader) for uploader in sorted(current.missing)[:8])
             has = "has not written its" if len(current.missing) == 1 else "have not written their"

@@ -57,9 +57,14 @@ def lose_heir(turn: Turn, keeper: int) -> None:
     turn.set(heirs=tuple(one for one in turn.state.heirs if one.keeper != keeper))
 
 
-def no_room(turn: Turn, reason: str) -> None:
+def no_room(turn: Turn, rank: int, reason: str) -> None:
+    if not turn.group.takes_snapshots:
+        return
     turn.set_group(takes_snapshots=False)
-    turn.warn(f"no snapshots in memory ({reason}). A failure will go back to the last checkpoint", once=True)
+    turn.warn(
+        f"no snapshots in memory ({reason}), for {turn.name(rank)}. A failure will go back to the last checkpoint",
+        once=True,
+    )
 
 
 def advance(turn: Turn) -> None:

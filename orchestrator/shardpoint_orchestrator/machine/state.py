@@ -1,5 +1,6 @@
 """All that the coordinator knows. It is frozen data, and every phase and save state has a deadline."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -63,7 +64,7 @@ class Placing:
     deadline: float
     began: float
     not_before: float
-    remind_at: float
+    warn_at: float  # of too few workers
 
 
 @dataclass(frozen=True)
@@ -243,6 +244,17 @@ class Group(NamedTuple):
     whole: Moment | None = None  # their newest whole snapshot, when the keepers were last asked
     listed_at: float = -1.0  # when that was
     parked_at: float = 0.0
+    is_checking_routes: bool = False
+    routes_checked_at: float = -math.inf  # when the last check began
+    cut_since: float | None = None  # when the first of the checks in a row that found a route cut began
+
+
+class Wait(NamedTuple):
+    """For how long the run has been where it is."""
+
+    what: object = None  # anything that changes when the run gets on
+    since: float = 0.0
+    said_at: float = 0.0
 
 
 class State(NamedTuple):
@@ -262,7 +274,10 @@ class State(NamedTuple):
     avoided: tuple[tuple[str, float], ...] = ()  # nodes, and until when
     placed: Place = Place()
 
+    takeover: Literal["no", "asked", "done", "saved"] = "no"  # saved: the run now has a checkpoint
+    wait: Wait = Wait()
     attempts: int = 0
+    hosts: tuple[str, ...] = ()  # of the last attempt, by rank
     group: Group | None = None
     restarts: int = 0  # in a row, with no progress
     trained: int = 0  # the last attempt that completed its restore

@@ -7,10 +7,12 @@ from shardpoint_orchestrator.machine import (
     placing,
     requests,
     restoring,
+    routes,
     saving,
     snapshots,
     stopping,
     training,
+    waiting,
 )
 from shardpoint_orchestrator.machine.commands import Command, Inherit, Reported, Resume, Say
 from shardpoint_orchestrator.machine.events import (
@@ -21,10 +23,12 @@ from shardpoint_orchestrator.machine.events import (
     KeeperUploaded,
     Request,
     ReservationsChanged,
+    RoutesChecked,
     SaveWanted,
     SnapshotOpened,
     SnapshotsFound,
     StoreReplied,
+    TookOver,
     WorkerLost,
 )
 from shardpoint_orchestrator.machine.state import Ended, State
@@ -40,7 +44,9 @@ def step(state: State, event: Event, now: float) -> tuple[State, list[Command]]:
     turn = Turn(state._replace(wall=now, now=state.now + min(now - state.wall, _LONGEST_GAP)))
     _record(turn, event)
     if not isinstance(event, FromWorker):  # these look at every worker, which is too dear for each one's message
+        routes.watch(turn)
         failures.watch(turn)
+        waiting.remind(turn)
         placing.follow_cluster(turn)
     before = None
     while turn.state is not before and not isinstance(turn.state.phase, Ended):
@@ -53,14 +59,20 @@ def step(state: State, event: Event, now: float) -> tuple[State, list[Command]]:
 def _record(turn: Turn, event: Event) -> None:
     state = turn.state
     match event:
-        case FromWorker() | WorkerLost() if state.group is None or event.attempt != state.group.attempt:
+        case FromWorker() | WorkerLost() | RoutesChecked() if (
+            state.group is None or event.attempt != state.group.attempt
+        ):
             pass
         case FromWorker():
             _from_worker(turn, event)
         case WorkerLost():
-            failures.lose(turn, f"worker {event.rank} died: {event.cause}", event.rank)
+            failures.lose(turn, f"{turn.name(event.rank)} died: {event.cause}", event.rank)
+        case RoutesChecked():
+            routes.checked(turn, event)
+        case TookOver(has_checkpoints):
+            turn.set(takeover="saved" if has_checkpoints else "done")
         case Request(None):
-            requests.stop(turn, event.is_signal)
+            requests.stop(turn, event.reason)
         case SaveWanted(name):
             requests.save(turn, name)
         case Request(error) if error:
@@ -93,7 +105,7 @@ def _from_worker(turn: Turn, event: FromWorker) -> None:
     if event.sequence <= group.sequences[rank]:
         return
     if event.sequence > group.sequences[rank] + 1:
-        failures.lose(turn, f"a message from worker {rank} was lost", rank)
+        failures.lose(turn, f"a message from {turn.name(rank)} was lost", rank)
         return
     turn.set_group(
         heard=with_item(group.heard, rank, turn.now), sequences=with_item(group.sequences, rank, event.sequence)
@@ -114,6 +126,8 @@ def _from_worker(turn: Turn, event: FromWorker) -> None:
                 saving.offered(turn, rank, message)
             case m.Uploaded():
                 saving.worker_uploaded(turn, rank, message)
+            case m.UploadStalled(moment):
+                saving.stalled(turn, rank, moment)
             case m.Failed():
                 failures.reported(turn, rank, message)
             case m.NotFinite():
@@ -123,6 +137,6 @@ def _from_worker(turn: Turn, event: FromWorker) -> None:
             case m.Imported(sources):
                 restoring.imported(turn, sources)
             case m.NoRoom(reason):
-                snapshots.no_room(turn, reason)
+                snapshots.no_room(turn, rank, reason)
             case _:
                 training.heard(turn, rank, message)

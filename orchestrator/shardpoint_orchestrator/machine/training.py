@@ -51,6 +51,7 @@ def heard(turn: Turn, rank: int, message: Any) -> None:
             if None not in boundaries:
                 turn.send(m.SyncAt(max(one or 0 for one in boundaries)))
         case m.Evaluating():
+            turn.set(wait=turn.state.wait._replace(what=None))
             _allow_more_time(turn)
         case m.Working():  # a step that spins in a collective must still time out
             if isinstance(phase, Starting | AfterLoop) or (isinstance(phase, FirstStep) and not phase.is_in_loop):
@@ -149,7 +150,7 @@ def _answer_requests(turn: Turn) -> None:
     elif len(kinds) > 1:
         if type(None) not in kinds or {m.Average, m.Returned} <= kinds:
             first = sorted([type(one) for one in requests].index(kind) for kind in kinds - {type(None)})
-            doings = ", and ".join(f"worker {rank} {_DOING[type(requests[rank])]}" for rank in first)
+            doings = ", and ".join(f"{turn.name(rank)} {_DOING[type(requests[rank])]}" for rank in first)
             turn.fail(UsageError(f"{doings}. Every worker must make the same calls, and end its loop at the same step"))
     elif kinds == {m.SyncRequest}:
         _decide(turn, requests)

@@ -1,15 +1,18 @@
 """One step of the machine while it is being worked out, and the moves that every part of the machine makes."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
-from shardpoint.errors import ShardpointError
+from shardpoint.errors import DivergedError, ShardpointError
 from shardpoint.training.messages import Moment
 from shardpoint_orchestrator.machine.commands import Command, Emit, KillWorkers, Notice, Say, Send, Store, StoreRequest
 from shardpoint_orchestrator.machine.state import Call, Group, State, Stopping
 
 T = TypeVar("T")
 
+_NAMED = 8  # workers, in one message
 GRACE_SECONDS = 5.0  # for the other workers to reach the snapshot that a failed one has taken
 
 
@@ -85,7 +88,18 @@ class Turn:
         return deadline
 
     def name(self, rank: int) -> str:
-        return f"worker {rank} on {self.group.reservations[rank].host}"
+        """In the running attempt, or else in the last."""
+        return f"worker {rank} on {self.state.hosts[rank]}"
+
+    def names(self, ranks: Sequence[int]) -> str:
+        more = f" and {len(ranks) - _NAMED} more" if len(ranks) > _NAMED else ""
+        return ", ".join(map(self.name, ranks[:_NAMED])) + more
+
+    def _with_hosts(self, error: ShardpointError) -> ShardpointError:
+        """What compares the workers' reports knows only their ranks."""
+        ranks = {int(rank) for rank in re.findall(r"\bworker (\d+)\b(?! on )", str(error))}
+        known = sorted(ranks.intersection(range(len(self.state.hosts))))
+        return DivergedError(f"{error}\nThat is {self.names(known)}") if known else error
 
     def end_workers(self) -> None:
         """What they have left in the keepers must then be looked at."""
@@ -102,7 +116,7 @@ class Turn:
 
     def fail(self, error: ShardpointError, awaited: Moment | None = None) -> None:
         """The first error is the one that the run ends with."""
-        phase = self.state.phase
+        phase, error = self.state.phase, self._with_hosts(error) if isinstance(error, DivergedError) else error
         if isinstance(phase, Stopping) and phase.error:
             self.warn(str(error))
         else:

@@ -1,7 +1,7 @@
 """The worker actors of one attempt: starting them, and carrying messages to and from them."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any
 
 import ray
@@ -10,11 +10,12 @@ from shardpoint.errors import ShardpointError
 from shardpoint.plan.snapshots import cover
 from shardpoint.training.messages import Check
 from shardpoint_orchestrator.machine.commands import StartWorkers
-from shardpoint_orchestrator.machine.events import FromWorker, Request, WorkerLost
+from shardpoint_orchestrator.machine.events import FromWorker, Request, RoutesChecked, WorkerLost
 from shardpoint_orchestrator.runtime.assignments import Assignments
-from shardpoint_orchestrator.runtime.lanes import Lane, Post
+from shardpoint_orchestrator.runtime.lanes import Lane, Post, in_background
 from shardpoint_orchestrator.runtime.reservations import Bundle, Reservations
 from shardpoint_workers.messages import Keepers
+from shardpoint_workers.routes import CONNECT_SECONDS
 
 
 class Attempt:
@@ -89,12 +90,26 @@ class Attempt:
     def _collected(self, result: Future[tuple[int, tuple[Any, ...]]], rank: int) -> None:
         error = result.exception()
         if isinstance(error, ray.exceptions.RayTaskError):
-            self._post(Request(ShardpointError(f"worker {rank} could not report what it logged: {error.cause}")))
+            self._post(Request(ShardpointError(f"{self._name(rank)} could not report what it logged: {error.cause}")))
         elif error:
             self._post(WorkerLost(self.number, rank, _cause(error)))
         else:
             self._post(FromWorker(self.number, rank, *result.result()))
             self._collect(rank)
+
+    def _name(self, rank: int) -> str:
+        return f"worker {rank} on {self._command.reservations[rank].host}"
+
+    def check_routes(self) -> None:
+        addresses = [address for _, (address, _) in sorted(self._introductions.items())] if self._has_started else []
+        calls = [bundle.keeper.check_routes.remote(addresses).future() for bundle in self._bundles if addresses]
+
+        def gather() -> None:
+            wait(calls, CONNECT_SECONDS + 1)
+            faults = tuple(call.result() if call.done() and not call.exception() else None for call in calls)
+            self._post(RoutesChecked(self.number, faults, tuple(addresses)))
+
+        in_background(gather)
 
     def send(self, sequence: int, message: Any) -> None:
         is_large = isinstance(message, Check) and len(self._workers) > 8

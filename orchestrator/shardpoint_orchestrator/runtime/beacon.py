@@ -1,6 +1,7 @@
 """The coordinator's side of `status`, `save` and `stop`: it writes heartbeats, and looks for requests."""
 
 import contextlib
+import logging
 import os
 import secrets
 import socket
@@ -12,17 +13,21 @@ from typing import Any
 
 from shardpoint.errors import DamagedError, MismatchError, ReplacedError, ShardpointError, UsageError
 from shardpoint.format.sealed import seal
+from shardpoint.runs.log import read_log
 from shardpoint.stores.store import Store
 from shardpoint_orchestrator.config.secrets import redactor
 from shardpoint_orchestrator.control import heartbeats, requests
 from shardpoint_orchestrator.control.heartbeats import BEAT_SECONDS, Failure, Heartbeat, State
-from shardpoint_orchestrator.machine.events import Request, SaveWanted
+from shardpoint_orchestrator.machine.events import Request, SaveWanted, TookOver
 from shardpoint_orchestrator.runtime.lanes import Post, in_background
+
+logger = logging.getLogger("shardpoint")
 
 _POLL_SECONDS = 1.0
 _RATE_SECONDS = 3.0  # at the least, since reports of steps come in bursts
 _ANSWERS = 100  # that a heartbeat repeats
 _CAUSE_CHARACTERS = 1000  # of each end of a long cause
+_REASONS = {"stop": "`shardpoint stop` asked", "yield": "a newer command of this run takes over"}
 
 
 class Beacon:
@@ -39,6 +44,8 @@ class Beacon:
         self._step: int | None = None
         self._taken: set[str] = set()
         self._has_tidied = self._leaves_no_trace = False
+        self._earlier: set[str] = set()  # the commands that were live when this one began
+        self._has_begun = threading.Event()
         self._ended = in_background(self._work)
 
     def tell(self, **changes: Any) -> None:
@@ -68,6 +75,21 @@ class Beacon:
     def answer(self, name: str, step: int) -> None:
         self.tell(answers=dict([*self._beat.answers.items(), (name, step)][-_ANSWERS:]))
 
+    def take_over(self) -> None:
+        def work() -> None:
+            self._has_begun.wait()
+            has_checkpoints = False
+            try:
+                if self._earlier:
+                    logger.info("An earlier command of this run may hold the workers. Asking it to save and leave")
+                    requests.ask_to_yield(self._store, self._earlier)
+                has_checkpoints = bool(read_log(self._store).lineage())
+            except ShardpointError as error:
+                logger.warning("%s", error)
+            self._post(TookOver(has_checkpoints))
+
+        in_background(work)
+
     def close(self, state: State, error: BaseException | None = None, patience: float = 5.0) -> None:
         """A start that was refused leaves an existing run as it found it."""
         if not self._beat.is_live:
@@ -81,6 +103,9 @@ class Beacon:
         wait([self._ended], patience)
 
     def _work(self) -> None:
+        with contextlib.suppress(ShardpointError):  # before its own heartbeat, so that no two ask each other to yield
+            self._earlier = {one.command for one in heartbeats.read_all(self._store) if one.is_live}
+        self._has_begun.set()
         due = 0.0
         while True:
             is_urgent = self._is_urgent.is_set()
@@ -115,7 +140,7 @@ class Beacon:
             if wish.command == beat.command:
                 if wish.name not in self._taken:
                     self._taken.add(wish.name)
-                    self._post(Request(is_signal=False) if wish.kind == "stop" else SaveWanted(wish.name))
+                    self._post(SaveWanted(wish.name) if wish.kind == "save" else Request(reason=_REASONS[wish.kind]))
                 self._store.delete(wish.path)
 
     def _tidy(self, beat: Heartbeat) -> None:

@@ -22,6 +22,7 @@ from shardpoint_orchestrator.runtime.beacon import Beacon
 from shardpoint_orchestrator.runtime.display import Display, OnLog
 from shardpoint_orchestrator.runtime.lanes import in_background
 from shardpoint_orchestrator.runtime.signals import InterruptedRunError, Signals
+from shardpoint_workers.environment import Forwarded
 from shardpoint_workers.function import suggestion
 
 logger = logging.getLogger("shardpoint")
@@ -29,10 +30,6 @@ logger = logging.getLogger("shardpoint")
 T = TypeVar("T")
 
 _SLOW_SECONDS = 15
-
-# What a worker on another node needs of the command's environment. It travels in a call, so no record of Ray's has it.
-_FORWARDED = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL", "AWS_REGION",
-              "AWS_DEFAULT_REGION", "AWS_EC2_METADATA_DISABLED", "AZURE_STORAGE_", "FSSPEC_", "TF_")  # fmt: skip
 
 
 def launch(file: ConfigFile, on_log: OnLog = lambda step, metrics: None) -> None:
@@ -70,10 +67,12 @@ def launch(file: ConfigFile, on_log: OnLog = lambda step, metrics: None) -> None
             from shardpoint_orchestrator.runtime.loop import Runtime
             from shardpoint_orchestrator.runtime.observer import Observer
 
-            forwarded = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+            forwarded = Forwarded.of(os.environ, config.job.env_vars)
+            if forwarded.expires and not cluster.is_private() and checkpoint.url.startswith("s3"):
+                logger.warning("AWS_SESSION_TOKEN will expire, so only nodes with no credentials of their own get it")
             observer = Observer(writer.store, display, beacon, on_log, config.seed, file.storable_params())
             assignments = Assignments(file, config, identity)
-            runtime = Runtime(events, config, assignments, writer, observer, {**forwarded, **config.job.env_vars})
+            runtime = Runtime(events, config, assignments, writer, observer, beacon, forwarded)
             signals.listener = lambda: events.put(Request())
             end = runtime.run(policy_of(config, bool(lineage), warm, runtime.inheritance(view)))
             observer.close(end)
@@ -86,10 +85,12 @@ def launch(file: ConfigFile, on_log: OnLog = lambda step, metrics: None) -> None
 def _in_time(read: Callable[[], T], what: str, config: Config) -> T:
     """A call to a mounted disk has no deadline of its own."""
     result, limit = in_background(read), config.recovery.outage_timeout
-    if not wait([result], _SLOW_SECONDS).done:
-        logger.warning("%s has not answered for %d s", what, _SLOW_SECONDS)
-        if not wait([result], limit.total_seconds()).done:
+    waited = 0
+    while not wait([result], _SLOW_SECONDS).done:
+        if waited >= limit.total_seconds():
             raise StorageError(f"{what} has not answered within recovery.outage_timeout ({limit})")
+        waited += _SLOW_SECONDS
+        logger.warning("%s has not answered for %d s", what, waited)
     return result.result()
 
 

@@ -15,12 +15,14 @@ from shardpoint_orchestrator.machine.step import step
 from shardpoint_orchestrator.runtime import cluster
 from shardpoint_orchestrator.runtime.assignments import Assignments
 from shardpoint_orchestrator.runtime.attempt import Attempt
+from shardpoint_orchestrator.runtime.beacon import Beacon
 from shardpoint_orchestrator.runtime.heirs import Heirs
 from shardpoint_orchestrator.runtime.keepers import KeeperCalls
 from shardpoint_orchestrator.runtime.lanes import Lane
 from shardpoint_orchestrator.runtime.observer import Observer
 from shardpoint_orchestrator.runtime.reservations import Reservations
 from shardpoint_orchestrator.runtime.storing import Assembler, StoreCalls
+from shardpoint_workers.environment import Forwarded
 from shardpoint_workers.keeper import Destination
 from shardpoint_workers.worker import TRAINING
 
@@ -37,9 +39,10 @@ class Runtime:
         assignments: Assignments,
         writer: Writer,
         observer: Observer,
-        environment: dict[str, str],
+        beacon: Beacon,
+        environment: Forwarded,
     ) -> None:
-        self._events = events
+        self._events, self._beacon = events, beacon
         self._post = post = events.put
         self._config, self._observer, self._environment = config, observer, environment
         self._ray_lane, self._store_lane = Lane(post), Lane(post)
@@ -79,6 +82,8 @@ class Runtime:
                     return command
                 if isinstance(command, c.Emit):
                     self._observer.tell(command.notice)
+                elif isinstance(command, c.TakeOver):
+                    self._beacon.take_over()
                 elif isinstance(command, c.Store):
                     self._store_lane.submit(self._store.call, command.request)
                 else:
@@ -102,6 +107,9 @@ class Runtime:
             case c.KillWorkers():
                 assert attempt is not None
                 attempt.end()
+            case c.CheckRoutes():
+                assert attempt is not None
+                attempt.check_routes()
             case c.ListSnapshots():
                 self._keepers.list(command)
             case c.OpenSnapshot(snapshot):

@@ -1,11 +1,10 @@
-"""The run's places in the cluster: each a bundle of a placement group, with a keeper and perhaps a standby."""
+"""The run's places in the cluster: each a placement group of one bundle, with a keeper and perhaps a standby."""
 
 import functools
 import itertools
-import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,13 +16,15 @@ from shardpoint_orchestrator.config.keys import Workers
 from shardpoint_orchestrator.machine.commands import Place
 from shardpoint_orchestrator.machine.events import Draining, Reservation, ReservationsChanged
 from shardpoint_orchestrator.runtime import cluster, ray_private
+from shardpoint_orchestrator.runtime.capacity import Capacity, Shortage
 from shardpoint_orchestrator.runtime.heirs import Heirs, Holder
 from shardpoint_orchestrator.runtime.lanes import Lane, Post, guarded, in_background
+from shardpoint_workers.environment import Forwarded
 from shardpoint_workers.keeper import Site, SnapshotKeeper
 from shardpoint_workers.worker import Worker
 
 _PLACING_SECONDS = 2.0  # for which a keeper that was just asked for counts as coming, even if it has no place yet
-_FIXED_CLUSTER_SECONDS = 15.0  # for nodes that are just joining a cluster which cannot grow
+_ADMISSION_SECONDS = 5.0  # for the reservations to take the gang's place
 _LOOK_SECONDS = 1.0
 _QUICK_LOOK_SECONDS = 0.1  # while a keeper is coming
 
@@ -34,7 +35,7 @@ class Bundle:
 
     number: int
     group: Any
-    index: int
+    pin: str | None  # the only node that it may be on
     asked_at: float = 0.0  # for the keeper
     keeper: Any = None
     keeper_number: int = 0
@@ -43,26 +44,27 @@ class Bundle:
     is_warm: bool = False
 
     def actor(self, kind: type, **options: Any) -> Any:
-        strategy = PlacementGroupSchedulingStrategy(self.group, self.index)
+        strategy = PlacementGroupSchedulingStrategy(self.group, 0)
         return ray.remote(kind).options(scheduling_strategy=strategy, max_concurrency=8, **options)
 
 
 class _Look(NamedTuple):
     """What the cluster says of itself."""
 
-    placed: frozenset[Any] = frozenset()  # the ids of groups
-    shortage: str = ""
-    hopeless_after: float | None = None
+    placed: Mapping[Any, list[str]] = {}  # by the id of a group that was waiting: its nodes
+    stranded: frozenset[int] = frozenset()  # reservations that wait for a node that is gone
+    shortage: Shortage = Shortage()
 
 
 class Reservations:
-    """The least that a run needs are placed together or not at all. Each further one has a group of its own.
+    """Each has a placement group to itself, since Ray frees a group, and moves its lost bundles, only as a whole.
 
-    Its methods run on the lane.
+    The least that a run needs are first asked for as one group, the gang, so that they are packed and come together or
+    not at all. Then each takes the place of one of its bundles. The methods run on the lane.
     """
 
     def __init__(
-        self, workers: Workers, environment: dict[str, str], preload: list[str], heirs: Heirs, lane: Lane, post: Post
+        self, workers: Workers, environment: Forwarded, preload: list[str], heirs: Heirs, lane: Lane, post: Post
     ) -> None:
         self.heirs, heirs.on_loss = heirs, self._heir_lost
         self._workers, self._worker_arguments, self._lane, self._post = workers, (environment, preload), lane, post
@@ -70,29 +72,42 @@ class Reservations:
         self.on_new_keeper: Callable[[Bundle], None] = lambda bundle: None
         self._numbers, self._keeper_numbers = itertools.count(), itertools.count()
         self._place, self._look, self._told = Place(), _Look(), ReservationsChanged()
-        self._has_least = False
+        self._gang: Any = None
+        self._gang_asked_at, self._has_least = 0.0, False
         self._closed = threading.Event()
 
     def open(self) -> None:
-        least = self._workers.count.min
-        group = ray.util.placement_group([self._workers.bundle] * least, strategy="PACK")
-        for index in range(least):
-            self._add(group, index)
+        if cluster.is_private():  # which nobody else uses
+            for _ in range(self._workers.count.min):
+                self._add()
+            self._has_least = True
+        else:
+            self._ask_for_gang()
         self._watcher = in_background(functools.partial(guarded, self._post, self._watch))
 
+    def _ask_for_gang(self) -> None:
+        self._gang_asked_at = time.monotonic()
+        self._gang = ray.util.placement_group([self._workers.bundle] * self._workers.count.min, strategy="PACK")
+
     def close(self) -> None:
-        """Removing a group ends its actors."""
         self._closed.set()
         self.heirs.close()
         self._watcher.result()
-        for group in {bundle.group.id: bundle.group for bundle in self.bundles.values()}.values():
+        for group in [bundle.group for bundle in self.bundles.values()] + [self._gang] * bool(self._gang):
             ray.util.remove_placement_group(group)
 
-    def _add(self, group: Any, index: int) -> None:
-        bundle = Bundle(next(self._numbers), group, index)
+    def _add(self, pin: str | None = None, avoid: frozenset[str] = frozenset()) -> None:
+        nodes = pin or (avoid and f"!in({','.join(sorted(avoid))})")
+        selector = [{"ray.io/node-id": nodes}] if nodes else None
+        group = ray.util.placement_group([self._workers.bundle], bundle_label_selector=selector)
+        bundle = Bundle(next(self._numbers), group, pin)
         self.bundles[bundle.number] = bundle
         self._start_keeper(bundle)
         self._warm_up(bundle)  # so that it imports TensorFlow while the keeper starts
+
+    def _remove(self, number: int) -> None:
+        """That ends its actors."""
+        ray.util.remove_placement_group(self.bundles.pop(number).group)
 
     def keepers(self) -> dict[int, Bundle]:
         return {bundle.keeper_number: bundle for bundle in self.bundles.values() if bundle.site}
@@ -159,7 +174,7 @@ class Reservations:
             self._start_keeper(bundle)
             self._update()
             return
-        bundle.site, self._has_least = answer.result(), True
+        bundle.site = answer.result()
         self._follow(bundle, bundle.keeper.live.remote())
         self._update()
         self.on_new_keeper(bundle)
@@ -178,13 +193,17 @@ class Reservations:
             if one.site
         )
         self.heirs.keep_on({one.node for one in ready})
-        changed = ReservationsChanged(ready, self._are_coming(), self._look.shortage, self._look.hopeless_after)
+        changed = ReservationsChanged(ready, self._are_coming(), *self._look.shortage)
         if changed != self._told:
             self._told = changed
             self._post(changed)
 
     def _are_coming(self) -> bool:
         recent = time.monotonic() - _PLACING_SECONDS
+        if self._gang:
+            return self._gang_asked_at > recent
+        if not self._has_least:
+            return True
         waiting = (bundle for bundle in list(self.bundles.values()) if not bundle.site)
         return any(bundle.group.id in self._look.placed or bundle.asked_at > recent for bundle in waiting)
 
@@ -192,39 +211,60 @@ class Reservations:
         """A bundle never moves, so one on a node to avoid gets a replacement, and is given up if it can be."""
         count, avoid = self._workers.count, frozenset() if cluster.is_private() else self._place.avoid
         good = [one for one in self.bundles.values() if not (one.site and one.site.node in avoid)]
-        spare = [one for one in self.bundles.values() if one.number >= count.min and one.number not in self._place.keep]
+        spare = [one for one in self.bundles.values() if one.number not in self._place.keep]
         surplus = sorted((one for one in spare if one in good), key=lambda one: (bool(one.site), -one.number))
         for bundle in (*surplus[: max(len(good) - count.max, 0)], *(one for one in spare if one not in good)):
-            ray.util.remove_placement_group(self.bundles.pop(bundle.number).group)
-        selector = [{"ray.io/node-id": f"!in({','.join(sorted(avoid))})"}] if avoid else None
+            self._remove(bundle.number)
         for _ in range(count.max - len(good)):
-            self._add(ray.util.placement_group([self._workers.bundle], bundle_label_selector=selector), 0)
+            self._add(avoid=avoid)
 
     def _watch(self) -> None:
         """On a thread of its own, since the cluster's head may be slow to answer."""
         draining: frozenset[str] = frozenset()
+        capacity = Capacity(self._workers)
         while True:
             if (now := frozenset(ray_private.draining_nodes())) != draining:
                 draining = now
                 self._post(Draining(draining))
-            waiting = {one.group.id: one.group for one in list(self.bundles.values()) if not one.site}
-            self._lane.submit(self._looked, self._look_at_cluster(waiting) if waiting else _Look())
+            self._lane.submit(self._looked, self._look_at_cluster(capacity))
             if self._closed.wait(_QUICK_LOOK_SECONDS if self._are_coming() else _LOOK_SECONDS):
                 return
 
+    def _look_at_cluster(self, capacity: Capacity) -> _Look:
+        waiting = [one for one in list(self.bundles.values()) if not one.site]
+        groups = [one.group for one in waiting] + ([gang] if (gang := self._gang) else [])
+        tables = {group.id: ray.util.placement_group_table(group) for group in groups}
+        placed = {
+            key: [*one["bundles_to_node_id"].values()] for key, one in tables.items() if one["state"] == "CREATED"
+        }
+        alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]} if waiting else set()
+        stranded = frozenset(one.number for one in waiting if one.pin and one.pin not in alive)
+        return _Look(placed, stranded, capacity.shortage() if groups else Shortage())
+
     def _looked(self, look: _Look) -> None:
         self._look = look
+        if self._closed.is_set():
+            return
+        if self._gang and self._gang.id in look.placed:
+            self._split_gang(look.placed[self._gang.id])
+        for number in look.stranded & self.bundles.keys():
+            self._remove(number)
+        if not (self._has_least or self._gang):
+            self._admit()
         self._update()
 
-    def _look_at_cluster(self, waiting: dict[Any, Any]) -> _Look:
-        placed = (key for key, group in waiting.items() if ray.util.placement_group_table(group)["state"] == "CREATED")
-        least, bundle = self._workers.count.min, self._workers.bundle
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        room = sum(min(math.floor(node.get(name, 0) / n + 1e-9) for name, n in bundle.items()) for node in nodes)
-        each = " and ".join(f"{amount:g} {name}" for name, amount in bundle.items())
-        has = " and ".join(f"{sum(node.get(name, 0) for node in nodes):g} {name}" for name in bundle)
-        busy = ", but others are using it" if room >= least else ""
-        shortage = f"the run needs {least} with {each} each. The cluster has {has}, which is room for {room}{busy}"
-        is_hopeless = room < least and not ray_private.can_grow()
-        patience = 0.0 if cluster.is_private() else _FIXED_CLUSTER_SECONDS
-        return _Look(frozenset(placed), shortage, patience if is_hopeless else None)
+    def _split_gang(self, nodes: list[str]) -> None:
+        for node in nodes:
+            self._add(pin=node)
+        ray.util.remove_placement_group(self._gang)
+        self._gang = None
+
+    def _admit(self) -> None:
+        """Another job may have taken what the gang has freed. Two that each kept half would wait for ever."""
+        placed = [one for one in self.bundles.values() if one.site or one.group.id in self._look.placed]
+        if len(placed) >= self._workers.count.min:
+            self._has_least = True
+        elif all(time.monotonic() - one.asked_at > _ADMISSION_SECONDS for one in self.bundles.values()):
+            for number in list(self.bundles):
+                self._remove(number)
+            self._ask_for_gang()

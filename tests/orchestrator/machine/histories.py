@@ -96,7 +96,7 @@ def inject(world, fault):
         case "large state":
             world.size = 5e6 * min(fault.seconds * 2, 25)
         case "signal":
-            world.post("signal", e.Request(is_signal=bool(fault.target)), can_be_lost=False)
+            world.post("signal", e.Request(reason=None if fault.target else "asked"), can_be_lost=False)
         case "ask to save":
             world.post("signal", e.SaveWanted(f"request {world.handled}"), can_be_lost=False)
         case "kill coordinator":

@@ -192,3 +192,41 @@ def test_a_dead_coordinators_snapshot_that_lacks_a_part_is_given_up_with_a_warni
     world.until(lambda: len(world.told(c.Started)) == 2)
     assert world.told(c.Started)[-1].source == ("snapshot" if is_whole else "new")
     assert any("lacks a part" in notice.text for notice in world.told(c.Say)) != is_whole
+
+
+def standing_still(**settings):
+    world = Scripted(hang_timeout=600.0, **settings)
+    world.trains()
+    for worker in world.workers:
+        worker.hangs = True
+    return world
+
+
+@pytest.mark.parametrize(("seconds", "restarts"), [(8, 0), (25, 1)])
+def test_a_cut_between_two_hosts_that_outlasts_peer_timeout_is_named(seconds, restarts):
+    world = standing_still(least=3, most=3)
+    world.cut, began = {"node 1", "node 2"}, world.now
+    world.after(seconds, world.cut.clear)
+    world.until(lambda: world.now > began + 60)
+    causes = [one.cause for one in world.told(c.Recovering)]
+    assert len(causes) == restarts
+    assert all("worker 1 on node 1 cannot reach worker 2 on node 2 at node 2:20000 (timed out)" in c for c in causes)
+
+
+def test_a_run_that_stands_still_says_for_what_it_waits_twice_a_minute():
+    world = standing_still()
+    began = world.now
+    world.until(lambda: world.now > began + 121)
+    said = [one.text for one in world.told(c.Say)]
+    assert len(said) == 4
+    assert all(text.endswith(f"worker 1 on node 1 to finish step {world.state.last + 1}") for text in said)
+
+
+def test_a_start_that_lacks_workers_takes_over_and_claims_only_after_the_earlier_command_has_left():
+    world = Scripted(start_timeout=60.0)
+    world.takeover_seconds = 40.0
+    world.remove_node("node 1")
+    world.after(10, world.add_node)
+    world.trains()
+    assert 40 < world.starts[0][0] < 43
+    assert "the earlier command of this run to save" in world.told(c.Say)[0].text

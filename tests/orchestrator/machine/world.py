@@ -59,6 +59,7 @@ class World:
         self.nodes, self.draining, self.place = [f"node {n}" for n in range(policy.most)], frozenset(), c.Place()
         self.next_number, self.coming = itertools.count().__next__, 0
         self.slow_until = 0.0  # messages take seconds
+        self.cut, self.takeover_seconds = set(), 0.0  # two nodes that cannot reach each other
         self.lost_messages = 0  # so many of the next ones
 
         self.head, self.has_claimed, self.in_doubt, self.is_finished = head, False, None, False
@@ -199,6 +200,14 @@ class World:
         assert command.attempt == self.attempt
         for worker in self.workers:
             self.carry((self.attempt, worker.rank, "in"), worker.deliver, command.sequence, command.message)
+
+    def do_CheckRoutes(self, command):
+        nodes = [worker.node for worker in self.workers]
+        faults = tuple({b: "timed out" for b, other in enumerate(nodes) if {a, other} == self.cut} for a in nodes)
+        self.post("routes", e.RoutesChecked(command.attempt, faults, tuple(f"{node}:20000" for node in nodes)))
+
+    def do_TakeOver(self, command):
+        self.after(self.takeover_seconds, self.post, "takeover", e.TookOver(self.head is not None), False)
 
     # Keepers.
 
