@@ -6,9 +6,13 @@ BIN := .venv/bin
 AZURITE := .tools/azurite/node_modules/.bin/azurite-blob
 MINIO := .tools/minio/bin/minio
 WITH_RAY := $(wildcard tests/runs/test_*.py) tests/test_docs.py
+SAVING := tests/test_checkpointer.py tests/restoring tests/objects
+# All that is in one process, and one run of each kind with real processes.
+CORE_RUNS := tests/runs/test_resume.py tests/runs/test_failures.py tests/runs/test_fit.py tests/runs/test_accelerators.py
+EXTRAS := --extra gcs --extra azure --extra parquet --group dev
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 
-.PHONY: setup gpt2 setup-bench lock demo test soak lint bench bench-recovery
+.PHONY: setup gpt2 setup-versions setup-bench lock demo test soak test-cluster test-accelerator test-gpu test-versions lint bench bench-recovery
 
 setup: .venv/.installed $(MINIO) $(AZURITE)
 
@@ -54,7 +58,8 @@ setup-bench: .venv-bench/.installed
 	touch $@
 
 lock: .venv/.installed
-	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --group dev --no-header --no-annotate -o requirements.txt
+	$(BIN)/uv pip compile --quiet pyproject.toml $(EXTRAS) --no-header --no-annotate -o requirements.txt
+	$(BIN)/uv pip compile --quiet pyproject.toml $(EXTRAS) --no-header --no-annotate --constraints tests/versions/oldest.in -o tests/versions/oldest.txt
 
 demo: .venv/.installed
 	$(BIN)/python -m examples.demo
@@ -66,6 +71,46 @@ test: setup
 
 soak: setup gpt2
 	$(BIN)/python -m pytest -m soak -s --timeout 3600
+
+# It makes hosts out of Linux's namespaces, and so needs root and iproute2.
+test-cluster: setup
+	unshare --net --pid --fork --mount-proc --kill-child sh -c '$(BIN)/python -m pytest -m cluster tests/cluster $(ARGS); exit $$?'
+
+# XLA_CPU stands in for an accelerator.
+test-accelerator: setup
+	$(BIN)/python -m pytest --device device:XLA_CPU:0 $(SAVING)
+
+test-gpu: setup
+	@if [ "$$(nvidia-smi --list-gpus 2>/dev/null | wc -l)" -lt 2 ]; then \
+		echo "Skipped: make test-gpu needs two NVIDIA GPUs, and nvidia-smi lists fewer."; \
+	else \
+		set -ex; \
+		$(INSTALL) --python .venv --constraints requirements.txt 'tensorflow[and-cuda]'; \
+		$(BIN)/python -c 'import sys, tensorflow as tf; sys.exit(len(tf.config.list_physical_devices("GPU")) < 2 and "TensorFlow cannot use the GPUs")'; \
+		$(BIN)/python -m pytest --device GPU:0 $(SAVING) tests/workers/test_devices.py; \
+		$(BIN)/python -m pytest tests/runs/test_accelerators.py; \
+	fi
+
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.12
+
+setup-versions: setup .venv-oldest/.installed .venv-newest/.installed
+
+.venv-oldest/.installed: tests/versions/oldest.txt pyproject.toml | .venv/.installed
+	$(BIN)/uv venv --quiet --clear --python $(OLDEST_PYTHON) $(@D)
+	$(INSTALL) --python $(@D) --requirements $< --editable .
+	touch $@
+
+.venv-newest/.installed: requirements.txt pyproject.toml | .venv/.installed
+	$(BIN)/uv venv --quiet --clear --python $(NEWEST_PYTHON) $(@D)
+	$(INSTALL) --python $(@D) --requirements $< --editable .
+	touch $@
+
+test-versions: setup-versions
+	set -e; for set in .venv-oldest .venv-newest; do \
+		$$set/bin/python -m pytest --numprocesses 2 --dist worksteal $(addprefix --ignore=,$(WITH_RAY)); \
+		$$set/bin/python -m pytest $(CORE_RUNS); \
+	done
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -34,11 +34,11 @@ def answers(url):
 
 
 @contextlib.contextmanager
-def minio_server(folder):
+def minio_server(folder, host="127.0.0.1"):
     """Gives its endpoint."""
     program = ROOT / ".tools/minio/bin/minio"
     assert program.exists(), "MinIO is not installed: run `make setup`"
-    address = f"127.0.0.1:{free_port()}"
+    address = f"{host}:{free_port()}"
     quiet = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_API_REQUESTS_MAX": "1000"}
     environment = {**os.environ, **quiet, "MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET}
     command = [program, "server", "--quiet", "--address", address, folder]

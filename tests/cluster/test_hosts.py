@@ -1,0 +1,192 @@
+"""Runs on separate hosts, which die, go silent and lose sight of each other. `make test-cluster` runs these."""
+
+import copy
+import json
+import re
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+
+from shardpoint.stores.store import open_store
+from shardpoint_orchestrator.control import heartbeats
+
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
+
+EVERY_STEP = {"snapshot_every": 1}
+
+
+def host_of(run, hosts, rank):
+    store = open_store(run.url, run.options)
+    names = run.until(lambda: heartbeats.current(store)[0].hosts, "the workers' hosts")
+    return hosts[int(names[rank][1])]
+
+
+@pytest.mark.parametrize("fate", ["kill", "go_silent"])
+def test_a_host_that_is_lost_is_replaced_from_memory(project, hosts, uninterrupted, fate):
+    hosts.start_head()
+    hosts.join(2, 3, 4)
+    run = project(recovery=EVERY_STEP)
+    run.order({15: ["pause", 0], "seconds a step": 0.1})
+    with run.running(wrapper=hosts[1].wrapper):
+        run.reaches(15)
+        lost = host_of(run, hosts, 1)
+        getattr(lost, fate)()
+        run.release(15)
+        log = run.exits()
+    assert re.search(rf"worker 1 on {lost.name} \({lost.address}\) (died|has not answered)", log), log
+    assert re.search(r"Resumed at step 1[345] from memory", log), log
+    assert run.ending() == uninterrupted()
+
+
+def test_workers_that_cannot_reach_each_other_are_named_with_address_and_port(project, hosts, uninterrupted):
+    hosts.start_head()
+    hosts.join(2, 3)
+    run = project(recovery=EVERY_STEP)
+    run.order({15: ["pause", 0]})
+    with run.running(wrapper=hosts[1].wrapper):
+        run.reaches(15)
+        hosts[2].reach(3, can=False)
+        run.release(15)
+        run.says("Recovering", times=2)  # in a step, and then in a start
+        hosts[2].reach(3)
+        log = run.exits()
+    cause = r"worker \d on h2 \(10.77.0.12\) cannot reach worker \d on h3 \(10.77.0.13\) at 10.77.0.13:\d{5}"
+    assert all(re.search(cause, line) for line in log.splitlines() if "Recovering" in line), log
+    assert run.ending() == uninterrupted()
+
+
+def test_training_goes_on_while_one_host_is_cut_from_the_store(project, hosts, uninterrupted):
+    hosts.start_head()
+    hosts.join(2, 3)
+    run = project(checkpoint={"every": 3})
+    run.order({8: ["pause", 0], "seconds a step": 0.3})
+    with run.running(wrapper=hosts[1].wrapper):
+        run.reaches(8)
+        run.says("Saved step 6")
+        hosts[3].reach(0, can=False)
+        run.release(8)
+        run.until(lambda: run.notes("step")[-1]["step"] == 29, "the last step")
+        run.says("so far for")
+        hosts[3].reach(0)
+        log = run.exits()
+    times = [note["time"] for note in run.notes("step") if note["rank"] == 0 and note["step"] >= 8]
+    print(f"The longest wait between two steps was {max(b - a for a, b in pairwise(times)):.1f} s\n{log}")
+    assert re.search(r"worker \d on h3 .* gets no answer from the store.* Training goes on", log), log
+    assert (run.ending(), run.checkpoints()[-1].step) == (uninterrupted(), 30)
+
+
+def test_a_host_with_little_shared_memory_goes_on_with_checkpoints_alone(project, hosts, uninterrupted):
+    hosts.start_head()
+    hosts.join(2)
+    hosts.join(3, shm="64m")
+    run = project(params={"width": 400_000}, recovery=EVERY_STEP)
+    run.order({14: ["pause", 0], 15: ["die", 0]})
+    with run.running(wrapper=hosts[1].wrapper):
+        run.says("Saved step 10")
+        run.release(14)
+        log = run.exits()
+    assert re.search(r"no snapshots in memory \(/dev/shm has 67 MB, and they need .* on h3", log), log
+    assert "Resumed at step 10 from s3://" in log
+    assert run.ending() == uninterrupted(width=400_000)
+
+
+@pytest.mark.parametrize("coordinator", [1, 4], ids=["with the coordinator", "without it"])
+def test_after_the_loss_of_the_head_the_same_command_resumes_on_a_new_cluster(
+    project, hosts, uninterrupted, coordinator
+):
+    hosts.start_head()
+    hosts.join(2, 3)
+    hosts.join(*{coordinator} - {1}, cpus=0)
+    run = project(recovery=EVERY_STEP)
+    run.order({15: ["pause", 0]})
+    with run.running(wrapper=hosts[coordinator].wrapper) as command:
+        run.reaches(15)
+        run.says("Saved step 10")
+        run.order({"seconds a step": 10})
+        hosts[1].kill()
+        run.release(15)
+        assert command.wait(300) != 0
+    print(run.log)
+    saved = run.checkpoints()[-1].step
+    assert saved == 10 if coordinator == 1 else saved > 15 and "lost the cluster's head" in run.log, run.log
+    hosts.kill_all()
+    hosts.start_head()
+    hosts.join(2, 3)
+    run.order({})
+    with run.running(wrapper=hosts[1].wrapper):
+        assert f"Resumed at step {saved} from s3://" in run.exits()
+    assert run.ending() == uninterrupted()
+
+
+def test_a_second_submission_to_a_full_cluster_takes_over_and_loses_no_step(project, hosts, uninterrupted, tmp_path):
+    hosts.start_head()
+    hosts.join(2, 3)
+    first = project(checkpoint={"every": "1h"})
+    second = copy.copy(first)
+    second._log = tmp_path / "second log"
+    first.order({"seconds a step": 2})
+    with first.running(wrapper=hosts[1].wrapper):
+        first.says("step 1/")
+        with second.running(wrapper=hosts[1].wrapper):
+            assert "as a newer command of this run takes over" in first.exits(75)
+            first.order({})
+            assert "Resumed at step" in second.exits()
+    assert [note["step"] for note in first.notes("step") if note["rank"] == 0] == list(range(30))
+    assert second.ending() == uninterrupted()
+
+
+def test_a_run_that_has_lost_two_of_its_least_workers_starts_when_one_host_is_back(project, hosts):
+    hosts.start_head()
+    hosts.join(2, 3, 4)
+    run = project(workers={"count": {"min": 2, "max": 3}})
+    run.order({15: ["pause", 2]})
+    with run.running(wrapper=hosts[1].wrapper):
+        run.reaches(15)
+        run.says("Saved step 10")
+        for host in [host_of(run, hosts, rank) for rank in (0, 1)]:
+            host.kill()
+        run.says("waiting for workers")
+        hosts.join(5)
+        assert "going from 3 workers to 2" in run.exits()
+    assert run.ending()[0]["total"] == 600
+
+
+def test_a_run_starts_from_no_nodes_under_the_autoscaler_and_has_it_add_the_most(
+    project, hosts, uninterrupted, tmp_path
+):
+    kind = {"resources": {"CPU": 1, "object_store_memory": 80_000_000}, "node_config": {}, "max_workers": 3}
+    head = {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0}
+    config = {
+        "cluster_name": "tests",
+        "max_workers": 3,
+        "provider": {
+            "type": "external",
+            "module": "slow_nodes.SlowNodes",
+            "gcs_address": hosts.address,
+            "launch_multiple": True,
+            **dict.fromkeys(["use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check"], True),
+        },
+        "available_node_types": {"ray.head.default": head, "worker": kind},
+        "head_node_type": "ray.head.default",
+        "auth": {},
+    }
+    (tmp_path / "scaling.yaml").write_text(json.dumps(config))
+    head_id = "f" * 51 + "00000"
+    hosts.start_head(
+        f"--autoscaling-config={tmp_path / 'scaling.yaml'}",
+        PYTHONPATH=str(Path(__file__).parent),
+        RAY_FAKE_CLUSTER="1",
+        RAY_enable_autoscaler_v2="1",
+        RAY_OVERRIDE_NODE_ID_FOR_TESTING=head_id,
+        RAY_CLOUD_INSTANCE_ID=head_id,
+        RAY_NODE_TYPE_NAME="ray.head.default",
+    )
+    run = project()
+    with run.running(wrapper=hosts[1].wrapper):
+        assert re.search(r"so far for workers: .* room for 0, and it may grow", run.exits()), run.log
+    assert run.ending() == uninterrupted()
+
+    run.order({"seconds a step": 0.5})
+    with run.running("steps=100000", "workers.count={min: 2, max: 3}", wrapper=hosts[1].wrapper):
+        run.says("going from 2 workers to 3")
