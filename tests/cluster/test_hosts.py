@@ -80,7 +80,7 @@ def test_a_host_with_little_shared_memory_goes_on_with_checkpoints_alone(project
     hosts.start_head()
     hosts.join(2)
     hosts.join(3, shm="64m")
-    run = project(params={"width": 400_000}, recovery=EVERY_STEP)
+    run = project(params={"ballast": 25_000}, recovery=EVERY_STEP)
     run.order({14: ["pause", 0], 15: ["die", 0]})
     with run.running(wrapper=hosts[1].wrapper):
         run.says("Saved step 10")
@@ -88,7 +88,7 @@ def test_a_host_with_little_shared_memory_goes_on_with_checkpoints_alone(project
         log = run.exits()
     assert re.search(r"no snapshots in memory \(/dev/shm has 67 MB, and they need .* on h3", log), log
     assert "Resumed at step 10 from s3://" in log
-    assert run.ending() == uninterrupted(width=400_000)
+    assert run.ending() == uninterrupted(ballast=25_000)
 
 
 @pytest.mark.parametrize("coordinator", [1, 4], ids=["with the coordinator", "without it"])
@@ -98,18 +98,19 @@ def test_after_the_loss_of_the_head_the_same_command_resumes_on_a_new_cluster(
     hosts.start_head()
     hosts.join(2, 3)
     hosts.join(*{coordinator} - {1}, cpus=0)
-    run = project(recovery=EVERY_STEP)
-    run.order({15: ["pause", 0]})
+    run = project(checkpoint={"every": 1000})
+    run.order({9: ["save", 0], 15: ["pause", 0]})
     with run.running(wrapper=hosts[coordinator].wrapper) as command:
         run.reaches(15)
-        run.says("Saved step 10")
-        run.order({"seconds a step": 10})
+        run.says("Saved step")
+        before = run.checkpoints()[-1].step
+        run.order({"seconds a step": 6})
         hosts[1].kill()
         run.release(15)
         assert command.wait(300) != 0
     print(run.log)
     saved = run.checkpoints()[-1].step
-    assert saved == 10 if coordinator == 1 else saved > 15 and "lost the cluster's head" in run.log, run.log
+    assert saved == before if coordinator == 1 else saved > 15 and "head has not answered" in run.log, run.log
     hosts.kill_all()
     hosts.start_head()
     hosts.join(2, 3)
@@ -157,6 +158,7 @@ def test_a_run_starts_from_no_nodes_under_the_autoscaler_and_has_it_add_the_most
 ):
     kind = {"resources": {"CPU": 1, "object_store_memory": 80_000_000}, "node_config": {}, "max_workers": 3}
     head = {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0}
+    parts = "initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray"
     config = {
         "cluster_name": "tests",
         "max_workers": 3,
@@ -170,6 +172,9 @@ def test_a_run_starts_from_no_nodes_under_the_autoscaler_and_has_it_add_the_most
         "available_node_types": {"ray.head.default": head, "worker": kind},
         "head_node_type": "ray.head.default",
         "auth": {},
+        "file_mounts": {},
+        "cluster_synced_files": [],
+        **{f"{part}_commands": [] for part in parts},
     }
     (tmp_path / "scaling.yaml").write_text(json.dumps(config))
     head_id = "f" * 51 + "00000"

@@ -68,6 +68,11 @@ class Draining:
 
 
 @dataclass(frozen=True)
+class HeadSilent:
+    """Comes again and again while the head of the Ray cluster does not answer."""
+
+
+@dataclass(frozen=True)
 class HeirLost:
     keeper: int
 
@@ -170,6 +175,7 @@ Event = (
     | RoutesChecked
     | ReservationsChanged
     | Draining
+    | HeadSilent
     | HeirLost
     | WorkerLost
     | FromWorker

@@ -17,6 +17,15 @@ def save(turn: Turn, name: str) -> None:
     turn.set(asked=(*turn.state.asked, (name, turn.state.last)))
 
 
+def save_before_head_is_missed(turn: Turn) -> None:
+    """Workers go on without the head, until Ray ends every process at once."""
+    text = "the cluster's head has not answered for a while. Saving, as Ray ends the run if it stays away for a minute"
+    turn.warn(text, once=True)
+    state = turn.state
+    if state.trained and state.last and (state.owed is None or state.holds(state.owed)):
+        turn.set(owed=Moment(state.last))
+
+
 def advance(turn: Turn) -> None:
     """A request needs a checkpoint of the step that was done when it came, or of one that the run went back to."""
     state = turn.state

@@ -19,6 +19,7 @@ from shardpoint_orchestrator.machine.events import (
     Draining,
     Event,
     FromWorker,
+    HeadSilent,
     HeirLost,
     KeeperUploaded,
     Request,
@@ -81,6 +82,8 @@ def _record(turn: Turn, event: Event) -> None:
             turn.set(cluster=event)
         case Draining(nodes):
             turn.set(draining=nodes)
+        case HeadSilent():
+            requests.save_before_head_is_missed(turn)
         case HeirLost(keeper):
             snapshots.lose_heir(turn, keeper)
         case SnapshotsFound():

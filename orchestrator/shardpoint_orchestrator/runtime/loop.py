@@ -73,6 +73,7 @@ class Runtime:
             if isinstance(event, Tick):
                 tick_at = time.monotonic() + _TICK_SECONDS
                 self._observer.tick()
+                self._reservations.tick()
             state, commands = step(state, event, time.monotonic())
             for command in commands:
                 if isinstance(command, c.Exit):

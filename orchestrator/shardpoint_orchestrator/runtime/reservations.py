@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from shardpoint_orchestrator.config.keys import Workers
 from shardpoint_orchestrator.machine.commands import Place
-from shardpoint_orchestrator.machine.events import Draining, Reservation, ReservationsChanged
+from shardpoint_orchestrator.machine.events import Draining, HeadSilent, Reservation, ReservationsChanged
 from shardpoint_orchestrator.runtime import cluster, ray_private
 from shardpoint_orchestrator.runtime.capacity import Capacity, Shortage
 from shardpoint_orchestrator.runtime.heirs import Heirs, Holder
@@ -25,6 +25,7 @@ from shardpoint_workers.worker import Worker
 
 _PLACING_SECONDS = 2.0  # for which a keeper that was just asked for counts as coming, even if it has no place yet
 _ADMISSION_SECONDS = 5.0  # for the reservations to take the gang's place
+_SILENT_TICKS = 150  # a quarter of the minute that Ray waits for its head
 _LOOK_SECONDS = 1.0
 _QUICK_LOOK_SECONDS = 0.1  # while a keeper is coming
 
@@ -73,6 +74,7 @@ class Reservations:
         self._numbers, self._keeper_numbers = itertools.count(), itertools.count()
         self._place, self._look, self._told = Place(), _Look(), ReservationsChanged()
         self._gang: Any = None
+        self._silent_ticks = 0  # since the head last answered
         self._gang_asked_at, self._has_least = 0.0, False
         self._closed = threading.Event()
 
@@ -218,6 +220,12 @@ class Reservations:
         for _ in range(count.max - len(good)):
             self._add(avoid=avoid)
 
+    def tick(self) -> None:
+        """From the runtime's loop. Counting ticks leaves out any time for which this process was paused."""
+        self._silent_ticks += 1
+        if self._silent_ticks % _SILENT_TICKS == 0:
+            self._post(HeadSilent())
+
     def _watch(self) -> None:
         """On a thread of its own, since the cluster's head may be slow to answer."""
         draining: frozenset[str] = frozenset()
@@ -226,6 +234,7 @@ class Reservations:
             if (now := frozenset(ray_private.draining_nodes())) != draining:
                 draining = now
                 self._post(Draining(draining))
+            self._silent_ticks = 0
             self._lane.submit(self._looked, self._look_at_cluster(capacity))
             if self._closed.wait(_QUICK_LOOK_SECONDS if self._are_coming() else _LOOK_SECONDS):
                 return

@@ -230,3 +230,11 @@ def test_a_start_that_lacks_workers_takes_over_and_claims_only_after_the_earlier
     world.trains()
     assert 40 < world.starts[0][0] < 43
     assert "the earlier command of this run to save" in world.told(c.Say)[0].text
+
+
+def test_a_silent_head_brings_a_save_and_training_goes_on():
+    world = Scripted()
+    world.trains()
+    world.post("cluster", e.HeadSilent())
+    world.until(lambda: world.head and world.state.last > world.head.moment.step)
+    assert (world.head.moment.step < 20, world.attempt) == (True, 1)

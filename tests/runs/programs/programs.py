@@ -64,13 +64,13 @@ class Notes:
         return action
 
 
-def everything(run, out, width=8, table=False, diverge=False, export=None, token=None):
+def everything(run, out, width=8, table=False, diverge=False, export=None, token=None, ballast=500):
     """Weights, slots made on the first step, BatchNorm, dropout, a total, Python state and an augmentation."""
     notes = Notes(run, out)
     with run.strategy.scope():
         layers = [keras.layers.Dense(width), keras.layers.BatchNormalization(), keras.layers.Dropout(0.5)]
         model = keras.Sequential([keras.Input((4,)), *layers])
-        wide = keras.Variable(lambda shape, dtype: tf.zeros(shape), (500, 100))
+        wide = keras.Variable(lambda shape, dtype: tf.zeros(shape), (ballast, 100))
         optimizer, seen = keras.optimizers.Adam(0.01, global_clipnorm=1.0), keras.metrics.Sum(dtype="int32")
         rows = shardpoint.ShardedEmbedding(run, ROWS, 4) if table else None
     state = shardpoint.State(steps=0)
