@@ -1,25 +1,14 @@
 """Values that differ by replica: how they map to one primary, and back onto any number of replicas."""
 
-import enum
 import hashlib
 from collections.abc import Sequence
 
 import numpy as np
 
 from shardpoint.format.dtypes import Array, is_real
+from shardpoint.format.placement import Reduction
 
 EXTRA = ".SHARDPOINT/"  # begins every key that TensorFlow's object graph does not name
-
-
-class Role(enum.Enum):
-    REPLICATED = enum.auto()  # must be equal everywhere
-    SHARDED = enum.auto()  # each worker owns some rows
-    MEAN = enum.auto()
-    SUM = enum.auto()
-    FIRST = enum.auto()
-    SEED = enum.auto()  # Keras's [seed, counter]: each replica draws a stream of its own
-    GENERATOR = enum.auto()  # tf.random.Generator's [counter..., key]
-    OWN = enum.auto()  # of a worker, and of any size: tables, iterators, Python state
 
 
 def replicas_key(key: str) -> str:
@@ -32,28 +21,28 @@ def worker_key(key: str, rank: int) -> str:
     return f"{EXTRA}worker-{rank}/{key}"
 
 
-def to_primary(role: Role, dtype: str, values: Sequence[Array]) -> tuple[Array, Array | None]:
+def to_primary(reduction: Reduction, dtype: str, values: Sequence[Array]) -> tuple[Array, Array | None]:
     """The primary value, and all of them stacked where it alone could not bring them back."""
     first = values[0].tobytes()
-    if len(values) == 1 or (role is not Role.SUM and all(value.tobytes() == first for value in values)):
+    if len(values) == 1 or (reduction is not Reduction.SUM and all(value.tobytes() == first for value in values)):
         return values[0], None
     stacked = np.stack(values)
     wide = stacked.astype(np.float64) if is_real(dtype) else stacked
     with np.errstate(all="ignore"):
-        if role is Role.SUM:
+        if reduction is Reduction.SUM:
             return np.asarray(wide.sum(axis=0)).astype(stacked.dtype), stacked
-        if role is Role.MEAN and (is_real(dtype) or dtype.startswith("complex")):
+        if reduction is Reduction.MEAN and (is_real(dtype) or dtype.startswith("complex")):
             return np.asarray(wide.mean(axis=0)).astype(stacked.dtype), stacked
     return values[0], stacked
 
 
-def from_primary(role: Role, primary: Array, replica: int, differed: bool) -> Array:
+def from_primary(reduction: Reduction, primary: Array, replica: int, differed: bool) -> Array:
     """One replica's value on another layout than the stored one."""
-    if role is Role.SUM and replica:
+    if reduction is Reduction.SUM and replica:
         return np.zeros_like(primary)  # dividing would lose the remainder of an integer
-    if role is Role.SEED:
+    if reduction is Reduction.SEED:
         return fold(primary, 0, replica)
-    if role is Role.GENERATOR and differed:
+    if reduction is Reduction.GENERATOR and differed:
         return fold(primary, -1, replica)
     return primary
 

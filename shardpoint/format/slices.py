@@ -64,13 +64,6 @@ class Slice(NamedTuple):
         return first, last + 1
 
 
-def owned_rows(shape: Shape, rank: int, workers: int) -> Slice:
-    """The rows of a sharded tensor that one worker owns. The last workers may have fewer, or none."""
-    each = -(-shape[0] // workers)
-    first = min(rank * each, shape[0])
-    return Slice.whole(shape).along(0, first, min(each, shape[0] - first))
-
-
 def tiles(slices: Sequence[Slice], shape: Shape) -> bool:
     """Whether the slices cover the tensor exactly once.
 

@@ -13,14 +13,14 @@ from shardpoint.adapters import keras_objects, keras_preprocessing, private
 from shardpoint.adapters.handles import assign, read_replica
 from shardpoint.format.dtypes import DTYPES, ENCODED, Shape
 from shardpoint.format.graph import VARIABLE_VALUE, escape
-from shardpoint.format.replicas import Role
+from shardpoint.format.placement import MEAN, REPLICATED, PerReplica, PerWorker, Placement, Reduction, Sharded
 from shardpoint.format.slices import Slice
 from shardpoint.format.values import Value, of_bytes
 from shardpoint.objects.tensors import to_tensor, to_value
 
 SMALL_BYTES = 64 << 10  # a frozen variable up to this size may be a statistic that differs by replica
-ROWS = "_shardpoint_rows"  # on a Keras variable that holds one worker's rows: the whole shape, and those rows
-_ON_READ = {tf.VariableAggregation.SUM: Role.SUM, tf.VariableAggregation.MEAN: Role.MEAN}
+_SHARD = "_shardpoint_shard"
+_ON_READ = {tf.VariableAggregation.SUM: Reduction.SUM, tf.VariableAggregation.MEAN: Reduction.MEAN}
 
 
 class Part(NamedTuple):
@@ -33,12 +33,32 @@ class Variable:
     dtype: str
     shape: Shape
     parts: list[Part]  # none in a Keras variable that has no memory yet
-    role: Role
+    placement: Placement
     name: str  # as a name-based checkpoint knows it
     learns: bool  # a weight or a slot, which NaN would ruin
 
-    def as_part_of(self, shape: Shape, part: Slice, role: Role = Role.REPLICATED) -> "Variable":
-        return dataclasses.replace(self, shape=shape, parts=[Part(part, self.parts[0].replicas)], role=role)
+    def as_part_of(self, shape: Shape, part: Slice, placement: Placement = REPLICATED) -> "Variable":
+        return dataclasses.replace(self, shape=shape, parts=[Part(part, self.parts[0].replicas)], placement=placement)
+
+    def as_box(self, placement: Sharded, box: Slice) -> "Variable":
+        return self.as_part_of(placement.shape, box, placement)
+
+
+class Shard(NamedTuple):
+    """What a variable holds of a sharded tensor."""
+
+    placement: Sharded
+    box: Slice
+    is_table: bool = False  # of a ShardedEmbedding, whose gradient is by the rows of the whole
+
+
+def mark(variable: Any, shard: Shard) -> None:
+    setattr(keras_objects.backend_variable(variable), _SHARD, shard)
+
+
+def shard_of(variable: Any) -> Shard | None:
+    inner = keras_objects.backend_variable(variable) if isinstance(variable, keras.Variable) else variable
+    return getattr(inner, "__dict__", {}).get(_SHARD)
 
 
 class Opaque(Protocol):
@@ -51,6 +71,10 @@ class Opaque(Protocol):
 
 
 Resource = Variable | Opaque
+
+
+def placement_of(resource: Resource) -> Placement:
+    return resource.placement if isinstance(resource, Variable) else PerWorker()
 
 
 class Portable:
@@ -143,27 +167,27 @@ def _copies(variable: Any, replicas: tuple[Any, ...]) -> Resource:
         return LooseVariable(replicas)
     whole = Slice.whole(shape)
     if variable.synchronization == tf.VariableSynchronization.ON_READ:
-        role = _ON_READ.get(variable.aggregation, Role.FIRST)
+        placement: Placement = PerReplica(_ON_READ.get(variable.aggregation, Reduction.FIRST))
     else:
-        role = Role.REPLICATED if variable.trainable else _frozen_role(dtype, whole)
-    return Variable(dtype, shape, [Part(whole, replicas)], role, private.variable_name(first), variable.trainable)
+        placement = REPLICATED if variable.trainable else _when_frozen(dtype, whole)
+    found = Variable(dtype, shape, [Part(whole, replicas)], placement, private.variable_name(first), variable.trainable)
+    return found.as_box(shard.placement, shard.box) if (shard := shard_of(variable)) else found
 
 
-def _frozen_role(dtype: str, whole: Slice) -> Role:
-    return Role.MEAN if whole.size * DTYPES[dtype].itemsize <= SMALL_BYTES else Role.REPLICATED
+def _when_frozen(dtype: str, whole: Slice) -> Placement:
+    return MEAN if whole.size * DTYPES[dtype].itemsize <= SMALL_BYTES else REPLICATED
 
 
 def _keras_variable(variable: Any) -> Resource | None:
     if keras_objects.is_unborn(variable):
-        return Variable(variable.dtype, tuple(variable.shape), [], Role.REPLICATED, variable.path, variable.trainable)
+        return Variable(variable.dtype, tuple(variable.shape), [], REPLICATED, variable.path, variable.trainable)
     inner = resource_of(keras_objects.backend_variable(variable))
     if not isinstance(inner, Variable):
         return inner
     inner.name, inner.learns = variable.path, variable.trainable
-    if inner.role is Role.REPLICATED and not variable.trainable:
-        inner.role = _frozen_role(inner.dtype, Slice.whole(inner.shape))
-    rows = getattr(variable, ROWS, None)
-    return inner.as_part_of(rows[0], rows[1], Role.SHARDED) if rows else inner
+    if inner.placement == REPLICATED and not variable.trainable:
+        inner.placement = _when_frozen(inner.dtype, Slice.whole(inner.shape))
+    return inner
 
 
 def _sharded_variable(variable: Any) -> Resource:
@@ -176,7 +200,7 @@ def _sharded_variable(variable: Any) -> Resource:
         parts.append(Part(Slice.whole(tuple(variable.shape)).along(0, offset, shard.shape[0]), shard.parts[0].replicas))
         offset += shard.shape[0]
     dtype, learns = variable.dtype.name, variable.variables[0].trainable
-    return Variable(dtype, tuple(variable.shape), parts, Role.REPLICATED, variable.name.partition(":")[0], learns)
+    return Variable(dtype, tuple(variable.shape), parts, REPLICATED, variable.name.partition(":")[0], learns)
 
 
 def _is(*parents: type) -> Callable[[type], bool]:

@@ -11,7 +11,8 @@ import tensorflow as tf
 from shardpoint.adapters import keras_objects, keras_preprocessing, private
 from shardpoint.errors import UsageError
 from shardpoint.format.graph import OWNERS, Graph, Node, escape
-from shardpoint.format.replicas import EXTRA, Role
+from shardpoint.format.placement import MEAN, REPLICATED, PerReplica, Reduction, Sharded
+from shardpoint.format.replicas import EXTRA
 from shardpoint.objects import collector
 from shardpoint.objects.resources import Hooked, Resource, Variable, resource_of
 
@@ -96,7 +97,7 @@ def walk_from(start: Any, attached: dict[str, Any]) -> ObjectGraph:
         if resource is not None:
             live.resources[number] = resource
     _add_tf_keras_owners(live)
-    _assign_roles(live)
+    _assign_placements(live)
     return live
 
 
@@ -162,28 +163,28 @@ def _add_tf_keras_owners(live: ObjectGraph) -> None:
             }
 
 
-def _assign_roles(live: ObjectGraph) -> None:
+def _assign_placements(live: ObjectGraph) -> None:
     """What a variable is for shows in what holds it."""
     graph, variables = live.graph, live.variables()
     optimizers = [number for number, node in enumerate(graph.nodes) if node.is_optimizer or node.slots]
     for slot in graph.below(optimizers) & variables.keys():
-        if variables[slot].role is Role.MEAN:
-            variables[slot].role = Role.REPLICATED
+        if variables[slot].placement == MEAN:
+            variables[slot].placement = REPLICATED
     for node in graph.updated_by_optimizers() & variables.keys():  # a GAN freezes some between their updates
         variables[node].learns = True
     for number in optimizers:
         for position, owner in graph.owners(number).items():
             table = variables.get(owner)
-            if table and table.role is Role.SHARDED:
+            if table and isinstance(table.placement, Sharded):
                 for slot in (
                     live.numbers[id(slot)] for slot in keras_objects.slots_of(live.objects[number], int(position))
                 ):
-                    live.resources[slot] = variables[slot].as_part_of(table.shape, table.parts[0].slice, Role.SHARDED)
+                    live.resources[slot] = variables[slot].as_box(table.placement, table.parts[0].slice)
     for node in graph.below(n for n, thing in enumerate(live.objects) if keras_preprocessing.is_cache(thing)):
         if isinstance(cache := live.resources.get(node), Hooked):
             cache.is_portable = True
     for thing in live.objects:
         if isinstance(thing, keras.random.SeedGenerator):
-            variables[live.numbers[id(thing.state)]].role = Role.SEED
+            variables[live.numbers[id(thing.state)]].placement = PerReplica(Reduction.SEED)
         elif isinstance(thing, tf.random.Generator):
-            variables[live.numbers[id(private.generator_state(thing))]].role = Role.GENERATOR
+            variables[live.numbers[id(private.generator_state(thing))]].placement = PerReplica(Reduction.GENERATOR)

@@ -11,7 +11,8 @@ from shardpoint.errors import DivergedError
 from shardpoint.format.dtypes import ENCODED, Array
 from shardpoint.format.index import Index, Piece, Tensor
 from shardpoint.format.manifest import BLOCK_BYTES, Catalog, Extension, Layout, Manifest, Progress, list_files
-from shardpoint.format.replicas import Role, replicas_key, to_primary, worker_key
+from shardpoint.format.placement import Reduction
+from shardpoint.format.replicas import replicas_key, to_primary, worker_key
 from shardpoint.format.slices import Slice, tiles
 from shardpoint.format.values import Encoded, Value, encode, of_bytes
 from shardpoint.plan.logs import Sums
@@ -31,8 +32,8 @@ class Outline:
     bound: dict[str, str] = field(default_factory=dict)  # by the start of its keys: what a resize refuses if it differs
 
 
-class PerReplica(NamedTuple):
-    role: Role
+class ReplicaValues(NamedTuple):
+    reduction: Reduction
     dtype: str
     values: list[Array]
 
@@ -46,7 +47,7 @@ class WorkerReport:
     files: list[int] = field(default_factory=list)  # their sizes
     items: list[WriteItem] = field(default_factory=list)  # without checksums, so they last as long as the outline
     checksums: list[tuple[int, bytes]] = field(default_factory=list)  # of each item, and of its blocks
-    per_replica: dict[str, PerReplica] = field(default_factory=dict)
+    per_replica: dict[str, ReplicaValues] = field(default_factory=dict)
     own: dict[str, Encoded | WriteItem] = field(default_factory=dict)  # a large one has a file to itself
     fingerprints: dict[str, list[int]] = field(default_factory=dict)
     learned: set[str] = field(default_factory=set)  # the keys of weights and slots
@@ -93,8 +94,10 @@ def assemble(reports: Sequence[WorkerReport]) -> Assembly:
             )
     small = {GRAPH_KEY: encode(Value("string", of_bytes([first.outline.graph], ())))}
     large: list[tuple[int, WriteItem]] = []
-    for key, (role, dtype, _) in first.per_replica.items():
-        primary, stacked = to_primary(role, dtype, [v for report in reports for v in report.per_replica[key].values])
+    for key, (reduction, dtype, _) in first.per_replica.items():
+        primary, stacked = to_primary(
+            reduction, dtype, [v for report in reports for v in report.per_replica[key].values]
+        )
         small[key] = encode(Value(dtype, primary))
         if stacked is not None:
             small[replicas_key(key)] = encode(Value(dtype, stacked))

@@ -8,20 +8,24 @@ from typing import NamedTuple
 
 from shardpoint.format.dtypes import DTYPES, Shape
 from shardpoint.format.index import Piece
-from shardpoint.format.slices import MAX_SLICED_RANK, Slice, owned_rows
+from shardpoint.format.manifest import BLOCK_BYTES
+from shardpoint.format.placement import REPLICATED, Placement, Sharded
+from shardpoint.format.slices import MAX_SLICED_RANK, Slice
 
 FILE_BYTES = 32 << 20
 MAX_FILES = 511  # of the workers, unless there are more workers; the coordinator adds one
+_STRIPS = 16  # of a box, at the most
+_MIN_STRIP_BYTES = 64 << 10
 _MIN_CUT_BYTES = 4096  # a smaller piece is not worth two more entries in the index
 
 
 class Spec(NamedTuple):
-    """A tensor that is the same on all replicas, or whose rows are spread over the workers."""
+    """A tensor that is the same on all replicas, or that is spread over the workers."""
 
     key: str
     dtype: str
     shape: Shape
-    sharded: bool = False
+    placement: Placement = REPLICATED
 
     @property
     def itemsize(self) -> int:
@@ -29,7 +33,7 @@ class Spec(NamedTuple):
 
 
 class WriteItem(NamedTuple):
-    """A slice that is contiguous in its tensor, and its place in one of the worker's files, which it numbers from 0."""
+    """A slice of a tensor, and its place in one of the worker's files, which it numbers from 0."""
 
     key: str
     dtype: str
@@ -38,12 +42,12 @@ class WriteItem(NamedTuple):
 
 
 def plan_files(specs: Sequence[Spec], rank: int, workers: int) -> list[list[WriteItem]]:
-    """One worker's data files: an equal share of the replicated bytes, and its rows of the sharded ones."""
-    replicated = [(spec, Slice.whole(spec.shape)) for spec in specs if not spec.sharded]
+    """One worker's data files: an equal share of the replicated bytes, and its box of the sharded ones."""
+    replicated = [(spec, Slice.whole(spec.shape)) for spec in specs if not isinstance(spec.placement, Sharded)]
     mine = [(spec, part) for share, spec, part in _divide(replicated, workers) if share == rank]
     for spec in specs:
-        if spec.sharded and (rows := owned_rows(spec.shape, rank, workers)).size:
-            mine.append((spec, rows))
+        if isinstance(spec.placement, Sharded):
+            mine += [(spec, strip) for strip in _strips(spec, spec.placement, rank)]
     count = min(math.ceil(_bytes(mine) / FILE_BYTES), MAX_FILES // workers) or 1
     files: list[list[WriteItem]] = []
     for number, (_, parts) in enumerate(groupby(_divide(mine, count), itemgetter(0))):
@@ -54,6 +58,20 @@ def plan_files(specs: Sequence[Spec], rank: int, workers: int) -> list[list[Writ
             files[number].append(WriteItem(spec.key, spec.dtype, spec.shape, piece))
             offset += piece.size
     return files
+
+
+def _strips(spec: Spec, placement: Sharded, rank: int) -> list[Slice]:
+    """A worker of another layout wants a part of the box, and can read and verify only whole rows and blocks."""
+    box, axis = placement.box(rank), placement.axis
+    size, length = box.size * spec.itemsize, box.shape[axis]
+    if not size:
+        return [box] * (not rank)  # a tensor with no elements still needs its entry
+    is_contiguous = math.prod(box.shape[:axis]) == 1
+    can_cut = DTYPES[spec.dtype].sliceable and len(box.shape) <= MAX_SLICED_RANK
+    if not can_cut or (is_contiguous and size >= 2 * _STRIPS * BLOCK_BYTES):
+        return [box]
+    width = -(-length // min(max(size // _MIN_STRIP_BYTES, 1), _STRIPS))
+    return [box.along(axis, first, min(width, length - first)) for first in range(0, length, width)]
 
 
 def _bytes(parts: list[tuple[Spec, Slice]]) -> int:

@@ -11,8 +11,9 @@ import tensorflow as tf
 from shardpoint.adapters.handles import assign
 from shardpoint.format.dtypes import DTYPES, ENCODED, Array
 from shardpoint.format.graph import ATTRIBUTES
-from shardpoint.format.replicas import EXTRA, Role, from_primary, replicas_key, worker_key
-from shardpoint.format.slices import Slice, owned_rows
+from shardpoint.format.placement import PerReplica, Reduction, Sharded
+from shardpoint.format.replicas import EXTRA, from_primary, replicas_key, worker_key
+from shardpoint.format.slices import Slice
 from shardpoint.format.values import Value
 from shardpoint.objects import pages
 from shardpoint.objects.rank import Rank
@@ -104,11 +105,11 @@ class Loader:
             landings = [next(landed) for _ in own]
             if not isinstance(resource, Variable):
                 self._write_opaque(resource, key, own, landings)
-            elif resource.role in (Role.REPLICATED, Role.SHARDED):
+            elif isinstance(resource.placement, PerReplica):
+                self._assign_per_replica(resource, resource.placement.reduction, key, *landings)
+            else:
                 for part, landing in zip(resource.parts, landings, strict=True):
                     assign(part.replicas, landing.finished())
-            else:
-                self._assign_per_replica(resource, key, *landings)
             for item in () if self.is_for_several else own:
                 self._used.add(item.key.removeprefix(self._own_prefix))
                 self._held.pop(item.key, None)
@@ -123,7 +124,7 @@ class Loader:
             if key == GRAPH_KEY or anothers or key.removeprefix(mine).removeprefix(replicas_key("")) in self._used:
                 continue
             if key in self._sharded:
-                rows = owned_rows(tensor.shape, self._rank.number, self._rank.layout.workers)
+                rows = Sharded(tensor.shape, 0, self._rank.layout.workers).box(self._rank.number)
                 items.append(ReadItem(key, rows))
             else:
                 items.append(self._whole(key, common=not key.startswith((mine, replicas_key("")))))
@@ -162,8 +163,8 @@ class Loader:
                 self._whole(mine if mine in self._tensors else k, common=False)
                 for k, mine in zip(keys, own, strict=True)
             ]
-        if resource.role in (Role.REPLICATED, Role.SHARDED):
-            common = resource.role is Role.REPLICATED
+        if not isinstance(resource.placement, PerReplica):
+            common = not isinstance(resource.placement, Sharded)
             return [
                 ReadItem(key, p.slice, None if common else tuple(p.replicas[0].shape), common) for p in resource.parts
             ]
@@ -182,16 +183,18 @@ class Loader:
         endings = [item.key.removeprefix(self._own_prefix).removeprefix(prefix) for item in items]
         resource.write({end: Value(got.dtype, got.array) for end, got in zip(endings, landings, strict=True)})
 
-    def _assign_per_replica(self, variable: Variable, key: str, primary: Landing, own: Landing | None = None) -> None:
+    def _assign_per_replica(
+        self, variable: Variable, reduction: Reduction, key: str, primary: Landing, own: Landing | None = None
+    ) -> None:
         replicas = variable.parts[0].replicas
         differed = replicas_key(key) in self._tensors
         for device, replica in enumerate(replicas):
             if own:
                 value = own.array[device, ...]
-            elif self._same_layout and not differed and variable.role is not Role.SUM:
+            elif self._same_layout and not differed and reduction is not Reduction.SUM:
                 value = primary.array
             else:
-                value = from_primary(variable.role, primary.array, self._rank.number * len(replicas) + device, differed)
+                value = from_primary(reduction, primary.array, self._rank.number * len(replicas) + device, differed)
             assign(
                 (replica,), primary.finished() if value is primary.array else to_tensor(Value(variable.dtype, value))
             )

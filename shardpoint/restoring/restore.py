@@ -13,8 +13,9 @@ import tensorflow as tf
 
 from shardpoint.adapters import keras_objects, keras_preprocessing, private
 from shardpoint.format.graph import UNBUILT, VARIABLE_VALUE
-from shardpoint.format.replicas import Role
+from shardpoint.format.placement import Placement
 from shardpoint.objects.rank import Rank
+from shardpoint.objects.resources import placement_of
 from shardpoint.objects.walk import ObjectGraph, walk, walk_from
 from shardpoint.plan.rules import Rules
 from shardpoint.restoring import deferred
@@ -178,7 +179,7 @@ class Restore:
                     weakref.ref(layer) for layer in live.objects if keras_preprocessing.derives_constants(type(layer))
                 ]
                 stored, task = matched.tasks[node]
-                born = functools.partial(self._born, stored, getattr(task.resource, "role", Role.OWN), derived)
+                born = functools.partial(self._born, stored, placement_of(task.resource), derived)
                 deferred.after_call(thing, keras_objects.BIRTH_METHOD, self, born)
             if self.ledger.matcher.by_name and node not in live.resources and isinstance(thing, private.Trackable):
                 deferred.on_child(thing, None, self, arrival(None, node))
@@ -226,10 +227,10 @@ class Restore:
         matched.missing = [node for node in matched.missing if private.restored_at(matched.live.objects[node]) < 0]
         self._advance(matched, self.strict and last and not self.rules.include, root)
 
-    def _born(self, stored: int, role: Role, derived: list[weakref.ref[Any]], variable: Any, _: bool) -> None:
+    def _born(self, stored: int, placement: Placement, derived: list[weakref.ref[Any]], variable: Any, _: bool) -> None:
         with _eagerly():
             live = walk_from(variable, {})
-            live.variables()[0].role = Role.REPLICATED if role is Role.SHARDED else role
+            live.variables()[0].placement = placement
             task = self.ledger.matcher.task(stored, live, 0)
             if task and private.restored_at(variable) <= self.uid:
                 self._loader.load([task])

@@ -15,7 +15,7 @@ from shardpoint.adapters.handles import Reader
 from shardpoint.errors import UsageError
 from shardpoint.format.dtypes import DTYPES
 from shardpoint.format.graph import ATTRIBUTES, SAVE_COUNTER, VARIABLE_VALUE, Graph, Node, escape, write_graph
-from shardpoint.format.replicas import Role
+from shardpoint.format.placement import PerReplica, Sharded
 from shardpoint.format.values import Value
 from shardpoint.objects import collector
 from shardpoint.objects.rank import Rank
@@ -68,14 +68,18 @@ class Plan:
                 self._opaque.append((prefix, resource))
         self._adds_counter = SAVE_COUNTER not in live.graph.nodes[0].children
         names.update({_COUNTER_KEY: SAVE_COUNTER} if self._adds_counter else {})
-        spread = {Role.REPLICATED, Role.SHARDED} if rank.layout.replicas > 1 else set(Role)
+        per_replica = {
+            key: one.parts[0].replicas
+            for key, one in self.variables.items()
+            if isinstance(one.placement, PerReplica) and rank.layout.replicas > 1
+        }
         self._specs = [
-            Spec(key, variable.dtype, variable.shape, variable.role is Role.SHARDED)
-            for key, variable in self.variables.items()
-            if variable.role in spread
+            Spec(key, one.dtype, one.shape, one.placement)
+            for key, one in self.variables.items()
+            if key not in per_replica
         ]
-        per_replica = {key: one.parts[0].replicas for key, one in self.variables.items() if one.role not in spread}
-        sharded = [spec.key for spec in self._specs if spec.sharded]
+        sharded = [spec.key for spec in self._specs if isinstance(spec.placement, Sharded)]
+        self.is_sharded = bool(sharded)
         self.ranks = (rank.number,) if rank.covers is None or sharded else (rank.number, rank.covers)
         self.arrangement = arrange({one: plan_files(self._specs, one, rank.layout.workers) for one in self.ranks})
         self.learned = {key for key in self.arrangement.by_key if self.variables[key].learns}
@@ -100,7 +104,7 @@ class Plan:
 
     @functools.cached_property
     def _alike(self) -> Reader:
-        keys = (spec.key for spec in self._specs if not spec.sharded)
+        keys = (spec.key for spec in self._specs if not isinstance(spec.placement, Sharded))
         return Reader({key: [one for part in self.variables[key].parts for one in part.replicas] for key in keys})
 
 
@@ -124,7 +128,7 @@ def check_savable(live: ObjectGraph, rank: Rank) -> None:
     for number, resource in live.resources.items():
         if not isinstance(resource, Variable):
             _read_opaque(live, number, resource)
-        elif resource.role is Role.SHARDED and not DTYPES[resource.dtype].sliceable and not rank.number:
+        elif isinstance(resource.placement, Sharded) and not DTYPES[resource.dtype].sliceable and not rank.number:
             logger.warning(
                 "stock TensorFlow cannot read %s, as it reads no slices of %s", live.label(number), resource.dtype
             )

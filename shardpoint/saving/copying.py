@@ -8,10 +8,11 @@ import numpy as np
 from shardpoint.adapters import private
 from shardpoint.format.dtypes import DTYPES, Array, all_finite, raw_bytes
 from shardpoint.format.manifest import Progress
+from shardpoint.format.placement import PerReplica
 from shardpoint.format.values import encode
 from shardpoint.objects.resources import Part
 from shardpoint.objects.tensors import copy_slice, fingerprint
-from shardpoint.plan.reports import PerReplica, WorkerReport, place, running_checksums
+from shardpoint.plan.reports import ReplicaValues, WorkerReport, place, running_checksums
 from shardpoint.plan.writes import WriteItem
 from shardpoint.saving.capture import Capture
 from shardpoint.saving.snapshot import Buffer, Snapshot
@@ -36,9 +37,9 @@ def take_snapshot(capture: Capture, progress: Progress, buffer: Buffer) -> Snaps
     report.learned = plan.learned
     for key, tensors in capture.per_replica.items():
         variable = plan.variables[key]
-        report.per_replica[key] = PerReplica(
-            variable.role, variable.dtype, [private.host_view(t).copy() for t in tensors]
-        )
+        assert isinstance(variable.placement, PerReplica)
+        values = [private.host_view(tensor).copy() for tensor in tensors]
+        report.per_replica[key] = ReplicaValues(variable.placement.reduction, variable.dtype, values)
     capture.per_replica.clear()
     own = {key: encode(capture.own.pop(key)) for key in list(capture.own)}
     large = {key: value for key, value in own.items() if len(value.data) > _INLINE_BYTES}
@@ -63,7 +64,7 @@ def take_snapshot(capture: Capture, progress: Progress, buffer: Buffer) -> Snaps
         report.files.append(len(value.data))
         report.own[key], offsets[rank, number] = place(key, value, number, 0), start
         start += len(value.data)
-    snapshot = Snapshot(plan.ranks, report, memory, offsets)
+    snapshot = Snapshot(plan.ranks, report, memory, offsets, plan.is_sharded)
     if capture.must_be_finite:
         _require_finite(snapshot, capture.must_be_finite)
     buffer.complete(snapshot)

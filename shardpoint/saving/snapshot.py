@@ -37,6 +37,7 @@ class Snapshot:
     report: WorkerReport
     memory: Array
     offsets: dict[tuple[int, int], int]  # where each file begins, by worker and its number for the file
+    is_sharded: bool = False  # it holds bytes that no other worker has
 
     @property
     def rank(self) -> int:

@@ -14,9 +14,10 @@ from shardpoint.adapters import keras_objects, private
 from shardpoint.adapters.handles import assign, read_replica
 from shardpoint.errors import UsageError
 from shardpoint.format.dtypes import Array
-from shardpoint.format.slices import Slice, owned_rows
+from shardpoint.format.placement import Sharded
+from shardpoint.format.slices import Slice
 from shardpoint.objects.collectives import adder, all_gather, all_sum, outside_scope
-from shardpoint.objects.resources import ROWS
+from shardpoint.objects.resources import Shard, mark
 from shardpoint.objects.tensors import Landing, copy_slice
 from shardpoint.training.optimizers import is_minimizing
 
@@ -43,18 +44,16 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
             raise UsageError(f"a table needs at least one row and one column, not {rows} by {width}")
         self.rows, self.width = rows, width
         self._rank, self._strategy, self._is_whole = run.rank, run.strategy, False
-        self._first, self._count = (part[0] for part in self._owned(run))
+        placement = Sharded((rows, width), 0, run.world_size)
+        self._first, self._count = (part[0] for part in placement.box(run.rank))
         # To the strategy it is a mirrored variable, padded to one size on all workers, so that any optimizer can
         # make slots for it. Each worker then fills it with its own rows.
-        padded = owned_rows((rows, width), 0, run.world_size).shape
+        padded = placement.box(0).shape
         with run.strategy.scope(), self._open_name_scope(), private.without_broadcast(run.strategy):
             self.table = self.add_weight(shape=padded, initializer="zeros", name="table", autocast=False)
-        setattr(self.table, ROWS, ((rows, width), self._owned(run)))
+        mark(self.table, Shard(placement, placement.box(run.rank), is_table=True))
         self._initialize(padded, run.seed, next(_tables_made.setdefault(run, itertools.count())))
         self.built = True
-
-    def _owned(self, run: Group) -> Slice:
-        return owned_rows((self.rows, self.width), run.rank, run.world_size)
 
     def _initialize(self, padded: tuple[int, ...], seed: int, number: int) -> None:
         """Uniform within 0.05, as in Keras's Embedding."""
@@ -135,12 +134,9 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
             if self._rank == 0:
                 whole[start : start + len(part)] = part
         plain = outside_scope(lambda: tf.Variable(whole, name="table"))
-        rows = getattr(self.table, ROWS)
         self._is_whole = True
-        delattr(self.table, ROWS)
         try:
             with keras_objects.holding(self.table, plain):
                 yield
         finally:
             self._is_whole = False
-            setattr(self.table, ROWS, rows)

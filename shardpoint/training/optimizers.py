@@ -15,7 +15,7 @@ import tensorflow as tf
 from shardpoint.adapters import keras_optimizers, private, sparse
 from shardpoint.errors import UsageError
 from shardpoint.objects.collectives import all_sum
-from shardpoint.objects.resources import ROWS
+from shardpoint.objects.resources import shard_of
 
 logger = logging.getLogger("shardpoint")
 
@@ -92,7 +92,7 @@ def apply_summed(optimizer: Any, gradients: list[Any], variables: list[Any]) -> 
         optimizer.build(variables)
     rows = {}
     for position, (gradient, variable) in enumerate(zip(gradients, variables, strict=True)):
-        if hasattr(variable, ROWS) and gradient is not None:
+        if shard_of(variable) and gradient is not None:
             rows[position], gradients[position] = _by_row(gradient, variable)
     if private.needs_no_merge_call():
         _apply(lambda apply, gradients: apply(gradients), optimizer, variables, gradients, rows)
@@ -112,7 +112,7 @@ def apply_summed(optimizer: Any, gradients: list[Any], variables: list[Any]) -> 
 
 
 def _apply_tf_keras(optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:
-    if any(hasattr(variable, ROWS) for variable in variables):
+    if any(map(shard_of, variables)):
         raise UsageError("a ShardedEmbedding is trained by a Keras 3 optimizer")
     if hasattr(optimizer, "get_unscaled_gradients"):
         gradients = optimizer.get_unscaled_gradients(gradients)
@@ -167,7 +167,9 @@ def _apply(
 
 
 def _own_rows(values: Any, variable: Any, ids: Any) -> Any:
-    rows = getattr(variable, ROWS)[1]
+    shard = shard_of(variable)
+    assert shard is not None
+    rows = shard.box
     local = ids - rows.start[0]
     mine = (local >= 0) & (local < rows.shape[0])
     return tf.IndexedSlices(

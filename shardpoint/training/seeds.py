@@ -12,7 +12,8 @@ import tensorflow as tf
 
 from shardpoint.adapters import keras_objects, keras_random, private
 from shardpoint.adapters.handles import assign, read_replica
-from shardpoint.format.replicas import Role, fold
+from shardpoint.format.placement import PerReplica, Reduction
+from shardpoint.format.replicas import fold
 from shardpoint.format.values import Value
 from shardpoint.objects.collectives import outside_scope
 from shardpoint.objects.randomness import python_held
@@ -24,7 +25,8 @@ from shardpoint.objects.walk import ObjectGraph
 def fold_seeds(live: ObjectGraph, rank: Rank) -> None:
     """Gives each replica its own stream in every Keras seed that is new, or all would draw the same dropout mask."""
     for number, variable in live.variables().items():
-        if variable.role is Role.SEED and variable.parts and private.restored_at(live.objects[number]) < 0:
+        is_seed = variable.placement == PerReplica(Reduction.SEED)
+        if is_seed and variable.parts and private.restored_at(live.objects[number]) < 0:
             replicas = variable.parts[0].replicas
             for device, replica in enumerate(replicas):
                 state = fold(private.host_view(read_replica(replica)), 0, rank.number * len(replicas) + device)

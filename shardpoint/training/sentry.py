@@ -17,7 +17,7 @@ import tensorflow as tf
 from shardpoint.adapters import private
 from shardpoint.adapters.handles import read_replica
 from shardpoint.format.dtypes import all_finite, is_real, raw_bytes
-from shardpoint.format.replicas import Role
+from shardpoint.format.placement import REPLICATED
 from shardpoint.objects.resources import Variable
 from shardpoint.objects.tensors import is_on_host
 from shardpoint.objects.walk import ObjectGraph, walk
@@ -140,6 +140,6 @@ class Sentry:
     def finite_step(self) -> int:
         """The last after which all is known to have been finite. Other workers look at their rows in other turns."""
         wholes = [whole for whole, *_ in self._looks.values()]
-        if any(look.variable.role is not Role.REPLICATED for look in wholes):
+        if any(look.variable.placement != REPLICATED for look in wholes):
             return self._all_finite_step
         return min((look.finite_step for look in wholes), default=self._all_finite_step)

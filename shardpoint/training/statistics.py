@@ -10,7 +10,7 @@ import numpy as np
 from shardpoint.adapters import keras_objects, private
 from shardpoint.adapters.handles import assign, read_replica
 from shardpoint.format.dtypes import is_real
-from shardpoint.format.replicas import Role
+from shardpoint.format.placement import MEAN
 from shardpoint.format.values import Value
 from shardpoint.objects.collectives import totals
 from shardpoint.objects.rank import Rank
@@ -26,7 +26,7 @@ def average(live: ObjectGraph, strategy: Any, rank: Rank) -> list[tuple[Any, Any
     if rank.layout.replicas == 1:
         return []
     in_layers = live.graph.below(node for node, thing in enumerate(live.objects) if keras_objects.is_layer(thing))
-    variables = [v for n, v in live.variables().items() if n in in_layers and v.role is Role.MEAN and is_real(v.dtype)]
+    variables = [v for n, v in live.variables().items() if n in in_layers and v.placement == MEAN and is_real(v.dtype)]
     held = [[read_replica(replica) for replica in variable.parts[0].replicas] for variable in variables]
     own = [np.sum([private.host_view(one) for one in tensors], axis=0, dtype=np.float64) for tensors in held]
     changes = []
@@ -52,7 +52,7 @@ def averaged(live: ObjectGraph, strategy: Any, rank: Rank) -> Iterator[None]:
 def of_normalization(live: ObjectGraph) -> list[int]:
     layers = (n for n, thing in enumerate(live.objects) if hasattr(thing, "moving_variance"))
     below = live.graph.below(layers)
-    return [node for node, variable in live.variables().items() if node in below and variable.role is Role.MEAN]
+    return [node for node, variable in live.variables().items() if node in below and variable.placement == MEAN]
 
 
 def of_metrics(live: ObjectGraph) -> list[int]:

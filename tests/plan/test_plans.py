@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from shardpoint.data.shuffle import example_indices, example_seeds
 from shardpoint.errors import DivergedError
 from shardpoint.format.dtypes import DTYPES, all_finite, raw_bytes
-from shardpoint.format.replicas import Role, from_primary, to_primary
-from shardpoint.format.slices import Slice, owned_rows, tiles
+from shardpoint.format.placement import REPLICATED, Reduction, Sharded
+from shardpoint.format.replicas import from_primary, to_primary
+from shardpoint.format.slices import Slice, tiles
 from shardpoint.format.values import Value, encode
 from shardpoint.plan.reports import assemble, differing
 from shardpoint.plan.writes import Spec, plan_files
@@ -19,13 +20,13 @@ shapes = st.lists(st.integers(0, 3000), max_size=3).map(tuple)
 
 
 @given(
-    st.lists(st.tuples(shapes, st.sampled_from(["float32", "float16", "int8"]), st.booleans()), max_size=6),
+    st.lists(st.tuples(shapes, st.sampled_from(["float32", "float16", "int8"]), st.integers(0, 4)), max_size=6),
     st.integers(1, 9),
 )
 def test_the_workers_write_each_element_once(tensors, workers):
     specs = [
-        Spec(str(n), dtype, shape, sharded and bool(shape) and all(shape))
-        for n, (shape, dtype, sharded) in enumerate(tensors)
+        Spec(str(n), dtype, shape, Sharded(shape, axis, workers) if axis < len(shape) else REPLICATED)
+        for n, (shape, dtype, axis) in enumerate(tensors)
     ]
     items = [item for rank in range(workers) for file in plan_files(specs, rank, workers) for item in file]
     for spec in specs:
@@ -58,7 +59,7 @@ def test_a_gap_in_the_rows_is_an_error():
 
 
 def test_more_workers_than_rows():
-    assert [owned_rows((3, 2), rank, 5).shape[0] for rank in range(5)] == [1, 1, 1, 0, 0]
+    assert [Sharded((3, 2), 0, 5).box(rank).shape[0] for rank in range(5)] == [1, 1, 1, 0, 0]
 
 
 def test_the_order_of_examples_never_changes():
@@ -100,10 +101,10 @@ def test_the_shuffle_is_even():
 
 
 def test_totals_and_means_survive_another_layout():
-    total, _ = to_primary(Role.SUM, "int32", [np.array(n, np.int32) for n in (3, 3, 4)])
-    assert [from_primary(Role.SUM, total, replica, True) for replica in range(4)] == [10, 0, 0, 0]
-    assert to_primary(Role.MEAN, "float32", [np.float32([1, 2]), np.float32([2, 6])])[0].tolist() == [1.5, 4]
-    seeds = [tuple(from_primary(Role.SEED, np.array([5, 9]), replica, False)) for replica in range(4)]
+    total, _ = to_primary(Reduction.SUM, "int32", [np.array(n, np.int32) for n in (3, 3, 4)])
+    assert [from_primary(Reduction.SUM, total, replica, True) for replica in range(4)] == [10, 0, 0, 0]
+    assert to_primary(Reduction.MEAN, "float32", [np.float32([1, 2]), np.float32([2, 6])])[0].tolist() == [1.5, 4]
+    seeds = [tuple(from_primary(Reduction.SEED, np.array([5, 9]), replica, False)) for replica in range(4)]
     assert seeds[0] == (5, 9)
     assert len(set(seeds)) == 4
 

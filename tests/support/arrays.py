@@ -4,6 +4,7 @@ import numpy as np
 
 from shardpoint.format.graph import Graph, Node, write_graph
 from shardpoint.format.manifest import Layout, Progress
+from shardpoint.format.placement import REPLICATED, Sharded
 from shardpoint.format.slices import Slice
 from shardpoint.plan.arrangement import arrange
 from shardpoint.plan.reports import Outline, WorkerReport, assemble, running_checksums
@@ -20,7 +21,14 @@ def state(step):
 
 
 def reports_of(arrays, step, workers, sharded=()):
-    specs = [Spec(key, array.dtype.name, array.shape, key in sharded) for key, array in arrays.items()]
+    """`sharded` lists keys, or maps each to its axis."""
+    axes = sharded if isinstance(sharded, dict) else dict.fromkeys(sharded, 0)
+    specs = [
+        Spec(
+            key, array.dtype.name, array.shape, Sharded(array.shape, axes[key], workers) if key in axes else REPLICATED
+        )
+        for key, array in arrays.items()
+    ]
     outline = Outline(*write_graph(Graph([Node()], 1)), {}, list(sharded))
     shares, files = [], []
     for rank in range(workers):
