@@ -18,9 +18,8 @@ def note(out: str, **fields: Any) -> None:
         file.write(json.dumps({"time": time.time(), "pid": os.getpid(), **fields}) + "\n")
 
 
-def moving(run: Any, out: str, megabytes: int, sharded: bool) -> None:
-    """Counts the tensor bytes that this worker reads from the store and writes to it."""
-    import shardpoint
+def _counting_bytes() -> Counter[str]:
+    """Of the tensors that this worker reads from the store and writes to it, from now on."""
     from shardpoint.stores.store import Store
 
     moved: Counter[str] = Counter()
@@ -30,6 +29,48 @@ def moving(run: Any, out: str, megabytes: int, sharded: bool) -> None:
         stream(store, path, start, size, consume),
     )[1]
     Store.write = lambda store, path, data: (moved.update(written=len(data)), write(store, path, data))[1]
+    return moved
+
+
+def _bytes(variables: list[Any]) -> int:
+    return sum(4 * int(np.prod(one.shape)) for one in variables if one.ndim)
+
+
+def large_model(run: Any, out: str, shard: bool) -> None:
+    """Its batch is tiny, so that a step is nearly all that sharding changes: the collectives and the update."""
+    moved = _counting_bytes()
+    with run.strategy.scope():
+        layers = [keras.layers.Dense(2048, "tanh") for _ in range(24)]
+        model, optimizer = keras.Sequential([keras.Input((2048,)), *layers]), keras.optimizers.Adam()
+    run.track(model=model, optimizer=run.shard_optimizer(optimizer) if shard else optimizer)
+
+    def replica_step(x: Any) -> None:
+        with tf.GradientTape() as tape:
+            losses = (model(x) - x) ** 2
+        run.minimize(optimizer, losses, model.trainable_variables, tape=tape)
+
+    step, seconds, peak = tf.function(lambda x: run.strategy.run(replica_step, args=(x,))), [], 0.0
+    for x in run.batches(np.random.default_rng(0).normal(size=(96, 2048)).astype(np.float32), 24):
+        began = time.perf_counter()
+        step(x)
+        seconds.append(time.perf_counter() - began)
+        peak = memory("VmHWM")
+    slots = _bytes(optimizer.variables)
+    note(out, seconds=seconds, peak=peak, slots=slots, sharded=slots, replicated=_bytes(model.weights), **moved)
+
+
+def large_variable(run: Any, out: str, axis: int) -> None:
+    moved, variable = _counting_bytes(), run.sharded_variable((10_000, 10_000), axis=axis)
+    run.track(variable=variable)
+    for _ in run.steps():
+        pass
+    note(out, sharded=_bytes([variable]), replicated=0, **moved)
+
+
+def moving(run: Any, out: str, megabytes: int, sharded: bool) -> None:
+    import shardpoint
+
+    moved = _counting_bytes()
     before, state = memory("VmRSS"), {}
 
     def build() -> None:

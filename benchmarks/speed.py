@@ -15,6 +15,7 @@ import numpy as np
 from benchmarks import clusters
 from benchmarks.contenders import Shapes, gpt2_with_adam
 from benchmarks.inputs import inputs
+from benchmarks.sharding import sharding
 from benchmarks.table import Targets, show, spread
 from shardpoint.format.graph import Graph, Node, write_graph
 from shardpoint.format.manifest import BLOCK_BYTES, Layout, Progress
@@ -168,7 +169,7 @@ def planning(targets: Targets) -> None:
 
 PARTS = {
     part.__name__: part
-    for part in (disk, s3, small, growth, planning, clusters.loop, clusters.shares, clusters.table, inputs)
+    for part in (disk, s3, small, growth, planning, clusters.loop, clusters.shares, clusters.table, sharding, inputs)
 }
 
 if __name__ == "__main__":

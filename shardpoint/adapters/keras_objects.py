@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
+from keras.src.backend.common import global_state
+from keras.src.initializers import random_initializers
 
 from shardpoint.adapters import private
 from shardpoint.format.graph import ALL_SLOTS, OWNERS, UNBUILT
@@ -203,7 +205,25 @@ BIRTH_METHOD = "_deferred_initialize"
 
 
 def backend_variable(variable: Any) -> Any:
-    return variable._value
+    """A TensorFlow variable is its own."""
+    return variable._value if isinstance(variable, keras.Variable) else variable
+
+
+@contextlib.contextmanager
+def born_at_once() -> Iterator[None]:
+    """A Keras variable made meanwhile gets its memory now, even in a symbolic build or a trace."""
+    scope = global_state.get_global_attribute("stateless_scope")
+    global_state.set_global_attribute("stateless_scope", None)
+    try:
+        with tf.init_scope():
+            yield
+    finally:
+        global_state.set_global_attribute("stateless_scope", scope)
+
+
+def fans(initializer: Any, shape: tuple[int, ...]) -> tuple[int, int]:
+    axes = {name: given for name in ("input_axes", "output_axes") if (given := getattr(initializer, name, None))}
+    return random_initializers.compute_fans(shape, **axes)  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager

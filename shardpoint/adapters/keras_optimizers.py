@@ -1,44 +1,115 @@
-"""The private methods of Keras 3's optimizers that `minimize` calls or replaces."""
+"""The private methods of Keras 3's optimizers that Shardpoint calls or replaces."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from shardpoint.adapters import private
 
-Prepare = Callable[[list[Any], list[Any]], list[Any]]  # from gradients and variables to the gradients to apply
+Wrap = Callable[..., Any]  # takes the stock method, and then that method's arguments
+_SHARDING = "_shardpoint_sharding"
+_PRIVATE = {
+    "sum": "_all_reduce_sum_gradients",
+    "clip": "_clip_gradients",
+    "apply": "_backend_apply_gradients",
+    "update": "_backend_update_step",
+    "average": "_update_model_variables_moving_average",
+    "overwrite": "_overwrite_model_variables_with_average_value",
+}
 
 
 def trained_by(optimizer: Any) -> list[Any]:
     return list(optimizer._trainable_variables)
 
 
+def innermost(optimizer: Any) -> list[Any]:
+    """Those that hold the slots. A MultiOptimizer knows its own only once it is built."""
+    wrapped = getattr(optimizer, "inner_optimizer", optimizer)
+    return list(getattr(wrapped, "optimizers", [wrapped]))
+
+
+def strategy_of(optimizer: Any) -> Any:
+    return optimizer._distribution_strategy
+
+
+def key_of(optimizer: Any, variable: Any) -> Any:
+    """The same for a distributed variable and each of its replicas."""
+    return optimizer._var_key(variable)
+
+
+def averages(optimizer: Any) -> list[Any]:
+    return list(optimizer._model_variables_moving_average)
+
+
+def set_sharded(optimizer: Any) -> None:
+    vars(optimizer)[_SHARDING] = True
+
+
+def is_sharded(optimizer: Any) -> bool:
+    return _SHARDING in getattr(optimizer, "__dict__", ())
+
+
+def wrapping(optimizer: Any, step: str, wrap: Wrap) -> contextlib.AbstractContextManager[None]:
+    """One step of one optimizer's work meanwhile: a key of _PRIVATE, or a public method."""
+    name = _PRIVATE.get(step, step)
+    stock = getattr(optimizer, name)
+    return private.overriding(optimizer, name, lambda *args, **kwargs: wrap(stock, *args, **kwargs))
+
+
+def wrapping_all(step: str, wrap: Wrap) -> contextlib.AbstractContextManager[None]:
+    """The same for every optimizer, which comes second among the arguments."""
+
+    def wrapper(stock: Any) -> Any:
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return wrap(stock, *args, **kwargs)
+
+        return tf.autograph.experimental.do_not_convert(method)
+
+    return private.replacing(keras.optimizers.Optimizer, _PRIVATE.get(step, step), wrapper)
+
+
 @contextlib.contextmanager
-def taking_summed_gradients(optimizer: Any, prepare: Prepare) -> Iterator[None]:
-    """Meanwhile the optimizer does not sum over replicas, and `prepare` has the last word before an update."""
-    update = optimizer._backend_update_step
-    if optimizer.gradient_accumulation_steps:
-        accumulate = functools.partial(_accumulate, optimizer)
-        applying = private.overriding(optimizer, "_backend_apply_gradients", lambda g, v: accumulate(prepare(g, v), v))
-    else:
-        applying = private.overriding(optimizer, "_backend_update_step", lambda g, v, lr: update(prepare(g, v), v, lr))
-    with private.overriding(optimizer, "_all_reduce_sum_gradients", list), applying:
+def taking_summed_gradients(optimizer: Any) -> Iterator[None]:
+    """Meanwhile the optimizer does not sum over replicas, and branches only where all replicas can."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(wrapping(optimizer, "sum", lambda _, pairs: list(pairs)))
+        if optimizer.gradient_accumulation_steps or (optimizer.use_ema and optimizer.ema_overwrite_frequency):
+            stack.enter_context(wrapping(optimizer, "apply", lambda _, *args: _apply(optimizer, *args)))
         yield
 
 
-def _accumulate(optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:
+def _apply(optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:
     """Keras's own branches inside the replicas, where a branch may not call across them."""
+
+    def update(gradients: list[Any]) -> None:
+        gradients = optimizer._clip_gradients(gradients)
+        optimizer._apply_weight_decay(variables)
+        optimizer._backend_update_step(gradients, variables, optimizer.learning_rate)
+
+    if optimizer.gradient_accumulation_steps:
+        _accumulate(optimizer, list(map(tf.convert_to_tensor, gradients)), variables, update)
+    else:
+        update(gradients)
+    if optimizer.use_ema:
+        optimizer._update_model_variables_moving_average(optimizer._trainable_variables)
+    if optimizer.use_ema and optimizer.ema_overwrite_frequency:
+
+        def overwrite() -> None:
+            optimizer._overwrite_model_variables_with_average_value(optimizer._trainable_variables)
+
+        every = optimizer.ema_overwrite_frequency
+        across_replicas(lambda *_: tf.cond((optimizer.iterations + 1) % every == 0, overwrite, lambda: None), [])
+
+
+def _accumulate(optimizer: Any, gradients: list[Any], variables: list[Any], update: Callable[..., None]) -> None:
     steps = optimizer.gradient_accumulation_steps
     sums = [optimizer._accumulated_gradients[optimizer._get_variable_index(variable)] for variable in variables]
 
-    def update(gradients: list[Any]) -> None:
-        means = [(gradient + total) / steps for gradient, total in zip(gradients, sums, strict=True)]
-        means = optimizer._clip_gradients(means)
-        optimizer._apply_weight_decay(variables)
-        optimizer._backend_update_step(means, variables, optimizer.learning_rate)
+    def finish(gradients: list[Any]) -> None:
+        update([(gradient + total) / steps for gradient, total in zip(gradients, sums, strict=True)])
         optimizer._backend_reset_gradient_accumulators()
 
     def add(gradients: list[Any]) -> None:
@@ -48,17 +119,54 @@ def _accumulate(optimizer: Any, gradients: list[Any], variables: list[Any]) -> N
         def branch(function: Callable[[list[Any]], None]) -> None:
             call(function, (gradients,))
 
-        tf.cond((optimizer._iterations + 1) % steps == 0, lambda: branch(update), lambda: branch(add))
+        tf.cond((optimizer._iterations + 1) % steps == 0, lambda: branch(finish), lambda: branch(add))
 
-    dense = [tf.convert_to_tensor(gradient) for gradient in gradients]
+    across_replicas(decide, gradients)
+
+
+def across_replicas(work: Callable[[Callable[..., Any], list[Any]], object], gradients: list[Any]) -> None:
+    """`work` gets a way to call a function in each replica, and the gradients of all."""
     if private.needs_no_merge_call():
-        decide(lambda function, args: function(*args), dense)
-    else:
-        context = tf.distribute.get_replica_context()
-        context.merge_call(
-            lambda strategy, dense: decide(strategy.extended.call_for_each_replica, dense), args=(dense,)
-        )
-    if optimizer.use_ema:
-        optimizer._update_model_variables_moving_average(optimizer._trainable_variables)
-        if optimizer.ema_overwrite_frequency:
-            optimizer._backend_maybe_overwrite_model_variables(optimizer._trainable_variables)
+        work(lambda function, args: function(*args), gradients)
+        return
+
+    def merged(strategy: Any, gradients: list[Any]) -> None:
+        work(strategy.extended.call_for_each_replica, gradients)
+
+    tf.distribute.get_replica_context().merge_call(merged, args=(gradients,))
+
+
+class Box(tf.Variable):  # type: ignore[misc]
+    """Stands for a box of a variable in `update_step`. What is assigned becomes its value, and goes no further."""
+
+    def __init__(self, key: Any, value: Any) -> None:
+        self._unique_id, self._held = key, value
+
+    dtype = property(lambda self: self._held.dtype)
+    shape = property(lambda self: self._held.shape)
+
+    def value(self) -> Any:
+        return self._held
+
+    read_value = value
+
+    def assign(self, value: Any, **options: Any) -> None:
+        self._held = tf.ensure_shape(value, self.shape)
+
+    def assign_add(self, delta: Any, **options: Any) -> None:
+        self.assign(self._held + delta)
+
+    def assign_sub(self, delta: Any, **options: Any) -> None:
+        self.assign(self._held - delta)
+
+    def scatter_add(self, delta: Any, **options: Any) -> None:
+        self.assign(tf.tensor_scatter_nd_add(self._held, delta.indices[:, None], delta.values))
+
+    def scatter_sub(self, delta: Any, **options: Any) -> None:
+        self.assign(tf.tensor_scatter_nd_sub(self._held, delta.indices[:, None], delta.values))
+
+    def scatter_update(self, delta: Any, **options: Any) -> None:
+        self.assign(tf.tensor_scatter_nd_update(self._held, delta.indices[:, None], delta.values))
+
+
+tf.register_tensor_conversion_function(Box, lambda box, dtype=None, **_: tf.convert_to_tensor(box.value(), dtype))

@@ -209,11 +209,14 @@ def make_slot(optimizer: Any, owner: Any, name: str, position: Position) -> None
 def overriding(thing: Any, method: str, replacement: Any) -> Iterator[None]:
     """Replaces a method of one object meanwhile, past any tracking of its attributes."""
     getattr(thing, method)  # if a release has renamed it, the replacement would silently never be called
+    before = vars(thing).get(method)
     vars(thing)[method] = replacement
     try:
         yield
     finally:
         del vars(thing)[method]
+        if before is not None:
+            vars(thing)[method] = before
 
 
 @contextlib.contextmanager
@@ -271,6 +274,8 @@ def without_broadcast(strategy: Any) -> Any:
     def own(replica_id: int, device: str, primary_var: Any, **kwargs: Any) -> Any:
         return kwargs["initial_value"]
 
+    if not spans_workers(strategy):
+        return contextlib.nullcontext()
     return replacing(strategy.extended, "_get_variable_creator_initial_value", lambda _: own)
 
 
@@ -299,3 +304,14 @@ def peers_waiting(seconds: float) -> contextlib.AbstractContextManager[None]:
     """
     timeout = {"heartbeat_timeout_in_ms": math.ceil(2000 * seconds)}
     return replacing(context.context(), "configure_coordination_service", lambda f: functools.partial(f, **timeout))
+
+
+def local_replica() -> int:
+    """In a replica: its number among those of this worker."""
+    replica = tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group)
+    return int(replica or 0) % len(tf.distribute.get_strategy().extended.worker_devices)
+
+
+def own_component(variable: Any) -> Any:
+    """In a replica: its own copy of a variable."""
+    return components(variable)[local_replica()] if isinstance(variable, DistributedVariable) else variable

@@ -1,5 +1,6 @@
 """Every collective that Shardpoint runs. All workers must make the same calls, from their training threads."""
 
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -8,12 +9,18 @@ import numpy as np
 import tensorflow as tf
 
 from shardpoint.adapters import private
-from shardpoint.format.dtypes import Array
+from shardpoint.format.dtypes import DTYPES, Array
+from shardpoint.format.placement import Sharded
+from shardpoint.format.slices import Slice
 from shardpoint.objects.rank import Rank
+from shardpoint.objects.tensors import copy_slice
+from shardpoint.plan.weights import in_groups
 
 T = TypeVar("T")
 
 GPU_DTYPES = (tf.float16, tf.float32, tf.float64, tf.int64)  # TensorFlow refuses to all-reduce others on a GPU
+_TOGETHER_BYTES = 4 << 20
+_GATHER_ELEMENTS = 8 << 20
 
 
 def _carried(value: Any) -> Any:
@@ -32,7 +39,7 @@ def _as(dtype: Any, value: Any) -> Any:
 def all_sum(values: Sequence[Any]) -> list[Any]:
     """In a replica: the sum of each tensor over all replicas. None stays None."""
     context = tf.distribute.get_replica_context()
-    if context.num_replicas_in_sync == 1:
+    if context.num_replicas_in_sync == 1 or all(value is None for value in values):
         return list(values)
     present = [_carried(value) for value in values if value is not None]
     sums = iter(context.all_reduce(tf.distribute.ReduceOp.SUM, present))
@@ -87,3 +94,52 @@ def totals(strategy: Any, rank: Rank, arrays: Sequence[Any]) -> list[Array]:
     flat = adder(strategy)(flat) if rank.layout.workers > 1 and flat.size else flat
     parts = np.split(flat, np.cumsum([np.size(array) for array in arrays], dtype=np.int64))
     return [part.reshape(np.shape(array)) for part, array in zip(parts, arrays, strict=False)]
+
+
+def local_sum(values: Sequence[Any]) -> list[Any]:
+    """In a replica: the sum of each dense tensor over the replicas of this worker."""
+    if len(tf.distribute.get_strategy().extended.worker_devices) == 1 or not values:
+        return list(values)
+
+    def add(strategy: Any, values: list[Any]) -> list[Any]:
+        return [tf.add_n(list(of_one)) for of_one in zip(*strategy.experimental_local_results(values), strict=True)]
+
+    sums = tf.distribute.get_replica_context().merge_call(add, args=([tf.identity(one) for one in values],))
+    return [tf.identity(one) for one in sums]
+
+
+def gather_boxes(boxes: Sequence[Any], placements: Sequence[Sharded]) -> list[Any]:
+    """In a replica: each whole tensor, from this worker's box of it. Small ones travel together."""
+    wholes: dict[int, Any] = {}
+    for dtype in dict.fromkeys(box.dtype for box in boxes):
+        sizes = {n: math.prod(one.shape) * dtype.size for n, one in enumerate(placements) if boxes[n].dtype == dtype}
+        for numbers in in_groups(sizes, _TOGETHER_BYTES):
+            gathered = _gather_together([boxes[n] for n in numbers], [placements[n] for n in numbers])
+            wholes.update(zip(numbers, gathered, strict=True))
+    return [wholes[number] for number in range(len(boxes))]
+
+
+def _gather_together(boxes: list[Any], placements: list[Sharded]) -> list[Any]:
+    """A worker's first replica sends its boxes, and its others send nothing."""
+    flat = tf.concat([tf.reshape(box, [-1]) for box in boxes], 0)
+    gathered = all_gather(flat[:0] if private.local_replica() else flat)
+    shapes = [one.box(rank).shape for rank in range(placements[0].workers) for one in placements]
+    if len(boxes) == 1 and placements[0].axis == 0:
+        return [tf.reshape(gathered, placements[0].shape)]
+    parts = list(map(tf.reshape, tf.split(gathered, list(map(math.prod, shapes))), shapes))
+    return [tf.concat(parts[number :: len(boxes)], one.axis) for number, one in enumerate(placements)]
+
+
+def gather_on_first(strategy: Any, rank: Rank, tensor: Any, placement: Sharded) -> Array | None:
+    """Outside the replicas: the whole tensor on worker 0, a part at a time, and None on the others."""
+    add_up, box, dtype = adder(strategy), placement.box(rank.number), DTYPES[tensor.dtype.name].numpy
+    everything = Slice.whole(placement.shape)
+    whole = None if rank.number else np.empty(placement.shape, dtype)
+    for piece in everything.cut(_GATHER_ELEMENTS):
+        values = np.zeros(piece.shape, dtype)
+        if common := piece.overlap(box):
+            copy_slice(tensor, common.relative_to(box), values[common.index_in(piece)])
+        values = add_up(values) if placement.workers > 1 else values
+        if whole is not None:
+            whole[piece.index_in(everything)] = values
+    return whole

@@ -19,6 +19,7 @@ from shardpoint.format.values import Value, of_bytes
 from shardpoint.objects.tensors import to_tensor, to_value
 
 SMALL_BYTES = 64 << 10  # a frozen variable up to this size may be a statistic that differs by replica
+_LONG_AXIS = 256  # from which parts are nearly equal
 _SHARD = "_shardpoint_shard"
 _ON_READ = {tf.VariableAggregation.SUM: Reduction.SUM, tf.VariableAggregation.MEAN: Reduction.MEAN}
 
@@ -52,13 +53,18 @@ class Shard(NamedTuple):
     is_table: bool = False  # of a ShardedEmbedding, whose gradient is by the rows of the whole
 
 
+def slots_placement(shape: Shape, workers: int) -> Sharded:
+    """For a sharded optimizer. The axis does not depend on the workers, so a resize never changes it."""
+    long = [axis for axis, length in enumerate(shape) if length >= _LONG_AXIS]
+    return Sharded(shape, long[0] if long else shape.index(max(shape)), workers)
+
+
 def mark(variable: Any, shard: Shard) -> None:
     setattr(keras_objects.backend_variable(variable), _SHARD, shard)
 
 
 def shard_of(variable: Any) -> Shard | None:
-    inner = keras_objects.backend_variable(variable) if isinstance(variable, keras.Variable) else variable
-    return getattr(inner, "__dict__", {}).get(_SHARD)
+    return getattr(keras_objects.backend_variable(variable), "__dict__", {}).get(_SHARD)
 
 
 class Opaque(Protocol):

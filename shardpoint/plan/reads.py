@@ -19,6 +19,7 @@ class ReadItem(NamedTuple):
     slice: Slice
     padded: Shape | None = None  # the shape of its memory, where that has more rows than the slice
     common: bool = False  # every worker wants the same
+    is_box: bool = False  # every worker wants a box of its own
 
     @property
     def shape(self) -> Shape:

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+COPY = "/copy"  # ends the name of a part that a keeper has copied from the node of its worker
+
 
 class SnapshotId(NamedTuple):
     step: int

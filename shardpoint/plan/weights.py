@@ -3,10 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
+from typing import TypeVar
 
 from shardpoint.format.graph import OWN_STATE, SAVE_COUNTER, VARIABLE_VALUE, Graph, Node
 from shardpoint.format.manifest import Catalog
 from shardpoint.plan import rules
+
+T = TypeVar("T")
 
 _OLD_BOOKKEEPING = re.compile(r"(.*/)?(global_step|beta[12]_power(_\d+)?)")
 
@@ -71,9 +74,9 @@ def _by_name(catalog: Catalog, include: tuple[str, ...]) -> dict[str, str]:
     return {key: key for key in tensors if rules.name_is_included(key, include) and is_weight(key)}
 
 
-def in_files(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
-    """In their order. A tensor over the limit has a file to itself."""
-    files: list[list[str]] = []
+def in_groups(sizes: Mapping[T, int], limit: int) -> list[list[T]]:
+    """In their order. A tensor over the limit has a group to itself."""
+    files: list[list[T]] = []
     room = -1
     for name, size in sizes.items():
         if size > room:

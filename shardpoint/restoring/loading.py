@@ -3,7 +3,7 @@
 import functools
 import gc
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -11,7 +11,7 @@ import tensorflow as tf
 from shardpoint.adapters.handles import assign
 from shardpoint.format.dtypes import DTYPES, ENCODED, Array
 from shardpoint.format.graph import ATTRIBUTES
-from shardpoint.format.placement import PerReplica, Reduction, Sharded
+from shardpoint.format.placement import PerReplica, Placement, Reduction, Sharded
 from shardpoint.format.replicas import EXTRA, from_primary, replicas_key, worker_key
 from shardpoint.format.slices import Slice
 from shardpoint.format.values import Value
@@ -115,17 +115,20 @@ class Loader:
                 self._held.pop(item.key, None)
         next(landed, None)  # the last batch, even if it is empty here
 
-    def hold_the_rest(self, exchange: Exchange | None) -> None:
-        """Reads what variables made later may need, while damage can still be answered by falling back."""
+    def hold_the_rest(self, exchange: Exchange | None, expected: Mapping[str, Placement]) -> None:
+        """Reads what variables made later may need, while damage can still be answered by falling back.
+
+        `expected` has the likely placement of some. A variable that wants another part reads that when it is made.
+        """
         mine = self._own_prefix
         items = []
         for key, tensor in self._tensors.items():
             anothers = key.startswith(f"{EXTRA}worker-") and not key.startswith(mine)
             if key == GRAPH_KEY or anothers or key.removeprefix(mine).removeprefix(replicas_key("")) in self._used:
                 continue
-            if key in self._sharded:
-                rows = Sharded(tensor.shape, 0, self._rank.layout.workers).box(self._rank.number)
-                items.append(ReadItem(key, rows))
+            rows = Sharded(tensor.shape, 0, self._rank.layout.workers) if key in self._sharded else None
+            if isinstance(placement := expected.get(key, rows), Sharded):
+                items.append(ReadItem(key, placement.box(self._rank.number), is_box=True))
             else:
                 items.append(self._whole(key, common=not key.startswith((mine, replicas_key("")))))
         items.sort(key=lambda item: not item.common)
@@ -166,7 +169,8 @@ class Loader:
         if not isinstance(resource.placement, PerReplica):
             common = not isinstance(resource.placement, Sharded)
             return [
-                ReadItem(key, p.slice, None if common else tuple(p.replicas[0].shape), common) for p in resource.parts
+                ReadItem(key, p.slice, None if common else tuple(p.replicas[0].shape), common, not common)
+                for p in resource.parts
             ]
         stacked = self._tensors.get(replicas_key(key))
         count = len(resource.parts[0].replicas)
@@ -218,7 +222,7 @@ class Loader:
         tensor = self._tensors[item.key]
         if item.common:
             return item.slice.size * DTYPES[tensor.dtype].itemsize
-        return tensor.nbytes // self._rank.layout.workers if item.key in self._sharded else 0
+        return tensor.nbytes // self._rank.layout.workers if item.is_box else 0
 
     def _read(self, items: list[ReadItem], exchange: Exchange | None) -> list[Landing]:
         landings: list[Landing] = []

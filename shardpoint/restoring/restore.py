@@ -19,6 +19,7 @@ from shardpoint.objects.resources import placement_of
 from shardpoint.objects.walk import ObjectGraph, walk, walk_from
 from shardpoint.plan.rules import Rules
 from shardpoint.restoring import deferred
+from shardpoint.restoring.later_slots import expected_placements
 from shardpoint.restoring.ledger import Ledger, MatchResult, listing
 from shardpoint.restoring.loading import Loader
 from shardpoint.runs.exchange import Exchange
@@ -46,7 +47,7 @@ class Restore:
         loader: Loader | None = None,
     ) -> None:
         """Checks that the two fit, and changes nothing."""
-        self.reader, self.rules = reader, rules
+        self.reader, self.rules, self._workers = reader, rules, rank.layout.workers
         self.strict = not rules.partial
         self.cancelled = False
         self._loader = loader or Loader(reader, rank)
@@ -64,7 +65,8 @@ class Restore:
         with _eagerly():
             self._load(matched, exchange)
             if hold_the_rest:
-                self._loader.hold_the_rest(exchange)
+                expected = expected_placements(self.ledger.graph, self.reader.catalog, matched, self._workers)
+                self._loader.hold_the_rest(exchange, expected)
             self._wait_for_more(matched, root)
         omitted = [node for node in matched.excused if node in matched.omitted and self.reader.is_foreign]
         weights = [matched.label(node) for node in omitted if getattr(matched.live.objects[node], "trainable", False)]

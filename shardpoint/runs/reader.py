@@ -25,6 +25,7 @@ from shardpoint.stores.backend import Readable
 from shardpoint.stores.store import Store, fill
 from shardpoint.stores.threads import LOCAL_THREADS, REMOTE_THREADS, in_parallel
 
+_SCRATCH_BYTES = 32 << 20  # for what is read and not wanted
 _CHUNK_BYTES = 512 << 10  # checked while it is still in the processor's cache
 
 
@@ -168,7 +169,16 @@ class CheckpointReader:
         """Reads each slice into its array, which is contiguous and of its shape, from whichever pieces overlap it."""
         reads: list[Read] = []
         copies: list[tuple[Array, Array]] = []
-        for (key, wanted, _, _), out in items:
+        scratch_bytes = 0
+
+        def flush() -> None:
+            (run or self.run)(reads)
+            for target, source in copies:
+                target[...] = source
+            reads.clear()
+            copies.clear()
+
+        for (key, wanted, *_), out in items:
             tensor = self.tensors[key]
             for piece in tensor.pieces:
                 if not piece.size:
@@ -186,13 +196,15 @@ class CheckpointReader:
                 first, stop = common.span_in(piece.slice)
                 if stop - first != common.size or not target.flags.c_contiguous:  # cut another way than it is wanted
                     rows = piece.slice.along(0, common.start[0] - piece.slice.start[0], common.shape[0])
+                    if scratch_bytes > _SCRATCH_BYTES:
+                        flush()
+                        scratch_bytes = 0
                     scratch = np.empty(rows.shape, out.dtype)
+                    scratch_bytes += scratch.nbytes
                     copies.append((target, scratch[common.index_in(rows)]))
                     first, target = rows.span_in(piece.slice)[0], scratch
                 reads += plan_reads(key, piece, self.block_bytes, first * out.itemsize, raw_bytes(target).data)
-        (run or self.run)(reads)
-        for target, source in copies:
-            target[...] = source
+        flush()
 
     def _decode(self, key: str, piece: Piece) -> Array:
         data = bytearray(piece.size)

@@ -13,7 +13,7 @@ import safetensors.numpy
 
 from shardpoint.errors import StorageError, UsageError
 from shardpoint.format.dtypes import DTYPES, ENCODED
-from shardpoint.plan.weights import in_files, of_earlier_fits, weights_of
+from shardpoint.plan.weights import in_groups, of_earlier_fits, weights_of
 from shardpoint.runs.reader import CheckpointReader
 from shardpoint.stores.store import Store
 from shardpoint.stores.threads import REMOTE_THREADS, in_parallel
@@ -57,7 +57,7 @@ def write(
 ) -> list[str]:
     """Gives the names of the files. One file's tensors are in memory at a time."""
     sizes = {name: reader.tensors[key].nbytes for name, key in keys.items()}
-    groups, index = in_files(sizes, FILE_BYTES), f"{stem}{SUFFIX}.index.json"
+    groups, index = in_groups(sizes, FILE_BYTES), f"{stem}{SUFFIX}.index.json"
     parts = [f"{stem}-{n + 1:05d}-of-{len(groups):05d}{SUFFIX}" for n in range(len(groups))]
     files = dict(zip(parts if len(groups) > 1 else [stem + SUFFIX], groups, strict=True))
     if len(files) > 1:

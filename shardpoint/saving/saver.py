@@ -35,13 +35,15 @@ class Saver:
         self._last: Future[Snapshot] | None = None  # the same, even once it has been waited for
         self._upload: Future[None] | None = None
         self._uploading: Buffer | None = None
-        self.copy_seconds = 0.0  # of processor time, for the last snapshot
+        self.copy_seconds = 0.0  # of work in the background, for the last snapshot
+        self._settling_seconds = 0.0
 
     def save(
         self, capture: Callable[[], Capture], progress: Progress, upload: Callable[[Snapshot], None] | None = None
     ) -> None:
         """Takes a snapshot, and hands it to `upload`. Raises what the save before it failed with."""
         self.wait(for_upload=upload is not None or len(self._buffers) == 1)
+        self._settling_seconds = self._buffers[-1].settle()  # so that no worker gets two snapshots ahead of a safe one
         buffer = next(buffer for buffer in self._buffers if buffer is not self._uploading)
         self._buffers.remove(buffer)
         self._buffers.append(buffer)
@@ -66,7 +68,7 @@ class Saver:
 
     def _take(self, capture: Capture, progress: Progress, buffer: Buffer) -> Snapshot:
         snapshot = take_snapshot(capture, progress, buffer)
-        self.copy_seconds = time.thread_time()
+        self.copy_seconds = time.thread_time() + self._settling_seconds
         return snapshot
 
     def poll(self) -> None:

@@ -16,6 +16,9 @@ class Buffer(Protocol):
     def complete(self, snapshot: "Snapshot") -> None:
         """The bytes are in place."""
 
+    def settle(self) -> float:
+        """Waits until they are as safe as they will get. Gives the seconds of work that this took elsewhere."""
+
 
 class PrivateBuffer:
     def __init__(self) -> None:
@@ -29,6 +32,9 @@ class PrivateBuffer:
 
     def complete(self, snapshot: "Snapshot") -> None:
         pass
+
+    def settle(self) -> float:
+        return 0.0
 
 
 @dataclass(frozen=True)

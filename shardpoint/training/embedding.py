@@ -1,6 +1,5 @@
 """An embedding table whose rows are spread over the workers."""
 
-import contextlib
 import itertools
 import weakref
 from collections.abc import Iterator
@@ -11,18 +10,15 @@ import numpy as np
 import tensorflow as tf
 
 from shardpoint.adapters import keras_objects, private
-from shardpoint.adapters.handles import assign, read_replica
+from shardpoint.adapters.handles import assign
 from shardpoint.errors import UsageError
-from shardpoint.format.dtypes import Array
 from shardpoint.format.placement import Sharded
-from shardpoint.format.slices import Slice
-from shardpoint.objects.collectives import adder, all_gather, all_sum, outside_scope
+from shardpoint.objects.collectives import all_gather, all_sum
 from shardpoint.objects.resources import Shard, mark
-from shardpoint.objects.tensors import Landing, copy_slice
+from shardpoint.objects.tensors import Landing
 from shardpoint.training.optimizers import is_minimizing
 
 _BLOCK_ROWS = 4096  # drawn from one seed, so that first values do not depend on who owns them
-_GATHER_BYTES = 64 << 20
 _tables_made: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()
 
 
@@ -43,7 +39,7 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
         if rows < 1 or width < 1:
             raise UsageError(f"a table needs at least one row and one column, not {rows} by {width}")
         self.rows, self.width = rows, width
-        self._rank, self._strategy, self._is_whole = run.rank, run.strategy, False
+        self._strategy = run.strategy
         placement = Sharded((rows, width), 0, run.world_size)
         self._first, self._count = (part[0] for part in placement.box(run.rank))
         # To the strategy it is a mirrored variable, padded to one size on all workers, so that any optimizer can
@@ -72,13 +68,18 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
 
     def call(self, ids: Any) -> Any:
         ids = tf.cast(ids, tf.int64)
-        if self._is_whole:
+        if self._is_exported():
             found = tf.gather(self.table.value, ids)
         elif tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
             found = self._look_up(ids)
         else:
             found = self._strategy.experimental_local_results(self._strategy.run(self._look_up, args=(ids,)))[0]
         return tf.cast(found, self.compute_dtype)
+
+    def _is_exported(self) -> bool:
+        """An export swaps the table for a plain variable. Keras's local calls swap it for one of its replicas."""
+        held = keras_objects.backend_variable(self.table)
+        return not isinstance(held, private.DistributedVariable) and private.strategy_of(held) is None
 
     def _look_up(self, ids: Any) -> Any:
         flat = tf.reshape(ids, [-1])
@@ -116,27 +117,3 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
             return tf.identity(found), gradient
 
         return attach(self.table.value)
-
-    @contextlib.contextmanager
-    def _as_one_table(self) -> Iterator[None]:
-        """Meanwhile worker 0 holds all rows in a plain variable, for an export. Every worker must call this."""
-        add_up = adder(self._strategy)
-        own = read_replica(private.components(keras_objects.backend_variable(self.table))[0])
-        whole: Array = np.zeros((self.rows if self._rank == 0 else 1, self.width), self.table.dtype)
-        step = max(_GATHER_BYTES // (self.width * whole.itemsize), 1)
-        for start in range(0, self.rows, step):
-            part = np.zeros((min(step, self.rows - start), self.width), whole.dtype)
-            first, stop = max(start, self._first), min(start + len(part), self._first + self._count)
-            if first < stop:
-                rows = Slice((first - self._first, 0), (stop - first, self.width))
-                copy_slice(own, rows, part[first - start : stop - start])
-            part = add_up(part)
-            if self._rank == 0:
-                whole[start : start + len(part)] = part
-        plain = outside_scope(lambda: tf.Variable(whole, name="table"))
-        self._is_whole = True
-        try:
-            with keras_objects.holding(self.table, plain):
-                yield
-        finally:
-            self._is_whole = False

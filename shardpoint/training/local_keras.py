@@ -11,8 +11,10 @@ from typing import Any
 import keras
 
 from shardpoint.adapters import keras_local, private
+from shardpoint.errors import UsageError
 from shardpoint.objects.collectives import outside_scope
 from shardpoint.objects.walk import walk
+from shardpoint.training.sharded_variables import of_users
 
 
 @contextlib.contextmanager
@@ -26,6 +28,12 @@ def installed() -> Iterator[None]:
 def _local(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def method(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if sharded := of_users(model.weights):
+            raise UsageError(
+                f"model.{stock.__name__} would use only this worker's part of {sharded[0].path}. Use run.evaluate, "
+                "run.export, or call the model inside run.strategy.run"
+            )
+
         def call() -> Any:
             variables = [thing for thing in walk(model).objects if isinstance(thing, keras.Variable)]
             totals = [variable for metric in model.metrics for variable in metric.variables]

@@ -12,14 +12,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shardpoint.adapters import keras_optimizers, private, sparse
+from shardpoint.adapters import keras_optimizers, sparse
 from shardpoint.errors import UsageError
 from shardpoint.objects.collectives import all_sum
 from shardpoint.objects.resources import shard_of
+from shardpoint.training import sharded_update
 
 logger = logging.getLogger("shardpoint")
-
-_WHOLE_TENSOR_RULES = (keras.optimizers.Lamb, keras.optimizers.Adafactor, keras.optimizers.Muon)
 
 
 class _Phase:
@@ -86,92 +85,47 @@ def _aligned(weights: Any, losses: Any) -> Any:
 
 def apply_summed(optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:
     """In a replica: one update of a Keras 3 optimizer by the sum of all replicas' gradients."""
-    context = tf.distribute.get_replica_context()
-    gradients = all_sum(gradients)
     if not optimizer.built:
         optimizer.build(variables)
-    rows = {}
-    for position, (gradient, variable) in enumerate(zip(gradients, variables, strict=True)):
-        if shard_of(variable) and gradient is not None:
-            rows[position], gradients[position] = _by_row(gradient, variable)
-    if private.needs_no_merge_call():
-        _apply(lambda apply, gradients: apply(gradients), optimizer, variables, gradients, rows)
-    else:  # so that all replicas are inside the bypass together, and no other code runs meanwhile
+    gradients = sharded_update.reduced(optimizer, gradients, variables)
 
-        def apply_on_all(strategy: Any, gradients: list[Any], rows: dict[int, Any]) -> None:
-            rows = strategy.experimental_local_results(rows)[0]  # equal on all replicas
-            _apply(
-                lambda apply, g: strategy.extended.call_for_each_replica(apply, (g,)),
-                optimizer,
-                variables,
-                gradients,
-                rows,
-            )
+    def apply(call: Callable[..., Any], gradients: list[Any]) -> None:
+        with _bypasses(optimizer):
+            call(lambda gradients: optimizer.apply(gradients, variables), (gradients,))
 
-        context.merge_call(apply_on_all, args=(gradients, rows))
+    # All replicas are inside the bypasses together, and no other code runs meanwhile.
+    keras_optimizers.across_replicas(apply, gradients)
 
 
-def _apply_tf_keras(optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:
-    if any(map(shard_of, variables)):
-        raise UsageError("a ShardedEmbedding is trained by a Keras 3 optimizer")
-    if hasattr(optimizer, "get_unscaled_gradients"):
-        gradients = optimizer.get_unscaled_gradients(gradients)
-    gradients = [sparse.merged(gradient) for gradient in gradients]  # as it would itself, in no fixed order
-    optimizer.apply_gradients(list(zip(gradients, variables, strict=True)), experimental_aggregate_gradients=False)
-
-
-def _by_row(gradient: Any, variable: Any) -> tuple[Any, Any]:
-    """A table's gradient over all workers, as the distinct rows and a dense value for each.
-
-    Clipping and the loss-scale check thus see what they would see of one whole table.
-    """
-    if not isinstance(gradient, tf.IndexedSlices):
-        raise UsageError(
-            f"{variable.path} holds only this worker's rows, so the loss may use it only by calling its layer"
-        )
-    merged = sparse.merged(gradient)
-    return merged.indices, merged.values
-
-
-def _apply(
-    call: Callable[..., Any], optimizer: Any, variables: list[Any], gradients: list[Any], rows: dict[int, Any]
-) -> None:
-    ids = {id(variables[position]): row_ids for position, row_ids in rows.items()}
-
-    def own_rows(gradients: list[Any], variables: list[Any]) -> list[Any]:
-        return [_own_rows(g, v, ids[id(v)]) if id(v) in ids else g for g, v in zip(gradients, variables, strict=True)]
-
-    wrapped = getattr(optimizer, "inner_optimizer", optimizer)
-    has_replicas = tf.distribute.get_strategy().num_replicas_in_sync > 1
-    with contextlib.ExitStack() as bypasses:
-        for inner in getattr(wrapped, "optimizers", [wrapped]):
-            clips_sums = inner.gradient_accumulation_steps and (inner.clipnorm or inner.global_clipnorm)
-            has_table = not ids.keys().isdisjoint(map(id, keras_optimizers.trained_by(inner)))
-            if has_table and (clips_sums or isinstance(inner, _WHOLE_TENSOR_RULES)):
-                raise UsageError(
-                    "a ShardedEmbedding cannot be trained by a rule that needs a norm of the whole table: Lamb, "
-                    "Adafactor, Muon, or clipping by norm together with gradient accumulation"
-                )
-            bypasses.enter_context(keras_optimizers.taking_summed_gradients(inner, own_rows))
-            if has_replicas:
-                bypasses.enter_context(sparse.scattering_in_order(inner))
+@contextlib.contextmanager
+def _bypasses(optimizer: Any) -> Iterator[None]:
+    inners, has_replicas = keras_optimizers.innermost(optimizer), tf.distribute.get_strategy().num_replicas_in_sync > 1
+    with_boxes = [inner for inner in inners if sharded_update.has_boxes(inner)]
+    with contextlib.ExitStack() as stack:
+        enter = stack.enter_context
+        for inner in inners:
+            enter(keras_optimizers.taking_summed_gradients(inner))
+        for inner in with_boxes:
+            enter(sharded_update.Update(inner).installed())
+        for inner in inners if has_replicas else ():
+            enter(sparse.scattering_in_order(inner))
         if has_replicas:
-            bypasses.enter_context(sparse.densifying_in_order())
-        if has_replicas and wrapped is not optimizer:
-            bypasses.enter_context(sparse.checking_every_row(optimizer))
+            enter(sparse.densifying_in_order())
+        if hasattr(optimizer, "check_finite") and (has_replicas or with_boxes):
+            enter(sparse.checking_every_row(optimizer))
+            if with_boxes:
+                enter(sharded_update.agreeing_on_overflow(optimizer))
         _Phase.applying += 1
         try:
-            call(lambda gradients: optimizer.apply(gradients, variables), gradients)
+            yield
         finally:
             _Phase.applying -= 1
 
 
-def _own_rows(values: Any, variable: Any, ids: Any) -> Any:
-    shard = shard_of(variable)
-    assert shard is not None
-    rows = shard.box
-    local = ids - rows.start[0]
-    mine = (local >= 0) & (local < rows.shape[0])
-    return tf.IndexedSlices(
-        tf.boolean_mask(values, mine), tf.boolean_mask(local, mine), tf.constant(list(variable.shape), ids.dtype)
-    )
+def _apply_tf_keras(optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:
+    if any(map(shard_of, variables)):
+        raise UsageError("a sharded variable is trained by a Keras 3 optimizer")
+    if hasattr(optimizer, "get_unscaled_gradients"):
+        gradients = optimizer.get_unscaled_gradients(gradients)
+    gradients = [sparse.merged(gradient) for gradient in gradients]  # as it would itself, in no fixed order
+    optimizer.apply_gradients(list(zip(gradients, variables, strict=True)), experimental_aggregate_gradients=False)

@@ -56,7 +56,7 @@ class Restored:
                     is_shared = restore.reader.files.remote and rank.layout.workers > 1
                     exchange = Exchange(rank.number, rank.layout.workers, adder(strategy)) if is_shared else None
                     if self._whole:
-                        self._whole.hold_the_rest(exchange)
+                        self._whole.hold_the_rest(exchange, {})
                     restore.load(not (warm or self._whole), exchange)
             except ShardpointError as error:
                 failure = plain(error)

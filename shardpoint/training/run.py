@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
@@ -22,14 +22,17 @@ from shardpoint.stores.store import Options, open_store
 from shardpoint.stores.urls import Url, local_path
 from shardpoint.training import elastic, local_keras, optimizers, statistics
 from shardpoint.training.core import Core
-from shardpoint.training.embedding import ShardedEmbedding
 from shardpoint.training.fit_calls import FitCalls
 from shardpoint.training.fit_inputs import Arguments
 from shardpoint.training.loop import Leave, sums
 from shardpoint.training.messages import Returned
 from shardpoint.training.protocol import ENDLESS, Peers, Settings, is_in_job_copy
+from shardpoint.training.sharded_slots import Slots, shard_optimizer
+from shardpoint.training.sharded_variables import ShardedVariables, of_users
 
 logger = logging.getLogger("shardpoint")
+
+T = TypeVar("T")
 
 
 class Run:
@@ -45,6 +48,7 @@ class Run:
         self._core = Core(strategy, peers, settings)
         self._loop, self._settings = self._core.loop, settings
         self._fits = FitCalls(self._core, self.log)
+        self._sharded = ShardedVariables(strategy, self._core.rank, settings.seed)
         self._has_own_loop = False
         self._rng: tuple[int, np.random.Generator] | None = None
 
@@ -139,6 +143,34 @@ class Run:
     ) -> None:
         """One update by the mean of `losses` over the global batch, weighted by `weights`. Call it in each replica."""
         optimizers.minimize(optimizer, losses, variables, tape, weights)
+
+    def shard_optimizer(self, optimizer: T) -> T:
+        """Makes a Keras 3 optimizer hold only this worker's part of each slot, and returns it.
+
+        Call it before the optimizer is built. From then on only `minimize` and `fit` can apply it.
+        """
+        shard_optimizer(optimizer)
+        return optimizer
+
+    def part(self, n: int) -> slice:
+        """The slice of `range(n)` that is this worker's. The last workers may have less, or nothing."""
+        return self._sharded.part(n)
+
+    def sharded_variable(
+        self,
+        shape: Sequence[int],
+        *,
+        axis: int = 0,
+        initializer: Any = "glorot_uniform",
+        dtype: Any = "float32",
+        trainable: bool = True,
+    ) -> Any:
+        """A Keras variable that holds `part(shape[axis])` of a tensor along that axis, and nothing else.
+
+        Every worker must make the same ones, in the same order. The first value of the whole tensor follows from the
+        seed, whatever the number of workers or the axis. Only `minimize` and `fit` can train it.
+        """
+        return self._sharded.make(shape, axis, initializer, dtype, trainable)
 
     def log(self, **values: Any) -> None:
         """Records the mean of all elements over all replicas, for this step. It does not wait for the device."""
@@ -253,13 +285,19 @@ class Run:
         self._core.meet()
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._core.with_mean_statistics(root))
-            for table in walk(root).objects:
-                if isinstance(table, ShardedEmbedding):
-                    stack.enter_context(table._as_one_table())
-            folder = stack.enter_context(saved_model.written(root, signatures))
+            live = walk(root)
+            # A layer may be unable to run on its part alone. Only reading a sync-on-read variable needs the others.
+            can_stay_out = of_users(live.objects) and not any(map(_is_summed_on_read, live.objects))
+            stack.enter_context(self._sharded.as_whole(live))
+            if not (self.rank and can_stay_out):
+                folder = stack.enter_context(saved_model.written(root, signatures))
             if self.rank == 0:
                 exports.publish(folder, open_store(path or url, storage_options))
         self._core.meet()  # so that it is there when any worker goes on
+
+
+def _is_summed_on_read(thing: Any) -> bool:
+    return isinstance(thing, tf.Variable) and thing.synchronization == tf.VariableSynchronization.ON_READ
 
 
 def _per_example(value: Any, size: int) -> Any:
@@ -274,6 +312,7 @@ def enter(run: Run, function: Callable[..., Any], params: dict[str, Any]) -> Non
     tfrecords.current_run.set((core.store, core.rank))
     try:
         with core.exits:
+            core.exits.enter_context(Slots(core.rank).installed())
             if core.rank.layout.replicas > 1:
                 core.exits.enter_context(local_keras.installed())
             function(run, **params)

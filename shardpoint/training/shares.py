@@ -23,6 +23,7 @@ from shardpoint.data.source import Batch
 from shardpoint.errors import UsageError
 from shardpoint.objects.collectives import all_gather, all_sum
 from shardpoint.training import optimizers
+from shardpoint.training.sharded_variables import of_users
 
 logger = logging.getLogger("shardpoint")
 
@@ -133,6 +134,11 @@ class Corrections:
         elif len(grads):
             variables = keras_optimizers.trained_by(optimizer) if trainable_variables is None else trainable_variables
             is_weighted = self._is_stock or self._replicas == 1
+            if not is_weighted and (sharded := of_users(variables)):  # its gradient has every replica's share in it
+                raise UsageError(
+                    f"{sharded[0].path} is sharded, so a train_step of your own cannot train it. Use Keras's "
+                    "train_step, or a loop with run.minimize"
+                )
             gradients = list(grads) if is_weighted else [_times(gradient, self._own().weight) for gradient in grads]
             optimizers.apply_summed(optimizer, gradients, list(variables))
 

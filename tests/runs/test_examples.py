@@ -79,6 +79,8 @@ def test_the_other_configs(run_config, tmp_path):
     assert shardpoint.checkpoints(tmp_path / "runs/word-vectors")[-1].metrics["loss"] < 0.62
     model = tf.saved_model.load(tmp_path / "runs/word-vectors-model")
     assert model.embed(tf.constant([1000], tf.int64)).shape == (1, 32)
+    run_config("wide-softmax.yaml")
+    assert shardpoint.checkpoints(tmp_path / "runs/wide-softmax")[-1].metrics["loss"] < 3  # by chance it is 11.5
 
 
 @pytest.mark.soak

@@ -11,6 +11,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -108,17 +109,20 @@ class SnapshotKeeper:
         finally:
             os.close(descriptor)
 
-    def copy(self, keeper: Any, part: Part) -> None:
-        """Takes a part from another keeper. It is listed here only once it is whole."""
+    def copy(self, keeper: Any, part: Part, name: str) -> float:
+        """Takes a part from another keeper, and gives the seconds that it took. It is listed once it is whole."""
+        began = time.monotonic()
         if not part.data:
             self.hold_report(part, ray.get(keeper.describe.remote(part))[0])
-            return
+            return 0.0
         size = ray.get(keeper.size.remote(part))
         with buffers.allocate(size) as file:
             for offset in range(0, size, _COPY_BYTES):
                 file.write(ray.get(keeper.read.remote(part.name, offset, min(_COPY_BYTES, size - offset))))
             file.flush()
-            self._adopt(part.name, os.dup(file.fileno()))
+            ray.get(keeper.size.remote(part))  # it raises if the worker has begun to overwrite the buffer
+            self._adopt(name, os.dup(file.fileno()))
+        return time.monotonic() - began
 
     def upload(self, snapshot: SnapshotId, files: "list[FileToUpload]", to: Destination) -> list[str] | ShardpointError:
         """Gives the keys of the weights that are not finite, or what went wrong."""

@@ -2,10 +2,12 @@
 
 import dataclasses
 import io
+import logging
 import mmap
 import os
 import pickle
 import shutil
+import socket
 import sys
 from collections.abc import Callable
 from typing import IO, Any
@@ -16,7 +18,7 @@ import ray
 from shardpoint.errors import DamagedError
 from shardpoint.format.dtypes import Array
 from shardpoint.plan.reports import WorkerReport
-from shardpoint.plan.snapshots import Part, SnapshotId
+from shardpoint.plan.snapshots import COPY, Part, SnapshotId
 from shardpoint.plan.writes import WriteItem
 from shardpoint.saving.snapshot import Snapshot
 from shardpoint.stores.backend import Readable
@@ -26,7 +28,10 @@ from shardpoint_workers.buffers import FOLDER, GENERATIONS, HEADER_BYTES
 from shardpoint_workers.mailbox import Mailbox
 from shardpoint_workers.messages import Assignment, InMemory, Keepers
 
+logger = logging.getLogger("shardpoint")
+
 _KEEPER_SECONDS = 10
+_SLOWEST_COPY = 10e6  # bytes a second
 _UNANSWERED_REPORTS = 2 * GENERATIONS  # beyond which a covering keeper gets no more, until it answers
 
 
@@ -45,7 +50,8 @@ class SharedMemory:
         self._assignment, self._keepers, self._mailbox = assignment, assignment.keepers, mailbox
         self._lasting: tuple[list[WriteItem] | None, bytes] = None, b""
         self._sent: list[Any] = []
-        self._has_room = True
+        self._copying: Any = None
+        self._has_room = self._can_copy = True
         self.newest: Moment | None = None
         self.buffers = [_Buffer(self, f"{assignment.attempt}/{assignment.rank}/{n}") for n in range(GENERATIONS)]
 
@@ -75,9 +81,26 @@ class SharedMemory:
             ray.wait(calls, num_returns=len(calls), timeout=_KEEPER_SECONDS)  # one that is gone will be replaced
 
     def change_keepers(self, keepers: Keepers) -> None:
-        self._keepers, self._sent = keepers, []
+        self._keepers, self._sent, self._can_copy = keepers, [], True
         for buffer in self.buffers:
             self.hand_over(buffer)
+
+    def wait_for_copy(self, size: int) -> float:
+        """Gives the seconds that it took. Without it, the loss of this node means going back to the checkpoint."""
+        copying, self._copying = self._copying, None
+        try:
+            return 0.0 if copying is None else float(ray.get(copying, timeout=_KEEPER_SECONDS + size / _SLOWEST_COPY))
+        except ray.exceptions.RayActorError:
+            pass  # a keeper has died, and another will be introduced
+        except ray.exceptions.RayError as error:
+            if isinstance(error, OSError):  # there is no room, or the copy has not ended in time
+                self._can_copy = False
+                reason = getattr(getattr(error, "cause", None), "strerror", None) or "it is too slow"
+                logger.warning(
+                    "the sharded state of worker %d on %s is no longer copied to another node (%s). Losing this node "
+                    "will mean going back to the last checkpoint", self._assignment.rank, socket.gethostname(), reason,
+                )  # fmt: skip
+        return 0.0
 
     def describe(self, name: str, snapshot: Snapshot) -> tuple[Part, bytes]:
         report = snapshot.report
@@ -88,10 +111,17 @@ class SharedMemory:
         part = Part(identity, name, report.layout.workers, snapshot.rank, snapshot.ranks)
         return part, self._lasting[1] + pickle.dumps((rest, snapshot.offsets))
 
-    def announce(self, part: Part, report: bytes) -> None:
-        """A cover on another node has this worker's replicated bytes, but not its checksums or its own values."""
+    def announce(self, part: Part, report: bytes, is_sharded: bool) -> None:
+        """A cover on another node has this worker's replicated bytes, but not its checksums or its own values.
+
+        Sharded bytes are nowhere else, so then the cover's keeper copies the whole buffer.
+        """
         self.newest = Moment(*part.snapshot[:2])
         if self._keepers.covering is None:
+            return
+        if is_sharded:
+            if self._can_copy:
+                self._copying = self._keepers.covering.copy.remote(self._keepers.own, part, part.name + COPY)
             return
         if len(self._sent) >= _UNANSWERED_REPORTS:
             self._sent = ray.wait(self._sent, num_returns=len(self._sent), timeout=0)[1]
@@ -130,7 +160,10 @@ class _Buffer:
             return
         header = buffers.header(part, len(self._mapped), len(report))
         self._mapped[: len(header)] = np.frombuffer(header, np.uint8)
-        self._memory.announce(part, report)
+        self._memory.announce(part, report, snapshot.is_sharded)
+
+    def settle(self) -> float:
+        return self._memory.wait_for_copy(len(self._mapped))
 
 
 class SnapshotFiles:

@@ -3,7 +3,7 @@
 from itertools import cycle
 
 from shardpoint.errors import DivergedError, ShardpointError
-from shardpoint.plan.snapshots import Held, Whole, whole_snapshots
+from shardpoint.plan.snapshots import COPY, Held, Whole, whole_snapshots
 from shardpoint.training.messages import Moment
 from shardpoint_orchestrator.machine import failures
 from shardpoint_orchestrator.machine.commands import (
@@ -114,7 +114,9 @@ def _keepers(state: State) -> set[int]:
 def _whole(state: State, listing: Listing) -> list[Whole]:
     is_draining = {one.keeper: one.node in state.draining for one in state.holders}
     alive = [held for held in listing.holdings if held.keeper in is_draining]
-    return whole_snapshots(sorted(alive, key=lambda held: (is_draining[held.keeper], held)))
+    return whole_snapshots(
+        sorted(alive, key=lambda held: (is_draining[held.keeper], held.part.name.endswith(COPY), held))
+    )
 
 
 def _candidates(state: State, listing: Listing) -> list[Whole]:

@@ -45,7 +45,8 @@ class KeeperCalls:
     def copy(self, command: CopySnapshot) -> None:
         keepers = self._reservations.holders()
         if {command.to, command.held.keeper} <= keepers.keys():
-            keepers[command.to].keeper.copy.remote(keepers[command.held.keeper].keeper, command.held.part)
+            part = command.held.part
+            keepers[command.to].keeper.copy.remote(keepers[command.held.keeper].keeper, part, part.name)
 
     def open(self, snapshot: Whole) -> None:
         keepers = {n: (one.keeper, one.site.node) for n, one in self._reservations.holders().items()}
