@@ -1,5 +1,5 @@
-# A Shardpoint run under KubeRay. Untested: no Kubernetes cluster has run this file.
-# The image holds Shardpoint, tensorflow[and-cuda], and your project in /app. The secret holds the AWS variables.
+# A Shardpoint run under KubeRay 1.6 or newer. Untested: no Kubernetes cluster has run this file.
+# Build the image from deploy/Dockerfile. The secret holds AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -11,12 +11,18 @@ spec:
   runtimeEnvYAML: |
     env_vars:
       RAY_JOB_STOP_WAIT_TIME_S: "600"
+      S3_BUCKET: your-bucket   # the config reads these two
+      S3_ENDPOINT: https://s3.us-east-1.amazonaws.com
   rayClusterSpec:
     rayVersion: "2.61.0"
+    authOptions: {mode: token}
+    enableInTreeAutoscaling: true   # it adds the pods that the run asks for, and replaces lost ones
+    autoscalerOptions: {version: v2}
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}
       template:
         spec:
+          restartPolicy: Never
           containers:
             - name: head
               image: your-registry/your-project:latest
@@ -26,16 +32,19 @@ spec:
                 limits: {cpu: "2", memory: 8Gi}
     workerGroupSpecs:
       - groupName: gpu
-        replicas: 4
-        minReplicas: 2
+        replicas: 0
+        minReplicas: 0
         maxReplicas: 4
         rayStartParams: {}
         template:
           spec:
-            terminationGracePeriodSeconds: 120   # for a draining node's save
+            restartPolicy: Never
+            terminationGracePeriodSeconds: 130
             containers:
               - name: worker
                 image: your-registry/your-project:latest
+                env:   # how long a pod that is told to go keeps Ray alive, for the run to move. Ray's own is 30 s
+                  - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "120"}
                 envFrom:
                   - secretRef: {name: checkpoint-store}
                 resources:

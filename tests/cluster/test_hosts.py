@@ -6,10 +6,13 @@ import re
 from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import shardpoint
 from shardpoint.stores.store import open_store
-from shardpoint_orchestrator.control import heartbeats
+from shardpoint_orchestrator.control import heartbeats, requests
+from tests.support.runs import Project
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
 
@@ -151,6 +154,34 @@ def test_a_run_that_has_lost_two_of_its_least_workers_starts_when_one_host_is_ba
         hosts.join(5)
         assert "going from 3 workers to 2" in run.exits()
     assert run.ending()[0]["total"] == 600
+
+
+def test_a_sharded_run_loses_a_host_goes_on_from_memory_and_grows_again(project, hosts, tmp_path):
+    hosts.start_head()
+    hosts.join(2, 3, 4)
+    settings = {"workers": {"count": {"min": 2, "max": 3}}, "checkpoint": {"every": "1h"}, "recovery": EVERY_STEP}
+    run = project("sharding:experts", steps=100_000, **settings)
+    with run.running(wrapper=hosts[1].wrapper):
+        run.until(lambda: sum(note["workers"] == 3 for note in run.notes("step")) > 60, "steps on all")
+        host_of(run, hosts, 1).kill()
+        run.says("from memory, going from 3 workers to 2")
+        run.order({"seconds a step": 0.5})
+        hosts.join(5)
+        run.says("from memory, going from 2 workers to 3")
+        requests.ask(open_store(run.url, run.options), "stop")
+        run.exits(75)
+    on_two = min(note["step"] for note in run.notes("step") if note["workers"] == 2 and note["step"])
+    switch = next(note["time"] for note in run.notes("step") if note["workers"] == 2 and note["step"] == on_two)
+    again = max(note["step"] for note in run.notes("step") if note["time"] < switch) + 1 - on_two
+    print(f"{again} steps were done again, from step {on_two}")
+    assert 0 <= again <= 2
+
+    alone = Project(tmp_path / "alone", "sharding:experts", steps=run.checkpoints()[-1].step, workers={"count": 1})
+    alone.run()
+    expected = shardpoint.open_checkpoint(alone.url)
+    found = shardpoint.open_checkpoint(run.url, storage_options=run.options)
+    for key in (key for key in expected if key.endswith("VARIABLE_VALUE")):
+        np.testing.assert_allclose(found[key][...], expected[key][...], atol=1e-4)
 
 
 def test_a_run_starts_from_no_nodes_under_the_autoscaler_and_has_it_add_the_most(

@@ -1,0 +1,32 @@
+"""What can be known of the files in deploy/ without a cluster or a container engine."""
+
+import re
+import shlex
+
+from ruamel.yaml import YAML
+
+from shardpoint_orchestrator.config.file import ConfigFile
+from tests.support.servers import ROOT
+
+
+def test_the_job_has_all_that_its_config_needs(monkeypatch):
+    job = YAML(typ="safe").load(ROOT / "deploy/rayjob.yaml")["spec"]
+    for name, value in YAML(typ="safe").load(job["runtimeEnvYAML"])["env_vars"].items():
+        monkeypatch.setenv(name, value)
+    _, _, path, *options = shlex.split(job["entrypoint"])
+    config = ConfigFile.read(ROOT / path.removeprefix("/app/"), options[1::2]).resolve()
+
+    (group,) = job["rayClusterSpec"]["workerGroupSpecs"]
+    pod = group["template"]["spec"]
+    (container,) = pod["containers"]
+    assert job["rayClusterSpec"]["enableInTreeAutoscaling"]
+    assert config.workers.count.max == group["maxReplicas"]
+    assert config.workers.gpus == container["resources"]["limits"]["nvidia.com/gpu"]
+    variables = {one["name"]: one["value"] for one in container["env"]}
+    assert 30 < float(variables["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"]) < pod["terminationGracePeriodSeconds"]
+
+
+def test_the_image_copies_what_exists_and_what_the_job_runs():
+    copies = [line.split()[1:] for line in re.findall(r"^COPY .*", (ROOT / "deploy/Dockerfile").read_text(), re.M)]
+    assert all((ROOT / source).exists() for *sources, _ in copies for source in sources)
+    assert {"/app/configs", "/app/examples"} <= {target for *_, target in copies}
