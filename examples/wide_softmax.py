@@ -14,7 +14,7 @@ class WideSoftmax(keras.layers.Layer):  # type: ignore[misc]
 
     def __init__(self, run: shardpoint.Run, width: int, classes: int) -> None:
         super().__init__()
-        self.own = run.part(classes)
+        self.own, self.workers = run.part(classes), run.world_size
         self.kernel = run.sharded_variable((width, classes), axis=1)
 
     def call(self, features: Any) -> Any:
@@ -31,7 +31,7 @@ class WideSoftmax(keras.layers.Layer):  # type: ignore[misc]
         largest = tf.reduce_max(context.all_gather(tf.stop_gradient(tf.reduce_max(logits, 1))[None], axis=0), 0)
         logits -= largest[:, None]
         own = tf.stack([tf.reduce_sum(tf.exp(logits), 1), tf.reduce_sum(logits * is_label, 1)])
-        devices = len(tf.distribute.get_strategy().extended.worker_devices)  # which all hold the same classes
+        devices = context.num_replicas_in_sync // self.workers  # of one worker, which all hold the same classes
         total, chosen = tf.unstack(context.all_reduce("SUM", own) / devices, 2)
 
         first = tf.reduce_sum(sizes[: context.replica_id_in_sync_group])

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from shardpoint.adapters import keras_steps
+from shardpoint.adapters import keras_optimizers, keras_steps
 from shardpoint.data.indexed import Indexed
 from shardpoint.data.per_worker import PerWorker
 from shardpoint.data.source import Batch, Source
@@ -37,6 +37,9 @@ class Fit:
         self.model, self.given, self._core, self._log = model, given, core, log
         self.source, self._validation = sources(model, given, core.consumer(number))
         self.callbacks = Callbacks(given.callbacks, core.rank.number, gatherer(core.strategy, core.rank))
+        is_sharded = any(map(keras_optimizers.is_sharded, keras_optimizers.innermost(model.optimizer)))
+        if is_sharded and self.callbacks.has(keras.callbacks.SwapEMAWeights):
+            raise UsageError("SwapEMAWeights needs the whole averages, so it cannot go with run.shard_optimizer")
         shares = Shares(core.strategy)
         self._train, self._test = (
             Step(model, name, core.tracked, core.strategy, core.rank, shares, not isinstance(source, PerWorker))

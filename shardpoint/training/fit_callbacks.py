@@ -55,6 +55,9 @@ class Callbacks:
         self._all = [*callbacks, *[self.history] * (not given_history), self._last]
         self.state = CallbackState(self._all)
 
+    def has(self, kind: type) -> bool:
+        return any(isinstance(one, kind) for one in self._all)
+
     def call(self, hook: str, *args: Any) -> None:
         self.state.is_stale = True
         for callback in self._all:

@@ -157,7 +157,9 @@ exports.publish(folder, open_store(url, options))
 """
 
 
-@pytest.mark.parametrize(("place", "is_shared"), [("disk", False), ("disk", True), ("s3", False)], indirect=["place"])
+@pytest.mark.parametrize(
+    ("place", "is_shared"), [("disk", False), ("disk", True), ("bucket", False)], indirect=["place"]
+)
 def test_an_export_that_is_killed_at_any_point_leaves_one_that_loads(place, tmp_path_factory, is_shared):
     """Each try goes on from what the last one left. The models differ in shape, so that no mixture would load."""
     (url, options), sources = place, tmp_path_factory.mktemp("sources")

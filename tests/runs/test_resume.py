@@ -156,3 +156,15 @@ def test_a_stream_is_exact_on_its_layout_and_refused_on_another(project):
     log = run.run("workers.count=1", "steps=40", "seed=3", "recovery.afresh_on_resize=[stream, big]")
     assert "the seed was 0 and is now 3" in log
     assert (run.notes("step")[-1]["big"], run.notes("step")[-1]["count"]) == (-1, 40)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("place", ["container", "gcs_bucket"], indirect=True)
+def test_a_run_in_another_cloud_is_killed_and_resumes_bit_for_bit(project, place, uninterrupted):
+    run = project(store=(f"{place[0]}/run", place[1]), recovery={"keep_snapshots": 0})
+    run.order({14: ["pause", 0]})
+    with run.running():
+        run.says("Saved step 10")
+        run.reaches(14)
+    assert "Resumed at step 10 from " + place[0] in run.run()
+    assert run.ending() == uninterrupted.ending()

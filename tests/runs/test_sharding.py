@@ -85,8 +85,8 @@ def test_one_run_goes_through_every_kind_of_layout_and_ends_as_a_lone_worker_doe
     assert all(slot.numpy().all() for slot in optimizer.variables)
 
     x = np.ones((2, 3), np.float32)
-    served = shardpoint.load_saved_model(tmp_path / "export").serve(x)
-    np.testing.assert_allclose(served, np.tanh(x @ model.first.numpy() @ kernels).sum((0, 2)), atol=1e-5)
+    served = shardpoint.load_saved_model(tmp_path / "export")
+    np.testing.assert_allclose(served.serve(x), np.tanh(x @ model.first.numpy() @ kernels).sum((0, 2)), atol=1e-5)
     subprocess.run([COMMAND, "export", run.url, tmp_path / "weights"], check=True)
     exported = safetensors.numpy.load_file(tmp_path / "weights.safetensors").values()
     assert [(one == kernels).all() for one in exported if one.ndim == 3] == [True]

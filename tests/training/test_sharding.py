@@ -190,6 +190,12 @@ def built_adam(run):
     run.shard_optimizer(optimizer)
 
 
+def swapping_averages(run):
+    model = keras.Sequential([keras.layers.Dense(1)])
+    model.compile(run.shard_optimizer(keras.optimizers.SGD(use_ema=True)), "mse")
+    run.fit(model, np.ones((2, 1)), np.ones(2), callbacks=[keras.callbacks.SwapEMAWeights()])
+
+
 def applied_by_keras(run):
     weight, optimizer = run.sharded_variable((3,)), keras.optimizers.SGD()
     optimizer.build([weight])
@@ -205,6 +211,7 @@ def applied_by_keras(run):
         (lambda run: Lars().build([run.sharded_variable((3,))]), "Lars needs a whole tensor"),
         (lambda run: run.shard_optimizer("adam"), "takes a Keras 3 optimizer"),
         (built_adam, "before the optimizer is built"),
+        (swapping_averages, "SwapEMAWeights needs the whole"),
         (applied_by_keras, "only run.minimize or run.fit"),
         (lambda run: run.sharded_variable((3, 2), axis=2), "has no axis 2"),
         (lambda run: run.sharded_variable((3, None)), "shape of whole numbers"),

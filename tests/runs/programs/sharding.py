@@ -109,7 +109,7 @@ class Experts(keras.layers.Layer):
 
     def __init__(self, run, axis):
         super().__init__()
-        self._part, self.axis = run.part, axis
+        self.workers, self.axis = run.world_size, axis
         if axis is None:
             self.kernels = self.add_weight((5, 3, 4), "zeros")
         else:
@@ -123,7 +123,7 @@ class Experts(keras.layers.Layer):
         outputs = tf.tanh(tf.einsum("bi,eio->beo", context.all_gather(tf.identity(x), axis=0), self.kernels))
         total = context.all_reduce("SUM", tf.reduce_sum(outputs, (1, 2)))
         first = tf.reduce_sum(sizes[: context.replica_id_in_sync_group])
-        devices = len(tf.distribute.get_strategy().extended.worker_devices)
+        devices = max(context.num_replicas_in_sync // self.workers, 1)
         return total[first : first + tf.shape(x, tf.int64)[0]] / devices
 
 
