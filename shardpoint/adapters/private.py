@@ -315,3 +315,10 @@ def local_replica() -> int:
 def own_component(variable: Any) -> Any:
     """In a replica: its own copy of a variable."""
     return components(variable)[local_replica()] if isinstance(variable, DistributedVariable) else variable
+
+
+def gather_equal_rows(value: Any) -> Any:
+    """In a traced replica that is its worker's only one. The public call first gathers sizes, and copies thrice."""
+    extended = tf.distribute.get_strategy().extended
+    (launcher,) = extended._cross_device_ops._launchers
+    return launcher._all_gather(value, extended._communication_options)

@@ -1,7 +1,7 @@
 """Every collective that Shardpoint runs. All workers must make the same calls, from their training threads."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -19,7 +19,9 @@ from shardpoint.plan.weights import in_groups
 T = TypeVar("T")
 
 GPU_DTYPES = (tf.float16, tf.float32, tf.float64, tf.int64)  # TensorFlow refuses to all-reduce others on a GPU
-_TOGETHER_BYTES = 4 << 20
+_SUMMED_TOGETHER_BYTES = 25 << 20
+_GATHERED_TOGETHER_BYTES = 4 << 20
+_AT_ONCE = 2
 _GATHER_ELEMENTS = 8 << 20
 
 
@@ -36,14 +38,41 @@ def _as(dtype: Any, value: Any) -> Any:
     return tf.complex(value[..., 0], value[..., 1]) if dtype.is_complex else tf.cast(value, dtype)
 
 
-def all_sum(values: Sequence[Any]) -> list[Any]:
-    """In a replica: the sum of each tensor over all replicas. None stays None."""
-    context = tf.distribute.get_replica_context()
-    if context.num_replicas_in_sync == 1 or all(value is None for value in values):
-        return list(values)
-    present = [_carried(value) for value in values if value is not None]
-    sums = iter(context.all_reduce(tf.distribute.ReduceOp.SUM, present))
-    return [None if value is None else _as(value.dtype, next(sums)) for value in values]
+def all_sum(values: Sequence[Any], keep: Callable[[int, Any], Any] = lambda _, total: total) -> list[Any]:
+    """In a replica: the sum of each tensor over all replicas, or what `keep` makes of it. None stays None.
+
+    The last go first, since a backward pass has those first.
+    """
+    context, sums = tf.distribute.get_replica_context(), list(values)
+    sizes = {number: _bytes(value) for number, value in enumerate(values) if value is not None}
+    if context.num_replicas_in_sync == 1:
+        return [keep(number, value) if number in sizes else None for number, value in enumerate(values)]
+    turns = _Turns()
+    for numbers in reversed(in_groups(sizes, _SUMMED_TOGETHER_BYTES)):
+        with turns.next():
+            carried = [_carried(values[number]) for number in numbers]
+        for number, total in zip(numbers, context.all_reduce(tf.distribute.ReduceOp.SUM, carried), strict=True):
+            sums[number] = keep(number, _as(values[number].dtype, total))
+        turns.end([sums[number] for number in numbers])
+    return sums
+
+
+def _bytes(value: Any) -> int:
+    """0 where it is not known before the step runs."""
+    return 0 if isinstance(value, tf.IndexedSlices) else int((value.shape.num_elements() or 0) * value.dtype.size)
+
+
+class _Turns:
+    """Lets only a few collectives of a traced step run at once, since each takes several times its size in memory."""
+
+    def __init__(self) -> None:
+        self._ends: list[list[Any]] = []
+
+    def next(self) -> Any:
+        return tf.control_dependencies(self._ends[-_AT_ONCE] if len(self._ends) >= _AT_ONCE else [])
+
+    def end(self, results: Iterable[Any]) -> None:
+        self._ends.append([result for result in results if result is not None])
 
 
 def all_gather(value: Any) -> Any:
@@ -108,22 +137,32 @@ def local_sum(values: Sequence[Any]) -> list[Any]:
     return [tf.identity(one) for one in sums]
 
 
-def gather_boxes(boxes: Sequence[Any], placements: Sequence[Sharded]) -> list[Any]:
-    """In a replica: each whole tensor, from this worker's box of it. Small ones travel together."""
-    wholes: dict[int, Any] = {}
+def gather_boxes(boxes: Sequence[Any], placements: Sequence[Sharded], take: Callable[[int, Any], Any]) -> None:
+    """In a replica: hands each whole tensor to `take`, with its position, from this worker's box of it.
+
+    Small ones travel together.
+    """
+    turns = _Turns()
     for dtype in dict.fromkeys(box.dtype for box in boxes):
         sizes = {n: math.prod(one.shape) * dtype.size for n, one in enumerate(placements) if boxes[n].dtype == dtype}
-        for numbers in in_groups(sizes, _TOGETHER_BYTES):
-            gathered = _gather_together([boxes[n] for n in numbers], [placements[n] for n in numbers])
-            wholes.update(zip(numbers, gathered, strict=True))
-    return [wholes[number] for number in range(len(boxes))]
+        for numbers in in_groups(sizes, _GATHERED_TOGETHER_BYTES):
+            with turns.next():
+                own = [tf.identity(boxes[number]) for number in numbers]
+            wholes = _gather_together(own, [placements[number] for number in numbers])
+            turns.end(map(take, numbers, wholes))
 
 
 def _gather_together(boxes: list[Any], placements: list[Sharded]) -> list[Any]:
-    """A worker's first replica sends its boxes, and its others send nothing."""
-    flat = tf.concat([tf.reshape(box, [-1]) for box in boxes], 0)
-    gathered = all_gather(flat[:0] if private.local_replica() else flat)
-    shapes = [one.box(rank).shape for rank in range(placements[0].workers) for one in placements]
+    flat, workers = tf.concat([tf.reshape(box, [-1]) for box in boxes], 0), placements[0].workers
+    shapes = [one.box(rank).shape for rank in range(workers) for one in placements]
+    sizes = [sum(one.box(rank).size for one in placements) for rank in range(workers)]
+    if tf.executing_eagerly() or tf.distribute.get_replica_context().num_replicas_in_sync > workers:
+        gathered = all_gather(flat[:0] if private.local_replica() else flat)  # a worker's first replica sends all
+    else:
+        padded = flat if flat.shape[0] == sizes[0] else tf.pad(flat, [[0, sizes[0] - flat.shape[0]]])
+        gathered = _as(flat.dtype, private.gather_equal_rows(_carried(padded)))
+        if sizes[-1] < sizes[0]:
+            gathered = tf.concat([gathered[rank * sizes[0] :][:size] for rank, size in enumerate(sizes)], 0)
     if len(boxes) == 1 and placements[0].axis == 0:
         return [tf.reshape(gathered, placements[0].shape)]
     parts = list(map(tf.reshape, tf.split(gathered, list(map(math.prod, shapes))), shapes))

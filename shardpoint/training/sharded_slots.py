@@ -177,7 +177,12 @@ def own(variable: Any) -> Any:
 
 def assign_gathered(variables: list[Any], values: list[Any], shards: list[Shard | None]) -> None:
     """In a replica. Where there is a shard, the value is this worker's box."""
-    placements = [shard.placement for shard in shards if shard]
-    wholes = iter(gather_boxes([value for value, shard in zip(values, shards, strict=True) if shard], placements))
+    sharded = [(one, value, shard) for one, value, shard in zip(variables, values, shards, strict=True) if shard]
+    gather_boxes(
+        [value for _, value, _ in sharded],
+        [shard.placement for _, _, shard in sharded],
+        lambda number, whole: own(sharded[number][0]).assign(whole, read_value=False),
+    )
     for variable, value, shard in zip(variables, values, shards, strict=True):
-        own(variable).assign(next(wholes) if shard else value, read_value=False)
+        if shard is None:
+            own(variable).assign(value, read_value=False)

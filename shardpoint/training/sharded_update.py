@@ -29,22 +29,25 @@ def has_boxes(optimizer: Any) -> bool:
 def reduced(optimizer: Any, gradients: list[Any], variables: list[Any]) -> list[Any]:
     """In a replica: the gradient over all replicas, and of each only what this worker updates."""
     shards = [shard_of(variable) for variable in variables]
-    # The gradient of a box is complete in its worker, to which the program's own collectives have carried it back.
-    local = [n for n, shard in enumerate(shards) if shard and not shard.is_table]
-    own_sums = local_sum([_dense(gradients[n], variables[n]) for n in local])
-    sums = all_sum([None if n in local else gradient for n, gradient in enumerate(gradients)])
-    for number, gradient in zip(local, own_sums, strict=True):
-        sums[number] = gradient
     gathered = {
         id(variable): _gathered(inner, variable)
         for inner in keras_optimizers.innermost(optimizer)
         for variable in keras_optimizers.trained_by(inner)
     }
-    for number, (gradient, variable, shard) in enumerate(zip(sums, variables, shards, strict=True)):
-        if gradient is not None and shard and shard.is_table:
-            sums[number] = _own_rows(gradient, variable, shard.box)
-        elif gradient is not None and (shard := gathered.get(id(variable))):
-            sums[number] = _box_of(gradient, shard.box, shard.box.shape)
+
+    def own_part(number: int, total: Any) -> Any:
+        variable = variables[number]
+        if shard := shards[number]:
+            return _own_rows(total, variable, shard.box)
+        shard = gathered.get(id(variable))
+        return _box_of(total, shard.box, shard.box.shape) if shard else total
+
+    # The gradient of a box is complete in its worker, to which the program's own collectives have carried it back.
+    local = [number for number, shard in enumerate(shards) if shard and not shard.is_table]
+    own_sums = local_sum([_dense(gradients[number], variables[number]) for number in local])
+    sums = all_sum([None if number in local else gradient for number, gradient in enumerate(gradients)], own_part)
+    for number, gradient in zip(local, own_sums, strict=True):
+        sums[number] = gradient
     return sums
 
 
@@ -63,7 +66,7 @@ def _own_rows(gradient: Any, table: Any, box: Slice) -> Any:
 
 def _box_of(value: Any, box: Slice, dense_shape: tuple[int, ...]) -> Any:
     if not isinstance(value, tf.IndexedSlices):
-        return tf.slice(value, box.start, box.shape)
+        return tf.raw_ops.DeepCopy(x=tf.slice(value, box.start, box.shape))  # a slice would keep all of it in memory
     rows = value.indices - box.start[0]
     is_mine = (rows >= 0) & (rows < box.shape[0])
     values = tf.slice(tf.boolean_mask(value.values, is_mine), (0, *box.start[1:]), (-1, *box.shape[1:]))

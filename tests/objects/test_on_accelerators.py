@@ -101,7 +101,7 @@ def test_one_module_runs_all_collectives():
     for path in (path for folder in ("shardpoint", "workers") for path in (ROOT / folder).rglob("*.py")):
         calls = (node.func for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call))
         methods = {ast.unparse(call) for call in calls if isinstance(call, ast.Attribute)}
-        found = {one for one in methods if one.endswith(("all_reduce", "all_gather", "strategy.reduce", "reduce_to"))}
+        found = {one for one in methods if one.endswith((".all_reduce", ".all_gather", "strategy.reduce", "reduce_to"))}
         assert bool(found) == (path.name == "collectives.py"), (path, found)
 
 
