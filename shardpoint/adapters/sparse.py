@@ -50,6 +50,20 @@ def scattering_in_order(optimizer: Any) -> Iterator[None]:
         yield
 
 
+def merge_in_order(optimizer: Any) -> None:
+    """For one of tf-keras, from now on. It merges rows after it has clipped them."""
+    own, kind = vars(optimizer), type(optimizer)
+    if hasattr(kind, "_deduplicate_sparse_grad"):
+        own["_deduplicate_sparse_grad"] = lambda gradients: list(map(merged, gradients))
+    elif hasattr(kind, "_resource_apply_sparse_duplicate_indices"):
+
+        def apply(values: Any, variable: Any, indices: Any, **kwargs: Any) -> Any:
+            once = merged(tf.IndexedSlices(values, indices))
+            return kind._resource_apply_sparse_duplicate_indices(optimizer, once.values, variable, once.indices, **kwargs)
+
+        own["_resource_apply_sparse_duplicate_indices"] = apply
+
+
 def checking_every_row(optimizer: Any) -> contextlib.AbstractContextManager[None]:
     """For a LossScaleOptimizer, which would look at one of each repeated row, and on a GPU at any one."""
     stock = optimizer.check_finite

@@ -127,5 +127,5 @@ def _apply_tf_keras(optimizer: Any, gradients: list[Any], variables: list[Any]) 
         raise UsageError("a sharded variable is trained by a Keras 3 optimizer")
     if hasattr(optimizer, "get_unscaled_gradients"):
         gradients = optimizer.get_unscaled_gradients(gradients)
-    gradients = [sparse.merged(gradient) for gradient in gradients]  # as it would itself, in no fixed order
+    sparse.merge_in_order(getattr(optimizer, "inner_optimizer", optimizer))
     optimizer.apply_gradients(list(zip(gradients, variables, strict=True)), experimental_aggregate_gradients=False)

@@ -24,13 +24,13 @@ def test_an_update_goes_through_the_method_that_we_replace(method):
     assert calls == [1]
 
 
-@pytest.mark.parametrize(("is_replaced", "expected"), [(False, -2), (True, -10)])
-def test_the_replacements_take_the_place_of_the_sum_over_replicas(is_replaced, expected):
+@pytest.mark.parametrize(("is_replaced", "expected"), [(False, -2), (True, -1)])
+def test_the_replacement_bypasses_the_sum_over_replicas(is_replaced, expected):
     strategy = mirrored(2)
     with strategy.scope():
         weight, optimizer = keras.Variable(0.0), keras.optimizers.SGD(1.0)
         optimizer.build([weight])
-    replaced = keras_optimizers.taking_summed_gradients(optimizer, lambda gradients, _: [10 * g for g in gradients])
+    replaced = keras_optimizers.taking_summed_gradients(optimizer)
     with replaced if is_replaced else contextlib.nullcontext():
         strategy.run(lambda: optimizer.apply([tf.constant(1.0)], [weight]))
     assert float(weight.numpy()) == expected
