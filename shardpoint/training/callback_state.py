@@ -17,11 +17,10 @@ from crc32c import crc32c
 from shardpoint.adapters import keras_callbacks, private
 from shardpoint.objects.resources import Dispensable, Portable
 from shardpoint.objects.walk import ObjectGraph
+from shardpoint.training.callback_arrays import Key, Packs
 from shardpoint.training.callback_values import Decoder, Encoder, LostError
 
 logger = logging.getLogger("shardpoint")
-
-Key = tuple[str, str]  # of a callback, and of one of its attributes
 
 
 class _Encoded(NamedTuple):
@@ -42,13 +41,16 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
         self._baselines: list[dict[Key, str]] = []
         self._others: dict[Key, list[tuple[Any, object]]] = {}
         self._warned: set[Key] = set()
-        self.is_stale = False  # whether a hook may have run since `_stored` was made
-        self.discard()
+        self.is_stale = False  # whether a hook may have run since the state was last stored
+        self._values, self._packs = tf.constant("[]"), Packs(self._refresh)
+
+    def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {kind.name.lower(): pack for kind, pack in self._packs.large.items()}
 
     def discard(self) -> None:
         """What was restored."""
-        self._stored = tf.constant("[]"), tf.constant(b"")
-        self._likeness: list[str] | None = None  # of the stored arrays
+        self._values = tf.constant("[]")
+        self._packs.clear()
 
     def before_begin(self, tracked: ObjectGraph) -> None:
         """Before on_train_begin."""
@@ -82,16 +84,16 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
 
     def apply(self) -> None:
         """Gives the callbacks the restored state."""
-        values, data = json.loads(self._stored[0].numpy()), self._stored[1].numpy()
+        values = json.loads(self._values.numpy())
         if isinstance(values, dict):
-            self._apply_untyped(values, data)
+            self._apply_untyped(values, self._packs.small.numpy())
             return
-        end = 0
-        for name, attribute, tree, size in values:
-            callback, end = self._callbacks.get(name), end + size
+        for name, attribute, tree, _ in values:
+            callback = self._callbacks.get(name)
             try:
                 if callback is not None:
-                    self._set(callback, attribute, Decoder(data[end - size : end])(tree, vars(callback).get(attribute)))
+                    decoder = Decoder(self._packs.data((name, attribute)))
+                    self._set(callback, attribute, decoder(tree, vars(callback).get(attribute)))
             except LostError as error:
                 logger.warning("%s of the callback %s starts afresh, as %s", attribute, type(callback).__name__, error)
 
@@ -129,25 +131,30 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
 
     def freeze(self) -> None:
         """From here on it stores what the callbacks now are, whatever becomes of them."""
-        self._serialize_to_tensors()
+        self._refresh()
         self._callbacks, self._elsewhere, self._original, self._others = {}, {}, {}, {}
 
-    def _serialize_to_tensors(self) -> dict[str, Any]:
+    def _refresh(self) -> None:
         if self.is_stale:
             changed, self.is_stale = self.changed(), False
+            self._packs.store({key: one.arrays for key, one in changed.items()})
             entries = (
-                f"[{json.dumps(name)},{json.dumps(attribute)},{one.text},{sum(array.size for array in one.arrays)}]"
-                for (name, attribute), one in changed.items()
+                f"[{json.dumps(key[0])},{json.dumps(key[1])},{one.text},{json.dumps(self._packs.places[key])}]"
+                for key, one in changed.items()
             )
-            # Best weights are large and seldom change. Their checksums are in the text.
-            likeness = [one.text for one in changed.values() if one.arrays]
-            arrays = [array.data for one in changed.values() for array in one.arrays]
-            data = self._stored[1] if likeness == self._likeness else tf.constant(b"".join(arrays))
-            self._stored, self._likeness = (tf.constant(f"[{','.join(entries)}]"), data), likeness
-        return {"values": self._stored[0], "arrays": self._stored[1]}
+            self._values = tf.constant(f"[{','.join(entries)}]")
+
+    def _serialize_to_tensors(self) -> dict[str, Any]:
+        self._refresh()
+        return {"values": self._values, "arrays": self._packs.small}
 
     def _restore_from_tensors(self, tensors: dict[str, Any]) -> None:
-        self._stored, self._likeness = (tensors["values"], tensors["arrays"]), None
+        self._values, self._packs.small = tensors["values"], tensors["arrays"]
+        entries = json.loads(self._values.numpy())
+        self._packs.places = {  # an entry may also give just a size, and then has no large arrays apart
+            (name, attribute): [[0, places]] if isinstance(places, int) else places
+            for name, attribute, _, places in (entries if isinstance(entries, list) else ())
+        }
 
 
 def _likeness(thing: Any) -> object:
