@@ -20,7 +20,7 @@ from benchmarks.table import Targets, show, spread
 from shardpoint.format.graph import Graph, Node, write_graph
 from shardpoint.format.manifest import BLOCK_BYTES, Layout, Progress
 from shardpoint.plan.arrangement import arrange
-from shardpoint.plan.reports import Outline, WorkerReport, assemble
+from shardpoint.plan.reports import Outline, Sent, WorkerReport, assemble
 from shardpoint.plan.writes import Spec, plan_files
 from shardpoint.runs.commit import commit, destinations
 from shardpoint.runs.retention import Retention
@@ -157,7 +157,7 @@ def planning(targets: Targets) -> None:
             began = time.perf_counter()
             assembly, folder = assemble(shares), writer.begin(1)
             destinations(assembly, folder, len(shares))
-            commit(writer, folder, assembly, {}, [])
+            commit(writer, folder, assembly, {}, Sent())
             return time.perf_counter() - began
 
     targets.add("Planning and committing for 1,000 workers", median(coordinate() for _ in range(5)), 2, " s")

@@ -104,12 +104,14 @@ class Checkpointer:
         """Restores the newest good checkpoint, if there is one. With `step`, rolls the run back to that."""
         step = None if step is None else _whole("step", step, least=0)
         self.wait()
+        self._saver.start_from(None)
         with collector.paused():
             restorer = _Restorer(root, Rules(partial), hold_the_rest=True)
             check_savable(restorer.live, restorer.rank)
             self._may_save = False  # a restore that fails midway leaves variables that must not be saved
             resume(self._writer, restorer, step)
         self._unsettled, self._may_save = restorer.restore, True
+        self._saver.start_from(restorer.restore.reader.catalog if restorer.restore else None)
         return RestoreStatus(root, restorer.restore)
 
     def save(self, step: int, root: Any, metrics: Mapping[str, Any] | None = None) -> None:

@@ -1,6 +1,7 @@
 """The manifest: what a checkpoint holds beyond a TensorFlow bundle, and the block checksums that join the two."""
 
 import base64
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -70,6 +71,7 @@ class DataFile(Stored):
     name: Annotated[str, Field(pattern=r"^state\.data-\d{5,9}-of-\d{5,9}$")]
     size: NonNegativeInt
     blocks: dict[int, str] = {}  # by the offset of a piece: its running checksums, in base64
+    sha256: str | None = None  # of a file that a later save may reuse
 
 
 class Manifest(Stored):
@@ -97,14 +99,17 @@ class Catalog:
         return self.manifest.names.get(key, key) if self.manifest else key
 
 
-def list_files(index: Index, sizes: list[int]) -> list[DataFile]:
+def list_files(index: Index, sizes: list[int], digests: Mapping[int, str] = {}) -> list[DataFile]:
     blocks: list[dict[int, str]] = [{} for _ in sizes]
     for tensor in index.tensors.values():
         for piece in tensor.pieces:
             if piece.blocks:
                 blocks[piece.file][piece.offset] = base64.b64encode(piece.blocks).decode()
     names = [data_name(PREFIX, file, index.file_count) for file in range(len(sizes))]
-    return [DataFile(name=names[file], size=size, blocks=blocks[file]) for file, size in enumerate(sizes)]
+    return [
+        DataFile(name=names[file], size=size, blocks=blocks[file], sha256=digests.get(file))
+        for file, size in enumerate(sizes)
+    ]
 
 
 def join(index: Index, manifest: Manifest) -> Catalog:

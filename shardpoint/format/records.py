@@ -35,6 +35,7 @@ class CheckpointEntry(Stored):
     parent: PositiveInt | None = None  # the record of its nearest ancestor that is still listed
     time: Annotated[int, Field(ge=0, lt=1 << 37)]
     size: NonNegativeInt
+    reused: NonNegativeInt = 0  # of those bytes, what its save did not send, as the store had them
     workers: PositiveInt
     metrics: Metrics = {}
     finite: bool = True

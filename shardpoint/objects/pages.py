@@ -1,4 +1,4 @@
-"""Getting a restore its fresh memory quickly, and giving back what it frees. Elsewhere than on Linux, nothing."""
+"""What the C library does for large arrays: getting fresh memory quickly, giving it back, and comparing."""
 
 import ctypes
 import mmap
@@ -19,6 +19,12 @@ def ask_for_huge_pages(array: Array) -> None:
         address = array.ctypes.data
         skip = -address % mmap.PAGESIZE
         _LIBC.madvise(ctypes.c_void_p(address + skip), ctypes.c_size_t(array.nbytes - skip), mmap.MADV_HUGEPAGE)
+
+
+def are_equal(these: Array, those: Array) -> bool:
+    """For contiguous arrays of bytes. NumPy would make a temporary of their size, and never stop early."""
+    addresses = (ctypes.c_void_p(array.ctypes.data) for array in (these, those))
+    return these.nbytes == those.nbytes and not _LIBC.memcmp(*addresses, ctypes.c_size_t(these.nbytes))
 
 
 def resident_bytes() -> int:

@@ -38,6 +38,24 @@ class ReplicaValues(NamedTuple):
     values: list[Array]
 
 
+class Digest(NamedTuple):
+    """Of a whole steady file."""
+
+    sha256: str  # tells it from other files
+    crc: int  # tells whether a stored copy of it is damaged
+
+
+class Sent(NamedTuple):
+    """What came of uploading some files."""
+
+    non_finite: tuple[str, ...] = ()  # the keys of the weights with NaN or infinity
+    reused: int = 0  # bytes that the store had already
+
+    @classmethod
+    def total(cls, parts: Sequence["Sent"]) -> "Sent":
+        return cls(tuple(key for part in parts for key in part.non_finite), sum(part.reused for part in parts))
+
+
 @dataclass
 class WorkerReport:
     progress: Progress
@@ -52,11 +70,14 @@ class WorkerReport:
     fingerprints: dict[str, list[int]] = field(default_factory=dict)
     learned: set[str] = field(default_factory=set)  # the keys of weights and slots
     logs: Sums = field(default_factory=dict)  # of the step, which become the checkpoint's metrics
+    steady: dict[int, Digest] = field(default_factory=dict)  # by file
+    non_finite: list[str] = field(default_factory=list)  # the keys of the weights in those with NaN or infinity
 
     def weights_by_file(self) -> dict[int, list[WriteItem]]:
+        """Those that have yet to be checked for NaN and infinity."""
         by_file: dict[int, list[WriteItem]] = {}
         for item in self.items:
-            if item.key in self.learned:
+            if item.key in self.learned and item.piece.file not in self.steady:
                 by_file.setdefault(item.piece.file, []).append(item)
         return by_file
 
@@ -66,6 +87,7 @@ class Assembly:
     catalog: Catalog
     origins: list[tuple[int, int]]  # for each data file but the last: the worker, and its own number for it
     last_file: bytes  # the object graph and the small values
+    non_finite: list[str]  # as far as it is known before the upload
 
 
 def running_checksums(data: memoryview) -> tuple[int, bytes]:
@@ -127,16 +149,18 @@ def assemble(reports: Sequence[WorkerReport]) -> Assembly:
         items.append(place(key, value, len(origins), offset))
         offset += len(value.data)
     index = Index(len(origins) + 1, _tensors(items))
+    digests = {n: found.sha256 for n, (rank, file) in enumerate(origins) if (found := reports[rank].steady.get(file))}
     manifest = Manifest(
         progress=first.progress,
         layout=first.layout,
         block_bytes=BLOCK_BYTES,
-        files=list_files(index, [*(reports[rank].files[file] for rank, file in origins), offset]),
+        files=list_files(index, [*(reports[rank].files[file] for rank, file in origins), offset], digests),
         graph=first.outline.extension,
         names=first.outline.names,
         sharded=first.outline.sharded,
     )
-    return Assembly(Catalog(index, manifest), origins, b"".join(value.data for value in small.values()))
+    last_file, non_finite = b"".join(one.data for one in small.values()), [k for r in reports for k in r.non_finite]
+    return Assembly(Catalog(index, manifest), origins, last_file, non_finite)
 
 
 def differing(reports: Sequence[WorkerReport]) -> set[str]:

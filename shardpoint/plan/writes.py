@@ -14,6 +14,7 @@ from shardpoint.format.slices import MAX_SLICED_RANK, Slice
 
 FILE_BYTES = 32 << 20
 MAX_FILES = 511  # of the workers, unless there are more workers; the coordinator adds one
+_MAX_FROZEN_FILES = 256  # of those
 _STRIPS = 16  # of a box, at the most
 _MIN_STRIP_BYTES = 64 << 10
 _MIN_CUT_BYTES = 4096  # a smaller piece is not worth two more entries in the index
@@ -26,6 +27,7 @@ class Spec(NamedTuple):
     dtype: str
     shape: Shape
     placement: Placement = REPLICATED
+    is_frozen: bool = False  # it is large, and no optimizer has it. That is only a guess that it will not change
 
     @property
     def itemsize(self) -> int:
@@ -41,23 +43,47 @@ class WriteItem(NamedTuple):
     piece: Piece
 
 
+class Target(NamedTuple):
+    """Where in the store a file goes."""
+
+    path: str
+    source: str | None = None  # a stored file that should have the same bytes
+
+
 def plan_files(specs: Sequence[Spec], rank: int, workers: int) -> list[list[WriteItem]]:
-    """One worker's data files: an equal share of the replicated bytes, and its box of the sharded ones."""
+    """One worker's data files: an equal share of the replicated bytes, and its box of the sharded ones.
+
+    Frozen tensors are cut into files before they are dealt out, so that any number of workers makes the same files.
+    """
     replicated = [(spec, Slice.whole(spec.shape)) for spec in specs if not isinstance(spec.placement, Sharded)]
-    mine = [(spec, part) for share, spec, part in _divide(replicated, workers) if share == rank]
+    frozen = _cut([one for one in replicated if one[0].is_frozen], max(_MAX_FROZEN_FILES, workers))
+    others = [one for one in replicated if not one[0].is_frozen]
+    mine = [(spec, part) for share, spec, part in _divide(others, workers) if share == rank]
     for spec in specs:
         if isinstance(spec.placement, Sharded):
             mine += [(spec, strip) for strip in _strips(spec, spec.placement, rank)]
-    count = min(math.ceil(_bytes(mine) / FILE_BYTES), MAX_FILES // workers) or 1
-    files: list[list[WriteItem]] = []
-    for number, (_, parts) in enumerate(groupby(_divide(mine, count), itemgetter(0))):
-        files.append([])
-        offset = 0
-        for _, spec, part in parts:
-            piece = Piece(part, number, offset, part.size * spec.itemsize, crc=0)
-            files[number].append(WriteItem(spec.key, spec.dtype, spec.shape, piece))
-            offset += piece.size
-    return files
+    files = [*_cut(mine, (MAX_FILES - len(frozen)) // workers), *frozen[rank::workers]]
+    return [in_a_row(items, number) for number, items in enumerate(files)]
+
+
+def _cut(parts: list[tuple[Spec, Slice]], most: int) -> list[list[WriteItem]]:
+    count = max(min(math.ceil(_bytes(parts) / FILE_BYTES), most), 1)
+    return [
+        [
+            WriteItem(one.key, one.dtype, one.shape, Piece(part, 0, 0, part.size * one.itemsize, 0))
+            for _, one, part in file
+        ]
+        for _, file in groupby(_divide(parts, count), itemgetter(0))
+    ]
+
+
+def in_a_row(items: Sequence[WriteItem], file: int) -> list[WriteItem]:
+    """The items, placed one after the other in a file."""
+    placed, offset = [], 0
+    for key, dtype, shape, piece in items:
+        placed.append(WriteItem(key, dtype, shape, Piece(piece.slice, file, offset, piece.size, 0)))
+        offset += piece.size
+    return placed
 
 
 def _strips(spec: Spec, placement: Sharded, rank: int) -> list[Slice]:

@@ -59,7 +59,7 @@ def copy_checkpoint(
         if problems := open_folder(writer.store, folder).verify(advance):
             raise DamagedError(f"the copy was not committed: {problems[0]}")
 
-    entry = publish(writer, folder, Catalog(index, manifest), {}, verify)
+    entry = publish(writer, folder, Catalog(index, manifest), {}, check=verify)
     writer.tidy()
     return entry
 

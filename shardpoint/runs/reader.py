@@ -99,12 +99,17 @@ def open_foreign(store: Store, prefix: str) -> "CheckpointReader":
     return CheckpointReader(Catalog(index, None), StoredFiles(store, prefix, index.file_count))
 
 
+def read_manifest(store: Store, folder: str) -> Manifest:
+    path = f"{folder}/{MANIFEST}".lstrip("/")
+    data = _read(store, path, manifests.MAX_BYTES)
+    with _blaming(store.url_of(path)):
+        return unseal(data, Manifest)
+
+
 def open_folder(store: Store, folder: str) -> "CheckpointReader":
     """One of our checkpoints. The folder is empty text where the store's root is the checkpoint."""
     prefix, path = (f"{folder}/{name}".lstrip("/") for name in (PREFIX, MANIFEST))
-    data = _read(store, path, manifests.MAX_BYTES)
-    with _blaming(store.url_of(path)):
-        manifest = unseal(data, Manifest)
+    manifest = read_manifest(store, folder)
     data = _read(store, f"{prefix}.index", table.MAX_BYTES)
     with _blaming(store.url_of(f"{prefix}.index")):
         if crc32c(data) != manifest.index_crc32c:

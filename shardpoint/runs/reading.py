@@ -30,6 +30,7 @@ class CheckpointInfo:
     size: int
     workers: int
     metrics: dict[str, float | None]
+    written: int = 0  # of `size`, the bytes that its save really sent
 
     def __fspath__(self) -> str:
         """So that it can be given wherever a LOCATION is taken."""
@@ -38,9 +39,8 @@ class CheckpointInfo:
 
 def describe(store: Store, entry: CheckpointEntry) -> CheckpointInfo:
     prefix = store.url_of(f"{entry.folder}/{PREFIX}")
-    return CheckpointInfo(
-        entry.step, prefix, datetime.fromtimestamp(entry.time, UTC), entry.size, entry.workers, entry.metrics
-    )
+    time = datetime.fromtimestamp(entry.time, UTC)
+    return CheckpointInfo(entry.step, prefix, time, entry.size, entry.workers, entry.metrics, entry.size - entry.reused)
 
 
 def checkpoints(url: Url, *, storage_options: Options = None) -> list[CheckpointInfo]:

@@ -65,6 +65,11 @@ class Retention:
             picked += best(self.best)([*counted, *again])
         return {entry.record for entry in lineage} - {entry.record for entry in picked}
 
+    def may_precede(self, lineage: list[CheckpointEntry], step: int) -> list[CheckpointEntry]:
+        """Those that may be the last before the head once `step` is committed, whatever its metrics turn out to be."""
+        others = [place for place, entry in enumerate(lineage) if entry.step != step]
+        return lineage[others[-1] :] if others and self.last > 1 else lineage
+
     def would_rank(self, known: Iterable[Metrics], metrics: Metrics) -> bool:
         """Whether a checkpoint with these metrics would be among the best."""
         if self.best is None:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ from shardpoint.objects.rank import Rank
 from shardpoint.objects.resources import Hooked, Opaque, Variable
 from shardpoint.objects.walk import ObjectGraph
 from shardpoint.plan.arrangement import arrange
+from shardpoint.plan.habits import LEAST_BYTES, ItemId
 from shardpoint.plan.logs import Sums
 from shardpoint.plan.reports import Outline
 from shardpoint.plan.writes import Spec, plan_files
@@ -52,13 +54,16 @@ class Plan:
         self.variables: dict[str, Variable] = {}
         self._opaque: list[tuple[str, Opaque]] = []
         self._just_read: dict[str, Value] | None = {}  # serves the first capture, which follows at once
-        names = {}
+        names, updated = {}, live.graph.updated_by_optimizers()
+        self.frozen: set[str] = set()
         for number, resource in live.resources.items():
             node, prefix = live.graph.nodes[number], live.key_paths[number] + ATTRIBUTES
             if isinstance(resource, Variable):
                 node.values, node.full_name = {VARIABLE_VALUE: prefix + VARIABLE_VALUE}, resource.name
                 self.variables[prefix + VARIABLE_VALUE] = resource
                 names[prefix + VARIABLE_VALUE] = live.label(number)
+                if number not in updated and math.prod(resource.shape) * DTYPES[resource.dtype].itemsize > LEAST_BYTES:
+                    self.frozen.add(prefix + VARIABLE_VALUE)
             else:
                 endings = _read_opaque(live, number, resource)
                 self._just_read.update({prefix + end: value for end, value in endings.items()})
@@ -74,18 +79,24 @@ class Plan:
             if isinstance(one.placement, PerReplica) and rank.layout.replicas > 1
         }
         self._specs = [
-            Spec(key, one.dtype, one.shape, one.placement)
+            Spec(key, one.dtype, one.shape, one.placement, key in self.frozen)
             for key, one in self.variables.items()
             if key not in per_replica
         ]
         sharded = [spec.key for spec in self._specs if isinstance(spec.placement, Sharded)]
         self.is_sharded = bool(sharded)
         self.ranks = (rank.number,) if rank.covers is None or sharded else (rank.number, rank.covers)
-        self.arrangement = arrange({one: plan_files(self._specs, one, rank.layout.workers) for one in self.ranks})
-        self.learned = {key for key in self.arrangement.by_key if self.variables[key].learns}
-        self._primaries = Reader(
-            {key: [p.replicas[0] for p in self.variables[key].parts] for key in self.arrangement.by_key}
-        )
+        files = {one: plan_files(self._specs, one, rank.layout.workers) for one in self.ranks}
+        self.arrangement = functools.lru_cache(1)(functools.partial(arrange, files))  # for a set of steady items
+        items = [item for planned in files.values() for file in planned for item in file]
+        # Those that may be steady, with whether each is frozen.
+        self.candidates = [
+            (ItemId.of(item), item.key in self.frozen)
+            for item in items
+            if item.piece.size > LEAST_BYTES or (item.piece.size and item.key in self.frozen)
+        ]
+        self.learned = {item.key for item in items if self.variables[item.key].learns}
+        self._primaries = Reader({item.key: [p.replicas[0] for p in self.variables[item.key].parts] for item in items})
         self._per_replica = Reader(per_replica)
         self.structure = crc32c(repr((self._specs, list(per_replica), list(names))).encode())
         graph = _with_counter(live.graph) if self._adds_counter else live.graph

@@ -1,4 +1,4 @@
-"""Copying a capture into a reused buffer, laid out as the data files that it will become."""
+"""Copying a capture into a reused buffer and into steady files, laid out as the data files that it will become."""
 
 from collections.abc import Container
 from typing import Any
@@ -6,16 +6,22 @@ from typing import Any
 import numpy as np
 
 from shardpoint.adapters import private
-from shardpoint.format.dtypes import DTYPES, Array, all_finite, raw_bytes
+from shardpoint.format.dtypes import DTYPES, ENCODED, Array, all_finite, raw_bytes
+from shardpoint.format.index import Piece
 from shardpoint.format.manifest import Progress
 from shardpoint.format.placement import PerReplica
+from shardpoint.format.slices import Slice
 from shardpoint.format.values import encode
+from shardpoint.objects.pages import are_equal
 from shardpoint.objects.resources import Part
 from shardpoint.objects.tensors import copy_slice, fingerprint
-from shardpoint.plan.reports import ReplicaValues, WorkerReport, place, running_checksums
-from shardpoint.plan.writes import WriteItem
+from shardpoint.plan.arrangement import Arrangement
+from shardpoint.plan.habits import Habit, ItemId
+from shardpoint.plan.reports import ReplicaValues, WorkerReport, running_checksums
+from shardpoint.plan.writes import WriteItem, in_a_row
 from shardpoint.saving.capture import Capture
 from shardpoint.saving.snapshot import Buffer, Snapshot
+from shardpoint.saving.steady import Steady
 from shardpoint.saving.upload import not_finite
 
 _INLINE_BYTES = 64 << 10  # of a worker's own value; a larger one gets a file, and never passes the coordinator
@@ -28,51 +34,142 @@ class SpoiltSnapshotError(Exception):
         self.key, self.step = key, step
 
 
-def take_snapshot(capture: Capture, progress: Progress, buffer: Buffer) -> Snapshot:
+def take_snapshot(capture: Capture, progress: Progress, buffer: Buffer, steady: Steady) -> Snapshot:
     """Empties the capture, and lets go of each tensor as soon as it can, so that the next update need not copy it."""
-    plan, rank, arranged = capture.plan, capture.plan.rank.number, capture.plan.arrangement
-    report = WorkerReport(
-        progress, plan.rank.layout, plan.structure, plan.outline, list(arranged.files), arranged.items
-    )
-    report.learned = plan.learned
+    plan = capture.plan
+    report = WorkerReport(progress, plan.rank.layout, plan.structure, plan.outline, learned=plan.learned)
     for key, tensors in capture.per_replica.items():
         variable = plan.variables[key]
         assert isinstance(variable.placement, PerReplica)
         values = [private.host_view(tensor).copy() for tensor in tensors]
         report.per_replica[key] = ReplicaValues(variable.placement.reduction, variable.dtype, values)
     capture.per_replica.clear()
-    own = {key: encode(capture.own.pop(key)) for key in list(capture.own)}
-    large = {key: value for key, value in own.items() if len(value.data) > _INLINE_BYTES}
-    memory = buffer.reserve(arranged.size + sum(len(value.data) for value in large.values()))
-
-    for key in dict.fromkeys([*capture.compared, *capture.reads]):
-        parts = plan.variables[key].parts
-        _copy(parts, capture.reads.pop(key, []), arranged.by_key.get(key, []), memory)
-        if key in capture.compared:
-            prints, replicas = list(map(fingerprint, capture.compared.pop(key))), len(parts[0].replicas)
-            report.fingerprints[key] = [hash(tuple(prints[device::replicas])) for device in range(replicas)]
-    view, end = memory.data, 0
-    for item in arranged.items:
-        start, end = end, end + item.piece.size
-        report.checksums.append(running_checksums(view[start:end]))
-
-    report.own.update(own)
+    snapshot = _Copying(capture, report, steady).into(buffer)
     report.logs = capture.logs()
-    offsets, start = dict(arranged.offsets), arranged.size
-    for number, (key, value) in enumerate(large.items(), len(arranged.files)):
-        memory[start : start + len(value.data)] = np.frombuffer(value.data, np.uint8)
-        report.files.append(len(value.data))
-        report.own[key], offsets[rank, number] = place(key, value, number, 0), start
-        start += len(value.data)
-    snapshot = Snapshot(plan.ranks, report, memory, offsets, plan.is_sharded)
     if capture.must_be_finite:
         _require_finite(snapshot, capture.must_be_finite)
     buffer.complete(snapshot)
     return snapshot
 
 
+class _Copying:
+    """The variables and the worker's own values, for one snapshot. It fills in their part of the report."""
+
+    def __init__(self, capture: Capture, report: WorkerReport, steady: Steady) -> None:
+        self._capture, self._plan, self._report, self._steady = capture, capture.plan, report, steady
+        self._large: dict[str, tuple[WriteItem, Array]] = {}  # of its own values, with their bytes
+        for key in list(capture.own):
+            self._take_own(key)
+        self._frozen = {k: one for k in self._plan.frozen if (one := capture.compared.get(k) or capture.reads.get(k))}
+        self._aliased = steady.held.unchanged(self._frozen)
+        self._fingerprints, steady.fingerprints = steady.fingerprints, {}
+        candidates = [*self._plan.candidates, *((ItemId.of(item), True) for item, _ in self._large.values())]
+        self._habits, same = steady.review(candidates, self._is_same)
+        for item in (item for item, _ in self._plan.candidates if item not in same):
+            self._frozen.pop(item.key, None)
+
+    def _take_own(self, key: str) -> None:
+        value = self._capture.own.pop(key)
+        if value.dtype not in ENCODED and value.array.nbytes > _INLINE_BYTES:
+            data, crc = raw_bytes(np.ascontiguousarray(value.array)), 0
+        elif len((encoded := encode(value)).data) > _INLINE_BYTES:
+            data, crc = np.frombuffer(encoded.data, np.uint8), encoded.crc
+        else:
+            self._report.own[key] = encoded
+            return
+        piece = Piece(Slice.whole(value.array.shape), 0, 0, len(data), crc)
+        self._report.own[key] = item = WriteItem(key, value.dtype, value.array.shape, piece)
+        self._large[key] = item, data
+
+    def _fill(self, item: ItemId, out: Array) -> Array:
+        if item.key in self._large:
+            out[:] = self._large[item.key][1]
+        else:
+            _copy(self._plan.variables[item.key].parts, self._capture.reads[item.key], item.slice, item.dtype, out, 0)
+        return out
+
+    def _is_same(self, item: ItemId, known: Array) -> bool:
+        if item.key in self._large:
+            return are_equal(self._large[item.key][1], known)
+        return item.key in self._aliased or are_equal(self._fill(item, np.empty(item.size, np.uint8)), known)
+
+    def into(self, buffer: Buffer) -> Snapshot:
+        plan, report, rank = self._plan, self._report, self._plan.rank.number
+        arranged = plan.arrangement(frozenset(one[:2] for one, _ in plan.candidates if self._habits[one[:2]].is_steady))
+        report.files, report.items = list(arranged.files), arranged.items
+        offsets, wanted, size = dict(arranged.offsets), dict(arranged.steady), arranged.size
+        own = [in_a_row([item], n)[0] for n, (item, _) in enumerate(self._large.values(), len(report.files))]
+        for item in own:
+            report.files.append(item.piece.size)
+            if self._habits[item.key, item.piece.slice].is_steady:
+                wanted[rank, item.piece.file] = [item]
+            else:
+                offsets[rank, item.piece.file], size = size, size + item.piece.size
+        memory = buffer.reserve(size, sum(item.piece.size for items in wanted.values() for item in items))
+        seal = self._steady.files(wanted, buffer.allocate, self._fill)
+        self._copy_variables(arranged, memory)
+        snapshot = Snapshot(plan.ranks, report, memory, offsets, seal(), plan.is_sharded)
+        self._check_buffer(arranged, memory)
+        for (worker, number), file in snapshot.steady.items():
+            if worker == rank:
+                report.steady[number] = file.digest
+                report.checksums += file.checksums if number < len(arranged.files) else []
+                report.non_finite += [key for key in file.non_finite if key in plan.learned]
+        for item in own:
+            self._finish_own(item, snapshot)
+        self._steady.fingerprints = {key: report.fingerprints[key] for key in plan.frozen & report.fingerprints.keys()}
+        self._steady.held.hold(self._frozen)
+        return snapshot
+
+    def _copy_variables(self, arranged: Arrangement, memory: Array) -> None:
+        capture, fingerprints = self._capture, self._report.fingerprints
+        for key in dict.fromkeys([*capture.compared, *capture.reads]):
+            parts, tensors = self._plan.variables[key].parts, capture.reads.pop(key, [])
+            for item, start in arranged.by_key.get(key, ()):
+                _copy(parts, tensors, item.piece.slice, item.dtype, memory, start)
+            tensors = capture.compared.pop(key, [])
+            if tensors and key in self._aliased and key in self._fingerprints:
+                fingerprints[key] = self._fingerprints[key]
+            elif tensors:
+                prints, replicas = list(map(fingerprint, tensors)), len(parts[0].replicas)
+                fingerprints[key] = [hash(tuple(prints[device::replicas])) for device in range(replicas)]
+                if fingerprints[key] != self._fingerprints.get(key):
+                    self._frozen.pop(key, None)
+
+    def _check_buffer(self, arranged: Arrangement, memory: Array) -> None:
+        view, end, habits = memory.data, 0, self._habits
+        for item in arranged.items:
+            if item.piece.file >= arranged.changing:
+                break
+            start, end = end, end + item.piece.size
+            self._report.checksums.append(checksums := running_checksums(view[start:end]))
+            if habits and (habit := habits.get((item.key, item.piece.slice))):
+                _note(habit, checksums)
+        for item, start in arranged.covered(end):
+            if habit := habits.get((item.key, item.piece.slice)):  # so as to arrange them as their worker does
+                _note(habit, running_checksums(view[start : start + item.piece.size]))
+
+    def _finish_own(self, item: WriteItem, snapshot: Snapshot) -> None:
+        if file := snapshot.steady.get((snapshot.rank, item.piece.file)):
+            checksums = file.checksums[0]
+        else:
+            checksums = running_checksums(self._fill(ItemId.of(item), snapshot.file(item.piece.file)).data)
+            _note(self._habits[item.key, item.piece.slice], checksums)
+        crc, blocks = (self._large[item.key][0].piece.crc, b"") if item.dtype in ENCODED else checksums
+        self._report.own[item.key] = item._replace(piece=item.piece._replace(crc=crc, blocks=blocks))
+
+
+def _note(habit: Habit, checksums: object) -> None:
+    """Equal checksums are no proof, but they are reason enough to try a steady file."""
+    if habit.checksum is not None:
+        habit.saw(checksums == habit.checksum)
+    habit.checksum = checksums
+
+
 def _require_finite(snapshot: Snapshot, keys: Container[str]) -> None:
     report = snapshot.report
+    for key in (key for key in report.non_finite if key in keys):
+        raise SpoiltSnapshotError(key, report.progress.step)
     for number, weights in report.weights_by_file().items():
         for key in not_finite(snapshot.file(number), [item for item in weights if item.key in keys]):
             raise SpoiltSnapshotError(key, report.progress.step)
@@ -81,12 +178,10 @@ def _require_finite(snapshot: Snapshot, keys: Container[str]) -> None:
             raise SpoiltSnapshotError(key, report.progress.step)
 
 
-def _copy(parts: list[Part], tensors: list[Any], items: list[tuple[WriteItem, int]], memory: Array) -> None:
-    for (_, dtype, _, piece), start in items:
-        wanted = piece.slice
-        out: Array = np.ndarray(wanted.shape, DTYPES[dtype].numpy, memory.data, start)
-        for (part, _), tensor in zip(parts, tensors, strict=True) if piece.size else ():
-            if part == wanted and private.shape_of(tensor) == part.shape:
-                out[...] = private.host_view(tensor).view(out.dtype)
-            elif common := part.overlap(wanted):
-                copy_slice(tensor, common.relative_to(part), out[common.index_in(wanted)])
+def _copy(parts: list[Part], tensors: list[Any], wanted: Slice, dtype: str, memory: Array, start: int) -> None:
+    out: Array = np.ndarray(wanted.shape, DTYPES[dtype].numpy, memory.data, start)
+    for (part, _), tensor in zip(parts, tensors, strict=True) if out.size else ():
+        if part == wanted and private.shape_of(tensor) == part.shape:
+            out[...] = private.host_view(tensor).view(out.dtype)
+        elif common := part.overlap(wanted):
+            copy_slice(tensor, common.relative_to(part), out[common.index_in(wanted)])

@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
-from shardpoint.format.manifest import Progress
+from shardpoint.format.manifest import Catalog, Progress
 from shardpoint.objects.tensors import is_on_host
+from shardpoint.plan.habits import stored_habits
 from shardpoint.saving.capture import Capture
 from shardpoint.saving.copying import take_snapshot
 from shardpoint.saving.snapshot import Buffer, Snapshot
+from shardpoint.saving.steady import Steady
 
 T = TypeVar("T")
 
@@ -37,6 +39,11 @@ class Saver:
         self._uploading: Buffer | None = None
         self.copy_seconds = 0.0  # of work in the background, for the last snapshot
         self._settling_seconds = 0.0
+        self._steady = Steady()
+
+    def start_from(self, restored: Catalog | None) -> None:
+        """Between saves: forgets the snapshots so far, and lays the next out like this checkpoint."""
+        self._last, self._steady = None, Steady(stored_habits(restored) if restored else {})
 
     def save(
         self, capture: Callable[[], Capture], progress: Progress, upload: Callable[[Snapshot], None] | None = None
@@ -67,7 +74,7 @@ class Saver:
         self._upload = _in_background(lambda: None if copy.exception() else upload(copy.result()))
 
     def _take(self, capture: Capture, progress: Progress, buffer: Buffer) -> Snapshot:
-        snapshot = take_snapshot(capture, progress, buffer)
+        snapshot = take_snapshot(capture, progress, buffer, self._steady)
         self.copy_seconds = time.thread_time() + self._settling_seconds
         return snapshot
 

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from shardpoint.errors import DivergedError
 from shardpoint.format.manifest import Metrics
 from shardpoint.format.records import CheckpointEntry
-from shardpoint.plan.reports import Assembly, WorkerReport, assemble, disagreement
+from shardpoint.plan.reports import Assembly, Sent, WorkerReport, assemble, disagreement
 from shardpoint.runs.commit import commit, destinations
+from shardpoint.runs.reuse import find_sources
 from shardpoint.runs.writer import Writer
 from shardpoint.saving.snapshot import Snapshot
 from shardpoint.saving.upload import files_of, upload
@@ -35,20 +36,21 @@ class Assembler:
 
 
 class Save:
-    """A save that has its folder. `paths` says, for each worker, where each of its files must go before `commit`."""
+    """A save that has its folder. `targets` says, for each worker, where each of its files must go before `commit`."""
 
     def __init__(self, writer: Writer, assembly: Assembly) -> None:
         manifest = assembly.catalog.manifest
         assert manifest is not None
         self._writer, self._assembly = writer, assembly
         self.folder = writer.begin(manifest.progress.step)
-        self.paths = destinations(assembly, self.folder, manifest.layout.workers)
+        sources = find_sources(writer, manifest.progress.step, {file.sha256 for file in manifest.files if file.sha256})
+        self.targets = destinations(assembly, self.folder, manifest.layout.workers, sources)
 
-    def commit(self, metrics: Metrics, non_finite: list[str]) -> CheckpointEntry:
-        return commit(self._writer, self.folder, self._assembly, metrics, non_finite)
+    def commit(self, metrics: Metrics, sent: Sent) -> CheckpointEntry:
+        return commit(self._writer, self.folder, self._assembly, metrics, sent)
 
 
 def save_alone(writer: Writer, snapshot: Snapshot, metrics: Metrics, assembler: Assembler) -> None:
     save = Save(writer, assembler.assemble([snapshot.report]))
-    save.commit(metrics, upload(writer.store, files_of(snapshot, save.paths[0])))
+    save.commit(metrics, upload(writer.store, files_of(snapshot, save.targets[0])))
     writer.tidy()

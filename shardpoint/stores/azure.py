@@ -50,6 +50,14 @@ class AzureBackend(FsspecBackend):
                 raise FileExistsError(path) from None
             raise
 
+    def copy(self, source: str, path: str, size: int) -> None:
+        """Within one account a copy usually ends at once. One that does not is given up."""
+        origin, blob = (self._container.get_blob_client(self._key(one)) for one in (source, path))
+        begun = self._request(blob.start_copy_from_url, origin.url)
+        if begun["copy_status"] != "success":
+            self._request(blob.abort_copy, begun["copy_id"])
+            raise TimeoutError("the copy did not end at once")
+
     def _upload(self, path: str, data: bytes, overwrite: bool) -> None:
         """Each request carries an MD5, which the server compares before the blob appears."""
         blob = self._container.get_blob_client(self._key(path))

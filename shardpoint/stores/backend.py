@@ -19,6 +19,7 @@ class Backend(Protocol):
     """Paths are relative to the backend's root, and literal. An absent file is a FileNotFoundError."""
 
     remote: bool
+    links: bool  # whether a copy shares its bytes with the original, and so shares any damage to them
 
     def size(self, path: str) -> int: ...
 
@@ -33,6 +34,12 @@ class Backend(Protocol):
 
     def create(self, path: str, data: bytes) -> None:
         """As `write`, but a FileExistsError where the path is taken."""
+
+    def copy(self, source: str, path: str, size: int) -> int | None:
+        """As `write`, within the store. Gives the copy's CRC32C if the server has it. It may be refused."""
+
+    def inode(self, path: str) -> int:
+        """Where it `links`: a number that is equal for paths that share their bytes."""
 
     def names(self, folder: str) -> list[str]:
         """What lies directly in a folder, folders with a final slash. Empty where there is no such folder."""

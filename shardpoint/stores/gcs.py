@@ -45,6 +45,14 @@ class GcsBackend(FsspecBackend):
     def create(self, path: str, data: bytes) -> None:
         self._upload(path, memoryview(data), ifGenerationMatch="0")
 
+    def copy(self, source: str, path: str, size: int) -> int | None:
+        """Within one bucket and storage class, a rewrite ends in its first call."""
+        objects = self._bucket, self._key(source), self._bucket, self._key(path)
+        url, headers = "b/{}/o/{}/rewriteTo/b/{}/o/{}", {"Content-Type": "application/json"}
+        reply = self._call("call", "POST", url, *objects, headers=headers, json_out=True, nbytes=size)
+        crc = reply["resource"].get("crc32c")
+        return int.from_bytes(base64.b64decode(crc), "big") if crc else None
+
     def _upload(self, path: str, view: memoryview, **condition: str) -> None:
         """The server compares the checksum before the object appears. gcsfs would compare it afterwards."""
         if self._layout.get("locationType") == "zone":

@@ -17,6 +17,7 @@ _PASSING = {errno.ESTALE, errno.EAGAIN, errno.EINTR, errno.ETIMEDOUT}  # from ne
 
 class LocalBackend:
     remote = False
+    links = True
 
     def __init__(self, root: str) -> None:
         self._root = Path(root)
@@ -39,6 +40,15 @@ class LocalBackend:
 
     def create(self, path: str, data: bytes) -> None:
         self._publish(self._root / path, data, _link)
+
+    def copy(self, source: str, path: str, size: int) -> None:
+        target = self._root / path
+        _make_folder(target.parent)
+        os.link(self._root / source, target)
+        _sync_folder(target.parent)
+
+    def inode(self, path: str) -> int:
+        return (self._root / path).stat().st_ino
 
     def _publish(self, target: Path, data: Bytes, move: Callable[[Path, Path], None]) -> None:
         _make_folder(target.parent)

@@ -16,6 +16,7 @@ _LASTING = (FileNotFoundError, FileExistsError, PermissionError, TypeError, Valu
 
 class FsspecBackend:
     remote = True
+    links = False
 
     def __init__(self, url: str, options: dict[str, Any], timeout: float) -> None:
         self.fs, root = fsspec.url_to_fs(url, **{**options, "use_listings_cache": False, "skip_instance_cache": True})
@@ -62,6 +63,12 @@ class FsspecBackend:
             if self._call("exists", self._full(path)):
                 raise FileExistsError(path) from None
             raise
+
+    def copy(self, source: str, path: str, size: int) -> int | None:
+        raise NotImplementedError("fsspec does not say whether a copy stays on the server, or appears whole")
+
+    def inode(self, path: str) -> int:
+        raise NotImplementedError
 
     def _put(self, path: str, data: bytes, mode: str) -> None:
         if not self.fs.async_impl:  # object stores have no folders, and would take this to mean a bucket

@@ -87,6 +87,16 @@ class S3Backend(FsspecBackend):
                 raise NoCreateError("it does not implement If-None-Match") from error
             raise
 
+    def copy(self, source: str, path: str, size: int) -> int | None:
+        """S3 refuses one of over 5 GB. It computes the checksum as it copies; MinIO carries the source's over."""
+        origin = {"Bucket": self._bucket, "Key": self._key(source)}
+        algorithm = {"ChecksumAlgorithm": "CRC32C"} if self._takes_crc else {}
+        reply = self._request("copy_object", Key=self._key(path), CopySource=origin, nbytes=size, **algorithm)
+        crc = reply["CopyObjectResult"].get("ChecksumCRC32C")
+        if not crc and self._takes_crc:
+            crc = self._request("head_object", Key=self._key(path), ChecksumMode="ENABLED").get("ChecksumCRC32C")
+        return int.from_bytes(base64.b64decode(crc), "big") if crc and "-" not in crc else None  # else it is of parts
+
     def _checked_put(self, view: memoryview, **arguments: Any) -> None:
         if self._takes_crc:
             try:

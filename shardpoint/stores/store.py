@@ -113,6 +113,12 @@ class Store:
     def version(self, path: str) -> str:
         return self.retry("read", path, lambda: self.backend.version(path))
 
+    def inode(self, path: str) -> int | None:
+        """None for a file that is absent."""
+        with contextlib.suppress(MissingError):
+            return self.retry("read", path, lambda: self.backend.inode(path))
+        return None
+
     def stream(self, path: str, start: int, size: int, consume: Callable[[Readable], T]) -> T:
         """Hands a range to `consume`, from its start again after a fault."""
 

@@ -67,6 +67,8 @@ class Core:
         progress = self.restored.progress
         self.resumed = progress is not None
         if progress:
+            assert self.restored.restore is not None
+            self.saving.start_from(self.restored.restore.reader.catalog)
             self.loop.progress = progress
             self.loop.update(seed=self.settings.seed, params=self.settings.params)
         self.sentry.suspects = order.suspects

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 from shardpoint.errors import ShardpointError
 from shardpoint.format.manifest import Catalog, Progress
 from shardpoint.plan.logs import Sums
+from shardpoint.plan.reports import Sent
 from shardpoint.plan.rules import Rules
+from shardpoint.plan.writes import Target
 
 Handle = Any  # something large, such as an index, that the machine passes on and never looks into
 
@@ -164,14 +166,14 @@ class Offer:
 
 @dataclass(frozen=True)
 class WriteFiles:
-    paths: dict[int, str]  # by the worker's number for the file
+    targets: dict[int, Target]  # by the worker's number for the file
     claim: int  # a record of the log that the worker must be able to see
 
 
 @dataclass(frozen=True)
 class Uploaded:
     moment: Moment
-    non_finite: tuple[str, ...] = ()
+    sent: Sent = field(default_factory=Sent)
     error: ShardpointError | None = None
 
 

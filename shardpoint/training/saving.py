@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shardpoint.errors import ShardpointError, plain
-from shardpoint.format.manifest import Progress
+from shardpoint.format.manifest import Catalog, Progress
 from shardpoint.objects.rank import Rank
 from shardpoint.objects.walk import walk
 from shardpoint.objects.watch import Watch
@@ -41,6 +41,9 @@ class Saving:
     @property
     def snapshot_seconds(self) -> float:
         return self._saver.copy_seconds
+
+    def start_from(self, restored: Catalog) -> None:
+        self._saver.start_from(restored)
 
     def snapshot(self, progress: Progress, logs: Logs, afresh: bool = False) -> None:
         self._saver.save(functools.partial(self._capture, progress.step, logs, afresh), progress)
@@ -97,7 +100,7 @@ class Saving:
             if not self._has_seen_claim:
                 require_visible(self._store, order.claim)
                 self._has_seen_claim = True
-            outcome = Uploaded(moment, tuple(upload(self._store, files_of(snapshot, order.paths))))
+            outcome = Uploaded(moment, upload(self._store, files_of(snapshot, order.targets)))
         except Exception as error:
             outcome = Uploaded(moment, error=plain(error))
         self._is_writing, self._has_failed = False, outcome.error is not None

@@ -36,7 +36,7 @@ def test_list_rollback_and_gc(run):
     assert cli.shardpoint("list", run).stdout.splitlines()[-1].split()[-3:] == ["head", "loss", "0.3333"]
     assert "It has: 1, 2, 3" in cli.shardpoint("rollback", f"{run}@7", code=2).stderr
     assert cli.as_json("rollback", f"{run}@2") == {"step": 2, "abandoned": [3]}
-    leftover, _ = upload(start(run)[0], 4)
+    leftover, *_ = upload(start(run)[0], 4)
     assert cli.as_json("gc", run)["folders"] == []  # its writer may yet commit it
     start(run)
     assert [(row["step"], row["state"]) for row in cli.as_json("list", run, "--all")] == [

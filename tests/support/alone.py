@@ -58,9 +58,9 @@ class Alone:
                     Save(self.writer, Assembler("error").assemble([report])),
                     means([report.logs]),
                 )
-                self._ticket.files.set_result(m.WriteFiles(self._save.paths[0], self.writer.record.number))
-            case m.Uploaded(moment, non_finite, None):
-                self._save.commit(storable(self._metrics), list(non_finite))
+                self._ticket.files.set_result(m.WriteFiles(self._save.targets[0], self.writer.record.number))
+            case m.Uploaded(moment, sent, None):
+                self._save.commit(storable(self._metrics), sent)
                 self._head = moment
                 self._ticket.ended.set()
             case m.StepDone(_, logs) | m.LoggedAfterLoop(_, logs) if logs:

@@ -1,18 +1,23 @@
 """The real save and restore paths for plain arrays, as any number of workers would take them. No TensorFlow."""
 
+from hashlib import sha256
+
 import numpy as np
+from crc32c import crc32c
 
 from shardpoint.format.graph import Graph, Node, write_graph
 from shardpoint.format.manifest import Layout, Progress
 from shardpoint.format.placement import REPLICATED, Sharded
 from shardpoint.format.slices import Slice
 from shardpoint.plan.arrangement import arrange
-from shardpoint.plan.reports import Outline, WorkerReport, assemble, running_checksums
+from shardpoint.plan.reports import Digest, Outline, Sent, WorkerReport, assemble, running_checksums
 from shardpoint.plan.writes import Spec, plan_files
-from shardpoint.runs.commit import commit, destinations
+from shardpoint.runs.commit import commit
 from shardpoint.runs.resume import resume
 from shardpoint.runs.retention import Retention
 from shardpoint.runs.writer import Writer
+from shardpoint.saving import upload as uploading
+from shardpoint.saving.sequence import Save
 from shardpoint.stores.store import open_store
 
 
@@ -20,12 +25,21 @@ def state(step):
     return {"w": np.full((64, 40), step, np.float32), "n": np.array(step)}
 
 
+def with_frozen(step, version=0):
+    """The array that is called frozen gets a steady file."""
+    return {**state(step), "frozen": np.arange(500, dtype=np.float32) + version}
+
+
 def reports_of(arrays, step, workers, sharded=()):
     """`sharded` lists keys, or maps each to its axis."""
     axes = sharded if isinstance(sharded, dict) else dict.fromkeys(sharded, 0)
     specs = [
         Spec(
-            key, array.dtype.name, array.shape, Sharded(array.shape, axes[key], workers) if key in axes else REPLICATED
+            key,
+            array.dtype.name,
+            array.shape,
+            Sharded(array.shape, axes[key], workers) if key in axes else REPLICATED,
+            key == "frozen",
         )
         for key, array in arrays.items()
     ]
@@ -33,7 +47,8 @@ def reports_of(arrays, step, workers, sharded=()):
     shares, files = [], []
     for rank in range(workers):
         planned = plan_files(specs, rank, workers)
-        arranged = arrange({rank: planned})
+        steady = {(item.key, item.piece.slice) for file in planned for item in file if item.key == "frozen"}
+        arranged = arrange({rank: planned}, steady)
         chunks = [
             [arrays[key][piece.slice.index_in(Slice.whole(shape))].tobytes() for key, _, shape, piece in items]
             for items in planned
@@ -42,20 +57,28 @@ def reports_of(arrays, step, workers, sharded=()):
         layout = Layout(workers=workers, devices=1)
         shares.append(WorkerReport(Progress(step=step), layout, 0, outline, arranged.files, arranged.items, checksums))
         files.append([b"".join(file) for file in chunks])
+        shares[-1].steady = {
+            n: Digest(sha256(files[-1][n]).hexdigest(), crc32c(files[-1][n])) for _, n in arranged.steady
+        }
     return shares, files
 
 
 def upload(writer, step, arrays=None, workers=2, sharded=()):
+    """Gives the further arguments of `commit`."""
     shares, files = reports_of(state(step) if arrays is None else arrays, step, workers, sharded)
-    assembly, folder = assemble(shares), writer.begin(step)
-    for own, paths in zip(files, destinations(assembly, folder, workers), strict=True):
-        for number, path in paths.items():
-            writer.store.write(path, own[number])
-    return folder, assembly
+    assembly = assemble(shares)
+    begun = Save(writer, assembly)
+    wanted = [
+        uploading.File(target, np.frombuffer(own[number], np.uint8), [], share.steady.get(number))
+        for own, share, targets in zip(files, shares, begun.targets, strict=True)
+        for number, target in targets.items()
+    ]
+    return begun.folder, assembly, {}, Sent.total([uploading.send(writer.store, file) for file in wanted])
 
 
 def save(writer, step, arrays=None, workers=2, sharded=(), metrics=None, non_finite=()):
-    kept = commit(writer, *upload(writer, step, arrays, workers, sharded), metrics or {}, list(non_finite))
+    folder, assembly, _, sent = upload(writer, step, arrays, workers, sharded)
+    kept = commit(writer, folder, assembly, metrics or {}, sent._replace(non_finite=tuple(non_finite)))
     writer.tidy()
     return kept
 

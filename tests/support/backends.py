@@ -19,7 +19,7 @@ class Intercepted:
 
     def __getattr__(self, name):
         method = getattr(self._backend, name)
-        if name in ("remote", "passing", "throttled"):
+        if name in ("remote", "links", "passing", "throttled"):
             return method
         return lambda *args: self._around(name, args, lambda: method(*args))
 
@@ -47,7 +47,7 @@ def crashing(store, at, after_effect):
 class Memory:
     """An object store in a dict."""
 
-    remote = False
+    remote = links = False
 
     def __init__(self):
         self.files = {}
@@ -65,6 +65,9 @@ class Memory:
 
     def write(self, path, data):
         self.files[path] = bytes(data)
+
+    def copy(self, source, path, size):
+        self.files[path] = self._get(source)
 
     def create(self, path, data):
         if self.files.setdefault(path, data) is not data:

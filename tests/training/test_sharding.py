@@ -18,6 +18,7 @@ from shardpoint.objects.rank import Rank
 from shardpoint.objects.resources import shard_of
 from shardpoint.objects.walk import walk
 from shardpoint.plan.reads import ReadItem
+from shardpoint.plan.reports import Sent
 from shardpoint.plan.rules import Rules
 from shardpoint.restoring.restore import Restore
 from shardpoint.runs.reader import open_folder
@@ -27,6 +28,7 @@ from shardpoint.saving.capture import Plan
 from shardpoint.saving.copying import take_snapshot
 from shardpoint.saving.sequence import Assembler, Save
 from shardpoint.saving.snapshot import PrivateBuffer
+from shardpoint.saving.steady import Steady
 from shardpoint.saving.upload import files_of, upload
 from shardpoint.stores.store import open_store
 from shardpoint.training.sharded_slots import Slots, shard_optimizer
@@ -70,11 +72,10 @@ def save_by(group, roots, url):
     writer = Writer(open_store(url), Retention())
     writer.claim()
     captures = (Plan(walk(root), rank).capture(compare=True) for rank, root in zip(group, roots, strict=True))
-    snapshots = [take_snapshot(capture, Progress(step=1), PrivateBuffer()) for capture in captures]
+    snapshots = [take_snapshot(capture, Progress(step=1), PrivateBuffer(), Steady()) for capture in captures]
     save = Save(writer, Assembler("error").assemble([snapshot.report for snapshot in snapshots]))
-    for snapshot, paths in zip(snapshots, save.paths, strict=True):
-        upload(writer.store, files_of(snapshot, paths))
-    return save.commit({}, []).folder
+    sent = [upload(writer.store, files_of(*one)) for one in zip(snapshots, save.targets, strict=True)]
+    return save.commit({}, Sent.total(sent)).folder
 
 
 @st.composite

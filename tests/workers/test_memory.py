@@ -14,14 +14,17 @@ from shardpoint.errors import DamagedError
 from shardpoint.format.manifest import Layout, Progress
 from shardpoint.objects.rank import Rank
 from shardpoint.objects.walk import walk
+from shardpoint.plan.reports import Sent
 from shardpoint.plan.snapshots import SnapshotId
+from shardpoint.plan.writes import Target
 from shardpoint.runs.retention import Retention
 from shardpoint.runs.writer import Writer
 from shardpoint.saving.capture import Plan
 from shardpoint.saving.saver import Saver
-from shardpoint.saving.sequence import save_alone
+from shardpoint.saving.sequence import Assembler, save_alone
 from shardpoint.stores.store import open_store
 from shardpoint.training.messages import NoRoom, Working
+from shardpoint_workers.environment import Forwarded
 from shardpoint_workers.keeper import Destination, SnapshotKeeper
 from shardpoint_workers.mailbox import Mailbox
 from shardpoint_workers.memory import SharedMemory, unpack_report
@@ -48,8 +51,8 @@ def worker(monkeypatch):
     memory = SharedMemory(SimpleNamespace(keepers=keepers, neighbours=1, attempt=7, rank=0), mailbox)
     root, saver = {"weights": tf.Variable(tf.zeros(250_000)), "state": shardpoint.State(step=0)}, Saver(memory.buffers)
 
-    def save(step, upload=None):
-        root["weights"].assign(tf.fill([250_000], float(step)))
+    def save(step, upload=None, value=None):
+        root["weights"].assign(tf.fill([250_000], float(step if value is None else value)))
         plan = Plan(walk(root), Rank(0, Layout(workers=1, devices=1)))
         saver.save(lambda: plan.capture(True, lambda: {"loss": (step, 1)}), Progress(step=step), upload)
         saver.wait()
@@ -88,29 +91,57 @@ def test_a_copy_outlasts_its_keeper_and_a_release_spares_what_is_named(worker):
     worker.save(2)
     worker.own.release(8, [SnapshotId(1, 0, 7)])
     (part,) = worker.own.parts(ended=0)
-    worker.covering.copy(Direct(worker.own), part)
+    worker.covering.copy(Direct(worker.own), part, part.name)
     worker.own.release(8, ())
     assert worker.own.parts(ended=0) == []
     assert part in worker.covering.parts(ended=0)
-    assert unpack_report(worker.covering.describe(part)[0])[0].progress.step == 1
-    assert (np.frombuffer(worker.covering.read(part.name, 64, 1_000_000), np.float32) == 1).all()
+    report, places = unpack_report(worker.covering.describe(part)[0])
+    (place,) = places.values()
+    assert report.progress.step == 1
+    assert (
+        np.frombuffer(worker.covering.read(part.name, place.steady, place.offset, 1_000_000), np.float32) == 1
+    ).all()
 
 
 def test_a_keeper_uploads_only_bytes_that_match_their_report_to_a_store_that_it_shares(worker, tmp_path):
     worker.save(1)
     (part,) = worker.own.parts(ended=0)
-    crc = unpack_report(worker.own.describe(part)[0])[0].checksums[0][0]
+    report, places = unpack_report(worker.own.describe(part)[0])
+    crc = report.checksums[0][0]
 
     def upload(crc):
-        file = FileToUpload(part.name, 0, 1_000_000, "data", [], [(0, 1_000_000, crc)])
-        return worker.own.upload(part.snapshot, [file], Destination(str(tmp_path), {}, {}, claim=1))
+        file = FileToUpload(part.name, places[0, 0], 1_000_000, Target("data"), [], [(0, 1_000_000, crc)])
+        return worker.own.upload(part.snapshot, [file], Destination(str(tmp_path), {}, Forwarded.of({}, {}), claim=1))
 
     assert "Every node must reach the same store" in str(upload(crc))
     Writer(open_store(tmp_path), Retention()).claim()
     assert isinstance(upload(crc + 1), DamagedError)
     assert not (tmp_path / "data").exists()
-    assert upload(crc) == []
+    assert upload(crc) == Sent()
     assert (np.fromfile(tmp_path / "data", np.float32) == 1).all()
+
+
+def held_bytes(keeper):
+    paths = [path for part in keeper.parts(ended=0) for path in keeper.describe(part)[1].values()]
+    return sum({status.st_ino: status.st_size for status in map(os.stat, paths)}.values())
+
+
+def test_what_does_not_change_is_held_once_and_copied_once(worker, monkeypatch):
+    for step in range(1, 6):
+        worker.save(step)
+    assert held_bytes(worker.own) > 3_000_000
+    for step in range(6, 16):
+        worker.save(step, value=0)
+    assert held_bytes(worker.own) < 1_300_000
+    for part in worker.own.parts(ended=0):
+        worker.covering.copy(Direct(worker.own), part, part.name)
+    assert held_bytes(worker.covering) < 1_300_000
+    worker.save(16)
+    assert sorted(part.snapshot.step for part in worker.own.parts(ended=0)) == [14, 15, 16]
+    for part in worker.own.parts(ended=0):
+        (place,) = unpack_report(worker.own.describe(part)[0])[1].values()
+        found = np.frombuffer(worker.own.read(part.name, *place, 1_000_000), np.float32)
+        assert (found == (16 if part.snapshot.step == 16 else 0)).all()
 
 
 @pytest.mark.parametrize("lack", ["small", "full", "full after the data"])
@@ -119,13 +150,13 @@ def test_too_little_shared_memory_is_said_once_and_saves_go_on(worker, monkeypat
         raise OSError(errno.ENOSPC, "No space left on device")
 
     if lack == "small":
-        monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=2_000_000))
+        monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=900_000))
     else:
         monkeypatch.setattr(os, "posix_fallocate" if lack == "full" else "pwrite", refuse)
     writer = Writer(open_store(tmp_path), Retention(last=9))
     writer.claim()
     for step in range(1, 5):
-        worker.save(step, lambda snapshot: save_alone(writer, snapshot, {}))
+        worker.save(step, lambda snapshot: save_alone(writer, snapshot, {}, Assembler("error")))
     (message,) = worker.messages()
     assert isinstance(message, NoRoom)
     assert "/dev/shm" in message.reason

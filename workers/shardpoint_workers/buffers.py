@@ -12,6 +12,7 @@ from shardpoint.plan.snapshots import Part, SnapshotId
 
 FOLDER = "/dev/shm"
 GENERATIONS = 3  # of snapshots: one being written, one being uploaded or behind a slower worker, and one whole
+BUFFER = ""  # its key among the files of a snapshot, where the steady ones go by their SHA-256
 HEADER_BYTES = 64  # all zero while the buffer is being written
 
 # The step, stopped_before and attempt; the number of workers, the rank and the covered rank; where the report lies.

@@ -4,6 +4,7 @@ A snapshot lies in a file without a name, so the memory is freed when the last p
 """
 
 import contextlib
+import functools
 import mmap
 import os
 import select
@@ -12,7 +13,8 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Collection
+import weakref
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -26,6 +28,7 @@ from shardpoint_workers.accelerators import Environment, own_environment
 from shardpoint_workers.environment import Forwarded
 
 if TYPE_CHECKING:
+    from shardpoint.plan.reports import Sent
     from shardpoint_workers.messages import FileToUpload
 
 _COPY_BYTES = 16 << 20
@@ -44,12 +47,21 @@ class Destination(NamedTuple):
     claim: int
 
 
+class _Open:
+    """A file in shared memory. It is closed when nothing refers to it any more."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor)
+
+
 class SnapshotKeeper:
     def __init__(self) -> None:
-        self._buffers: dict[str, int] = {}  # by name: a descriptor
+        self._buffers: dict[str, dict[str, _Open]] = {}  # by name: the buffer, and the steady files of its snapshot
+        self._by_inode = weakref.WeakValueDictionary[int, _Open]()
         self._reports: dict[str, tuple[Part, bytes]] = {}  # of workers on other nodes
         self._workers: dict[int, int] = {}  # by attempt: a descriptor of the process
-        self._lock = threading.RLock()  # the number of a descriptor that is closed may at once mean another file
+        self._lock = threading.RLock()
 
     def site(self) -> Site:
         context = ray.get_runtime_context()
@@ -64,50 +76,57 @@ class SnapshotKeeper:
         """Here and not in the worker, whose interpreter TensorFlow blocks while it waits for its peers."""
         return routes.faults(addresses)
 
-    def hold(self, name: str, pid: int, descriptor: int) -> None:
-        self._adopt(name, os.open(f"/proc/{pid}/fd/{descriptor}", os.O_RDONLY))
-
-    def _adopt(self, name: str, descriptor: int) -> None:
+    def hold(self, name: str, pid: int, descriptors: Mapping[str, int]) -> None:
+        """Opens a worker's files in place of those that had the name. With none, it only lets those go."""
         with self._lock:
-            before, self._buffers[name] = self._buffers.get(name), descriptor
-            if before is not None:
-                os.close(before)
+            self._buffers.pop(name, None)
+            if descriptors:
+                self._buffers[name] = {key: self._opened(f"/proc/{pid}/fd/{one}") for key, one in descriptors.items()}
+
+    def _opened(self, path: str) -> _Open:
+        file = _Open(os.open(path, os.O_RDONLY))
+        return self._by_inode.setdefault(os.fstat(file.descriptor).st_ino, file)
 
     def hold_report(self, part: Part, report: bytes) -> None:
         with self._lock:
             self._reports[part.name] = part, report
 
+    def _headers(self) -> dict[str, tuple[Part, int, int] | None]:
+        return {
+            name: buffers.read_header(name, files[buffers.BUFFER].descriptor) for name, files in self._buffers.items()
+        }
+
     def parts(self, ended: int) -> list[Part]:
         self.end_workers(ended)
         with self._lock:
-            headers = [buffers.read_header(name, descriptor) for name, descriptor in self._buffers.items()]
-            return [found[0] for found in (*headers, *self._reports.values()) if found]
+            return [found[0] for found in (*self._headers().values(), *self._reports.values()) if found]
 
-    def _header(self, name: str, snapshot: SnapshotId) -> tuple[Part, int, int]:
+    def _find(self, name: str, snapshot: SnapshotId) -> tuple[dict[str, _Open], int, int]:
+        """The files of a snapshot, and where its report lies."""
         with self._lock:
-            found = buffers.read_header(name, self._buffers[name]) if name in self._buffers else None
+            files = self._buffers.get(name, {})
+            found = buffers.read_header(name, files[buffers.BUFFER].descriptor) if files else None
         if found is None or found[0].snapshot != snapshot:
             raise DamagedError("a keeper no longer holds its part")
-        return found
+        return files, *found[1:]
 
-    def describe(self, part: Part) -> tuple[bytes, str]:
-        """The worker's report, and the path by which a process on this node can read the buffer."""
+    def describe(self, part: Part) -> tuple[bytes, dict[str, str]]:
+        """The worker's report, and the paths by which a process on this node can read the files."""
         with self._lock:
             if self._reports.get(part.name, (None,))[0] == part:
-                return self._reports[part.name][1], ""
-            _, start, size = self._header(part.name, part.snapshot)
-            return self.read(part.name, start, size), f"/proc/{os.getpid()}/fd/{self._buffers[part.name]}"
+                return self._reports[part.name][1], {}
+            files, start, size = self._find(part.name, part.snapshot)
+            paths = {key: f"/proc/{os.getpid()}/fd/{file.descriptor}" for key, file in files.items()}
+            return self.read(part.name, buffers.BUFFER, start, size), paths
 
-    def size(self, part: Part) -> int:
-        return sum(self._header(part.name, part.snapshot)[1:])
+    def sizes(self, part: Part) -> dict[str, int]:
+        files, *report = self._find(part.name, part.snapshot)
+        return {key: os.fstat(file.descriptor).st_size for key, file in files.items()} | {buffers.BUFFER: sum(report)}
 
-    def read(self, name: str, offset: int, size: int) -> bytes:
+    def read(self, name: str, key: str, offset: int, size: int) -> bytes:
         with self._lock:
-            descriptor = os.dup(self._buffers[name])
-        try:
-            return os.pread(descriptor, size, offset)
-        finally:
-            os.close(descriptor)
+            file = self._buffers[name][key]
+        return os.pread(file.descriptor, size, offset)
 
     def copy(self, keeper: Any, part: Part, name: str) -> float:
         """Takes a part from another keeper, and gives the seconds that it took. It is listed once it is whole."""
@@ -115,17 +134,25 @@ class SnapshotKeeper:
         if not part.data:
             self.hold_report(part, ray.get(keeper.describe.remote(part))[0])
             return 0.0
-        size = ray.get(keeper.size.remote(part))
-        with buffers.allocate(size) as file:
-            for offset in range(0, size, _COPY_BYTES):
-                file.write(ray.get(keeper.read.remote(part.name, offset, min(_COPY_BYTES, size - offset))))
-            file.flush()
-            ray.get(keeper.size.remote(part))  # it raises if the worker has begun to overwrite the buffer
-            self._adopt(name, os.dup(file.fileno()))
+
+        def fetch(key: str, size: int) -> _Open:
+            with buffers.allocate(size) as file:
+                for offset in range(0, size, _COPY_BYTES):
+                    file.write(ray.get(keeper.read.remote(part.name, key, offset, min(_COPY_BYTES, size - offset))))
+                file.flush()
+                return _Open(os.dup(file.fileno()))
+
+        with self._lock:
+            steady = {
+                key: file for files in self._buffers.values() for key, file in files.items() if key != buffers.BUFFER
+            }
+        files = {key: steady.get(key) or fetch(key, size) for key, size in ray.get(keeper.sizes.remote(part)).items()}
+        ray.get(keeper.sizes.remote(part))  # it raises if the worker has begun to overwrite the buffer
+        with self._lock:
+            self._buffers[name] = files
         return time.monotonic() - began
 
-    def upload(self, snapshot: SnapshotId, files: "list[FileToUpload]", to: Destination) -> list[str] | ShardpointError:
-        """Gives the keys of the weights that are not finite, or what went wrong."""
+    def upload(self, snapshot: SnapshotId, files: "list[FileToUpload]", to: Destination) -> "Sent | ShardpointError":
         # Most keepers never upload, and need not pay for these.
         import numpy as np
 
@@ -133,34 +160,43 @@ class SnapshotKeeper:
         from shardpoint.saving.upload import File, upload
         from shardpoint.stores.store import open_store
 
+        @functools.cache
+        def memory(name: str, key: str) -> Any:
+            file = self._find(name, snapshot)[0][key]
+            return np.frombuffer(mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ), np.uint8)
+
         try:
             to.environment.adopt()
-            memory = {}
-            with self._lock:
-                for name in {file.buffer for file in files}:
-                    self._header(name, snapshot)
-                    mapped = mmap.mmap(self._buffers[name], 0, access=mmap.ACCESS_READ)
-                    memory[name] = np.frombuffer(mapped, np.uint8)[buffers.HEADER_BYTES :]
+            parts = [
+                File(
+                    one.target,
+                    memory(one.buffer, one.place.steady)[one.place.offset :][: one.size],
+                    one.weights,
+                    one.digest,
+                )
+                for one in files
+            ]
             store = open_store(to.url, to.storage_options)
             require_visible(store, to.claim)
-            parts = [File(f.path, memory[f.buffer][f.offset : f.offset + f.size], f.weights) for f in files]
             for file, part in zip(files, parts, strict=True):  # a cover differs from its report if the replicas did
-                if any(crc32c(part.data[start : start + size].data) != crc for start, size, crc in file.checks):
+                is_other = len(part.data) != file.size or (file.digest and file.digest.sha256 != file.place.steady)
+                if is_other or any(crc32c(part.data[at : at + size].data) != crc for at, size, crc in file.checks):
                     raise DamagedError("its part does not match the checksums in the report")
             with ThreadPoolExecutor(1) as thread:  # an upload lowers its thread's priority for good
-                non_finite = thread.submit(upload, store, parts).result()
-            for name in memory:
-                self._header(name, snapshot)  # nothing has written to it meanwhile
-            return non_finite
+                sent = thread.submit(upload, store, parts).result()
+            for name in {file.buffer for file in files}:
+                self._find(name, snapshot)  # nothing has written to it meanwhile
+            return sent
         except Exception as error:
             return plain(error)
+        finally:
+            memory.cache_clear()
 
     def release(self, before_attempt: int, except_for: Collection[SnapshotId]) -> None:
         with self._lock:
-            for name, descriptor in list(self._buffers.items()):
-                found = buffers.read_header(name, descriptor)
+            for name, found in self._headers().items():
                 if int(name.partition("/")[0]) < before_attempt and not (found and found[0].snapshot in except_for):
-                    os.close(self._buffers.pop(name))
+                    del self._buffers[name]
             for name, (part, _) in list(self._reports.items()):
                 if part.snapshot.attempt < before_attempt and part.snapshot not in except_for:
                     del self._reports[name]

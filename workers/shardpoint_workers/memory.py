@@ -9,6 +9,7 @@ import pickle
 import shutil
 import socket
 import sys
+import threading
 from collections.abc import Callable
 from typing import IO, Any
 
@@ -17,16 +18,17 @@ import ray
 
 from shardpoint.errors import DamagedError
 from shardpoint.format.dtypes import Array
+from shardpoint.plan.arrangement import FileId
 from shardpoint.plan.reports import WorkerReport
 from shardpoint.plan.snapshots import COPY, Part, SnapshotId
 from shardpoint.plan.writes import WriteItem
-from shardpoint.saving.snapshot import Snapshot
+from shardpoint.saving.snapshot import Block, Snapshot, suits
 from shardpoint.stores.backend import Readable
 from shardpoint.training.messages import Moment, NoRoom
 from shardpoint_workers import buffers
-from shardpoint_workers.buffers import FOLDER, GENERATIONS, HEADER_BYTES
+from shardpoint_workers.buffers import BUFFER, FOLDER, GENERATIONS, HEADER_BYTES
 from shardpoint_workers.mailbox import Mailbox
-from shardpoint_workers.messages import Assignment, InMemory, Keepers
+from shardpoint_workers.messages import Assignment, InMemory, Keepers, Place
 
 logger = logging.getLogger("shardpoint")
 
@@ -35,12 +37,12 @@ _SLOWEST_COPY = 10e6  # bytes a second
 _UNANSWERED_REPORTS = 2 * GENERATIONS  # beyond which a covering keeper gets no more, until it answers
 
 
-def unpack_report(data: bytes) -> tuple[WorkerReport, dict[tuple[int, int], int]]:
-    """With where each file begins in the buffer. These pickles come from our own workers, and were never stored."""
+def unpack_report(data: bytes) -> tuple[WorkerReport, dict[FileId, Place]]:
+    """With where each file begins. These pickles come from our own workers, and were never stored."""
     stream = io.BytesIO(data)
-    lasting, (report, offsets) = pickle.load(stream), pickle.load(stream)
+    lasting, (report, places) = pickle.load(stream), pickle.load(stream)
     report.outline, report.items, report.learned = lasting
-    return report, offsets
+    return report, places
 
 
 class SharedMemory:
@@ -52,16 +54,18 @@ class SharedMemory:
         self._sent: list[Any] = []
         self._copying: Any = None
         self._has_room = self._can_copy = True
+        self._handing_over = threading.Lock()
         self.newest: Moment | None = None
         self.buffers = [_Buffer(self, f"{assignment.attempt}/{assignment.rank}/{n}") for n in range(GENERATIONS)]
 
-    def allocate(self, size: int) -> IO[bytes] | None:
+    def allocate(self, size: int, needed: int = 0) -> IO[bytes] | None:
+        """`needed` is what all of this worker's snapshots will take."""
         if not self._has_room:
             return None
         try:
             if sys.platform != "linux":
                 raise OSError("they need Linux")
-            total, needed = shutil.disk_usage(FOLDER).total, size * GENERATIONS * self._assignment.neighbours
+            total, needed = shutil.disk_usage(FOLDER).total, needed * self._assignment.neighbours
             if total < needed:
                 raise OSError(f"{FOLDER} has {total / 1e6:,.0f} MB, and they need {needed / 1e6:,.0f} MB")
             return buffers.allocate(size)
@@ -75,9 +79,11 @@ class SharedMemory:
             self._mailbox.send(NoRoom(f"{FOLDER}: {error.strerror}" if error.strerror else str(error)))
 
     def hand_over(self, buffer: "_Buffer") -> None:
-        if (file := buffer.file) is not None:
+        with self._handing_over:  # so that the keepers end up with the newest files
+            files = buffer.files
+            descriptors = {key: file.fileno() for key, file in files.items()}
             holders = [holder for holder in (self._keepers.own, self._keepers.heir) if holder is not None]
-            calls = [holder.hold.remote(buffer.name, os.getpid(), file.fileno()) for holder in holders]
+            calls = [holder.hold.remote(buffer.name, os.getpid(), descriptors) for holder in holders]
             ray.wait(calls, num_returns=len(calls), timeout=_KEEPER_SECONDS)  # one that is gone will be replaced
 
     def change_keepers(self, keepers: Keepers) -> None:
@@ -109,12 +115,15 @@ class SharedMemory:
         rest = dataclasses.replace(report, outline=None, items=[], learned=set())
         identity = SnapshotId(*Moment.of(report.progress), self._assignment.attempt)
         part = Part(identity, name, report.layout.workers, snapshot.rank, snapshot.ranks)
-        return part, self._lasting[1] + pickle.dumps((rest, snapshot.offsets))
+        places = {file: Place(BUFFER, HEADER_BYTES + offset) for file, offset in snapshot.offsets.items()}
+        places |= {file: Place(steady.digest.sha256, 0) for file, steady in snapshot.steady.items()}
+        return part, self._lasting[1] + pickle.dumps((rest, places))
 
     def announce(self, part: Part, report: bytes, is_sharded: bool) -> None:
         """A cover on another node has this worker's replicated bytes, but not its checksums or its own values.
 
-        Sharded bytes are nowhere else, so then the cover's keeper copies the whole buffer.
+        Sharded bytes are nowhere else, so then the cover's keeper copies the buffer, and any steady file
+        that it lacks.
         """
         self.newest = Moment(*part.snapshot[:2])
         if self._keepers.covering is None:
@@ -130,30 +139,49 @@ class SharedMemory:
             self._sent.append(self._keepers.covering.hold_report.remote(copy, report))
 
 
+def _mapped(file: IO[bytes], size: int) -> Array:
+    return np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8)
+
+
 class _Buffer:
     def __init__(self, memory: SharedMemory, name: str) -> None:
         self.name = name
-        self.file: IO[bytes] | None = None
+        self.files: dict[str, IO[bytes]] = {}  # its own, and the steady ones of its snapshot, as the keepers have them
         self._memory = memory
         self._mapped = np.empty(0, np.uint8)
+        self._size = 0
 
-    def reserve(self, size: int) -> Array:
-        self._mapped[:HEADER_BYTES] = 0
-        if len(self._mapped) < HEADER_BYTES + size:
-            capacity = HEADER_BYTES + size + size // 64 + (1 << 16)  # with room for Python state to grow
-            self.file, self._mapped = self._memory.allocate(capacity), np.empty(0, np.uint8)
-            if self.file is None:
-                return np.empty(size, np.uint8)
-            self._mapped = np.frombuffer(mmap.mmap(self.file.fileno(), capacity), np.uint8)
+    def _hand_over(self, files: dict[str, IO[bytes]]) -> None:
+        if files != self.files:
+            self.files = files
             self._memory.hand_over(self)
+
+    def reserve(self, size: int, steady: int = 0) -> Array:
+        self._mapped[:HEADER_BYTES] = 0
+        self._size = size + steady
+        if not suits(len(self._mapped), HEADER_BYTES + size):
+            self._mapped = np.empty(0, np.uint8)
+            self._hand_over({})  # which frees the old one first
+            capacity = HEADER_BYTES + size + size // 64 + (1 << 16)  # with room for Python state to grow
+            file = self._memory.allocate(capacity, capacity * GENERATIONS + steady)
+            if file is None:
+                return np.empty(size, np.uint8)
+            self._mapped = _mapped(file, capacity)
+            self._hand_over({BUFFER: file})
         return self._mapped[HEADER_BYTES:]
 
+    def allocate(self, size: int) -> Block:
+        file = self._memory.allocate(size)
+        return Block(np.empty(size, np.uint8) if file is None else _mapped(file, size), file)
+
     def complete(self, snapshot: Snapshot) -> None:
-        if self.file is None:
+        steady = {file.digest.sha256: file.block.handle for file in snapshot.steady.values()}
+        if not self.files or None in steady.values():
             return
+        self._hand_over({BUFFER: self.files[BUFFER], **steady})
         part, report = self._memory.describe(self.name, snapshot)
         try:
-            if os.pwrite(self.file.fileno(), report, len(self._mapped)) < len(report):
+            if os.pwrite(self.files[BUFFER].fileno(), report, len(self._mapped)) < len(report):
                 raise OSError(f"{FOLDER} is full")
         except OSError as error:
             self._memory.give_up(error)
@@ -163,7 +191,7 @@ class _Buffer:
         self._memory.announce(part, report, snapshot.is_sharded)
 
     def settle(self) -> float:
-        return self._memory.wait_for_copy(len(self._mapped))
+        return self._memory.wait_for_copy(self._size)
 
 
 class SnapshotFiles:
@@ -187,10 +215,10 @@ class SnapshotFiles:
             consume(io.BytesIO(self._source.last_file[start : start + size]))
             return
         place = self._source.files[file]
-        offset = HEADER_BYTES + place.offset + start
+        key, offset = place.place.steady, place.place.offset + start
         try:
             if place.node != self._node:
-                consume(io.BytesIO(ray.get(place.keeper.read.remote(place.buffer, offset, size))))
+                consume(io.BytesIO(ray.get(place.keeper.read.remote(place.buffer, key, offset, size))))
                 return
             with open(place.path, "rb", buffering=0) as memory:
                 memory.seek(offset)

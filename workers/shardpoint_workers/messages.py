@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shardpoint.plan.writes import WriteItem
+from shardpoint.plan.reports import Digest
+from shardpoint.plan.writes import Target, WriteItem
 from shardpoint.training.protocol import Settings
 from shardpoint_workers.accelerators import Environment
 
@@ -38,14 +39,21 @@ class Assignment:
     settings: Settings = field(repr=False)
 
 
+class Place(NamedTuple):
+    """Where a data file of a snapshot begins."""
+
+    steady: str  # the SHA-256 of a steady file, or empty text for the buffer
+    offset: int
+
+
 class MemoryFile(NamedTuple):
     """One data file of a snapshot."""
 
     keeper: Any
     node: str
     buffer: str
-    path: str  # of the buffer, on its node
-    offset: int
+    place: Place
+    path: str  # of that memory, on its node
     size: int
 
 
@@ -57,8 +65,9 @@ class InMemory(NamedTuple):
 
 class FileToUpload(NamedTuple):
     buffer: str
-    offset: int
+    place: Place
     size: int
-    path: str  # in the store
+    target: Target
     weights: list[WriteItem]
     checks: list[tuple[int, int, int]]  # the offset, size and checksum of each slice of a variable
+    digest: Digest | None = None

@@ -7,6 +7,7 @@ from shardpoint.errors import ShardpointError
 from shardpoint.format.manifest import Progress
 from shardpoint.format.records import CheckpointEntry
 from shardpoint.plan.logs import Sums
+from shardpoint.plan.reports import Sent
 from shardpoint.plan.snapshots import Held, SnapshotId, Whole
 from shardpoint.training.messages import Handle, Moment, Printed, Skipped, StepDone
 from shardpoint_orchestrator.machine.events import Reservation
@@ -129,7 +130,7 @@ class Commit:
     save: Handle
     moment: Moment
     score: dict[str, float]
-    non_finite: tuple[str, ...]
+    sent: Sent
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from shardpoint.errors import DamagedError, DivergedError, ReplacedError, ShardpointError, StorageError
 from shardpoint.format.records import CheckpointEntry
+from shardpoint.plan.reports import Sent
 from shardpoint.training.messages import Moment, Offer, SaveEnded, Uploaded
 from shardpoint_orchestrator.machine import stopping
 from shardpoint_orchestrator.machine.commands import Begin, Commit, Finish, Probe, Saved, Say, Upload
@@ -177,9 +178,9 @@ def _uploaded(turn: Turn, uploading: Uploading, uploader: int, outcome: Uploaded
         _let_training_go_on(turn, save)
         failed(turn, error)
     else:
-        non_finite = tuple(key for one in uploading.outcomes for key in one.non_finite)
+        sent = Sent.total([one.sent for one in uploading.outcomes])
         score = dict(turn.state.scores).get(save.moment.step, {})
-        deadline = turn.ask_store(Commit(uploading.handle, save.moment, score, non_finite))
+        deadline = turn.ask_store(Commit(uploading.handle, save.moment, score, sent))
         turn.set(save=Committing(deadline, save), in_doubt=save.moment)
 
 

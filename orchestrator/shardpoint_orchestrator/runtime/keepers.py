@@ -68,16 +68,17 @@ class KeeperCalls:
             answers = ray.get([keepers[held.keeper][0].describe.remote(held.part) for held in holders])
         except ray.exceptions.RayError:
             raise DamagedError(_GONE) from None
-        described = {held: (*unpack_report(data), path) for held, (data, path) in zip(holders, answers, strict=True)}
+        described = {held: (*unpack_report(data), paths) for held, (data, paths) in zip(holders, answers, strict=True)}
         assembled = self._assembler.assemble([described[held][0] for held in snapshot.descriptions])
         assembly, files = assembled.assembly, {}
         for rank, number in assembly.origins:
             held = snapshot.data[rank]
-            _, offsets, path = described[held]
-            if (rank, number) not in offsets:
+            _, places, paths = described[held]
+            place = places.get((rank, number))
+            if place is None or place.steady not in paths:
                 raise DamagedError(f"a large value of worker {rank}'s own was lost with its keeper")
             size = assembled.reports[rank].files[number]
-            files[rank, number] = MemoryFile(*keepers[held.keeper], held.part.name, path, offsets[rank, number], size)
+            files[rank, number] = MemoryFile(*keepers[held.keeper], held.part.name, place, paths[place.steady], size)
         order = Check(assembly.catalog, InMemory(snapshot.id.step, [*files.values()], assembly.last_file))
         state = Restorable(assembled.reports[0].progress, len(assembled.reports), "memory")
         return Opened(state, order, assembled._replace(snapshot=snapshot, files=files))
@@ -87,14 +88,22 @@ class KeeperCalls:
         _, reports, snapshot, files = pending.assembled
         assert snapshot is not None and files is not None
         by_keeper = defaultdict[int, Any](list)
-        for rank, paths in enumerate(pending.save.paths):
+        for rank, targets in enumerate(pending.save.targets):
             weights, checks = reports[rank].weights_by_file(), defaultdict(list)
             for item, (crc, _) in zip(reports[rank].items, reports[rank].checksums, strict=True):
                 checks[item.piece.file].append((item.piece.offset, item.piece.size, crc))
             by_keeper[snapshot.data[rank].keeper] += [
-                FileToUpload(file.buffer, file.offset, file.size, path, weights.get(number, []), checks[number])
-                for number, path in paths.items()
-                for file in [files[rank, number]]
+                FileToUpload(
+                    file.buffer,
+                    file.place,
+                    file.size,
+                    target,
+                    weights.get(n, []),
+                    checks[n],
+                    reports[rank].steady.get(n),
+                )
+                for n, target in targets.items()
+                for file in [files[rank, n]]
             ]
 
         def answered(keeper: int, answer: Future[Any]) -> None:
@@ -102,7 +111,7 @@ class KeeperCalls:
             if isinstance(result, ShardpointError):
                 outcome = Uploaded(command.moment, error=result)
             else:
-                outcome = Uploaded(command.moment, tuple(result))
+                outcome = Uploaded(command.moment, result)
             self._post(KeeperUploaded(command.number, keeper, outcome))
 
         for keeper, holder in self._reservations.holders().items():

@@ -126,6 +126,8 @@ class Runtime:
                 )
             case c.Upload():
                 assert attempt is not None
-                attempt.send_each(command.sequence, [WriteFiles(p, self._store.claim) for p in command.save.save.paths])
+                attempt.send_each(
+                    command.sequence, [WriteFiles(p, self._store.claim) for p in command.save.save.targets]
+                )
             case _:
                 assert_never(command)

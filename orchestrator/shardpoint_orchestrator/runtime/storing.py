@@ -96,11 +96,11 @@ class StoreCalls:
                 assembled: Assembled = snapshot or self._assembler.assemble(reports)
                 size = max(sum(report.files) for report in assembled.reports)
                 return Begun(PendingSave(Save(writer, assembled.assembly), assembled), size)
-            case Commit(pending, moment, score, non_finite):
+            case Commit(pending, moment, score, sent):
                 head = [entry.folder for entry in writer.record.lineage()[-1:]]
                 self._newest = {**{k: v for k, v in self._newest.items() if k in head}, pending.save.folder: moment}
                 logs = means(report.logs for report in pending.assembled.reports)
-                return pending.save.commit(storable({**score, **logs}), list(non_finite))
+                return pending.save.commit(storable({**score, **logs}), sent)
             case Probe():
                 writer.renew()
                 writer.store.exists(record_path(self.claim))

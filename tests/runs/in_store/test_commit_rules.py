@@ -17,7 +17,7 @@ from shardpoint.runs.reader import open_folder
 from shardpoint.runs.retention import Retention
 from shardpoint.runs.writer import Writer
 from shardpoint.stores.store import Store
-from tests.support.arrays import upload
+from tests.support.arrays import upload, with_frozen
 from tests.support.backends import Memory, intercepted
 
 who = st.sampled_from([0, 1])
@@ -87,14 +87,14 @@ class Run(RuleBasedStateMachine):
         if self._claimed(n):
             self.step += 1
             with self._over(network):
-                self.uploaded[n] = upload(self.writers[n], self.step, workers=1)
+                self.uploaded[n] = upload(self.writers[n], self.step, with_frozen(self.step), workers=1)
 
     @rule(n=who, network=networks)
     def commit(self, n, network):
         pending, self.uploaded[n] = self.uploaded[n], None
         if pending:
             with self._over(network):
-                commit(self.writers[n], *pending, {}, [])
+                commit(self.writers[n], *pending)
                 assert any(pending[0] == kept.folder for record in self.written for kept in record.checkpoints)
 
     @rule(n=who, network=networks)
@@ -160,7 +160,8 @@ class Run(RuleBasedStateMachine):
             live |= {name: kept for name, kept in listed.items() if kept.record == record.number}
         for name, kept in live.items():
             try:
-                assert open_folder(self.store, name).read("n") == kept.step
+                reader = open_folder(self.store, name)
+                assert (reader.read("n"), reader.read("frozen")[-1]) == (kept.step, 499)
             except (DamagedError, RemovedError) as error:
                 raise AssertionError(f"{name} is lost") from error
 

@@ -43,7 +43,7 @@ def test_a_replaced_writer_commits_and_removes_nothing(place):
     pending = upload(older, 2)
     newer, _ = start(url, options, last=1)
     save(newer, 5)
-    for attempt in (lambda: commit(older, *pending, {}, []), lambda: save(older, 3), lambda: older.finish(3)):
+    for attempt in (lambda: commit(older, *pending), lambda: save(older, 3), lambda: older.finish(3)):
         with pytest.raises(ReplacedError, match="another writer"):
             attempt()
     older.tidy()

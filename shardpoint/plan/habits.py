@@ -1,0 +1,69 @@
+"""Whether an item is worth a steady file, going by what it has done so far. A wrong guess costs only time."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardpoint.format.dtypes import Shape
+from shardpoint.format.manifest import Catalog
+from shardpoint.format.slices import Slice
+from shardpoint.plan.writes import WriteItem
+
+LEAST_BYTES = 64 << 10  # up to here, an item costs less to write again than to keep track of
+_MOST_PATIENCE = 256
+
+
+class ItemId(NamedTuple):
+    """The same for an item in every plan and in any file."""
+
+    key: str
+    slice: Slice
+    dtype: str
+    shape: Shape
+    size: int
+
+    @classmethod
+    def of(cls, item: WriteItem) -> "ItemId":
+        return cls(item.key, item.piece.slice, item.dtype, item.shape, item.piece.size)
+
+
+@dataclass(slots=True)
+class Habit:
+    is_frozen: bool
+    is_steady: bool
+    checksum: object = None  # in the last snapshot, if it lay in the buffer
+    shape: Shape = ()
+    is_resized: bool = False  # it took the place of an item of another shape
+    _calm: int = 0  # snapshots in a row that have found it unchanged
+    _lapses: int = 0  # changes while it was steady
+
+    @property
+    def _patience(self) -> int:
+        """It grows, or weights that change at every eighth step would move to and fro for ever."""
+        return min((1 if self.is_frozen else 2) << 2 * self._lapses, _MOST_PATIENCE)
+
+    def resized(self, shape: Shape) -> "Habit":
+        """For a value with a new shape. One that has a new one each time, like a growing table, is not steady."""
+        return Habit(self.is_frozen, bool(self._calm) or not self.is_resized, shape=shape, is_resized=True)
+
+    def saw(self, is_unchanged: bool) -> None:
+        if is_unchanged:
+            self._calm += 1
+            self.is_steady |= self._calm >= self._patience
+            return
+        if self.is_steady:  # one `assign` to a weight that has long been frozen is no new habit
+            self.is_steady = self.is_frozen and self._calm >= self._patience
+            self._lapses = min(self._lapses + 1, 8)
+        self._calm = 0
+
+
+def stored_habits(catalog: Catalog) -> dict[tuple[str, Slice], bool]:
+    """Whether each large piece of a checkpoint was steady. A save that goes by this makes the same files again."""
+    files = catalog.manifest.files if catalog.manifest else []
+    if not any(file.sha256 for file in files):
+        return {}
+    return {
+        (key, piece.slice): bool(files[piece.file].sha256)
+        for key, tensor in catalog.index.tensors.items()
+        for piece in tensor.pieces
+        if piece.size > LEAST_BYTES or files[piece.file].sha256
+    }

@@ -1,0 +1,94 @@
+"""What one worker's snapshots have in common: the steady files, and how it tells that their tensors are unchanged."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from crc32c import crc32c
+
+from shardpoint.format.dtypes import ENCODED, Array
+from shardpoint.format.slices import Slice
+from shardpoint.plan.arrangement import FileId
+from shardpoint.plan.habits import Habit, ItemId
+from shardpoint.plan.reports import Digest, running_checksums
+from shardpoint.plan.writes import WriteItem
+from shardpoint.saving.held import HeldReads
+from shardpoint.saving.snapshot import Block, SteadyFile
+from shardpoint.saving.upload import not_finite
+from shardpoint.stores.threads import LOCAL_THREADS, in_parallel
+
+
+class Steady:
+    """It is used by one snapshot at a time."""
+
+    def __init__(self, stored: Mapping[tuple[str, Slice], bool] = {}) -> None:
+        """`stored` says which items were steady in the checkpoint that was restored."""
+        self.held = HeldReads()
+        self.fingerprints: dict[str, list[int]] = {}  # of the frozen variables, in the last snapshot
+        self._stored = stored
+        self._habits: dict[tuple[str, Slice], Habit] = {}
+        self._files: dict[tuple[ItemId, ...], SteadyFile] = {}
+        self._bytes: dict[ItemId, Array] = {}
+
+    def review(
+        self, items: Iterable[tuple[ItemId, bool]], is_same: Callable[[ItemId, Array], bool]
+    ) -> tuple[dict[tuple[str, Slice], Habit], set[ItemId]]:
+        """Takes each large item, with whether it is frozen, and compares those that it has the bytes of.
+
+        It forgets every file of which an item has changed. Gives each item's habit, and the items that are the same.
+        """
+        before, self._habits, same = self._habits, {}, set()
+        had, by_key = {item[:2] for item in self._bytes}, {key: habit for (key, _), habit in before.items()}
+        for item, is_frozen in items:
+            habit = before.get(item[:2])
+            if habit is None and item.key in by_key and by_key[item.key].shape != item.shape:
+                habit = by_key[item.key].resized(item.shape)
+            elif habit is None or habit.is_frozen != is_frozen:
+                guess = is_frozen if habit else self._stored.get(item[:2], is_frozen)
+                habit = Habit(is_frozen, guess, shape=item.shape)
+            if (known := self._bytes.get(item)) is not None:
+                same |= {item} if is_same(item, known) else set()
+                habit.saw(item in same)
+                habit.checksum = None
+            elif item[:2] in had:  # with another size, as a pickle or an iterator may
+                habit.saw(is_unchanged=False)
+            self._habits[item[:2]] = habit
+        self._files = {ids: file for ids, file in self._files.items() if all(item in same for item in ids)}
+        self._bytes = {}
+        return self._habits, same
+
+    def files(
+        self,
+        wanted: Mapping[FileId, Sequence[WriteItem]],
+        allocate: Callable[[int], Block],
+        fill: Callable[[ItemId, Array], object],
+    ) -> Callable[[], dict[FileId, SteadyFile]]:
+        """Copies the items of the files that are new. The result checksums them, which needs no tensor any more."""
+        ids = {file: tuple(map(ItemId.of, items)) for file, items in wanted.items()}
+        self._files = {one: self._files[one] for one in ids.values() if one in self._files}
+        fresh = {file: allocate(sum(item.size for item in one)) for file, one in ids.items() if one not in self._files}
+        for file, block in fresh.items():
+            for item in wanted[file]:
+                fill(ItemId.of(item), _bytes_of(item, block))
+
+        def seal() -> dict[FileId, SteadyFile]:
+            sealed = in_parallel(lambda file: _sealed(wanted[file], fresh[file]), list(fresh), LOCAL_THREADS)
+            self._files |= {ids[file]: one for file, one in zip(fresh, sealed, strict=True)}
+            files = {file: self._files[one] for file, one in ids.items()}
+            self._bytes = {
+                ItemId.of(item): _bytes_of(item, files[file].block) for file, items in wanted.items() for item in items
+            }
+            return files
+
+        return seal
+
+
+def _bytes_of(item: WriteItem, block: Block) -> Array:
+    return block.memory[item.piece.offset : item.piece.offset + item.piece.size]
+
+
+def _sealed(items: Sequence[WriteItem], block: Block) -> SteadyFile:
+    digest = Digest(hashlib.sha256(block.memory.data).hexdigest(), crc32c(block.memory.data))
+    checksums = [
+        (0, b"") if item.dtype in ENCODED else running_checksums(_bytes_of(item, block).data) for item in items
+    ]
+    return SteadyFile(block, digest, checksums, not_finite(block.memory, items))
