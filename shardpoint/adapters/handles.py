@@ -5,6 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import tensorflow as tf
+
 from shardpoint.adapters import private
 
 _READS_AN_OP = 256
@@ -43,6 +46,16 @@ class Reader:
 
 def _read_each(replicas: list[Any]) -> list[Any]:
     return list(map(read_replica, replicas))
+
+
+def own_memory(replica: Any) -> Any:
+    """On the host: a tensor in the variable's memory, which nothing else shares. So it may be written to.
+
+    Before a sparse access, TensorFlow gives a variable a copy of its own if any read of it is held.
+    """
+    private.gather_handle(replica.handle, private.eager_copy(np.zeros(0, np.int32), tf.int32), replica.dtype)
+    private.stop_copying_on_read(replica.handle)
+    return private.read_handle(replica.handle, replica.dtype)
 
 
 def assign(replicas: tuple[Any, ...], tensor: Any) -> None:

@@ -31,6 +31,7 @@ ShardedVariable = sharded_variable.ShardedVariableMixin
 ServerWrappers = (ps_values.AggregatingVariable, ps_values.CachingVariable)
 
 read_handle = gen_resource_variable_ops.read_variable_op
+gather_handle = gen_resource_variable_ops.resource_gather
 assign_handle = gen_resource_variable_ops.assign_variable_op
 stop_copying_on_read = gen_resource_variable_ops.disable_copy_on_read
 next_uid = ops.uid
@@ -304,6 +305,19 @@ def peers_waiting(seconds: float) -> contextlib.AbstractContextManager[None]:
     """
     timeout = {"heartbeat_timeout_in_ms": math.ceil(2000 * seconds)}
     return replacing(context.context(), "configure_coordination_service", lambda f: functools.partial(f, **timeout))
+
+
+def before_first_op(call: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """Meanwhile, whoever would start TensorFlow's runtime calls this first. After that no strategy can span workers."""
+
+    def wrap(stock: Callable[[], None]) -> Callable[[], None]:
+        def ensure_initialized() -> None:
+            call()
+            stock()
+
+        return ensure_initialized
+
+    return replacing(context.context(), "ensure_initialized", wrap)
 
 
 def local_replica() -> int:

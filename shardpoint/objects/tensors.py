@@ -9,7 +9,7 @@ import tensorflow as tf
 from crc32c import crc32c
 
 from shardpoint.adapters import private
-from shardpoint.adapters.handles import is_host
+from shardpoint.adapters.handles import is_host, own_memory
 from shardpoint.format import protos
 from shardpoint.format.coding import varint
 from shardpoint.format.dtypes import DTYPES, Array, Shape, raw_bytes
@@ -18,6 +18,7 @@ from shardpoint.format.values import Value, of_bytes, split_strings
 from shardpoint.objects import pages
 
 _ZEROED_BYTES = 64 << 10  # up to here, a copy of zeros is quicker than the ops that make an empty tensor
+_IN_PLACE_BYTES = 256 << 10
 _ADOPTABLE = {"float32", "float64", "float16", "bfloat16", "int32", "int64", "uint8", "int8", "int16", "bool"}
 _PIECES = 32  # of a tensor on an accelerator, since working on one takes several times its memory
 _PIECE_ELEMENTS = 1 << 18, 1 << 22  # the least and the most
@@ -88,6 +89,15 @@ class Landing(NamedTuple):
         array = private.host_view(tensor)
         pages.ask_for_huge_pages(array)
         return cls(dtype, array, tensor)
+
+    @classmethod
+    def over(cls, replica: Any, dtype: str, shape: Shape) -> "Landing":
+        """The variable's own memory where that can be had, as fresh pages cost more than reading into them."""
+        is_large = math.prod(shape) * DTYPES[dtype].itemsize >= _IN_PLACE_BYTES
+        if not (is_large and dtype in _ADOPTABLE and is_host(replica.handle.device) and replica.shape == shape):
+            return cls.allocate(dtype, shape)
+        tensor = own_memory(replica)
+        return cls(dtype, private.host_view(tensor), tensor)
 
     def finished(self) -> Any:
         return to_tensor(Value(self.dtype, self.array)) if self.tensor is None else self.tensor

@@ -97,10 +97,17 @@ class Loader:
             groups[key.rpartition(ATTRIBUTES)[0] + ATTRIBUTES].append(key)
         return groups
 
-    def load(self, tasks: Sequence[LoadTask], exchange: Exchange | None = None) -> None:
+    def load(self, tasks: Sequence[LoadTask], exchange: Exchange | None = None, in_place: bool = False) -> None:
+        """`in_place` lets a large state be read straight into its variables, where damage is found only afterwards."""
         items = [self._items(task) for task in tasks]
-        self._check_sizes([item for own in items for item in own])
-        landed = self._fetch([item for own in items for item in own], exchange)
+        flat = [item for own in items for item in own]
+        self._check_sizes(flat)
+        homes: dict[int, Any] = {}
+        if in_place and sum(self._tensors[item.key].nbytes for item in flat) > _BATCH_BYTES:
+            for (resource, _), own in zip(tasks, items, strict=True):
+                if isinstance(resource, Variable) and not isinstance(resource.placement, PerReplica):
+                    homes |= {id(item): part.replicas[0] for item, part in zip(own, resource.parts, strict=True)}
+        landed = self._fetch(flat, exchange, homes)
         for (resource, key), own in zip(tasks, items, strict=True):
             landings = [next(landed) for _ in own]
             if not isinstance(resource, Variable):
@@ -203,20 +210,25 @@ class Loader:
                 (replica,), primary.finished() if value is primary.array else to_tensor(Value(variable.dtype, value))
             )
 
-    def _fetch(self, items: list[ReadItem], exchange: Exchange | None) -> Iterator[Landing]:
-        """Batches end at the same needs on every worker, since they may hold a collective."""
+    def _fetch(
+        self, items: list[ReadItem], exchange: Exchange | None, homes: Mapping[int, Any] = {}
+    ) -> Iterator[Landing]:
+        """Batches end at the same needs on every worker, since they may hold a collective.
+
+        `homes` has, by the id of an item, a variable whose memory it may be read into.
+        """
         batch: list[ReadItem] = []
         size, resident = 0, pages.resident_bytes()
         for item in items:
             more = self._size_on_every_worker(item)
             if size and more and size + more > _BATCH_BYTES:
-                yield from _handed_over(self._read(batch, exchange))
+                yield from _handed_over(self._read(batch, exchange, homes))
                 batch, size = [], 0
                 gc.collect(0)  # the collector may be paused, and a store's client may leave replies in cycles
                 pages.give_back_above(resident)
             batch.append(item)
             size += more
-        yield from _handed_over(self._read(batch, exchange))
+        yield from _handed_over(self._read(batch, exchange, homes))
 
     def _size_on_every_worker(self, item: ReadItem) -> int:
         tensor = self._tensors[item.key]
@@ -224,7 +236,7 @@ class Loader:
             return item.slice.size * DTYPES[tensor.dtype].itemsize
         return tensor.nbytes // self._rank.layout.workers if item.is_box else 0
 
-    def _read(self, items: list[ReadItem], exchange: Exchange | None) -> list[Landing]:
+    def _read(self, items: list[ReadItem], exchange: Exchange | None, homes: Mapping[int, Any]) -> list[Landing]:
         landings: list[Landing] = []
         common: list[tuple[ReadItem, Array]] = []
         own: list[tuple[ReadItem, Array]] = []
@@ -234,7 +246,10 @@ class Loader:
             if held and held_slice == item.slice and held.array.shape == item.shape:
                 landings.append(held)
                 continue
-            landings.append(Landing.allocate(dtype, item.shape))
+            home = homes.get(id(item))
+            landings.append(
+                Landing.allocate(dtype, item.shape) if home is None else Landing.over(home, dtype, item.shape)
+            )
             out = landings[-1].array
             if item.shape != item.slice.shape:
                 out[item.slice.shape[0] :] = 0

@@ -63,7 +63,7 @@ class Restore:
     def load(self, hold_the_rest: bool = False, exchange: Exchange | None = None) -> None:
         matched, root = self._first.pop()
         with _eagerly():
-            self._load(matched, exchange)
+            self._load(matched, exchange, in_place=self.strict)  # after damage, an older checkpoint replaces it all
             if hold_the_rest:
                 expected = expected_placements(self.ledger.graph, self.reader.catalog, matched, self._workers)
                 self._loader.hold_the_rest(exchange, expected)
@@ -145,10 +145,10 @@ class Restore:
         self._load(matched)
         self._wait_for_more(matched, root)
 
-    def _load(self, matched: MatchResult, exchange: Exchange | None = None) -> None:
+    def _load(self, matched: MatchResult, exchange: Exchange | None = None, in_place: bool = False) -> None:
         objects = matched.live.objects
         due = [n for n in matched.tasks if not (self.ledger.is_done(matched, n) or keras_objects.is_unborn(objects[n]))]
-        self._loader.load([matched.tasks[node][1] for node in due], exchange)
+        self._loader.load([matched.tasks[node][1] for node in due], exchange, in_place)
         self.ledger.record(matched, due)
         for thing in objects:
             if keras_preprocessing.derives_constants(type(thing)):
