@@ -59,7 +59,9 @@ def merge_in_order(optimizer: Any) -> None:
 
         def apply(values: Any, variable: Any, indices: Any, **kwargs: Any) -> Any:
             once = merged(tf.IndexedSlices(values, indices))
-            return kind._resource_apply_sparse_duplicate_indices(optimizer, once.values, variable, once.indices, **kwargs)
+            return kind._resource_apply_sparse_duplicate_indices(
+                optimizer, once.values, variable, once.indices, **kwargs
+            )
 
         own["_resource_apply_sparse_duplicate_indices"] = apply
 

@@ -246,6 +246,13 @@ class Imported:
 
 
 @dataclass(frozen=True)
+class Entered:
+    """The worker is about to call the training function."""
+
+    imports: tuple[tuple[float, float], ...]  # how many seconds ago each spell of importing began and ended
+
+
+@dataclass(frozen=True)
 class NoRoom:
     """For snapshots."""
 

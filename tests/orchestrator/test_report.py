@@ -43,3 +43,16 @@ def test_the_page_stands_alone_and_keeps_text_as_text():
     assert not any(text in page for text in ("<script", "<b>", "a/<i>", "http", "src="))
     assert "&lt;script&gt;alert(1)" in page
     assert "<polyline" in page
+
+
+def test_a_start_and_a_recovery_are_split_into_stages_that_add_up():
+    found = events()
+    found[1] |= {"entered": 6, "imports": [[5, 2], [0.5, 0]], "restoring": 0.5}
+    found[7] |= {"entered": 15, "imports": [[9, 5], [1.5, 0.75]], "restoring": 1}
+    result = account.account(found, "run")
+    assert [(one.kind, one.step, list(one.seconds.values())) for one in result.starts] == [
+        ("start", 0, [0, 2.5, 3.5, 1.5, 0.5, 2]),
+        ("recovery", 2, [0.25, 0.75, 0.25, 2, 1, 1.75]),
+    ]
+    assert "function before track" in account.text(result)
+    assert "<td>recovery (1)</td>" in render(result)

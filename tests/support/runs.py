@@ -110,6 +110,17 @@ def snapshots_held(processes, title="SnapshotKeeper"):
     return {keeper: count for keeper, count in counts.items() if count}
 
 
+def shared_bytes(coordinator):
+    """Of the snapshots that its keepers hold."""
+    sizes = {}
+    for keeper in titled(descendants(coordinator.pid), "SnapshotKeeper"):
+        for link in Path(f"/proc/{keeper.pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                if os.readlink(link).startswith("/dev/shm/#"):
+                    sizes[link.stat().st_ino] = link.stat().st_size
+    return sum(sizes.values())
+
+
 def end_all(processes):
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -25,7 +25,8 @@ def suggestion(word: str, choices: typing.Iterable[str]) -> str:
 
 def load_function(reference: str, folder: str) -> Callable[..., Any]:
     module_name, _, name = reference.partition(":")
-    sys.path.insert(0, folder)
+    if sys.path[0] != folder:
+        sys.path.insert(0, folder)
     try:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:

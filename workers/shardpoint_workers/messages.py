@@ -17,6 +17,13 @@ class Devices:
     threads: int | None = None
 
 
+class Program(NamedTuple):
+    """What a standby may know of its assignment."""
+
+    function: str
+    folder: str
+
+
 class Keepers(NamedTuple):
     own: Any
     covering: Any = None  # on another node: the keeper of the worker that covers this one

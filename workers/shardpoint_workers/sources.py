@@ -3,6 +3,8 @@
 import contextlib
 import os
 import sys
+import threading
+import time
 from pathlib import Path
 from types import ModuleType
 
@@ -17,16 +19,39 @@ class Sources:
     def __init__(self, function: str, folder: str) -> None:
         self._module, self._folder = function.partition(":")[0], os.path.abspath(folder) + os.sep
         self._seen: set[str] = set()
+        self._checksums: dict[str, int] = {}  # by path
+        self._told: set[str] = set()
+        self._began = time.time()
+        self._lock = threading.Lock()
+
+    def note(self) -> None:
+        """Takes the checksums of what has been imported since the last call."""
+        with self._lock:
+            for name, module in list(sys.modules.items()):
+                path = vars(module).get("__file__") if type(module) is ModuleType else None
+                if not isinstance(path, str) or path in self._seen:
+                    continue
+                self._seen.add(path)
+                shown = path.removeprefix(self._folder)
+                is_ours = name == self._module or (shown != path and "-packages" not in shown)  # such as a .venv's
+                if is_ours and (checksum := _checksum(path)) is not None:
+                    self._checksums[path] = checksum
 
     def newly_imported(self) -> Imported:
-        found = {}
-        for name, module in list(sys.modules.items()):
-            path = vars(module).get("__file__") if type(module) is ModuleType else None
-            if not isinstance(path, str) or path in self._seen:
-                continue
-            self._seen.add(path)
-            shown = path.removeprefix(self._folder)
-            if name == self._module or (shown != path and "-packages" not in shown):  # such as a .venv's
-                with contextlib.suppress(OSError):
-                    found[shown] = crc32c(Path(path).read_bytes())
-        return Imported(found)
+        self.note()
+        fresh, self._told = self._checksums.keys() - self._told, set(self._checksums)
+        return Imported({path.removeprefix(self._folder): self._checksums[path] for path in fresh})
+
+    def have_changed(self) -> bool:
+        """Since this was made. The time tells of an edit between an import and its checksum."""
+        self.note()
+        return any(
+            _checksum(path) != checksum or self._began < os.stat(path).st_mtime <= time.time()
+            for path, checksum in list(self._checksums.items())
+        )
+
+
+def _checksum(path: str) -> int | None:
+    with contextlib.suppress(OSError):
+        return crc32c(Path(path).read_bytes())
+    return None

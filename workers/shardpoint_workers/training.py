@@ -1,10 +1,15 @@
-"""One entry of the training function, from the strategy's set-up to what it failed with."""
+"""One entry of the training function, from its import and the strategy's set-up to what it failed with."""
 
 import dataclasses
+import functools
+import gc
 import os
 import sys
 import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
 import tensorflow as tf
 
@@ -13,9 +18,11 @@ from shardpoint.errors import ShardpointError, TrainingError, plain
 from shardpoint.training.messages import Failed
 from shardpoint.training.protocol import Peers
 from shardpoint.training.run import Run, enter
+from shardpoint_workers.ahead import Pause
 from shardpoint_workers.function import bind_params, load_function
 from shardpoint_workers.hints import with_hint
-from shardpoint_workers.messages import Assignment
+from shardpoint_workers.imports import Imports
+from shardpoint_workers.messages import Assignment, Program
 from shardpoint_workers.retries import Kinds, kinds_named, reason_to_retry
 from shardpoint_workers.sources import Sources
 from shardpoint_workers.strategy import make_strategy
@@ -30,26 +37,56 @@ _FROM_A_LOST_PEER = (
 )
 
 
-def train(assignment: Assignment, peers: Peers, sources: Sources) -> Failed:
-    """It returns only on a failure. At any other end the coordinator ends the process."""
-    retried: Kinds = ()
-    try:
-        settings = dataclasses.replace(assignment.settings, folder=os.path.abspath(assignment.settings.folder))
-        strategy = make_strategy(assignment)  # first, as importing the user's module may run an op
-        function = load_function(assignment.function, settings.folder)
-        retried = kinds_named(assignment.retry_on, sys.modules.get(assignment.function.partition(":")[0]))
-        peers.send(sources.newly_imported())
-        enter(Run(strategy, peers, settings), function, bind_params(function, assignment.params))
-    except ShardpointError as error:
-        return Failed(plain(error))
-    except BaseException as error:
-        in_python = "Traceback (most recent call last)" in getattr(error, "message", "")  # from a py_function
-        from_op = isinstance(error, tf.errors.OpError) and len(assignment.addresses) > 1
-        is_refused = "does not support datatype" in str(error)  # by a GPU's all-reduce, as an InternalError
-        is_passing = isinstance(error, _FROM_A_LOST_PEER) and not (in_python or is_refused)
-        text = f"the training function raised:\n{with_hint(_traceback(error))}"
-        return Failed(TrainingError(text), from_op, is_passing, retry=reason_to_retry(error, retried))
-    return Failed(ShardpointError("the coordinator answered a worker that had ended"))
+class Entry:
+    def __init__(self, program: Program, wait_for_assignment: Callable[[], Assignment], imports: Imports) -> None:
+        self._program = program._replace(folder=os.path.abspath(program.folder))
+        self._assignment, self._imports = functools.cache(wait_for_assignment), imports
+        self._made, self._pause = Future[Any](), Pause(self._strategy)
+
+    def _strategy(self) -> Any:
+        if not self._made.done():
+            with self._imports.interrupted():
+                try:
+                    self._made.set_result(make_strategy(self._assignment()))
+                except BaseException as error:
+                    self._made.set_exception(error)
+        return self._made.result()
+
+    def import_ahead(self) -> bool:
+        """Gives whether it worked. If not, `train` tries again and reports what fails."""
+        try:
+            self._pause.begin()
+            with self._imports.timed():
+                load_function(*self._program)
+        except BaseException:
+            return False
+        gc.freeze()
+        return True
+
+    def train(self, peers: Peers, sources: Sources) -> Failed:
+        """It returns only on a failure. At any other end the coordinator ends the process."""
+        retried: Kinds = ()
+        try:
+            self._pause.end()
+            assignment = self._assignment()
+            settings = dataclasses.replace(assignment.settings, folder=self._program.folder)
+            strategy = self._strategy()  # first, as importing the user's module may run an op
+            with self._imports.timed():
+                function = load_function(*self._program)
+            retried = kinds_named(assignment.retry_on, sys.modules.get(assignment.function.partition(":")[0]))
+            peers.send(sources.newly_imported())
+            peers.send(self._imports.message())
+            enter(Run(strategy, peers, settings), function, bind_params(function, assignment.params))
+        except ShardpointError as error:
+            return Failed(plain(error))
+        except BaseException as error:
+            in_python = "Traceback (most recent call last)" in getattr(error, "message", "")  # from a py_function
+            from_op = isinstance(error, tf.errors.OpError) and len(self._assignment().addresses) > 1
+            is_refused = "does not support datatype" in str(error)  # by a GPU's all-reduce, as an InternalError
+            is_passing = isinstance(error, _FROM_A_LOST_PEER) and not (in_python or is_refused)
+            text = f"the training function raised:\n{with_hint(_traceback(error))}"
+            return Failed(TrainingError(text), from_op, is_passing, retry=reason_to_retry(error, retried))
+        return Failed(ShardpointError("the coordinator answered a worker that had ended"))
 
 
 def _traceback(error: BaseException) -> str:

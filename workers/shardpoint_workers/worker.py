@@ -5,8 +5,10 @@ import dataclasses
 import gc
 import importlib
 import os
+import sys
 import threading
 import time
+from concurrent.futures import Future
 from typing import Any
 
 import ray
@@ -15,14 +17,16 @@ from shardpoint.runs.reader import Files
 from shardpoint.training.messages import NotFinite, Ready, Request
 from shardpoint_workers import accelerators
 from shardpoint_workers.environment import Forwarded
+from shardpoint_workers.imports import Imports
 from shardpoint_workers.mailbox import Mailbox
 from shardpoint_workers.memory import SharedMemory, SnapshotFiles
-from shardpoint_workers.messages import Assignment, InMemory, Keepers
+from shardpoint_workers.messages import Assignment, InMemory, Keepers, Program
 from shardpoint_workers.output import forward_output
 from shardpoint_workers.ports import ReservedPort
 from shardpoint_workers.sources import Sources
 
 TRAINING = "shardpoint_workers.training"  # it imports TensorFlow, which the coordinator must not
+_PREPARING_SECONDS = 120.0  # after which a run that could grow stops waiting for a standby's import
 
 
 class _Peers(Mailbox):
@@ -47,27 +51,49 @@ class _Peers(Mailbox):
 class Worker:
     def __init__(self, environment: Forwarded, preload: list[str]) -> None:
         environment.adopt()
+        self._peers, self._imports = _Peers(), Imports()
         gc.disable()  # importing makes no garbage, and collecting is a fifth of its time
-        for module in preload:
-            importlib.import_module(module)
+        with self._imports.timed():
+            for module in preload:
+                importlib.import_module(module)
         gc.freeze()
         gc.set_threshold(50_000)  # tracing a step makes millions of objects that live on
         gc.enable()
-        self._peers, self._port = _Peers(), ReservedPort()
-        self._started = threading.Event()
+        self._port, self._lock = ReservedPort(), threading.Lock()
+        self._assignment = Future[Assignment]()
+        self._started, self._is_idle = threading.Event(), threading.Event()
+        self._has_thread = self._has_failed_ahead = False
+
+    def prepare(self, program: Program, environment: accelerators.Environment) -> None:
+        """Imports the training module. It returns when that has ended or paused, or has taken very long."""
+        if TRAINING in sys.modules and self._begin(program, environment, is_ahead=True):
+            self._is_idle.wait(_PREPARING_SECONDS)
 
     def introduce(self) -> tuple[str, int]:
-        """An address for TensorFlow's server, and this process's id."""
+        """An address for TensorFlow's server, and this process's id. It raises if a new process would do better."""
+        if self._has_thread and (self._has_failed_ahead or self._peers.sources.have_changed()):
+            raise ImportError("the training module has changed since this standby imported it, or that failed")
         host = ray.util.get_node_ip_address()
         return f"[{host}]:{self._port.number}" if ":" in host else f"{host}:{self._port.number}", os.getpid()
 
     def start(self, assignment: Assignment) -> None:
         self._peers.rank = assignment.rank
-        self._peers.sources = Sources(assignment.function, assignment.settings.folder)
         self._peers.memory = SharedMemory(assignment, self._peers) if assignment.settings.snapshots else None
         self._port.admit_server()
         self._started.set()
-        threading.Thread(target=self._train, args=(assignment,), name="shardpoint-train", daemon=True).start()
+        self._assignment.set_result(assignment)
+        self._begin(Program(assignment.function, assignment.settings.folder), assignment.accelerators, is_ahead=False)
+
+    def _begin(self, program: Program, environment: accelerators.Environment, is_ahead: bool) -> bool:
+        """One thread imports the module and runs the function, since Keras keeps its settings by thread."""
+        with self._lock:
+            if is_first := not self._has_thread:
+                self._peers.sources, self._has_thread = Sources(*program), True
+                accelerators.adopt(environment)
+                threading.Thread(
+                    target=self._train, args=(program, is_ahead), name="shardpoint-train", daemon=True
+                ).start()
+            return is_first
 
     def collect(self) -> tuple[int, tuple[Any, ...]]:
         return self._peers.collect()
@@ -80,13 +106,23 @@ class Worker:
         if self._peers.memory:
             self._peers.memory.change_keepers(keepers)
 
-    def _train(self, assignment: Assignment) -> None:
-        forward_output(self._peers)
-        accelerators.adopt(assignment.accelerators)
+    def _wait_for_assignment(self) -> Assignment:
+        if not self._assignment.done():
+            self._peers.sources.note()
+            self._is_idle.set()
+        assignment = self._assignment.result()
         if assignment.devices.gpus or assignment.devices.tpus:
             _outlast_earlier_workers(assignment)
-        training = importlib.import_module(TRAINING)
-        failed, memory = training.train(assignment, self._peers, self._peers.sources), self._peers.memory
+        return assignment
+
+    def _train(self, program: Program, is_ahead: bool) -> None:
+        forward_output(self._peers)
+        if not is_ahead:
+            self._wait_for_assignment()  # the TPU library takes its chips when it is loaded
+        with self._imports.timed():
+            entry = importlib.import_module(TRAINING).Entry(program, self._wait_for_assignment, self._imports)
+        self._has_failed_ahead = is_ahead and not entry.import_ahead()
+        failed, memory = entry.train(self._peers, self._peers.sources), self._peers.memory
         self._peers.send(dataclasses.replace(failed, snapshot=memory.newest if memory else None))
 
 

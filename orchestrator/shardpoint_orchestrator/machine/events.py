@@ -17,7 +17,7 @@ class Reservation(NamedTuple):
     keeper: int  # a keeper that replaces another has a new number
     node: str
     host: str  # the node, as people know it
-    is_warm: bool  # it has a standby that has imported TensorFlow
+    is_warm: bool  # it has a standby that has imported TensorFlow and the training module
 
 
 @dataclass(frozen=True)

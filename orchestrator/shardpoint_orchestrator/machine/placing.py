@@ -36,7 +36,7 @@ def follow_cluster(turn: Turn) -> None:
     has_better = has_better and len(wanted) >= turn.policy.least and (group.takes_snapshots or not state.trouble)
     if any(one.node in state.draining for one in group.reservations):
         turn.set_group(leaving="a node is draining")
-    elif has_better and all(one.is_warm for one in wanted):  # it trains on until all have imported TensorFlow
+    elif has_better and all(one.is_warm for one in wanted):  # it trains on until all have done their imports
         is_more = len(wanted) > len(running)
         turn.set_group(leaving="more workers are available" if is_more else "better nodes are available")
     _place(turn, wanted, is_warm=turn.policy.standby or has_better)

@@ -135,7 +135,7 @@ def _from_worker(turn: Turn, event: FromWorker) -> None:
                 failures.reported(turn, rank, message)
             case m.NotFinite():
                 not_finite.reported(turn, message)
-            case m.Skipped():
+            case m.Skipped() | m.Entered():
                 turn.emit(message)
             case m.Imported(sources):
                 restoring.imported(turn, sources)

@@ -2,12 +2,13 @@
 
 import statistics
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from shardpoint.errors import UsageError
 from shardpoint_orchestrator.report.journal import Event
 from shardpoint_orchestrator.report.listing import table
+from shardpoint_orchestrator.report.starts import SETBACKS, STAGES, Start, starts
 
 PARTS = {
     "useful": "useful steps",
@@ -17,7 +18,6 @@ PARTS = {
     "starting": "starting",
     "other": "other",
 }
-SETBACKS = ("failure", "retry", "rollback")
 
 
 @dataclass
@@ -40,12 +40,13 @@ class Account:
     attempts: list[Span] = field(default_factory=list)
     marks: list[Event] = field(default_factory=list)  # setbacks, resizes and checkpoints, with `at` on that clock
     wall: float = 0.0
+    starts: list[Start] = field(default_factory=list)
 
 
 def account(events: list[Event], run: str) -> Account:
     if not events:
         raise UsageError(f"{run} has no events. `shardpoint run` records them; a Checkpointer does not")
-    result = Account(run)
+    result = Account(run, starts=starts(events))
     seconds: dict[str, float] = result.seconds  # type: ignore[assignment]
     typical = statistics.median([event["seconds"] for event in events if event["kind"] == "step"] or [0.0])
     previous, idle_since, idle_as, is_first = events[0]["time"], 0.0, "starting", True
@@ -100,6 +101,7 @@ def summary(account: Account) -> dict[str, Any]:
         "retries": count(account, "retry"),
         "rollbacks": count(account, "rollback"),
         "checkpoints": count(account, "checkpoint"),
+        "starts": [asdict(start) for start in account.starts],
         "metrics": metrics(account),
     }
 
@@ -131,6 +133,16 @@ def headline(account: Account) -> str:
     )
 
 
+def stage_rows(account: Account) -> list[list[str]]:
+    """A heading, and a row for each stage: its median over each kind of start."""
+    kinds = {one.kind: [start for start in account.starts if start.kind == one.kind] for one in account.starts}
+    rows = [["median seconds", *(f"{kind} ({len(of_kind)})" for kind, of_kind in kinds.items())]]
+    for stage, label in STAGES.items():
+        rows.append([label, *(f"{statistics.median(s.seconds[stage] for s in some):.2f}" for some in kinds.values())])
+    return rows
+
+
 def text(account: Account) -> str:
     rows = [[label, duration(account.seconds[part]), f"{share(account, part):.1%}"] for part, label in PARTS.items()]
-    return "\n".join([account.run, headline(account), table(rows, right=(1, 2))])
+    stages = ["", table(stage_rows(account), right=range(1, 4))] if account.starts else []
+    return "\n".join([account.run, headline(account), table(rows, right=(1, 2)), *stages])

@@ -7,7 +7,8 @@ from pathlib import Path
 from string import Template
 
 from shardpoint_orchestrator.output import printable
-from shardpoint_orchestrator.report.account import PARTS, SETBACKS, Account, duration, headline, metrics, share
+from shardpoint_orchestrator.report.account import PARTS, Account, duration, headline, metrics, share, stage_rows
+from shardpoint_orchestrator.report.starts import SETBACKS
 
 _WIDTH, _LEFT, _RIGHT = 900, 64, 16
 _MAX_POINTS = 800
@@ -29,6 +30,10 @@ def render(account: Account) -> str:
             f'<tr><td><i class="{part}"></i>{label}</td><td>{duration(account.seconds[part])}</td>'
             f"<td>{share(account, part):.1%}</td></tr>"
             for part, label in PARTS.items()
+        ),
+        stages="".join(
+            "<tr>" + "".join(f"<td>{_text(cell)}</td>" for cell in row) + "</tr>"
+            for row in (stage_rows(account) if account.starts else ())
         ),
         timeline=_timeline(account),
         curves="".join(f"<h2>{_text(name)}</h2>{_curve(account, points)}" for name, points in curves),

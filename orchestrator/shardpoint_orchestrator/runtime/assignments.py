@@ -14,7 +14,7 @@ from shardpoint_orchestrator.machine.commands import StartWorkers
 from shardpoint_orchestrator.machine.state import Inheritance, Policy
 from shardpoint_orchestrator.runtime import cluster
 from shardpoint_workers.keeper import Site
-from shardpoint_workers.messages import Assignment, Devices, Keepers
+from shardpoint_workers.messages import Assignment, Devices, Keepers, Program
 
 
 def policy_of(config: Config, has_checkpoints: bool, warm: Check | None, inheritance: Inheritance | None) -> Policy:
@@ -43,7 +43,9 @@ def policy_of(config: Config, has_checkpoints: bool, warm: Check | None, inherit
 class Assignments:
     def __init__(self, file: ConfigFile, config: Config, run_id: str) -> None:
         self._run_id = run_id
-        self._config, self._folder, self._params = config, str(file.folder), file.storable_params()
+        self._config, self._params, folder = config, file.storable_params(), str(file.folder)
+        # Each node has its own copy of a job's folder.
+        self.program = Program(config.train, os.path.relpath(folder) if is_in_job_copy(folder) else folder)
 
     def make(
         self, command: StartWorkers, sites: Sequence[Site], addresses: list[str], keepers: Sequence[Keepers]
@@ -71,7 +73,7 @@ class Assignments:
         ]
 
     def _settings(self, nodes: list[str], resumes: bool) -> Settings:
-        config, workers, folder = self._config, self._config.workers, self._folder
+        config, workers = self._config, self._config.workers
         snapshots = config.recovery.snapshot_every != "never"
         return Settings(
             layout=Layout(workers=len(nodes), devices=workers.gpus or workers.tpus or workers.cpu_devices),
@@ -79,7 +81,7 @@ class Assignments:
             storage_options=config.checkpoint.storage_options,
             steps=config.steps or ENDLESS,
             run_id=self._run_id,
-            folder=os.path.relpath(folder) if is_in_job_copy(folder) else folder,  # each node has its own copy
+            folder=self.program.folder,
             resumes=resumes,
             seed=config.seed,
             params=self._params,

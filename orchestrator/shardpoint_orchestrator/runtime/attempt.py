@@ -56,7 +56,8 @@ class Attempt:
         return site is not None and site.node == self._nodes[rank]
 
     def _introduced(self, result: Future[tuple[str, int]], rank: int, is_first: bool) -> None:
-        if result.exception() and is_first and self._is_in_place(rank):  # a standby may have died while it waited
+        if result.exception() and is_first and self._is_in_place(rank):  # a standby may have died, or be out of date
+            ray.kill(self._workers[rank])
             self._take_standby(rank, is_first=False)
         elif error := result.exception():
             self._post(WorkerLost(self.number, rank, f"it could not start: {error}"))

@@ -3,6 +3,7 @@
 import logging
 import os
 import queue
+import time
 from collections.abc import Callable
 from concurrent.futures import wait
 from pathlib import Path
@@ -33,6 +34,7 @@ _SLOW_SECONDS = 15
 
 
 def launch(file: ConfigFile, on_log: OnLog = lambda step, metrics: None) -> None:
+    began = time.time()
     output.print_in_background()
     signals = Signals()
     signals.install()
@@ -70,7 +72,7 @@ def launch(file: ConfigFile, on_log: OnLog = lambda step, metrics: None) -> None
             forwarded = Forwarded.of(os.environ, config.job.env_vars)
             if forwarded.expires and not cluster.is_private() and checkpoint.url.startswith("s3"):
                 logger.warning("AWS_SESSION_TOKEN will expire, so only nodes with no credentials of their own get it")
-            observer = Observer(writer.store, display, beacon, on_log, config.seed, file.storable_params())
+            observer = Observer(writer.store, display, beacon, on_log, config.seed, file.storable_params(), began)
             assignments = Assignments(file, config, identity)
             runtime = Runtime(events, config, assignments, writer, observer, beacon, forwarded)
             signals.listener = lambda: events.put(Request())

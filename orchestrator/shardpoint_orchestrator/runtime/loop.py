@@ -20,7 +20,7 @@ from shardpoint_orchestrator.runtime.heirs import Heirs
 from shardpoint_orchestrator.runtime.keepers import KeeperCalls
 from shardpoint_orchestrator.runtime.lanes import Lane
 from shardpoint_orchestrator.runtime.observer import Observer
-from shardpoint_orchestrator.runtime.reservations import Reservations
+from shardpoint_orchestrator.runtime.reservations import Reservations, Standbys
 from shardpoint_orchestrator.runtime.storing import Assembler, StoreCalls
 from shardpoint_workers.environment import Forwarded
 from shardpoint_workers.keeper import Destination
@@ -53,7 +53,8 @@ class Runtime:
         keep = config.recovery.keep_snapshots
         has_heirs = config.recovery.snapshot_every != "never" and not cluster.is_private()
         self._heirs = Heirs(writer, keep.total_seconds() if keep and has_heirs else None, self._ray_lane, post)
-        self._reservations = Reservations(config.workers, environment, preload, self._heirs, self._ray_lane, post)
+        standbys = Standbys(environment, preload, assignments.program)
+        self._reservations = Reservations(config.workers, standbys, self._heirs, self._ray_lane, post)
         self._keepers = KeeperCalls(self._reservations, assembler, self._ray_lane, post)
         self._store = StoreCalls(writer, config, assembler, post)
         self._attempt: Attempt | None = None

@@ -12,7 +12,7 @@ from shardpoint.format.manifest import Progress
 from shardpoint.format.records import storable
 from shardpoint.plan.logs import means
 from shardpoint.stores.store import Store
-from shardpoint.training.messages import Printed, Skipped, StepDone
+from shardpoint.training.messages import Entered, Printed, Skipped, StepDone
 from shardpoint_orchestrator import output
 from shardpoint_orchestrator.config.secrets import redactor
 from shardpoint_orchestrator.control.heartbeats import State
@@ -42,8 +42,16 @@ class Observer:
     """Nothing here blocks but `close`."""
 
     def __init__(
-        self, store: Store, display: Display, beacon: Beacon, on_log: OnLog, seed: int, params: dict[str, Any]
+        self,
+        store: Store,
+        display: Display,
+        beacon: Beacon,
+        on_log: OnLog,
+        seed: int,
+        params: dict[str, Any],
+        began: float,
     ) -> None:
+        """`began` is the time at which the command did."""
         self._beacon, self._on_log = beacon, on_log
         self._display, self._journal, self._given = display, Journal(store), (seed, params)
         tags = {"run": redactor.text(store.url)}
@@ -55,7 +63,8 @@ class Observer:
         self._step = self._workers = 0
         self._reports: dict[tuple[int, bool], list[c.Reported]] = defaultdict(list)
         self._said: set[str] = set()
-        self._journal.add("start")
+        self._entered: dict[str, Any] = {}
+        self._journal.add("start", time=round(began, 4))
 
     def close(self, end: c.Exit) -> None:
         self._journal.add("end", outcome=end.outcome)
@@ -78,6 +87,8 @@ class Observer:
                     self._said.add(text)
             case Printed(text, to_stderr):
                 self._display.relay(text, to_stderr)
+            case Entered(imports):
+                self._entered = {"entered": round(time.time(), 4), "imports": imports}  # of the last worker
             case c.Started():
                 self._started(notice)
             case c.WentBack():
@@ -122,7 +133,8 @@ class Observer:
         self._gauges["workers"].set(workers)
         self._gauges["restore_seconds"].set(start.seconds)
         self._journal.claim = start.claim
-        self._journal.add("attempt", step=self._step, workers=workers, source=start.source)
+        times = {**self._entered, "restoring": round(start.seconds, 4)}
+        self._journal.add("attempt", step=self._step, workers=workers, source=start.source, **times)
 
     def _went_back(self, back: c.WentBack) -> None:
         if back.last > back.step:
@@ -161,7 +173,8 @@ class Observer:
         for name, value in (("saved_step", entry.step), ("save_seconds", seconds), ("save_bytes", entry.size)):
             self._gauges[name].set(value)
         metrics = {name: float("nan" if value is None else value) for name, value in entry.metrics.items()}
-        self._display.checkpoint(entry.step, metrics, f"{output.size(entry.size)} in {seconds:.2f} s")
+        sent = f" ({output.size(entry.size - entry.reused)} of it new)" * bool(entry.reused)
+        self._display.checkpoint(entry.step, metrics, f"{output.size(entry.size)}{sent} in {seconds:.2f} s")
         self._journal.add("checkpoint", step=entry.step, seconds=round(seconds, 4), size=entry.size)
         self._journal.flush()  # so that a kill leaves no gap in the curves before the step that resumes
 

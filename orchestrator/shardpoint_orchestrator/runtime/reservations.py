@@ -21,6 +21,7 @@ from shardpoint_orchestrator.runtime.heirs import Heirs, Holder
 from shardpoint_orchestrator.runtime.lanes import Lane, Post, guarded, in_background
 from shardpoint_workers.environment import Forwarded
 from shardpoint_workers.keeper import Site, SnapshotKeeper
+from shardpoint_workers.messages import Program
 from shardpoint_workers.worker import Worker
 
 _PLACING_SECONDS = 2.0  # for which a keeper that was just asked for counts as coming, even if it has no place yet
@@ -42,11 +43,20 @@ class Bundle:
     keeper_number: int = 0
     site: Site | None = None  # once the keeper is up
     standby: Any = None
+    is_preparing: bool = False
     is_warm: bool = False
 
     def actor(self, kind: type, **options: Any) -> Any:
         strategy = PlacementGroupSchedulingStrategy(self.group, 0)
         return ray.remote(kind).options(scheduling_strategy=strategy, max_concurrency=8, **options)
+
+
+class Standbys(NamedTuple):
+    """What a worker's process is told before it has an assignment."""
+
+    environment: Forwarded
+    preload: list[str]  # modules
+    program: Program
 
 
 class _Look(NamedTuple):
@@ -64,11 +74,9 @@ class Reservations:
     not at all. Then each takes the place of one of its bundles. The methods run on the lane.
     """
 
-    def __init__(
-        self, workers: Workers, environment: Forwarded, preload: list[str], heirs: Heirs, lane: Lane, post: Post
-    ) -> None:
+    def __init__(self, workers: Workers, standbys: Standbys, heirs: Heirs, lane: Lane, post: Post) -> None:
         self.heirs, heirs.on_loss = heirs, self._heir_lost
-        self._workers, self._worker_arguments, self._lane, self._post = workers, (environment, preload), lane, post
+        self._workers, self._standbys, self._lane, self._post = workers, standbys, lane, post
         self.bundles: dict[int, Bundle] = {}
         self.on_new_keeper: Callable[[Bundle], None] = lambda bundle: None
         self._numbers, self._keeper_numbers = itertools.count(), itertools.count()
@@ -105,7 +113,7 @@ class Reservations:
         bundle = Bundle(next(self._numbers), group, pin)
         self.bundles[bundle.number] = bundle
         self._start_keeper(bundle)
-        self._warm_up(bundle)  # so that it imports TensorFlow while the keeper starts
+        self._start_standby(bundle)  # so that it imports TensorFlow while the keeper starts
 
     def _remove(self, number: int) -> None:
         """That ends its actors."""
@@ -134,15 +142,21 @@ class Reservations:
             self._update()
 
     def take_standby(self, bundle: Bundle) -> Any:
-        self._warm_up(bundle)
-        worker, bundle.standby, bundle.is_warm = bundle.standby, None, False
+        self._start_standby(bundle)
+        worker, bundle.standby, bundle.is_preparing, bundle.is_warm = bundle.standby, None, False, False
         self._lane.submit(self._update)
         return worker
 
-    def _warm_up(self, bundle: Bundle) -> None:
+    def _start_standby(self, bundle: Bundle) -> None:
         if bundle.standby is None:
-            bundle.standby = standby = bundle.actor(Worker, num_cpus=0).remote(*self._worker_arguments)
-            self._lane.when_done(standby.introduce.remote(), functools.partial(self._warmed, bundle, standby))
+            bundle.standby = bundle.actor(Worker, num_cpus=0).remote(self._standbys.environment, self._standbys.preload)
+
+    def _warm_up(self, bundle: Bundle) -> None:
+        self._start_standby(bundle)
+        if bundle.site and not bundle.is_preparing:
+            bundle.is_preparing = True
+            call = bundle.standby.prepare.remote(self._standbys.program, bundle.site.accelerators)
+            self._lane.when_done(call, functools.partial(self._warmed, bundle, bundle.standby))
 
     def _warmed(self, bundle: Bundle, standby: Any, _: Future[Any]) -> None:
         """Even if it has died: whoever takes it then starts another."""
@@ -157,12 +171,8 @@ class Reservations:
         resources = self._workers.bundle
         cpus, gpus = resources.pop("CPU", 0), resources.pop("GPU", 0)
         bundle.keeper = bundle.actor(SnapshotKeeper, num_cpus=cpus, num_gpus=gpus, resources=resources).remote()
-        bundle.keeper_number, bundle.site, bundle.standby, bundle.is_warm = (
-            next(self._keeper_numbers),
-            None,
-            None,
-            False,
-        )
+        bundle.keeper_number, bundle.site = next(self._keeper_numbers), None
+        bundle.standby, bundle.is_preparing, bundle.is_warm = None, False, False
         bundle.asked_at = time.monotonic()
         self._follow(bundle, bundle.keeper.site.remote())
 

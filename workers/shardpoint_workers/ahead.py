@@ -1,0 +1,47 @@
+"""Importing the training module in a standby, so that a recovery need not wait for the work at its top level.
+
+A standby does not know its rank or its peers yet. So the import pauses where it first runs a TensorFlow op or looks up
+TF_CONFIG, and goes on once the strategy is made. It then sees what it would see in any other worker.
+"""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from shardpoint.adapters import private
+
+_RESUMING = "shardpoint-strategy"  # how the name of that thread begins
+
+
+class Pause:
+    """`resume` waits for the assignment and makes the strategy. It is called once at most."""
+
+    def __init__(self, resume: Callable[[], object]) -> None:
+        self._resume, self._hooks, self._lock = resume, contextlib.ExitStack(), threading.Lock()
+        self._is_armed = False
+
+    def begin(self) -> None:
+        def looking_up(stock: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+            def getitem(environment: Any, name: Any) -> Any:
+                if name == "TF_CONFIG":
+                    self.end()
+                return stock(environment, name)
+
+            return getitem
+
+        self._is_armed = True
+        self._hooks.enter_context(private.before_first_op(self.end))
+        self._hooks.enter_context(private.replacing(type(os.environ), "__getitem__", looking_up))
+
+    def end(self) -> None:
+        """On any thread, as the module may have started some."""
+        if threading.current_thread().name.startswith(_RESUMING):
+            return
+        with self._lock:
+            if self._is_armed:
+                self._is_armed = False
+                with self._hooks, ThreadPoolExecutor(1, _RESUMING) as thread:  # outside any scope that the module is in
+                    thread.submit(self._resume).result()
