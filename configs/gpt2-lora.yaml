@@ -8,4 +8,4 @@ workers:
 checkpoint:
   url: ../runs/gpt2-lora
   every: 1m
-  keep: {last: 1, best: {metric: val_loss}}
+  keep: {last: 2, best: {metric: val_loss}}
