@@ -118,8 +118,8 @@ lint: .venv/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: setup
+bench: setup gpt2
 	$(BIN)/python -m benchmarks.speed
 
-bench-recovery: setup setup-bench
+bench-recovery: setup setup-bench gpt2
 	$(BIN)/python -m benchmarks.recovery

@@ -17,7 +17,11 @@ from tests.support.servers import ROOT, Bucket, minio_server
 
 
 def command(out: str, function: str, params: dict[str, Any], **config: Any) -> list[str]:
-    values = {"train": f"benchmarks.programs:{function}", "params": {"out": out, **params}, **config}
+    values = {
+        "train": function if ":" in function else f"benchmarks.programs:{function}",
+        "params": {"out": out, **params},
+        **config,
+    }
     Path(out, "run.yaml").write_text(json.dumps(values))
     os.environ["PYTHONPATH"] = str(ROOT)
     return [COMMAND, "run", f"{out}/run.yaml"]

@@ -84,7 +84,8 @@ def moving(run: Any, out: str, megabytes: int, sharded: bool) -> None:
     peak = peak_growth(build)
     held = memory("VmRSS") - before
     for _ in run.steps():
-        pass
+        for weight in state.get("weights", ()):  # or the save would reuse the files of the last
+            weight.assign_add(tf.ones(weight.shape))
     note(out, workers=run.world_size, step=run.step, peak=peak, held=held, **moved)
 
 

@@ -1,4 +1,4 @@
-"""The recovery benchmark's model under Ray Train, which saves every 10 s or so. It runs in the peers' environment."""
+"""The recovery benchmarks' models under Ray Train. It runs in the peers' environment."""
 
 import sys
 import tempfile
@@ -30,8 +30,19 @@ def loop(config: dict[str, Any]) -> None:
                 train.report({}, train.Checkpoint.from_directory(folder) if rank == 0 else None)
 
 
+def gpt2(config: dict[str, Any]) -> None:
+    from benchmarks.gpt2_programs import under_ray_train
+
+    under_ray_train(config)
+
+
 if __name__ == "__main__":
     ray.init(num_cpus=2, include_dashboard=False, object_store_memory=256 << 20)
     settings = train.RunConfig(storage_path=f"{sys.argv[1]}/run", failure_config=train.FailureConfig(max_failures=-1))
     scaling, config = train.ScalingConfig(num_workers=2), {"out": sys.argv[1], "every": int(sys.argv[2])}
-    TensorflowTrainer(loop, train_loop_config=config, scaling_config=scaling, run_config=settings).fit()
+    TensorflowTrainer(
+        gpt2 if sys.argv[3:] == ["gpt2"] else loop,
+        train_loop_config=config,
+        scaling_config=scaling,
+        run_config=settings,
+    ).fit()

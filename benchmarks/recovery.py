@@ -1,4 +1,7 @@
-"""A worker is killed every 60 s, under Shardpoint and under Ray Train. The argument is the minutes (10)."""
+"""A worker is killed every 60 s, under Shardpoint and under Ray Train. Then the same for the GPT-2 example.
+
+An argument picks one of the two: the minutes for the small model (10), or gpt2.
+"""
 
 import json
 import os
@@ -13,6 +16,8 @@ from threading import Barrier
 from typing import Any
 
 from benchmarks.clusters import command, notes
+from benchmarks.finetuning import IS_FETCHED
+from benchmarks.gpt2_recovery import gpt2
 from benchmarks.table import Targets, show, spread
 from tests.support.cli import COMMAND
 from tests.support.offline import stay_offline
@@ -59,7 +64,7 @@ def under_fire(arguments: list[Any], out: str, minutes: int, first_kill: int, bo
     return {"recovery": recoveries, "redone": redone, "share": share, "useful": sum(seconds for _, seconds in useful)}
 
 
-def main(minutes: int) -> None:
+def small(targets: Targets, minutes: int) -> None:
     """Both mostly wait, so they run side by side. Their kills are 25 s apart, so that each recovers on its own."""
     with tempfile.TemporaryDirectory() as out, tempfile.TemporaryDirectory() as other, ThreadPoolExecutor(2) as pool:
         settings = {"checkpoint": {"url": f"{out}/run", "every": SAVE_EVERY}, "recovery": {"snapshot_every": 1}}
@@ -87,13 +92,16 @@ def main(minutes: int) -> None:
             for name, r in (("Shardpoint", ours), ("Ray Train", theirs))
         ),
     )
-    targets = Targets()
     targets.add("Kill to next step, over Ray Train's", median(ours["recovery"]) / median(theirs["recovery"]), 0.4)
     targets.add("Steps done again", max(ours["redone"]), 2)
     targets.add("Share of the time that is not useful", 1 - ours["share"], 0.15)
-    show(*targets.rows)
 
 
 if __name__ == "__main__":
     stay_offline()
-    main(int(sys.argv[1]) if sys.argv[1:] else 10)
+    targets = Targets()
+    if sys.argv[1:] != ["gpt2"]:
+        small(targets, int(sys.argv[1]) if sys.argv[1:] else 10)
+    if IS_FETCHED and sys.argv[1:] in ([], ["gpt2"]):
+        gpt2(targets)
+    show(*targets.rows)

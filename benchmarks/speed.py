@@ -14,6 +14,7 @@ import numpy as np
 
 from benchmarks import clusters
 from benchmarks.contenders import Shapes, gpt2_with_adam
+from benchmarks.finetuning import finetuning
 from benchmarks.inputs import inputs
 from benchmarks.sharding import sharding
 from benchmarks.table import Targets, show, spread
@@ -98,12 +99,12 @@ def disk(targets: Targets) -> None:
     results |= {name: measure(name, gpt2_with_adam(), stalls=True) for name in peers}
     compare("1.5 GB on disk", results)
     best = min((results[name]["save"] for name in peers[:-1]), key=median)
-    targets.add("Added to a waiting step, over the best peer's", ratio(results, "waiting"), 0.35)
+    targets.add("Added to a waiting step, over the best peer's", ratio(results, "waiting"), 0.2)
     targets.add("Added to a step at once, over the best peer's", ratio(results, "at once"), 1.3)
     targets.add("Save to disk, over TensorFlow's", ratio(results, "save", "TensorFlow"), 1)
     targets.add("Save to disk, over the best peer's", ratio(results, "save"), max(best) / median(best))
     targets.add("Restore from disk, over TensorFlow's", ratio(results, "restore", "TensorFlow"), 1)
-    targets.add("Restore from disk, over the best peer's", ratio(results, "restore"), 0.7)
+    targets.add("Restore from disk, over the best peer's", ratio(results, "restore"), 0.6)
     targets.add("Memory for saving, above the state", results["Shardpoint"]["save memory"][0], 1493 + 200, " MB")
     targets.add("Memory for restoring, above the state", results["Shardpoint"]["restore memory"][0], 400, " MB")
 
@@ -169,7 +170,19 @@ def planning(targets: Targets) -> None:
 
 PARTS = {
     part.__name__: part
-    for part in (disk, s3, small, growth, planning, clusters.loop, clusters.shares, clusters.table, sharding, inputs)
+    for part in (
+        disk,
+        s3,
+        small,
+        growth,
+        planning,
+        clusters.loop,
+        clusters.shares,
+        clusters.table,
+        sharding,
+        finetuning,
+        inputs,
+    )
 }
 
 if __name__ == "__main__":
