@@ -198,15 +198,15 @@ def build_method(thing: Any) -> str | None:
 
 def is_unborn(variable: Any) -> bool:
     """Whether it is a Keras variable from a symbolic build, which gets its memory when that ends."""
-    return isinstance(variable, keras.Variable) and variable._value is None
+    return isinstance(variable, keras.Variable) and backend_variable(variable) is None
 
 
 BIRTH_METHOD = "_deferred_initialize"
 
 
 def backend_variable(variable: Any) -> Any:
-    """A TensorFlow variable is its own."""
-    return variable._value if isinstance(variable, keras.Variable) else variable
+    """A TensorFlow variable is its own. Asking for it does not count as a use of a Keras variable."""
+    return vars(variable)["_value"] if isinstance(variable, keras.Variable) else variable
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common import get_keras_mask, set_keras_mask
 from keras.src.losses import loss as losses
+from keras.src.models.functional import Functional
 from keras.src.trainers.data_adapters.tf_dataset_adapter import make_class_weight_map_fn
 from keras.src.utils.python_utils import pythonify_logs
 
@@ -38,9 +39,26 @@ def call(model: Any, x: Any, training: bool) -> Any:
     return model(x, training=training) if model._call_has_training_arg else model(x)
 
 
-def build_compiled(model: Any, x: Any, y: Any) -> None:
+def _zeros_for_outputs(model: Any, x: Any) -> Any:
+    """Of a functional model, which has all of its variables, without running it. None where that cannot be told."""
+    if not isinstance(model, Functional) or type(model).call is not Functional.call:
+        return None
+    parts, inputs = keras.tree.flatten(x), keras.tree.flatten(model.input)
+    if len(parts) != len(inputs) or not all(isinstance(part, tf.Tensor) for part in parts):
+        return None
+    try:
+        specs = model.compute_output_spec(
+            keras.tree.map_structure(lambda t: keras.KerasTensor(t.shape, t.dtype.name), x)
+        )
+        return keras.tree.map_structure(lambda spec: tf.zeros(spec.shape, spec.dtype), specs)
+    except Exception:  # running it either works, or says what is wrong
+        return None
+
+
+def build_compiled(model: Any, x: Any, y: Any, may_skip_call: bool) -> None:
     """Makes the variables of a compiled model, its loss, its metrics and its optimizer."""
-    predicted = call(model, x, training=False)
+    predicted = _zeros_for_outputs(model, x) if may_skip_call else None
+    predicted = call(model, x, training=False) if predicted is None else predicted
     if model._compile_loss is not None and not model._compile_loss.built:
         with keras.StatelessScope():  # a call, since that first gives y the structure of the outputs
             model._compile_loss(y, predicted)

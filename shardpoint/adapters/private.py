@@ -269,15 +269,20 @@ def cpu_replicas(count: int) -> Iterator[None]:
         extended._initialize_local_devices = stock
 
 
+def _own_first_value(replica_id: int, device: str, primary_var: Any, **kwargs: Any) -> Any:
+    return kwargs["initial_value"]
+
+
 def without_broadcast(strategy: Any) -> Any:
     """Variables made meanwhile keep this worker's first value. Receiving worker 0's takes several copies of it."""
-
-    def own(replica_id: int, device: str, primary_var: Any, **kwargs: Any) -> Any:
-        return kwargs["initial_value"]
-
     if not spans_workers(strategy):
         return contextlib.nullcontext()
-    return replacing(strategy.extended, "_get_variable_creator_initial_value", lambda _: own)
+    return replacing(strategy.extended, "_get_variable_creator_initial_value", lambda _: _own_first_value)
+
+
+def broadcasts(strategy: Any) -> bool:
+    """Whether making a variable now is a collective."""
+    return spans_workers(strategy) and strategy.extended._get_variable_creator_initial_value is not _own_first_value
 
 
 def broadcast_bfloat16_too(strategy: Any) -> None:

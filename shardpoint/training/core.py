@@ -23,6 +23,7 @@ from shardpoint.stores.store import open_store
 from shardpoint.training import elastic, statistics
 from shardpoint.training.loop import Leave, Loop
 from shardpoint.training.messages import Average, Evaluating, Means, Skipped
+from shardpoint.training.postponed import Postponed
 from shardpoint.training.protocol import Peers, Settings
 from shardpoint.training.rates import Rates, learning_rates, warn_of_edits
 from shardpoint.training.restoring import Restored
@@ -46,6 +47,7 @@ class Core:
         self.exits = contextlib.ExitStack()  # closed when the function has ended
         self.streams = GlobalStreams(strategy, self.rank, self.exits)
         self.resumed = settings.resumes
+        self.postponed = Postponed(strategy, self.rank)
         self._has_asked = False
 
     def consumer(self, seed_offset: int = 0) -> Consumer:
@@ -64,6 +66,7 @@ class Core:
             return False
         self._has_asked = True
         order = self.restored.follow_orders(live, self.strategy, self.peers, self.store)
+        self.postponed.end()
         progress = self.restored.progress
         self.resumed = progress is not None
         if progress:

@@ -49,7 +49,7 @@ class Step:
         self._outputs: tuple[Logs, Any] = {}, None
         self._is_checked = False
 
-    def build(self, batch: Batch) -> None:
+    def build(self, batch: Batch, resumes: bool) -> None:
         """Makes all variables before the restore, so that all of it is checked at once."""
         self.usual = batch.total
         if self.is_own:
@@ -57,7 +57,7 @@ class Step:
         else:
             x, y, _ = keras.utils.unpack_x_y_sample_weight(batch.shares[0])
             with self._strategy.scope():
-                keras_steps.build_compiled(self._model, x, y)
+                keras_steps.build_compiled(self._model, x, y, may_skip_call=resumes)
         for variable in (variable for metric in self._model.metrics for variable in metric.variables):
             if self._rank.layout.replicas > 1 and not keras_local.is_distributed(variable):
                 keras_local.distribute_total(variable, self._strategy)

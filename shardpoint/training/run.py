@@ -313,6 +313,8 @@ def enter(run: Run, function: Callable[..., Any], params: dict[str, Any]) -> Non
     try:
         with core.exits:
             core.exits.enter_context(Slots(core.rank).installed())
+            if run.resumed:
+                core.exits.enter_context(core.postponed.installed())
             if core.rank.layout.replicas > 1:
                 core.exits.enter_context(local_keras.installed())
             function(run, **params)

@@ -83,6 +83,7 @@ class Alone:
 def train(function, url, steps=None, replicas=1, **settings):
     """Gives what was logged."""
     peers, steps = Alone(str(url)), steps or ENDLESS
+    settings = {"resumes": bool(peers.writer.record.lineage()), **settings}
     run = Run(mirrored(replicas), peers, Settings(Layout(workers=1, devices=replicas), str(url), {}, steps, **settings))
     try:
         contextvars.copy_context().run(enter, run, function, {})
