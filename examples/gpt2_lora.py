@@ -11,10 +11,11 @@ import shardpoint
 from examples.text import english
 
 FETCHED = Path(__file__).resolve().parents[1] / ".tools/distilgpt2"  # by `make gpt2`
+TEXT = english()  # a standby does this ahead of time, as it does all at the top level
 
 
 def passages_of_text(passages: int = 160, tokens: int = 48) -> tf.data.Dataset:
-    return tf.data.Dataset.from_tensor_slices(textwrap.wrap(english(), 4 * tokens)[:passages])
+    return tf.data.Dataset.from_tensor_slices(textwrap.wrap(TEXT[: 4 * tokens * (passages + 1)], 4 * tokens)[:passages])
 
 
 def build(preset: str = "", tokens: int = 48, learning_rate: float = 2e-3, load_weights: bool = True) -> keras.Model:
