@@ -24,6 +24,7 @@ from shardpoint.saving.snapshot import Buffer, Snapshot
 from shardpoint.saving.steady import Steady
 from shardpoint.saving.upload import not_finite
 
+_COMPARED_ELEMENTS = 1 << 19  # at a time
 _INLINE_BYTES = 64 << 10  # of a worker's own value; a larger one gets a file, and never passes the coordinator
 
 
@@ -91,7 +92,14 @@ class _Copying:
     def _is_same(self, item: ItemId, known: Array) -> bool:
         if item.key in self._large:
             return are_equal(self._large[item.key][1], known)
-        return item.key in self._aliased or are_equal(self._fill(item, np.empty(item.size, np.uint8)), known)
+        if item.key in self._aliased:
+            return True
+        whole = known.view(DTYPES[item.dtype].numpy).reshape(item.slice.shape)
+        for piece in item.slice.cut(_COMPARED_ELEMENTS):
+            before = raw_bytes(np.ascontiguousarray(whole[piece.index_in(item.slice)]))
+            if not are_equal(self._fill(item._replace(slice=piece), np.empty_like(before)), before):
+                return False
+        return True
 
     def into(self, buffer: Buffer) -> Snapshot:
         plan, report, rank = self._plan, self._report, self._plan.rank.number
