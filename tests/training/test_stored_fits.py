@@ -2,10 +2,11 @@
 
 import shutil
 
+import numpy as np
 import pytest
 
 import shardpoint
-from tests.runs.programs.programs import poisoned, stored_fit
+from tests.runs.programs.programs import poisoned, stored_fit, stored_frozen
 from tests.support.alone import train
 from tests.support.servers import ROOT
 
@@ -30,3 +31,13 @@ def test_a_stored_skip_still_shortens_its_epoch(tmp_path):
     (tmp_path / "orders.json").write_text("{}")
     logs = train(lambda run: poisoned(run, tmp_path, fits=True), tmp_path / "stored")
     assert (shardpoint.checkpoints(tmp_path / "stored")[-1].step, len(logs)) == (2 * 12 - 1, 23 - 9)
+
+
+def test_stored_steady_files_open_and_are_reused(tmp_path):
+    shutil.copytree(ROOT / "tests/stored/format-1-reuse", tmp_path / "stored")
+    best = []
+    for url in ("stored", "whole"):
+        train(lambda run: best.append(stored_frozen(run, 4)), tmp_path / url)
+    for found, expected in zip(*best, strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-5)
+    assert [one.written < 20_000 for one in shardpoint.checkpoints(tmp_path / "stored")] == [False, False, True, True]

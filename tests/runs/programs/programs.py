@@ -405,6 +405,17 @@ def stored_fit(run, calls=1):
     return histories
 
 
+def stored_frozen(run, epochs):
+    """What tests/stored holds of a frozen layer. It returns the best weights, which are those of the first epoch."""
+    with run.strategy.scope():
+        base = keras.layers.Dense(130, kernel_initializer="identity", trainable=False)
+        model = keras.Sequential([keras.Input((130,)), base, keras.layers.Dense(1, kernel_initializer="ones")])
+        model.compile(keras.optimizers.SGD(1e-3), "mse")
+    stopping = keras.callbacks.EarlyStopping("loss", mode="max", patience=9, restore_best_weights=True)
+    run.fit(model, np.ones((4, 130), np.float32), np.ones(4, np.float32), epochs=epochs, callbacks=[stopping])
+    return stopping.best_weights
+
+
 def on_accelerators(run, out):
     """What a GPU is particular about: memory growth, repeated rows, and a gradient in bfloat16."""
     for gpu in tf.config.list_physical_devices("GPU"):
