@@ -13,6 +13,7 @@ from pathlib import Path
 
 from shardpoint.errors import MissingError, RemovedError, UsageError
 from shardpoint.plan.reads import REQUEST_BYTES
+from shardpoint.stores.local import DRAFT
 from shardpoint.stores.store import Store
 from shardpoint.stores.swap import swap
 from shardpoint.stores.threads import REMOTE_THREADS, in_parallel
@@ -20,7 +21,6 @@ from shardpoint.stores.threads import REMOTE_THREADS, in_parallel
 _GRAPH = "saved_model.pb"
 _FOLDERS = ("variables", "assets", "assets.extra")
 _DATA = "variables/variables.data-"
-_DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")  # what a write to a disk leaves if it is killed
 _STAGE = re.compile(r"\.export-([0-9]{1,9})/")
 
 
@@ -64,7 +64,7 @@ def _install(folder: str, store: Store, within: str) -> None:
     store.delete(within + _GRAPH)
     for inside in {"variables/", *(name[: name.rfind("/") + 1] for name in files)}:
         for name in store.names((within + inside).rstrip("/")):
-            draft = _DRAFT.fullmatch(name)
+            draft = DRAFT.fullmatch(name)
             meant = inside + (draft[1] if draft else name)
             if meant.startswith(_DATA) or (draft and meant in files):
                 store.delete(within + inside + name)

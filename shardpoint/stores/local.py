@@ -4,12 +4,14 @@ import contextlib
 import errno
 import io
 import os
+import re
 import secrets
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from shardpoint.stores.backend import Bytes, NoCreateError, Readable
 
+DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")  # what a write of the named file leaves if it is killed
 _BUFFER_BYTES = 32 << 10  # for small tensors. A larger read goes past it
 _NO_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EXDEV}
 _PASSING = {errno.ESTALE, errno.EAGAIN, errno.EINTR, errno.ETIMEDOUT}  # from network mounts
