@@ -107,7 +107,7 @@ class SnapshotKeeper:
             files = self._buffers.get(name, {})
             found = buffers.read_header(name, files[buffers.BUFFER].descriptor) if files else None
         if found is None or found[0].snapshot != snapshot:
-            raise DamagedError("a keeper no longer holds its part")
+            raise DamagedError("a part of it is no longer in memory")
         return files, *found[1:]
 
     def describe(self, part: Part) -> tuple[bytes, dict[str, str]]:

@@ -224,4 +224,4 @@ class SnapshotFiles:
                 memory.seek(offset)
                 consume(memory)
         except (OSError, EOFError, ray.exceptions.RayError) as error:
-            raise DamagedError(f"{self.name(file)} is gone with its keeper") from error
+            raise DamagedError(f"{self.name(file)} is gone with the process that held it") from error

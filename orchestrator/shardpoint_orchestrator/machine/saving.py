@@ -159,7 +159,7 @@ def _who(turn: Turn, save: Save, uploader: int) -> str:
     if save.snapshot is None:
         return turn.name(uploader)
     hosts = {one.keeper: one.host for one in turn.state.holders}
-    return f"the keeper on {hosts.get(uploader, 'a lost node')}"
+    return f"the snapshot keeper on {hosts.get(uploader, 'a lost node')}"
 
 
 def _uploaded(turn: Turn, uploading: Uploading, uploader: int, outcome: Uploaded) -> None:

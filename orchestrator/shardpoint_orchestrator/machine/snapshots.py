@@ -88,7 +88,7 @@ def _follow_listing(turn: Turn, listing: Listing) -> None:
     state, waited = turn.state, turn.now - listing.began
     if listing.opening:
         if waited > _OPEN_SECONDS:
-            _reject(turn, listing.opening[0], "its keepers did not describe it in time")
+            _reject(turn, listing.opening[0], "the processes that hold it did not answer in time")
         return
     if listing.missing and waited < _KEEPER_SECONDS and _keepers(state) >= listing.missing:
         return
@@ -208,8 +208,8 @@ def _why_older(state: State, kept: tuple[Kept, ...], steps: list[int]) -> str:
     if kept:
         return "that is the newest snapshot that every worker completed"
     if steps and not state.holds(Moment(max(steps))):
-        return "no newer snapshot is whole, since a part was lost with its keeper or never completed"
-    return "no keeper holds a newer snapshot"
+        return "no newer snapshot is whole, since a part of it was lost or never completed"
+    return "no newer snapshot is left in memory"
 
 
 def _look_after_kept(turn: Turn) -> None:
@@ -221,7 +221,7 @@ def _look_after_kept(turn: Turn) -> None:
         elif group is None:
             turn.set(has_chosen=False)
         else:
-            failures.lose(turn, f"a keeper of the snapshot of step {newest.moment.step} was lost")
+            failures.lose(turn, f"a process that held a part of the snapshot of step {newest.moment.step} was lost")
         return
     is_passed = state.head.moment is not None and state.head.moment > newest.moment
 

@@ -38,7 +38,7 @@ class Attempt:
         for rank, reservation in enumerate(self._command.reservations):
             bundle = self._reservations.keepers().get(reservation.keeper)
             if bundle is None:
-                self._post(WorkerLost(self.number, rank, "its keeper or its node was lost before it started"))
+                self._post(WorkerLost(self.number, rank, "its node or its snapshot keeper was lost before it started"))
                 return
             self._bundles.append(bundle)
         for rank in range(len(self._bundles)):
@@ -71,7 +71,7 @@ class Attempt:
         ranks = range(len(self._bundles))
         sites = [bundle.site for bundle in self._bundles if bundle.site]
         if lost := [rank for rank in ranks if not self._is_in_place(rank)]:
-            self._post(WorkerLost(self.number, lost[0], "its keeper or its node was lost while it started"))
+            self._post(WorkerLost(self.number, lost[0], "its node or its snapshot keeper was lost while it started"))
             return
         addresses = [self._introductions[rank][0] for rank in ranks]
         made = self._assignments.make(self._command, sites, addresses, list(map(self._keepers, ranks)))

@@ -19,7 +19,7 @@ from shardpoint_workers.keeper import Destination
 from shardpoint_workers.memory import unpack_report
 from shardpoint_workers.messages import FileToUpload, InMemory, MemoryFile
 
-_GONE = "a keeper of it is gone"
+_GONE = "a process that held a part of it is gone"
 
 
 class KeeperCalls:
@@ -76,7 +76,7 @@ class KeeperCalls:
             _, places, paths = described[held]
             place = places.get((rank, number))
             if place is None or place.steady not in paths:
-                raise DamagedError(f"a large value of worker {rank}'s own was lost with its keeper")
+                raise DamagedError(f"a large value of worker {rank}'s own was lost with the process that held it")
             size = assembled.reports[rank].files[number]
             files[rank, number] = MemoryFile(*keepers[held.keeper], held.part.name, place, paths[place.steady], size)
         order = Check(assembly.catalog, InMemory(snapshot.id.step, [*files.values()], assembly.last_file))
