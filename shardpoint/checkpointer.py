@@ -43,7 +43,19 @@ def restore(
     rename: Mapping[str, str] | None = None,
     storage_options: Options = None,
 ) -> RestoreStatus:
-    """Restores from any checkpoint, ours or TensorFlow's, and writes nothing."""
+    """Restores objects from any checkpoint, ours or TensorFlow's, and writes nothing.
+
+    Args:
+        root: A model, a tf.train.Checkpoint or another trackable object, or a dict of them.
+        location: A run, RUN@STEP, RUN@best, a TensorFlow checkpoint or a SavedModel.
+        partial: Whether variables may be left without a stored value.
+        include: The paths to take, after renaming. A * stands within one part, and a leading ! leaves a path out.
+        rename: From stored paths to the program's.
+        storage_options: For fsspec.
+
+    Returns:
+        A status that tells what was restored.
+    """
     rules = Rules(partial, (include,) if isinstance(include, str) else tuple(include or ()), dict(rename or {}))
     with collector.paused():
         restorer = _Restorer(root, rules, hold_the_rest=False)
@@ -68,7 +80,20 @@ class _Restorer:
 
 
 class Checkpointer:
-    """The writer of one run, from its first `restore` or `save`."""
+    """Saves and restores in a script of one process, with any number of devices and without Ray.
+
+    Its first `restore` or `save` makes it the run's only writer. Leaving a `with` block waits for the last save, and so
+    does a normal exit.
+
+    Args:
+        url: The run's folder, on a disk or in a bucket.
+        keep_last: How many of the newest checkpoints stay.
+        keep_every: Also keeps the first checkpoint at or after each multiple of so many steps.
+        keep_best: Also keeps the best: a metric's name, or {"metric": name, "mode": "min" or "max", "count": n}.
+        fencing: False for a store that cannot create a file only if it is absent. Two writers can then lose data.
+        storage_options: For fsspec.
+        replica_check: "error", "warn" or "off": what a save does when replicas that must agree differ.
+    """
 
     def __init__(
         self,
@@ -101,7 +126,16 @@ class Checkpointer:
         self._may_save = False
 
     def restore(self, root: Any, step: int | None = None, *, partial: bool = False) -> RestoreStatus:
-        """Restores the newest good checkpoint, if there is one. With `step`, rolls the run back to that."""
+        """Restores the newest good checkpoint, if there is one.
+
+        Args:
+            root: A model, a tf.train.Checkpoint or another trackable object, or a dict of them.
+            step: Rolls the run back to this checkpoint instead.
+            partial: Whether variables may be left without a stored value.
+
+        Returns:
+            A status, whose `step` is None for a new run.
+        """
         step = None if step is None else _whole("step", step, least=0)
         self.wait()
         self._saver.start_from(None)
@@ -115,7 +149,16 @@ class Checkpointer:
         return RestoreStatus(root, restorer.restore)
 
     def save(self, step: int, root: Any, metrics: Mapping[str, Any] | None = None) -> None:
-        """Returns once the values are fixed; the rest goes on in the background. Raises if the save before failed."""
+        """Returns once the values are fixed, and saves them in the background.
+
+        It first waits for the save before, and raises if that failed. Without a `restore` first, it refuses a run that
+        has checkpoints.
+
+        Args:
+            step: The number of the checkpoint.
+            root: What to save, as for `restore`.
+            metrics: Numbers by name, which `keep_best` goes by.
+        """
         progress = Progress(step=_whole("step", step, least=0))
         try:
             numbers = storable({str(name): float(value) for name, value in (metrics or {}).items()})

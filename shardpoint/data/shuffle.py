@@ -1,4 +1,24 @@
-"""The order of examples. Checkpoints store a position in it, so it may never change."""
+"""The order of examples, as a function of the seed and the position. Checkpoints store positions, so it never changes.
+
+Position p is place `p mod n` of epoch `p div n`. The place goes through a Feistel network of 8 rounds on two halves of
+`max(2, ceil(bits(n - 1) / 2))` bits, again until it is below n. A round is `left, right = right, left ^ low(mix(right +
+key))`, where `mix` is SplitMix64's finaliser and the keys are the little-endian 64-bit words of SHAKE-128 of
+`order/SEED/EPOCH`. The seed for `map` is `mix(p + key) >> 33`, with the first word of `map/SEED`.
+
+The order in blocks uses these terms:
+
+- To shuffle k things under a label, sort each i below k by `mix(i + key)`, with the first word of that label.
+- A chunk of a plain TFRecord file is the records that begin in one 2 MiB of it. In a compressed file it is those that
+  begin between two access points: the first ends of deflate blocks that are 2 MiB of output apart. In a Parquet file it
+  is the row groups that begin in one 2 MiB, by the unpacked size of the chosen columns.
+- There are 64 lanes if all chunks fit in 192 MiB. Otherwise their number is the largest power of two, from 2 to 64, for
+  which one largest chunk each would fit.
+
+An epoch shuffles the chunks under `chunks/SEED/EPOCH`, and the examples of each under `within/SEED/EPOCH/CHUNK`. Place
+q belongs to the lane whose number is `q mod lanes` with its bits reversed. That sequence of examples is cut into the
+lanes in their order, each as long as it has places. Place q is example `q div lanes` of its lane. A batch is sorted by
+lane, stably, before it is shared out.
+"""
 
 import functools
 import hashlib

@@ -1,4 +1,12 @@
-"""A bundle's index: where the bytes of each tensor lie."""
+"""A bundle's index: where the bytes of each tensor lie.
+
+The index is a LevelDB table. The key "" holds TensorFlow's BundleHeaderProto, and each other key a BundleEntryProto
+with the dtype, shape, file, offset, size and masked CRC32C. Ours are uncompressed, and TensorFlow's may use Snappy.
+
+A tensor that spans files or workers has one entry that lists its slices, which cover it exactly once. Each slice has an
+entry of its own. Tensors that TensorFlow cannot read in slices stay whole unless they are sharded: those of the dtypes
+that dtypes.py marks, and those of a rank over 8.
+"""
 
 import math
 from dataclasses import dataclass

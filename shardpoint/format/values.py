@@ -1,4 +1,9 @@
-"""A whole tensor in host memory, and its bytes in a data file."""
+"""A whole tensor in host memory, and its bytes in a data file.
+
+Numbers lie row-major and little-endian. Strings are a varint length each, a masked checksum of the lengths as 32-bit
+words, and then the bytes. Each variant is a varint length, the bytes and the masked running checksum. For both, the
+entry's checksum takes each length as a fixed word: 32 bits for a string under 4 GiB, and else 64.
+"""
 
 import math
 import struct

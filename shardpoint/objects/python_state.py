@@ -11,7 +11,12 @@ from shardpoint.errors import DamagedError, UsageError
 
 
 class State(tf.train.experimental.PythonState, MutableMapping[str, Any]):  # type: ignore[misc]
-    """A tracked dict of JSON values: `State(epoch=0, seen=[])`. A restore replaces its contents."""
+    """A dict of JSON values that can be tracked, such as `State(epoch=0, seen=[])`. A restore replaces its contents.
+
+    Args:
+        values: The first contents, as for a dict.
+        **more: Further ones, by name.
+    """
 
     __hash__ = object.__hash__
 

@@ -21,7 +21,14 @@ from shardpoint.stores.urls import Url
 
 
 def export_saved_model(root: Any, url: Url, signatures: Any = None, *, storage_options: Options = None) -> None:
-    """Writes a SavedModel with one plain variable for each distributed one. It replaces an earlier export."""
+    """Writes a SavedModel with one plain variable for each distributed one. In a run, use `run.export`.
+
+    Args:
+        root: The model or tf.Module.
+        url: A folder in any store. An earlier export there is replaced.
+        signatures: As for tf.saved_model.save.
+        storage_options: For fsspec.
+    """
     lone_rank(walk(root))
     store = open_store(url, storage_options)
     with written(root, signatures) as folder:
@@ -29,7 +36,12 @@ def export_saved_model(root: Any, url: Url, signatures: Any = None, *, storage_o
 
 
 def load_saved_model(url: Url, *, storage_options: Options = None) -> Any:
-    """As tf.saved_model.load, from any store. It runs the model's graph, so load only what you trust."""
+    """Does what tf.saved_model.load does, from any store. That runs the model's graph, so load only what you trust.
+
+    Args:
+        url: The SavedModel's folder.
+        storage_options: For fsspec.
+    """
     store = open_store(url, storage_options)
     folder = tempfile.mkdtemp(prefix="shardpoint-model-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)  # assets are read, and exported again, by path

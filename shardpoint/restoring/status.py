@@ -9,7 +9,7 @@ from shardpoint.restoring.restore import Restore
 
 
 class RestoreStatus:
-    """Its lists and assertions describe the present, so they change as variables are made."""
+    """What a restore did. `print` gives a short account. Its lists and assertions change as variables are made."""
 
     def __init__(self, root: Any, restore: Restore | None) -> None:
         self._root, self._restore = root, restore
@@ -40,6 +40,7 @@ class RestoreStatus:
         return [matched.label(node) for node in self._left(matched)]
 
     def assert_existing_objects_matched(self) -> Self:
+        """Raises a MismatchError, which is an AssertionError, if a variable of the program was not restored."""
         matched = self._matched()
         left = [matched.label(node) for node in self._left(matched) if node not in matched.omitted]
         if left:
@@ -47,6 +48,7 @@ class RestoreStatus:
         return self
 
     def assert_consumed(self) -> Self:
+        """Raises a MismatchError unless every variable was restored and every stored value but save_counter taken."""
         self.assert_existing_objects_matched()
         ledger = self._required().ledger
         left = [ledger.name(node) for node in ledger.stored_values() if node not in ledger.consumed]
@@ -55,6 +57,7 @@ class RestoreStatus:
         return self
 
     def assert_nontrivial_match(self) -> Self:
+        """Raises a MismatchError if nothing but the root matched."""
         if not self._required().ledger.matched_anything():
             raise MismatchError(f"nothing but the root matched. The checkpoint has:{listing(self.unused)}")
         return self

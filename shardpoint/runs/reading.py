@@ -24,13 +24,25 @@ from shardpoint.stores.urls import Url
 
 @dataclass(frozen=True)
 class CheckpointInfo:
+    """A committed checkpoint. It can be given wherever a location is taken.
+
+    Attributes:
+        step: The steps that were done.
+        prefix: What TensorFlow's own functions take.
+        time: When it was committed.
+        size: The bytes of its data files.
+        workers: How many saved it.
+        metrics: What was logged at that step. None stands for NaN or infinity.
+        written: How many of those bytes its save sent. The store had the rest from earlier checkpoints.
+    """
+
     step: int
-    prefix: str  # what TensorFlow takes; also a LOCATION
+    prefix: str
     time: datetime
     size: int
     workers: int
     metrics: dict[str, float | None]
-    written: int = 0  # of `size`, the bytes that its save really sent
+    written: int = 0
 
     def __fspath__(self) -> str:
         """So that it can be given wherever a LOCATION is taken."""
@@ -44,7 +56,15 @@ def describe(store: Store, entry: CheckpointEntry) -> CheckpointInfo:
 
 
 def checkpoints(url: Url, *, storage_options: Options = None) -> list[CheckpointInfo]:
-    """A run's committed checkpoints, oldest first. The last is the one that resumes."""
+    """Lists a run's committed checkpoints, oldest first. The last is the one that resumes.
+
+    Args:
+        url: The run's folder.
+        storage_options: For fsspec.
+
+    Returns:
+        Items with `step`, `prefix`, `time`, `size`, `written`, `workers` and `metrics`.
+    """
     store = open_store(url, storage_options)
     view = read_log(store)
     refuse_foreign(store, view)
@@ -55,9 +75,14 @@ def checkpoints(url: Url, *, storage_options: Options = None) -> list[Checkpoint
 def follow(
     url: Url, *, storage_options: Options = None, poll_seconds: float = 1.0, timeout: float | None = None
 ) -> Iterator[CheckpointInfo]:
-    """Yields a run's newest checkpoint, then each new one that is still kept. Ends when the run has finished.
+    """Yields a run's newest checkpoint, and then each new one that is still kept, until the run has finished.
 
-    It raises a TimedOutError after waiting `timeout` seconds for one checkpoint. The caller's own time does not count.
+    Args:
+        url: The run's folder.
+        storage_options: For fsspec.
+        poll_seconds: How often it looks.
+        timeout: After waiting so many seconds for one checkpoint, it raises a TimedOutError. The caller's own time
+            does not count.
     """
     if timeout is not None and not timeout >= 0:
         raise UsageError(f"timeout is a number of seconds, or None to wait for ever, and not {timeout}")
@@ -116,6 +141,14 @@ class LazyArray:
 
 
 def open_checkpoint(location: Url, *, storage_options: Options = None) -> Mapping[str, LazyArray]:
-    """The tensors of one of our checkpoints or one of TensorFlow's, by key."""
+    """Opens one of our checkpoints or one of TensorFlow's, without importing TensorFlow.
+
+    Args:
+        location: A run, RUN@STEP, RUN@best, a TensorFlow checkpoint or a SavedModel.
+        storage_options: For fsspec.
+
+    Returns:
+        A mapping from each key to an array with `name`, `shape` and `dtype`. Indexing one reads just that range.
+    """
     reader = locate(location, storage_options).reader
     return {key: LazyArray(reader, key) for key in reader.tensors}

@@ -25,10 +25,15 @@ _ADVICE = "in the on_train_begin of a callback that comes after KerasCallback"
 
 
 class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
-    """Saves after each epoch, and has `fit` go on with the next. A checkpoint's step is the number of epochs done.
+    """Saves after each epoch of a plain `model.fit` in one process, and has the next `fit` go on with the next epoch.
 
-    `callbacks` are those whose state should survive too; in `fit`, list this one after them. Other arguments are
-    Checkpointer's.
+    A checkpoint's step is the number of epochs done. The order of examples is Keras's, and is not saved.
+
+    Args:
+        url: The run's folder, on a disk or in a bucket.
+        callbacks: Those whose state should survive too. Give them to `fit` as well, before this one. It warns of
+            others that have state.
+        **options: As for Checkpointer.
     """
 
     def __init__(self, url: Url, *, callbacks: Sequence[Any] = (), **options: Any) -> None:

@@ -1,4 +1,10 @@
-"""The state of Keras callbacks, which are not trackable: whatever in them training has changed."""
+"""The state of Keras callbacks, which are not trackable: whatever in them training has changed.
+
+It is stored as `values`, a JSON list with [callback, attribute, tree, places] for each attribute. callback_values.py
+defines the trees. `places` has [pack, size] for each array of the tree. Pack 0 is the string `arrays`, and packs 1 and
+2 are the children `steady` and `changing`. Checkpoints may also have one size in place of `places`, for pack 0; or a
+JSON object of plain values by callback and attribute, beside an .npz file of their lists of arrays.
+"""
 
 import io
 import itertools

@@ -32,7 +32,17 @@ class Group(Protocol):
 
 
 class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
-    """Looks up rows by id. Every worker must call it together, and run.minimize or run.fit trains it."""
+    """An embedding layer whose rows, and their slots, are spread over the workers.
+
+    Every worker must call it together, and `run.minimize` or `run.fit` trains it. Its weight, `table`, has only this
+    worker's rows, padded to one size on all workers. It is stored and exported as one table.
+
+    Args:
+        run: The run.
+        rows: The number of ids.
+        width: The length of each vector.
+        **kwargs: As for any Keras layer.
+    """
 
     def __init__(self, run: Group, rows: int, width: int, **kwargs: Any) -> None:
         super().__init__(autocast=False, **kwargs)

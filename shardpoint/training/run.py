@@ -36,7 +36,16 @@ T = TypeVar("T")
 
 
 class Run:
-    """One worker's view of a run. `shardpoint run` makes it; a program never does."""
+    """One worker's view of a run. `shardpoint run` makes it, and passes it to the training function.
+
+    Attributes:
+        strategy: The tf.distribute strategy. Make models and optimizers in its scope.
+        rank: This worker's number, from 0.
+        world_size: The number of workers. It may differ after a restart.
+        seed: The config's seed.
+        total_steps: The config's `steps`, or None.
+        id: Text that is the same on all workers and over all restarts of this run, and differs between runs.
+    """
 
     def __init__(self, strategy: Any, peers: Peers, settings: Settings) -> None:
         self.strategy = strategy
@@ -54,17 +63,17 @@ class Run:
 
     @property
     def resumed(self) -> bool:
-        """Whether there is state of this run to restore."""
+        """Whether this run has earlier state to restore. It is known before `track`, and is false for a warm start."""
         return self._core.resumed
 
     @property
     def step(self) -> int:
-        """Finished steps. A step finishes when the next is asked for."""
+        """The number of finished steps, over all restarts. A step finishes when the loop asks for the next."""
         return self._loop.progress.step
 
     @property
     def epoch(self) -> int:
-        """Finished passes over the examples."""
+        """The number of finished passes over the examples."""
         progress = self._loop.progress
         return progress.position // progress.examples if progress.examples else progress.passes or 0
 
@@ -76,7 +85,15 @@ class Run:
         return self._rng[1]
 
     def track(self, **objects: Any) -> RestoreStatus:
-        """Says what is saved, and restores it where there is something to resume."""
+        """Says what is saved, and restores it if the run resumes. Call it before the loop.
+
+        Args:
+            **objects: Models, optimizers, variables, iterators, a shardpoint.State, or lists and dicts of them. Each
+                name becomes the start of a path in the checkpoint.
+
+        Returns:
+            A status that tells what was restored.
+        """
         if not self._is_between_loops() or not objects or objects.keys() & self._core.root.keys():
             raise UsageError("call run.track before the loop, with at least one object, and with each name once")
         if self._loop.has_begun:
@@ -88,7 +105,7 @@ class Run:
         return not self._has_own_loop and self._loop.has_ended == self._loop.has_begun
 
     def steps(self) -> Iterator[int]:
-        """The loop without data. It yields `run.step`."""
+        """The loop, for a function that draws its own batches. It yields `run.step` until the run's steps are done."""
         self._claim_loop()
         self._core.streams.begin(self.step)
         return self._loop.steps()
@@ -96,7 +113,15 @@ class Run:
     def batches(
         self, examples: Any, batch_size: int | None = None, map: Transform | None = None, shuffle: bool | str = True
     ) -> Iterator[Any]:
-        """The loop: this worker's share of each global batch, in an order that follows from the seed alone."""
+        """The loop. It yields this worker's share of each global batch, ready for `strategy.run`.
+
+        Args:
+            examples: Arrays, a table, shardpoint.TFRecords or shardpoint.Parquet; or a source of whole batches, such
+                as a tf.data.Dataset.
+            batch_size: The examples in a step, on all workers together. Leave it out for a source of batches.
+            map: A function of an example and a seed, which runs in a thread ahead of the loop.
+            shuffle: True, False or "blocks". The order follows from the config's seed alone.
+        """
         core, loop = self._core, self._loop
         self._claim_loop()
         if not yields_batches(examples):
@@ -141,19 +166,36 @@ class Run:
     def minimize(
         self, optimizer: Any, losses: Any, variables: Sequence[Any], *, tape: Any, weights: Any = None
     ) -> None:
-        """One update by the mean of `losses` over the global batch, weighted by `weights`. Call it in each replica."""
+        """Makes one update by the mean loss of the global batch. Call it in the function that `strategy.run` calls.
+
+        It sums the replicas' gradients before any clipping or check of the loss scale, so the update is the same on any
+        number of workers.
+
+        Args:
+            optimizer: A Keras 3 or tf-keras optimizer.
+            losses: This replica's loss for each example or token, not yet reduced.
+            variables: The variables to train.
+            tape: The tf.GradientTape under which the losses were computed.
+            weights: The weight of each loss in the mean. With fewer axes than the losses, they are of the examples if
+                their shape allows it.
+        """
         optimizers.minimize(optimizer, losses, variables, tape, weights)
 
     def shard_optimizer(self, optimizer: T) -> T:
-        """Makes a Keras 3 optimizer hold only this worker's part of each slot, and returns it.
+        """Makes an optimizer hold only this worker's part of each slot, and returns it.
 
-        Call it before the optimizer is built. From then on only `minimize` and `fit` can apply it.
+        Args:
+            optimizer: A Keras 3 optimizer that is not built yet. From now on only `minimize` and `fit` can apply it.
         """
         shard_optimizer(optimizer)
         return optimizer
 
     def part(self, n: int) -> slice:
-        """The slice of `range(n)` that is this worker's. The last workers may have less, or nothing."""
+        """The slice of `range(n)` that is this worker's. The last workers may have less, or nothing.
+
+        Args:
+            n: The length of the axis that is divided among the workers.
+        """
         return self._sharded.part(n)
 
     def sharded_variable(
@@ -165,15 +207,27 @@ class Run:
         dtype: Any = "float32",
         trainable: bool = True,
     ) -> Any:
-        """A Keras variable that holds `part(shape[axis])` of a tensor along that axis, and nothing else.
+        """Makes a Keras variable that holds only this worker's part of a tensor.
 
-        Every worker must make the same ones, in the same order. The first value of the whole tensor follows from the
-        seed, whatever the number of workers or the axis. Only `minimize` and `fit` can train it.
+        Every worker must make the same ones, in the same order. Only `minimize` and `fit` can train it.
+
+        Args:
+            shape: The shape of the whole tensor.
+            axis: The axis along which this worker holds `part(shape[axis])`.
+            initializer: A constant, uniform, normal, Glorot, He or LeCun one. The first value of the whole tensor
+                follows from the seed, whatever the number of workers or the axis.
+            dtype: The type of its elements.
+            trainable: Whether optimizers update it.
         """
         return self._sharded.make(shape, axis, initializer, dtype, trainable)
 
     def log(self, **values: Any) -> None:
-        """Records the mean of all elements over all replicas, for this step. It does not wait for the device."""
+        """Records metrics for this step, without waiting for the device. Call it outside tf.function.
+
+        Args:
+            **values: Numbers, tensors, or what `strategy.run` returned. The mean of all elements over all replicas is
+                recorded.
+        """
         if not tf.executing_eagerly():
             raise UsageError("call run.log outside tf.function, with what the step returns")
         for name, value in values.items():
@@ -192,7 +246,18 @@ class Run:
     def evaluate(
         self, function: Callable[[Any], Any], examples: Any, batch_size: int | None = None, map: Transform | None = None
     ) -> Any:
-        """The mean over all examples of what `function` returns for a replica's batch: a tensor, or a dict of them."""
+        """Runs a function on each example once, spread over all replicas. Every worker must call it.
+
+        Args:
+            function: It takes a replica's batch, and returns a tensor or a dict of tensors. A scalar counts as the mean
+                of its batch. Pass a tf.function for speed.
+            examples: As for `batches`.
+            batch_size: As for `batches`.
+            map: As for `batches`.
+
+        Returns:
+            The mean over all examples, or a dict of such means. It is the same on every worker.
+        """
         core, totals = self._core, list[Sums]()
         if self.world_size > 1:
             core.meet()
@@ -210,15 +275,19 @@ class Run:
         return found.get("", found)
 
     def every(self, n: int) -> bool:
-        """Whether the step under way is the nth, the 2nth, and so on."""
+        """Whether the step under way is the nth, the 2nth, and so on.
+
+        Args:
+            n: The period, in steps.
+        """
         return (self.step + 1) % n == 0
 
     def save(self) -> None:
-        """A checkpoint after this step."""
+        """Asks for a checkpoint after this step. If only some workers ask, all save, but perhaps a step later."""
         self._loop.wants_save = True
 
     def stop(self) -> None:
-        """The loop ends after this step, and the run finishes."""
+        """Ends the loop after this step, and so finishes the run. If only some workers ask, it may be a step later."""
         self._loop.wants_stop = True
 
     def fit(
@@ -245,7 +314,27 @@ class Run:
         map: Transform | None = None,
         validation_map: Transform | None = None,
     ) -> Any:
-        """model.fit, on all workers and with resume. It tracks the model and the callbacks, and returns a History."""
+        """Does what `model.fit` does, on all workers, and resumes where it was. It tracks the model and the callbacks.
+
+        The arguments y, validation_split, class_weight, sample_weight, initial_epoch, steps_per_epoch,
+        validation_steps, validation_batch_size, validation_freq and callbacks mean what they do in Keras.
+
+        Args:
+            model: A Keras 3 model that was made and compiled in `strategy.scope()`. It is tracked as "model".
+            examples: Anything that `batches` takes. Without y, a tuple is (x, y) or (x, y, sample_weight).
+            x: Another name for examples.
+            epochs: As in Keras. Without it the config's `steps` end the call, and a batch may span two epochs. With
+                neither, there is one epoch.
+            batch_size: The examples in a step, on all workers together. It is ignored for a source of batches.
+            verbose: Whether worker 0 prints a line for each epoch. "auto" does where epochs is given.
+            validation_data: Of the same kinds as examples.
+            shuffle: True, False or "blocks".
+            map: A function of a training example and a seed.
+            validation_map: The same for validation examples. A map without it is warned of.
+
+        Returns:
+            Keras's History.
+        """
         if not self._is_between_loops():
             raise UsageError("a run has one loop at a time. run.fit may only follow another that has returned")
         if examples is not None and x is not None:
@@ -273,7 +362,14 @@ class Run:
         return self._fits.call(model, given)
 
     def export(self, root: Any, url: Url, signatures: Any = None, *, storage_options: Options = None) -> None:
-        """Writes a SavedModel with one variable for each distributed one. Every worker must call it."""
+        """Writes a SavedModel with one plain variable for each distributed one. Every worker must call it.
+
+        Args:
+            root: The model or tf.Module.
+            url: A folder in any store. A relative path is relative to the config. An earlier export there is replaced.
+            signatures: As for tf.saved_model.save.
+            storage_options: For fsspec. By default they are the checkpoint's, if the scheme is the same.
+        """
         path = local_path(url, self._settings.folder)
         if path and is_in_job_copy(path):
             raise UsageError(

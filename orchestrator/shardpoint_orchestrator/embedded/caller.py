@@ -39,11 +39,22 @@ def launch(
     overrides: Mapping[str, Any] | None = None,
     on_log: Callable[[int, dict[str, float]], object] | None = None,
 ) -> LaunchResult:
-    """Trains or resumes, as `shardpoint run` does, and raises a ShardpointError if the run fails.
+    """Trains or resumes as `shardpoint run` does, and raises a ShardpointError if the run fails.
 
-    `config` is the path of a YAML file, or a dict, whose relative paths and training module are then looked for in the
-    current folder. `overrides` maps dotted keys, such as "params.rate", to values. `on_log(step, metrics)` is called on
-    this thread for each step that logs something. If it raises, the run saves and stops before that is raised here.
+    It joins the cluster in RAY_ADDRESS, or the one that this script has joined with `ray.init`. Otherwise it starts a
+    private one. So does a call from a Ray task or a Tune trial, on that trial's node: give the trial the resources that
+    its workers need, or set RAY_ADDRESS in job.env_vars.
+
+    Args:
+        config: The path of a YAML file, or a dict. For a dict, the current folder stands for the config's. The training
+            function must be in a module, and not in a notebook's cell.
+        overrides: Values by dotted key, such as "params.rate".
+        on_log: Called on this thread with the step and its metrics, for each step that logs, and again for a step that
+            is done again. The run does not wait for it. If it raises, or after Ctrl-C, the run saves and stops first.
+
+    Returns:
+        A result with `state` ("finished", or "stopped" after `shardpoint stop`), `step`, the last value of each of the
+        `metrics`, and the newest `checkpoint`.
     """
     file = _read(config, overrides or {})
     file.resolve()

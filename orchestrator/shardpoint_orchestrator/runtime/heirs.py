@@ -1,4 +1,9 @@
-"""The run's heirs on a shared cluster: this command's own, and those that a dead coordinator has left."""
+"""The run's heirs on a shared cluster: this command's own, and those that a dead coordinator has left.
+
+A new command asks the old heirs for snapshots as it asks keepers, but only if the newest record of the log is their
+writer's. It claims the run once its workers have loaded the snapshot, and uses that only if the record was still the
+newest. So a start that fails before it resumes leaves the heirs to the next.
+"""
 
 import contextlib
 import functools
