@@ -312,17 +312,28 @@ def peers_waiting(seconds: float) -> contextlib.AbstractContextManager[None]:
     return replacing(context.context(), "configure_coordination_service", lambda f: functools.partial(f, **timeout))
 
 
-def before_first_op(call: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
-    """Meanwhile, whoever would start TensorFlow's runtime calls this first. After that no strategy can span workers."""
+@contextlib.contextmanager
+def before_setting_up(call: Callable[[], None]) -> Iterator[None]:
+    """Meanwhile, whoever would start TensorFlow's runtime, or touch its devices or threads, calls this first."""
 
-    def wrap(stock: Callable[[], None]) -> Callable[[], None]:
-        def ensure_initialized() -> None:
+    def after_call(stock: Callable[..., None]) -> Callable[..., None]:
+        def method(*args: Any, **kwargs: Any) -> None:
             call()
-            stock()
+            stock(*args, **kwargs)
 
-        return ensure_initialized
+        return method
 
-    return replacing(context.context(), "ensure_initialized", wrap)
+    def setter(stock: property) -> property:
+        assert stock.fset is not None
+        return stock.setter(after_call(stock.fset))
+
+    with (
+        replacing(context.Context, "ensure_initialized", after_call),
+        replacing(context.Context, "_initialize_physical_devices", after_call),
+        replacing(context.Context, "intra_op_parallelism_threads", setter),
+        replacing(context.Context, "inter_op_parallelism_threads", setter),
+    ):
+        yield
 
 
 def local_replica() -> int:

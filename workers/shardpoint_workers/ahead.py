@@ -1,7 +1,8 @@
 """Importing the training module in a standby, so that a recovery need not wait for the work at its top level.
 
-A standby does not know its rank or its peers yet. So the import pauses where it first runs a TensorFlow op or looks up
-TF_CONFIG, and goes on once the strategy is made. It then sees what it would see in any other worker.
+A standby does not know its rank or its peers yet. So the import pauses where it first runs a TensorFlow op, touches
+its devices or threads, or looks up TF_CONFIG. It goes on once the strategy is made, and then sees what it would see in
+any other worker.
 """
 
 import contextlib
@@ -33,7 +34,7 @@ class Pause:
             return getitem
 
         self._is_armed = True
-        self._hooks.enter_context(private.before_first_op(self.end))
+        self._hooks.enter_context(private.before_setting_up(self.end))
         self._hooks.enter_context(private.replacing(type(os.environ), "__getitem__", looking_up))
 
     def end(self) -> None:

@@ -18,7 +18,7 @@ class Sources:
 
     def __init__(self, function: str, folder: str) -> None:
         self._module, self._folder = function.partition(":")[0], os.path.abspath(folder) + os.sep
-        self._seen: set[str] = set()
+        self._seen: dict[str, float | None] = {}  # by the path of every module: when it was last changed
         self._checksums: dict[str, int] = {}  # by path
         self._told: set[str] = set()
         self._began = time.time()
@@ -31,7 +31,7 @@ class Sources:
                 path = vars(module).get("__file__") if type(module) is ModuleType else None
                 if not isinstance(path, str) or path in self._seen:
                     continue
-                self._seen.add(path)
+                self._seen[path] = _changed_at(path)
                 shown = path.removeprefix(self._folder)
                 is_ours = name == self._module or (shown != path and "-packages" not in shown)  # such as a .venv's
                 if is_ours and (checksum := _checksum(path)) is not None:
@@ -43,12 +43,17 @@ class Sources:
         return Imported({path.removeprefix(self._folder): self._checksums[path] for path in fresh})
 
     def have_changed(self) -> bool:
-        """Since this was made. The time tells of an edit between an import and its checksum."""
+        """Whether any module was edited since it was imported, or one of the program's own while it was."""
         self.note()
-        return any(
-            _checksum(path) != checksum or self._began < os.stat(path).st_mtime <= time.time()
-            for path, checksum in list(self._checksums.items())
-        )
+        seen = dict(self._seen)
+        is_late = any(self._began < (seen[path] or 0) <= time.time() for path in list(self._checksums))
+        return is_late or any(_changed_at(path) != then for path, then in seen.items())
+
+
+def _changed_at(path: str) -> float | None:
+    with contextlib.suppress(OSError):
+        return os.stat(path).st_mtime
+    return None
 
 
 def _checksum(path: str) -> int | None:
