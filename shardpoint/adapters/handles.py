@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,24 @@ from shardpoint.adapters import private
 _READS_AN_OP = 256
 
 
+# By the id of a replica that has only a stand-in for its value: what gives it the real one, before a read of ours.
+# An assign removes the entry.
+postponed: dict[int, Callable[[], None]] = {}
+
+
 def is_host(device: str) -> bool:
     return "device:CPU:" in device
 
 
+def _make_real(replicas: Iterable[Any]) -> None:
+    for replica in replicas if postponed else ():
+        if id(replica) in postponed:
+            postponed[id(replica)]()
+
+
 def read_replica(replica: Any) -> Any:
     """Fixes the value without moving it: TensorFlow copies on the next write if this is still held."""
+    _make_real([replica])
     if not is_host(replica.handle.device):  # after a sparse update, each read would be a copy in the device's memory
         private.stop_copying_on_read(replica.handle)
     return private.read_handle(replica.handle, replica.dtype)
@@ -33,6 +45,7 @@ class Reader:
             by_device[replica.handle.device].append(replica)
         places = {id(replica): n for n, replica in enumerate(one for own in by_device.values() for one in own)}
         self._places = {key: [places[id(replica)] for replica in group] for key, group in groups.items()}
+        self._groups = groups
         self._ops: list[Callable[[], list[Any]]] = []
         for device, replicas in by_device.items():
             for start in range(0, len(replicas), _READS_AN_OP):
@@ -40,6 +53,7 @@ class Reader:
                 self._ops.append(private.joint_read(some) if is_host(device) else functools.partial(_read_each, some))
 
     def read(self) -> dict[str, list[Any]]:
+        _make_real(replica for group in self._groups.values() for replica in group)
         tensors = [tensor for op in self._ops for tensor in op()]
         return {key: list(map(tensors.__getitem__, places)) for key, places in self._places.items()}
 
@@ -60,4 +74,5 @@ def own_memory(replica: Any) -> Any:
 
 def assign(replicas: tuple[Any, ...], tensor: Any) -> None:
     for replica in replicas:
+        postponed.pop(id(replica), None)
         private.assign_handle(replica.handle, tensor)

@@ -22,7 +22,7 @@ def initializing(
 
 @contextlib.contextmanager
 def before_any_use(call: Callable[[Any], None]) -> Iterator[None]:
-    """Meanwhile each Keras variable is handed to `call` before Keras reads it, writes it or gives out its handle."""
+    """Meanwhile each Keras variable is handed to `call` before it is read, written, copied or asked for its handle."""
 
     def get(variable: Any) -> Any:
         call(variable)
@@ -31,9 +31,17 @@ def before_any_use(call: Callable[[Any], None]) -> Iterator[None]:
         except KeyError:
             raise AttributeError("_value") from None
 
+    def copying(stock: Any) -> Any:
+        def reduce(variable: Any, protocol: int) -> Any:
+            call(variable)
+            return stock(variable, protocol)
+
+        return reduce
+
     keras.Variable._value = property(get, lambda variable, value: vars(variable).update(_value=value))
     try:
-        yield
+        with private.replacing(keras.Variable, "__reduce_ex__", copying):
+            yield
     finally:
         del keras.Variable._value
 

@@ -45,7 +45,7 @@ class Fit:
             Step(model, name, core.tracked, core.strategy, core.rank, shares, not isinstance(source, PerWorker))
             for name, source in (("train_step", self.source), ("test_step", self._validation))
         )
-        self._train.build(self.source.first(), core.resumed)
+        self._train.build(self.source.first(), resumes=core.resumed and not core.loop.has_begun)
         self._name_differences()
 
     def _name_differences(self) -> None:
