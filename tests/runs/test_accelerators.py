@@ -12,8 +12,9 @@ from shardpoint_orchestrator.config.keys import Workers
 from shardpoint_orchestrator.runtime import ray_private
 from shardpoint_orchestrator.runtime.heirs import Heirs
 from shardpoint_orchestrator.runtime.lanes import Lane
-from shardpoint_orchestrator.runtime.reservations import Reservations
+from shardpoint_orchestrator.runtime.reservations import Reservations, Standbys
 from shardpoint_workers.environment import Forwarded
+from shardpoint_workers.messages import Program
 from tests.support.runs import Project
 from tests.support.tensorflow import tf
 
@@ -34,7 +35,8 @@ def test_each_worker_sees_its_own_accelerators(driver, tmp_path, kind, count, ea
     events = queue.SimpleQueue()
     lane = Lane(events.put)
     heirs = Heirs(Writer(open_store(str(tmp_path)), Retention()), None, lane, events.put)
-    pool = Reservations(Workers(count=count, **{kind: each}), Forwarded({}, {}), [], heirs, lane, events.put)
+    standbys = Standbys(Forwarded({}, {}), [], Program("train:train", str(tmp_path)))
+    pool = Reservations(Workers(count=count, **{kind: each}), standbys, heirs, lane, events.put)
     lane.submit(pool.open)
     try:
         while len(events.get(timeout=120).ready) < count:
