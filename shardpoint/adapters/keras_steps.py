@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import get_keras_mask, set_keras_mask
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.losses import loss as losses
 from keras.src.models.functional import Functional
 from keras.src.trainers.data_adapters.tf_dataset_adapter import make_class_weight_map_fn
