@@ -14,7 +14,8 @@ from shardpoint.format.slices import MAX_SLICED_RANK, Slice
 
 FILE_BYTES = 32 << 20
 MAX_FILES = 511  # of the workers, unless there are more workers; the coordinator adds one
-_MAX_FROZEN_FILES = 256  # of those
+_DOZEN = 12  # frozen files come in dozens, which most small groups of workers can share equally
+_MAX_FROZEN_FILES = 21 * _DOZEN
 _STRIPS = 16  # of a box, at the most
 _MIN_STRIP_BYTES = 64 << 10
 _MIN_CUT_BYTES = 4096  # a smaller piece is not worth two more entries in the index
@@ -51,23 +52,27 @@ class Target(NamedTuple):
 
 
 def plan_files(specs: Sequence[Spec], rank: int, workers: int) -> list[list[WriteItem]]:
-    """One worker's data files: an equal share of the replicated bytes, and its box of the sharded ones.
-
-    Frozen tensors are cut into files before they are dealt out, so that any number of workers makes the same files.
-    """
+    """One worker's data files: an equal share of the replicated bytes, and its box of the sharded ones."""
     replicated = [(spec, Slice.whole(spec.shape)) for spec in specs if not isinstance(spec.placement, Sharded)]
-    frozen = _cut([one for one in replicated if one[0].is_frozen], max(_MAX_FROZEN_FILES, workers))
+    frozen = _frozen_files([one for one in replicated if one[0].is_frozen], workers)
     others = [one for one in replicated if not one[0].is_frozen]
     mine = [(spec, part) for share, spec, part in _divide(others, workers) if share == rank]
     for spec in specs:
         if isinstance(spec.placement, Sharded):
             mine += [(spec, strip) for strip in _strips(spec, spec.placement, rank)]
-    files = [*_cut(mine, (MAX_FILES - len(frozen)) // workers), *frozen[rank::workers]]
+    count = max(min(math.ceil(_bytes(mine) / FILE_BYTES), (MAX_FILES - len(frozen)) // workers), 1)
+    files = [*_cut(mine, count), *frozen[rank::workers]]
     return [in_a_row(items, number) for number, items in enumerate(files)]
 
 
-def _cut(parts: list[tuple[Spec, Slice]], most: int) -> list[list[WriteItem]]:
-    count = max(min(math.ceil(_bytes(parts) / FILE_BYTES), most), 1)
+def _frozen_files(parts: list[tuple[Spec, Slice]], workers: int) -> list[list[WriteItem]]:
+    """They are cut before they are dealt out, so that a resume on another number of workers makes the same files."""
+    if _bytes(parts) < _DOZEN * _MIN_STRIP_BYTES:
+        return _cut(parts, workers)
+    return _cut(parts, min(_DOZEN * math.ceil(_bytes(parts) / FILE_BYTES / _DOZEN), max(_MAX_FROZEN_FILES, workers)))
+
+
+def _cut(parts: list[tuple[Spec, Slice]], count: int) -> list[list[WriteItem]]:
     return [
         [
             WriteItem(one.key, one.dtype, one.shape, Piece(part, 0, 0, part.size * one.itemsize, 0))

@@ -41,7 +41,7 @@ class Buffer(Protocol):
 
 def suits(capacity: int, size: int) -> bool:
     """Whether a buffer is large enough, and not so large that it should make room for steady files."""
-    return size <= capacity <= size + size // 4 + (1 << 20)
+    return size <= capacity <= size + size // 4 + (1 << 18)
 
 
 class PrivateBuffer:

@@ -25,7 +25,7 @@ shapes = st.lists(st.integers(0, 3000), max_size=3).map(tuple)
 )
 def test_the_workers_write_each_element_once(tensors, workers):
     specs = [
-        Spec(str(n), dtype, shape, Sharded(shape, axis, workers) if axis < len(shape) else REPLICATED)
+        Spec(str(n), dtype, shape, Sharded(shape, axis, workers) if axis < len(shape) else REPLICATED, axis % 2 == 0)
         for n, (shape, dtype, axis) in enumerate(tensors)
     ]
     items = [item for rank in range(workers) for file in plan_files(specs, rank, workers) for item in file]
@@ -41,6 +41,18 @@ def test_shares_are_equal_and_files_are_few():
     sizes = [sum(item.piece.size for file in plan for item in file) for plan in plans]
     assert max(sizes) - min(sizes) < 10_000
     assert 400 < sum(map(len, plans)) < 512
+
+
+def test_frozen_tensors_make_the_same_files_and_equal_shares_on_any_small_group():
+    specs = [Spec(str(n), "float32", (3000, 1000), is_frozen=True) for n in range(5)]
+
+    def files(rank, workers):
+        return {tuple((item.key, item.piece.slice) for item in file) for file in plan_files(specs, rank, workers)}
+
+    for workers in (2, 3, 4):
+        shares = [files(rank, workers) for rank in range(workers)]
+        assert set().union(*shares) == files(0, 1)
+        assert {len(share) for share in shares} == {12 // workers}
 
 
 @given(st.lists(st.tuples(*[st.integers(0, 3)] * 4), max_size=5))

@@ -49,10 +49,10 @@ def worker(monkeypatch):
     own, covering, mailbox = SnapshotKeeper(), SnapshotKeeper(), Mailbox()
     keepers = Keepers(Direct(own), Direct(covering))
     memory = SharedMemory(SimpleNamespace(keepers=keepers, neighbours=1, attempt=7, rank=0), mailbox)
-    root, saver = {"weights": tf.Variable(tf.zeros(250_000)), "state": shardpoint.State(step=0)}, Saver(memory.buffers)
+    root, saver = {"weights": tf.Variable(tf.zeros(175_000)), "state": shardpoint.State(step=0)}, Saver(memory.buffers)
 
     def save(step, upload=None, value=None):
-        root["weights"].assign(tf.fill([250_000], float(step if value is None else value)))
+        root["weights"].assign(tf.fill([175_000], float(step if value is None else value)))
         plan = Plan(walk(root), Rank(0, Layout(workers=1, devices=1)))
         saver.save(lambda: plan.capture(True, lambda: {"loss": (step, 1)}), Progress(step=step), upload)
         saver.wait()
@@ -74,7 +74,7 @@ def test_a_snapshot_describes_itself_and_the_coordinator_hears_nothing(worker):
         parts = sorted(keeper.parts(ended=0))
         assert [(part.snapshot, part.data) for part in parts] == [((step, 0, 7), data) for step in (2, 3, 4)]
         report, _ = unpack_report(keeper.describe(parts[-1])[0])
-        assert (report.progress.step, report.logs, report.files) == (4, {"loss": (4, 1)}, [1_000_000])
+        assert (report.progress.step, report.logs, report.files) == (4, {"loss": (4, 1)}, [700_000])
 
 
 def test_a_buffer_that_is_being_written_holds_no_snapshot(worker):
@@ -98,9 +98,7 @@ def test_a_copy_outlasts_its_keeper_and_a_release_spares_what_is_named(worker):
     report, places = unpack_report(worker.covering.describe(part)[0])
     (place,) = places.values()
     assert report.progress.step == 1
-    assert (
-        np.frombuffer(worker.covering.read(part.name, place.steady, place.offset, 1_000_000), np.float32) == 1
-    ).all()
+    assert (np.frombuffer(worker.covering.read(part.name, place.steady, place.offset, 700_000), np.float32) == 1).all()
 
 
 def test_a_keeper_uploads_only_bytes_that_match_their_report_to_a_store_that_it_shares(worker, tmp_path):
@@ -110,7 +108,7 @@ def test_a_keeper_uploads_only_bytes_that_match_their_report_to_a_store_that_it_
     crc = report.checksums[0][0]
 
     def upload(crc):
-        file = FileToUpload(part.name, places[0, 0], 1_000_000, Target("data"), [], [(0, 1_000_000, crc)])
+        file = FileToUpload(part.name, places[0, 0], 700_000, Target("data"), [], [(0, 700_000, crc)])
         return worker.own.upload(part.snapshot, [file], Destination(str(tmp_path), {}, Forwarded.of({}, {}), claim=1))
 
     assert "Every node must reach the same store" in str(upload(crc))
@@ -129,18 +127,18 @@ def held_bytes(keeper):
 def test_what_does_not_change_is_held_once_and_copied_once(worker, monkeypatch):
     for step in range(1, 6):
         worker.save(step)
-    assert held_bytes(worker.own) > 3_000_000
+    assert held_bytes(worker.own) > 2_100_000
     for step in range(6, 16):
         worker.save(step, value=0)
-    assert held_bytes(worker.own) < 1_300_000
+    assert held_bytes(worker.own) < 1_000_000
     for part in worker.own.parts(ended=0):
         worker.covering.copy(Direct(worker.own), part, part.name)
-    assert held_bytes(worker.covering) < 1_300_000
+    assert held_bytes(worker.covering) < 1_000_000
     worker.save(16)
     assert sorted(part.snapshot.step for part in worker.own.parts(ended=0)) == [14, 15, 16]
     for part in worker.own.parts(ended=0):
         (place,) = unpack_report(worker.own.describe(part)[0])[1].values()
-        found = np.frombuffer(worker.own.read(part.name, *place, 1_000_000), np.float32)
+        found = np.frombuffer(worker.own.read(part.name, *place, 700_000), np.float32)
         assert (found == (16 if part.snapshot.step == 16 else 0)).all()
 
 
@@ -150,7 +148,7 @@ def test_too_little_shared_memory_is_said_once_and_saves_go_on(worker, monkeypat
         raise OSError(errno.ENOSPC, "No space left on device")
 
     if lack == "small":
-        monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=900_000))
+        monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=600_000))
     else:
         monkeypatch.setattr(os, "posix_fallocate" if lack == "full" else "pwrite", refuse)
     writer = Writer(open_store(tmp_path), Retention(last=9))
