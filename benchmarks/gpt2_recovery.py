@@ -17,7 +17,7 @@ from tests.support.servers import ROOT, wait_until
 
 SAVE_EVERY = 10  # steps
 _KILLS = 3
-_CALM_SECONDS = 45  # of training before each kill, in which the standbys do their imports
+_CALM_SECONDS = 30  # of training before each kill, in which the standbys do their imports
 
 
 def _steps(out: str, after: float = 0, but: int = 0) -> list[dict[str, Any]]:

@@ -39,6 +39,7 @@ def test_a_death_after_the_loop_keeps_the_weights_that_the_first_step_made_and_a
     assert log.count("programs.py has changed since the workers last started") == 1
 
 
+@pytest.mark.soak
 def test_a_death_while_the_coordinator_is_stopped_goes_on_from_the_newest_snapshot(project):
     run = project("counting", steps=70, **{**EVERY_STEP, "recovery": {"snapshot_every": 1, "hang_timeout": "10s"}})
     run.order({1: ["pause", 0], 60: ["die", 0]})

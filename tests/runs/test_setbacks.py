@@ -42,6 +42,7 @@ def test_a_rollback_skips_the_one_batch_and_a_resume_keeps_the_skip(project, buc
     assert [cli.as_json("report", run.config)[kind] for kind in ("rollbacks", "retries", "failures")] == [1, 0, 0]
 
 
+@pytest.mark.soak
 def test_fit_rolls_back_from_a_batch_that_ends_each_epoch_and_retries_its_input(project):
     recovery = {"on_nan": "rollback", "snapshot_every": 1, "retry_on": ["ConnectionError", "Flaky"]}
     params = {"fits": True, "poison": [119], "flaky": [35, 65]}

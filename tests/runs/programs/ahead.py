@@ -26,5 +26,6 @@ def train(run, out):
     notes.write("start", began=BEGAN, ended=ENDED, index=INDEX, policy=keras.mixed_precision.global_policy().name)
     for _ in run.steps():
         notes.obey()
+        run.strategy.reduce("SUM", run.strategy.run(lambda: tf.constant(1.0)), axis=None)  # keeps the workers in step
         trained.assign_add(frozen[-1] - 999_998)
-    notes.write("end", value=float(trained))
+    notes.write("end", value=float(trained.numpy()))
