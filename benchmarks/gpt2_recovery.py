@@ -1,4 +1,4 @@
-"""The GPT-2 example loses a worker three times, under Shardpoint and then under Ray Train."""
+"""The GPT-2 example loses a worker twice, under Shardpoint and then under Ray Train."""
 
 import functools
 import os
@@ -16,8 +16,8 @@ from tests.support.runs import descendants, end_all
 from tests.support.servers import ROOT, wait_until
 
 SAVE_EVERY = 10  # steps
-_KILLS = 3
-_CALM_SECONDS = 30  # of training before each kill, in which the standbys do their imports
+_KILLS = 2
+_CALM_SECONDS = 35  # of training before each kill, in which the standbys do their imports
 
 
 def _steps(out: str, after: float = 0, but: int = 0) -> list[dict[str, Any]]:
@@ -28,7 +28,7 @@ def _under_fire(arguments: list[Any], out: str) -> dict[str, Any]:
     began, recoveries, redone = time.time(), [], []
     with open(f"{out}/log", "w") as log, subprocess.Popen(arguments, stdout=log, stderr=log, cwd=ROOT) as process:
         try:
-            cold = wait_until(lambda: _steps(out), "the first step", 600)[0]["time"] - began
+            cold = wait_until(lambda: _steps(out), "the first step", 240)[0]["time"] - began
             for number in range(_KILLS):
                 time.sleep(_CALM_SECONDS)
                 wait_until(functools.partial(_steps, out, time.time()), "a step")
@@ -36,7 +36,7 @@ def _under_fire(arguments: list[Any], out: str) -> dict[str, Any]:
                 last, victim = _steps(out)[-1], next(n for n in reversed(notes(out)) if n["rank"] == number % 2)
                 os.kill(victim["pid"], signal.SIGKILL)
                 killed = time.time()
-                first = wait_until(functools.partial(_steps, out, killed, last["pid"]), "a recovery", 600)[0]
+                first = wait_until(functools.partial(_steps, out, killed, last["pid"]), "a recovery", 240)[0]
                 recoveries.append(first["time"] - killed)
                 redone.append(last["step"] + 1 - first["step"])
             process.terminate()

@@ -1,5 +1,7 @@
 """Fine-tuning a pretrained GPT-2 on raw text with LoRA, through keras-hub and run.fit."""
 
+from __future__ import annotations
+
 import textwrap
 from pathlib import Path
 
