@@ -36,7 +36,7 @@ class Backend(Protocol):
         """As `write`, but a FileExistsError where the path is taken."""
 
     def copy(self, source: str, path: str, size: int) -> int | None:
-        """As `write`, within the store. Gives the copy's CRC32C if the server has it. It may be refused."""
+        """Whole, and durable with the next write to its folder. Gives its CRC32C if the server has it. It may fail."""
 
     def inode(self, path: str) -> int:
         """Where it `links`: a number that is equal for paths that share their bytes."""

@@ -46,8 +46,7 @@ class LocalBackend:
     def copy(self, source: str, path: str, size: int) -> None:
         target = self._root / path
         _make_folder(target.parent)
-        os.link(self._root / source, target)
-        _sync_folder(target.parent)
+        os.link(self._root / source, target)  # the manifest's write syncs the folder
 
     def inode(self, path: str) -> int:
         return (self._root / path).stat().st_ino
