@@ -58,9 +58,9 @@ class Habit:
 
 def stored_habits(catalog: Catalog) -> dict[tuple[str, Slice], bool]:
     """Whether each large piece of a checkpoint was steady. A save that goes by this makes the same files again."""
-    files = catalog.manifest.files if catalog.manifest else []
-    if not any(file.sha256 for file in files):
+    if catalog.manifest is None or catalog.manifest.foreign:
         return {}
+    files = catalog.manifest.files
     return {
         (key, piece.slice): bool(files[piece.file].sha256)
         for key, tensor in catalog.index.tensors.items()

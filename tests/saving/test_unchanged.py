@@ -112,6 +112,15 @@ def test_the_first_save_after_a_resume_reuses_too_and_stands_alone(tmp_path):
     assert (tf.train.load_variable(newest.prefix, "still/.ATTRIBUTES/VARIABLE_VALUE") == values(0)).all()
 
 
+def test_a_resume_remembers_that_everything_changes(tmp_path):
+    save = Saves(tmp_path, moving=tf.Variable(values(0)))
+    for _ in range(2):
+        save.root["moving"].assign_add(tf.ones(SIZE))
+        save()
+    Saves(tmp_path, **save.root)()
+    assert "sha256" not in max(tmp_path.glob("step-*/manifest.json")).read_text()
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_whatever_changes_whenever_each_checkpoint_has_it(tmp_path, seed, monkeypatch):
     monkeypatch.setattr("shardpoint.plan.writes.FILE_BYTES", 300_000)
