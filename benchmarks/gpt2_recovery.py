@@ -6,6 +6,7 @@ import signal
 import subprocess
 import tempfile
 import time
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -28,7 +29,9 @@ def _under_fire(arguments: list[Any], out: str) -> dict[str, Any]:
     began, recoveries, redone = time.time(), [], []
     with open(f"{out}/log", "w") as log, subprocess.Popen(arguments, stdout=log, stderr=log, cwd=ROOT) as process:
         try:
-            cold = wait_until(lambda: _steps(out), "the first step", 240)[0]["time"] - began
+            wait_until(lambda: _steps(out) or "Traceback" in Path(log.name).read_text(), "the first step", 240)
+            assert _steps(out), Path(log.name).read_text()[-3000:]
+            cold = _steps(out)[0]["time"] - began
             for number in range(_KILLS):
                 time.sleep(_CALM_SECONDS)
                 wait_until(functools.partial(_steps, out, time.time()), "a step")
@@ -50,7 +53,7 @@ def gpt2(targets: Targets) -> None:
     with tempfile.TemporaryDirectory() as out:
         settings = {"workers": {"count": 2}, "checkpoint": {"url": f"{out}/run", "every": SAVE_EVERY}}
         ours = _under_fire(command(out, "benchmarks.gpt2_programs:under_shardpoint", {}, **settings), out)
-        print(subprocess.check_output([COMMAND, "report", f"{out}/run"], text=True).rpartition("\n\n")[2])
+        print(subprocess.check_output([COMMAND, "report", f"{out}/run"], text=True).rpartition("\n\n")[2], ours, flush=True)
     with tempfile.TemporaryDirectory() as out:
         peer = [ROOT / ".venv-bench/bin/python", "-m", "benchmarks.ray_train", out, str(SAVE_EVERY), "gpt2"]
         theirs = _under_fire(peer, out)
