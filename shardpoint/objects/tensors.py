@@ -121,6 +121,8 @@ def device_fingerprint(tensor: Any) -> int:
     total, start = 0, 0
     for _, piece in _pieces(tensor, Slice.whole(private.shape_of(tensor))):
         with tf.device(tensor.device):
+            if piece.dtype.is_complex:  # which not every device can take apart by a bitcast
+                piece = tf.stack([tf.math.real(piece), tf.math.imag(piece)], -1)
             flat = tf.reshape(tf.cast(piece, tf.int8) if piece.dtype == tf.bool else piece, [-1])
             # Never as int32, which TensorFlow keeps in the host's memory.
             words = tf.cast(tf.bitcast(flat, {1: tf.int8, 2: tf.int16}.get(flat.dtype.size, tf.uint32)), tf.int64)
