@@ -46,7 +46,8 @@ def as_local(model: Any, variables: Sequence[Any], totals: Sequence[Any]) -> Ite
             localized.enter_context(keras_objects.holding(variable, private.components(variable._value)[0]))
 
     def build(iterator: Any = None, data_batch: Any = None) -> None:
-        if any(model._get_unbuilt_components()[:3]):
+        parts = (*model._flatten_layers(), model._compile_metrics, model._compile_loss)
+        if not all(part.built for part in parts if part is not None):
             batch = data_batch if iterator is None else next(next(iter(iterator))[2])
             localized.close()
             with strategy.scope(), private.without_broadcast(strategy) if model.built else contextlib.nullcontext():

@@ -10,7 +10,6 @@ import tensorflow as tf
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.losses import loss as losses
 from keras.src.models.functional import Functional
-from keras.src.trainers.data_adapters.tf_dataset_adapter import make_class_weight_map_fn
 from keras.src.utils.python_utils import pythonify_logs
 
 from shardpoint.adapters import private
@@ -18,7 +17,6 @@ from shardpoint.adapters import private
 Wrap = Callable[[Any], Any]  # from the stock function to its replacement
 
 mask_of, set_mask = get_keras_mask, set_keras_mask
-class_weighting = make_class_weight_map_fn
 plain_logs = pythonify_logs
 masked_weights = losses.apply_mask
 _COUPLING = ("dice", "tversky", "circle")  # Keras's own losses that are no mean over the examples
@@ -127,12 +125,25 @@ def wrapping_reduction(wrap: Wrap) -> Any:
     return private.replacing(losses, "reduce_weighted_values", wrap)
 
 
-def wrapping_compiled_loss(model: Any, wrap: Wrap) -> Any:
-    """Of each output: (loss, y, predicted, sample_weight, name)."""
-    compiled = model._compile_loss
-    return (
-        private.overriding(compiled, "_call_loss", wrap(compiled._call_loss)) if compiled else contextlib.nullcontext()
-    )
+@contextlib.contextmanager
+def wrapping_compiled_loss(model: Any, wrap: Wrap) -> Iterator[None]:
+    """Of each output: (loss, y, predicted, sample_weight)."""
+    compiled, call = model._compile_loss, wrap(lambda loss, *args: loss(*args))
+    with contextlib.ExitStack() as stack:
+
+        def swap() -> None:
+            entries = [entry._replace(loss=functools.partial(call, entry.loss)) for entry in compiled._flat_losses]
+            stack.enter_context(private.overriding(compiled, "_flat_losses", entries))
+
+        def build(*args: Any) -> None:
+            type(compiled).build(compiled, *args)
+            swap()
+
+        if compiled and compiled.built:
+            swap()
+        elif compiled:
+            stack.enter_context(private.overriding(compiled, "build", tf.autograph.experimental.do_not_convert(build)))
+        yield
 
 
 def wrapping_added_loss(model: Any, wrap: Wrap) -> Any:

@@ -10,7 +10,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from shardpoint.adapters import keras_steps
 from shardpoint.data.examples import Examples
 from shardpoint.data.indexed import Indexed, IndexedEpochs
 from shardpoint.data.kinds import source_of, yields_batches
@@ -175,9 +174,19 @@ def _array(part: Any, widens: bool) -> Any:
         ) from error
 
 
+def _class_weights(labels: Any, class_weight: Mapping[Any, float]) -> Any:
+    """For each label, which is a class or a one-hot vector. A class that is not listed has the weight 1."""
+    if labels.shape.rank > 1:
+        labels = tf.argmax(labels, -1) if labels.shape[-1] > 1 else labels[..., 0]
+    listed = {int(name): weight for name, weight in class_weight.items()}
+    other = max(listed, default=0) + 1
+    table = tf.constant([float(listed.get(name, 1)) for name in range(other + 1)], keras.config.floatx())
+    classes = tf.cast(tf.round(labels) if labels.dtype.is_floating else labels, tf.int64)
+    return tf.gather(table, tf.where((classes < 0) | (classes > other), tf.cast(other, tf.int64), classes))
+
+
 def _preparation(model: Any, class_weight: Any, casts: bool) -> Callable[[Any], Any]:
     """What model.fit does to a batch before the step."""
-    weigh = None if class_weight is None else keras_steps.class_weighting(class_weight)
     preprocess = getattr(model, "preprocess_samples", None)  # of keras-hub's models
     floatx = keras.config.floatx()
 
@@ -186,11 +195,11 @@ def _preparation(model: Any, class_weight: Any, casts: bool) -> Callable[[Any], 
             share = each(lambda part: tf.cast(part, floatx) if part.dtype.is_floating else part, share)
         if preprocess:
             share = preprocess(*keras.utils.unpack_x_y_sample_weight(share))
-        if weigh:
+        if class_weight is not None:
             x, y, weights = keras.utils.unpack_x_y_sample_weight(share)
             if y is None or weights is not None or keras.tree.is_nested(y):
                 raise UsageError("class_weight needs examples with one label each, and with no weights of their own")
-            share = weigh(x, y)
+            share = x, y, _class_weights(y, class_weight)
         return share
 
     return prepare

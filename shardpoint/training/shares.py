@@ -170,13 +170,13 @@ class Corrections:
         total = all_sum([tf.stop_gradient(count)])[0]
         return self._as_sum(loss, tf.math.divide_no_nan(count, total))
 
-    def _compiled_loss(self, stock: Any, loss: Any, y: Any, predicted: Any, weights: Any, name: str) -> Any:
+    def _compiled_loss(self, stock: Any, loss: Any, y: Any, predicted: Any, weights: Any) -> Any:
         """A loss of the user's own may compare examples with each other, so it gets the global batch."""
         is_reduced = loss.reduction not in (None, "none")
         if keras_steps.is_per_example(loss) or not is_reduced or not self._can_gather(loss, (y, predicted, weights)):
-            return stock(loss, y, predicted, weights, name)
+            return stock(loss, y, predicted, weights)
         with self._whole((y, predicted, weights)) as whole:
-            self.exact.append(stock(loss, *whole, name))
+            self.exact.append(stock(loss, *whole))
         return self.exact[-1]
 
     def _add_loss(self, stock: Any, layer: Any, loss: Any) -> None:

@@ -45,7 +45,6 @@ def test_the_replacement_bypasses_the_sum_over_replicas(is_replaced, expected):
         "_backend_reset_gradient_accumulators",
         "_backend_increment_gradient_accumulators",
         "_update_model_variables_moving_average",
-        "_backend_maybe_overwrite_model_variables",
     ],
 )
 def test_keras_accumulates_with_the_methods_that_we_call_in_its_place(method):

@@ -13,7 +13,7 @@ from shardpoint.runs.reader import open_folder
 from tests.support.arrays import save, start
 from tests.support.backends import intercepted
 from tests.support.servers import ROOT
-from tests.support.tensorflow import saved, tf
+from tests.support.tensorflow import knows_dtype, saved, tf
 
 PLAIN = [name for name in DTYPES if name not in ENCODED and name[0] != "q"]
 OTHERS = ROOT.parent / "shared" / "checkpoints"
@@ -63,7 +63,7 @@ def test_every_dtype_of_variable_comes_back_bit_for_bit(tmp_path):
         made = {
             f"{d}{len(s)}": tf.Variable(fill(random_bits(d, s)))
             for d in PLAIN
-            if "fnuz" not in d
+            if "fnuz" not in d and knows_dtype(d)
             for s in [(), (0,), (300, 250)]
         }
         made["quantized"] = tf.Variable(tf.bitcast(fill(random_bits("int8", (5,))), tf.qint8))

@@ -23,6 +23,14 @@ def mirrored(replicas):
     return tf.distribute.MirroredStrategy([f"CPU:{number}" for number in range(replicas)])
 
 
+def knows_dtype(name):
+    """The oldest supported TensorFlow lacks the newest."""
+    try:
+        return bool(tf.as_dtype(name))
+    except TypeError:
+        return False
+
+
 def variables_on(device):
     def create(next_creator, **arguments):
         first = arguments["initial_value"]

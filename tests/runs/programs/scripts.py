@@ -56,7 +56,7 @@ simple(
     lambda: mlp(3, "softmax"),
     lambda: {"loss": "sparse_categorical_crossentropy", "metrics": ["accuracy"], "weighted_metrics": ["accuracy"]},
     lambda: (X, CLASSES),
-    lambda: {"class_weight": {0: 3.0, 2: 0.5}, "validation_split": 0.2},
+    lambda: {"class_weight": {0: 3.0, 1: 0.5}, "validation_split": 0.2},
 )
 simple(
     "sample_weights",
@@ -129,7 +129,7 @@ simple(
     lambda: mlp(3, "softmax"),
     lambda: {"loss": "sparse_categorical_crossentropy", "metrics": ["accuracy"]},
     lambda: (dataset(X, CLASSES),),
-    lambda: {"validation_data": dataset(X[:9], CLASSES[:9]), "class_weight": {1: 2.0}},
+    lambda: {"validation_data": dataset(X[:9], CLASSES[:9]), "class_weight": {1: 2.0, 2: 0.5}},
 )
 simple("repeated_tf_data", data=lambda: (dataset(X, Y).repeat(),), given=lambda: {"steps_per_epoch": 4})
 simple(
