@@ -1,46 +1,113 @@
-"""The manual's samples run, and its references are complete."""
+"""Every sample in the manual runs, every link leads somewhere, and the references are complete."""
 
 import contextlib
+import inspect
+import os
 import re
+import shlex
 import sqlite3
 
+import keras
+import pandas as pd
+import psutil
 import pytest
 
 import shardpoint
 from benchmarks import chart
-from shardpoint_orchestrator.config.file import _sections
+from shardpoint_orchestrator.config.file import ConfigFile, _sections
 from shardpoint_orchestrator.config.keys import Config
 from tests.support import cli
+from tests.support.alone import train
+from tests.support.manual import PAGES, page, samples
+from tests.support.runs import Project, descendants, head_node, titled
 from tests.support.servers import ROOT
 from tests.support.tensorflow import tf
 
+TRACKERS = ("import mlflow", "import wandb", "shardpoint.launch")
+PYTHON = [
+    pytest.param(sample, id=f"{name}-{number}")
+    for name in PAGES
+    for number, sample in enumerate(samples(name, "python"))
+    if not any(word in sample for word in TRACKERS)
+]
 
-def page(name):
-    return (ROOT / "docs" / name).read_text()
+
+def write_inputs(folder):
+    """The files that the samples take for granted."""
+    (folder / "data").mkdir()
+    pd.DataFrame({"label": range(64)}).to_parquet(folder / "data/rows.parquet")
+    with tf.io.TFRecordWriter(str(folder / "data/one.tfrecord")) as writer:
+        for number in range(64):
+            writer.write(b"%d" % number)
+    base = keras.Sequential([keras.Input((200,)), keras.layers.Dense(200)])
+    base.save_weights(folder / "pretrained.weights.h5")
 
 
-def samples(name, language):
-    return re.findall(rf"```{language}\n(.*?)```", page(name), re.DOTALL)
-
-
-@pytest.mark.parametrize("name", ["api.md", "from-checkpoint-manager.md"])
-def test_a_script_runs_and_runs_again(tmp_path, monkeypatch, name):
+@pytest.mark.parametrize("sample", PYTHON)
+def test_a_sample_runs_and_resumes(tmp_path, monkeypatch, sample):
     monkeypatch.chdir(tmp_path)
-    (sample,) = samples(name, "python")
-    for _ in range(2):
-        exec(sample, {})
-    assert shardpoint.checkpoints(*tmp_path.glob("runs/*"))
+    write_inputs(tmp_path)
+    for steps in (1, 6):
+        names = {}
+        exec(sample, names)
+        if "train" not in names:
+            assert "model" in names or shardpoint.checkpoints("runs/own")
+            continue
+        train(names["train"], tmp_path / "run", steps, replicas=2, folder=str(tmp_path))
+        assert shardpoint.checkpoints("run")[-1].step >= min(steps, 2)
 
 
-def test_the_tutorials_own_script(tmp_path):
-    (tmp_path / "mine.py").write_text(samples("tutorial.md", "python")[0])
-    (tmp_path / "mine.yaml").write_text(samples("tutorial.md", "yaml")[0])
-    assert (
-        "Finished at step 50" in cli.shardpoint("run", "mine.yaml", "--set=recovery.standby=off", cwd=tmp_path).stdout
-    )
-    assert "val_loss" in cli.as_json("inspect", f"{tmp_path}/mine.yaml@best")["metrics"]
-    model = tf.saved_model.load(tmp_path / "runs/model")
-    assert model(tf.zeros((1, 8))).shape == (1, 1)
+@pytest.mark.parametrize("sample", [sample for name in PAGES for sample in samples(name, "yaml")])
+def test_a_config_is_valid(tmp_path, sample):
+    (tmp_path / "run.yaml").write_text(sample)
+    assert ConfigFile.read(tmp_path / "run.yaml", []).resolve().train == "train:train"
+
+
+def run_commands(sample, folder, environment=None):
+    for line in sample.splitlines():
+        program, *arguments = shlex.split(line, comments=True)
+        assert program == "shardpoint"
+        printed = cli.shardpoint(*arguments, cwd=folder, env=environment).stdout
+    return printed
+
+
+@pytest.mark.timeout(600)
+def test_the_readmes_script_survives_a_kill_and_the_commands_work_on_its_run(tmp_path, bucket):
+    run = Project(tmp_path)
+    (run.folder / "train.py").write_text(samples("README.md", "python")[1])
+    run.config.write_text(samples("README.md", "yaml")[0].replace("my-bucket", bucket.name))
+    keys = {"AWS_ACCESS_KEY_ID": "key", "AWS_SECRET_ACCESS_KEY": "secret", "AWS_ENDPOINT_URL": "endpoint_url"}
+    run.environment |= {name: bucket.options[option] for name, option in keys.items()}
+    with run.running("recovery.standby=off") as process:
+        run.says("Starting a new run")
+        workers = titled(descendants(process.pid), "Worker")
+        run.says("Saved step 200")
+        with contextlib.suppress(psutil.NoSuchProcess):
+            workers[0].kill()
+        log = run.exits()
+    for line in samples("README.md", "text")[0].splitlines():
+        pattern = re.sub(r"laptop\\ \\\(.*?\)|my\\-bucket|(?<=from\\ )memory|\d+", ".*", re.escape(line))
+        assert re.search(pattern, log), (line, log)
+    assert "recovery (1)" in run_commands(samples("operating.md", "sh")[0], run.folder, run.environment)
+    run_commands(samples("weights.md", "sh")[0], run.folder, run.environment)
+    assert (run.folder / "weights/model.safetensors").exists()
+
+
+@pytest.mark.soak
+def test_the_first_commands_and_then_a_job(tmp_path):
+    (tmp_path / "project").mkdir()
+    assert "Finished at step 300" in run_commands(samples("README.md", "sh")[0], tmp_path / "project")
+    with head_node() as cluster:
+        command = samples("clusters.md", "sh")[0].strip().replace("http://head:8265", cluster.dashboard)
+        printed = run_commands(f"{command} --set checkpoint.url={tmp_path}/shared", tmp_path / "project", os.environ)
+    assert "Finished at step 300" in printed
+
+
+def test_no_kind_of_sample_is_left_out():
+    kinds = {(name, kind) for name in PAGES for kind in re.findall(r"^```(\w+)", page(name), re.MULTILINE)}
+    assert {kind for _, kind in kinds} == {"python", "yaml", "sh", "text", "mermaid"}
+    shells = {name: len(samples(name, "sh")) for name, kind in kinds if kind == "sh"}
+    assert shells == dict.fromkeys(["README.md", "clusters.md", "operating.md", "weights.md"], 1)
 
 
 LOSSES = """
@@ -95,7 +162,32 @@ def test_the_chart_shows_the_tables_figures():
     assert page("speed.svg") == chart.draw(chart.read(page("performance.md"))), "run python -m benchmarks.chart"
 
 
-def test_links_lead_somewhere():
-    for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", path.read_text()):
-            assert (path.parent / target).exists(), (path.name, target)
+def public_things():
+    for name in shardpoint.__all__:
+        thing = getattr(shardpoint, name)
+        yield name, thing
+        if thing in (shardpoint.Run, shardpoint.Checkpointer):
+            yield from ((f"{name}.{own}", one) for own, one in vars(thing).items() if own[0] != "_")
+
+
+def test_each_public_name_has_a_docstring_with_its_arguments():
+    for name, thing in public_things():
+        assert thing.__doc__, name
+        if callable(thing) and name != "Run" and not name.endswith("Error"):
+            arguments = inspect.signature(thing.__init__ if inspect.isclass(thing) else thing).parameters
+            assert [one for one in arguments if one != "self" and not re.search(rf"\b{one}\b", thing.__doc__)] == []
+
+
+def test_links_and_paths_lead_somewhere():
+    for name, path in PAGES.items():
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page(name)):
+            linked = path.parent / target if target else path
+            assert linked.exists(), (name, target)
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in ["", *(re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings)], anchor
+        for named in re.findall(r"`((?:shardpoint|orchestrator|tests|configs|examples|deploy)/[\w/.-]*)`", page(name)):
+            assert (ROOT / named).exists(), (name, named)
+
+
+def test_the_manual_stays_short():
+    assert sum(len(page(name).split()) for name in PAGES) < 16_000

@@ -1,6 +1,7 @@
 """The real machine against simulated workers, keepers and a store. `histories.py` has what must hold."""
 
 import inspect
+import re
 from collections import Counter
 
 import pytest
@@ -16,7 +17,9 @@ from shardpoint_orchestrator.machine import (
     stopping,
     training,
 )
+from shardpoint_orchestrator.machine.turn import Turn
 from tests.orchestrator.machine.histories import histories, run
+from tests.support.manual import samples
 
 QUICK = 2_500
 
@@ -34,8 +37,27 @@ def simulate(count, number=0, phases=tuple(Phase)):
     return outcomes
 
 
-def test_no_history_breaks_a_promise():
-    outcomes = simulate(QUICK)
+def drawn_transitions():
+    """For each arrow of the manual's diagram, the changes of phase that it stands for."""
+    diagram = samples("architecture.md", "mermaid")[-1]
+    inside = set(re.findall(r"(\w+) --> (\w+)", re.findall(r"state Attempt {(.*?)}", diagram, re.DOTALL)[0]))
+    phases = {"Attempt": {phase for arrow in inside for phase in arrow}}
+    return [
+        {(one, end) for one in phases.get(start, [start])} for start, end in re.findall(r"(\w+) --> (\w+)", diagram)
+    ]
+
+
+def test_no_history_breaks_a_promise_and_the_manual_draws_every_change_of_phase(monkeypatch):
+    seen, stock = set(), Turn.set
+
+    def noting(turn, **changes):
+        seen.add((type(turn.state.phase).__name__, type(changes.get("phase", turn.state.phase)).__name__))
+        stock(turn, **changes)
+
+    monkeypatch.setattr(Turn, "set", noting)
+    outcomes, drawn = simulate(QUICK), drawn_transitions()
+    assert {(start, end) for start, end in seen if start != end} - set().union(*drawn) == set()
+    assert [arrow for arrow in drawn if not arrow & seen] == []
     assert outcomes.total() >= QUICK
     assert min(outcomes[outcome] for outcome in ("finished", "interrupted", "failed")) > 50
 
