@@ -53,7 +53,11 @@ def gpt2(targets: Targets) -> None:
     with tempfile.TemporaryDirectory() as out:
         settings = {"workers": {"count": 2}, "checkpoint": {"url": f"{out}/run", "every": SAVE_EVERY}}
         ours = _under_fire(command(out, "benchmarks.gpt2_programs:under_shardpoint", {}, **settings), out)
-        print(subprocess.check_output([COMMAND, "report", f"{out}/run"], text=True).rpartition("\n\n")[2], ours, flush=True)
+        print(
+            subprocess.check_output([COMMAND, "report", f"{out}/run"], text=True).rpartition("\n\n")[2],
+            ours,
+            flush=True,
+        )
     with tempfile.TemporaryDirectory() as out:
         peer = [ROOT / ".venv-bench/bin/python", "-m", "benchmarks.ray_train", out, str(SAVE_EVERY), "gpt2"]
         theirs = _under_fire(peer, out)
