@@ -40,6 +40,8 @@ class Fit:
         is_sharded = any(map(keras_optimizers.is_sharded, keras_optimizers.innermost(model.optimizer)))
         if is_sharded and self.callbacks.has(keras.callbacks.SwapEMAWeights):
             raise UsageError("SwapEMAWeights needs the whole averages, so it cannot go with run.shard_optimizer")
+        if core.rank.layout.replicas > 1 and model.jit_compile:  # as Keras does by itself from 3.16 on
+            model.jit_compile = False
         shares = Shares(core.strategy)
         self._train, self._test = (
             Step(model, name, core.tracked, core.strategy, core.rank, shares, not isinstance(source, PerWorker))
