@@ -29,6 +29,11 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T], threads: int) ->
         return [function(item) for item in items]
     pool = ThreadPoolExecutor(threads, "shardpoint-transfer")
     try:
-        return list(pool.map(function, items))
+        try:
+            results = pool.map(function, items)
+        except RuntimeError:  # early releases of Python 3.12 start no thread once the script has ended
+            pool.shutdown(cancel_futures=True)
+            results = map(function, items)
+        return list(results)
     finally:
         pool.shutdown(cancel_futures=True)
