@@ -19,6 +19,8 @@ Wrap = Callable[[Any], Any]  # from the stock function to its replacement
 mask_of, set_mask = get_keras_mask, set_keras_mask
 plain_logs = pythonify_logs
 masked_weights = losses.apply_mask
+# Keras 3.15 traces its step for batches of any size, and so gives each the same weight in the mean of an output's loss.
+KNOWS_BATCH_SIZE = not keras.__version__.startswith("3.15.")
 _COUPLING = ("dice", "tversky", "circle")  # Keras's own losses that are no mean over the examples
 
 

@@ -203,7 +203,8 @@ class Corrections:
         if metric.name == "loss":
             self._losses[_replica()] = values
         if any(metric is tracker for tracker in keras_steps.output_trackers(self._model)):
-            sample_weight = tf.where(share.is_usual > 0, share.size, share.weight)
+            size = share.size if keras_steps.KNOWS_BATCH_SIZE else share.weight
+            sample_weight = tf.where(share.is_usual > 0, size, share.weight)
         elif is_scalar and sample_weight is None and not isinstance(values, list | tuple):
             sample_weight = share.weight
         return stock(metric, values, sample_weight)
