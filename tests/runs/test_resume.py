@@ -117,6 +117,7 @@ def assert_stock_tensorflow_reads(run, bucket, tmp_path, rows):
     assert sum(path.stat().st_size for path in (tmp_path / "copy").glob("step-*/*.data-*")) < 1.05 * state
 
 
+@pytest.mark.soak
 def test_an_update_is_the_same_on_one_worker_and_on_three(project):
     run, results = project("one_update", steps=4), []
     for workers in (1, 3):
