@@ -98,8 +98,8 @@ def _swapped(store: Store, stage: str) -> bool:
 def _holds_more(top: Path, stage: str) -> bool:
     """Whether there is anything that the new export does not replace. It may be the user's."""
     names = (path.relative_to(top).as_posix() for path in top.rglob("*"))
-    ours = (_DATA, *(path.name for path in top.iterdir() if _STAGE.fullmatch(f"{path.name}/")))
-    return not all(name.startswith(ours) or name == "assets" or (top / stage / name).exists() for name in names)
+    others = (name for name in names if not (_STAGE.match(f"{name}/") or name.startswith(_DATA) or name == "assets"))
+    return not all((top / stage / name).exists() for name in others)
 
 
 def _remove_stages(store: Store, but: str | None) -> None:

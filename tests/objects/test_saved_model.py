@@ -199,10 +199,13 @@ def test_a_full_disk_leaves_the_old_export_and_nothing_else(tmp_path, monkeypatc
     assert sorted(tmp_path.rglob("*")) == before
 
 
-@pytest.mark.parametrize("name", ["notes.txt", "assets/labels.txt", "variables/README", "assets/more/labels.txt"])
+@pytest.mark.parametrize(
+    "name", ["notes.txt", "assets/labels.txt", "variables/README", "assets/more/labels.txt", ".export-1.log"]
+)
 def test_exporting_again_leaves_the_users_files_and_no_drafts_of_a_killed_export(tmp_path, name):
     shardpoint.export_saved_model(small(1.0), tmp_path)
     open_store(str(tmp_path)).write(name, b"mine")
+    shardpoint.export_saved_model(small(1.5), tmp_path)
     for draft in (".fingerprint.pb.0123abcd.tmp", "variables/.variables.data-00001-of-00002.0123abcd.tmp"):
         (tmp_path / draft).touch()
     shardpoint.export_saved_model(small(2.0), tmp_path)
