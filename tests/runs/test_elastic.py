@@ -131,5 +131,5 @@ def test_sharded_rows_outlast_a_draining_node_that_goes_before_its_successor_com
         run.until(lambda: len(run.notes("step")) > done + 2, "another step")
         run.signal_group()
         log = run.exits(75)
-    assert "from memory, going from 2 workers to 2" in log
+    assert "from memory, on 2 workers" in log
     assert "going back" not in log

@@ -119,8 +119,9 @@ class Observer:
     def _started(self, start: c.Started) -> None:
         self._step, workers = start.progress.step if start.progress else 0, len(start.hosts)
         if start.progress:
-            change = f"{_workers(start.workers_before)} to {workers}"
-            logger.info("Resumed at step %d from %s, going from %s", self._step, start.where, change)
+            before = _workers(start.workers_before)
+            layout = f"on {before}" if workers == start.workers_before else f"going from {before} to {workers}"
+            logger.info("Resumed at step %d from %s, %s", self._step, start.where, layout)
             if not self._workers:
                 _name_changes(start.progress, *self._given)
         else:
