@@ -91,8 +91,12 @@ def test_the_text(writer):
     beat(writer.store, "a", "running", **fields)
     text = " ".join(cli.shardpoint("status", writer.store.url).stdout.split())
     assert "State running Step 40 of 100 Rate 2.0 s a step, 120.0 s left Checkpoint step 5," in text
-    assert "Workers 0, 2 on a 1 on b Last failure at step 3, 1970-01-01 00:00:00 UTC: worker 1 raised" in text
+    assert "Workers ranks 0, 2 on a rank 1 on b Last failure at step 3, 1970-01-01 00:00:00 UTC: worker 1 raised" in text
     assert text.endswith("ValueError: \\x1b[2J")
+
+
+def test_a_mistyped_url_does_not_look_like_a_run(tmp_path):
+    assert "is new: no run has been started there" in cli.shardpoint("status", f"{tmp_path}/typo").stdout
 
 
 def test_an_id_is_the_same_before_and_after_the_first_claim_and_another_for_a_new_run_in_its_place(tmp_path):

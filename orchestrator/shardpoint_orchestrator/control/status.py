@@ -54,6 +54,8 @@ def _ago(then: float) -> float:
 
 
 def text(status: dict[str, Any]) -> str:
+    if status["state"] == "new":
+        return f"{status['run']} is new: no run has been started there"
     rows = [
         ["State", status["state"]],
         ["Step", f"{status['step']}" + f" of {status['steps']}" * bool(status["steps"])],
@@ -69,7 +71,7 @@ def text(status: dict[str, Any]) -> str:
         rows.append(["Coordinator", f"{status['coordinator']}, heard {duration(status['heard_seconds_ago'])} ago"])
     for number, host in enumerate(dict.fromkeys(status["hosts"])):
         ranks = ", ".join(str(rank) for rank, other in enumerate(status["hosts"]) if other == host)
-        rows.append(["Workers" * (not number), f"{ranks} on {host}"])
+        rows.append(["Workers" * (not number), f"{'ranks' if ',' in ranks else 'rank'} {ranks} on {host}"])
     if failure := status["last_failure"]:
         first, *rest = failure["cause"].splitlines() or [""]
         when = f"at step {failure['step']}, {failure['time']:%Y-%m-%d %H:%M:%S} UTC"
