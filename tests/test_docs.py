@@ -20,7 +20,7 @@ from tests.support import cli
 from tests.support.alone import train
 from tests.support.manual import PAGES, page, samples
 from tests.support.runs import Project, descendants, head_node, titled
-from tests.support.servers import ROOT
+from tests.support.servers import ROOT, wait_until
 from tests.support.tensorflow import tf
 
 TRACKERS = ("import mlflow", "import wandb", "shardpoint.launch")
@@ -80,7 +80,7 @@ def test_the_readmes_script_survives_a_kill_and_the_commands_work_on_its_run(tmp
     run.environment |= {name: bucket.options[option] for name, option in keys.items()}
     with run.running("recovery.standby=off") as process:
         run.says("Starting a new run")
-        workers = titled(descendants(process.pid), "Worker")
+        workers = wait_until(lambda: titled(descendants(process.pid), "Worker.collect"), "a worker's title")
         run.says("Saved step 200")
         with contextlib.suppress(psutil.NoSuchProcess):
             workers[0].kill()
