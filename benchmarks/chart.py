@@ -5,7 +5,7 @@ from html import escape
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
-_PANELS = {"Added to a waiting step": "A save adds to a waiting step", "Save": "Save, synced", "Restore": "Restore"}
+_PANELS = {"Delay to a waiting step": "A save delays a waiting step by", "Save": "Save, synced", "Restore": "Restore"}
 _LEFT, _TOP, _PANEL, _BAR, _ROW = 140, 58, 245, 180, 26
 
 Figures = dict[str, dict[str, float]]

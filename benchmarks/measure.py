@@ -57,7 +57,7 @@ def main(name: str, shapes: list[list[int]], url: str, options: dict[str, str], 
     for _ in range(repeats):
         measured = {}
         contender.step()
-        for kind, before_step in ({"waiting": [wait], "at once": []} if stalls else {}).items():
+        for kind, before_step in ({"waiting": [wait], "busy": []} if stalls else {}).items():
             contender.prepare()
             warm_pages(options["scratch"], 2 * size)
             measured[kind] = timed(contender.begin, *before_step, contender.step) - step - len(before_step)

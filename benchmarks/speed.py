@@ -39,8 +39,8 @@ NAMES = {
     "TensorFlowAndCopy": "TensorFlow and pyarrow",
 }
 KINDS = {
-    "waiting": "Added to a waiting step",
-    "at once": "Added to a step at once",
+    "waiting": "Delay to a waiting step",
+    "busy": "Delay to a busy step",
     "save": "Save",
     "restore": "Restore",
 }
@@ -99,8 +99,8 @@ def disk(targets: Targets) -> None:
     results |= {name: measure(name, gpt2_with_adam(), stalls=True) for name in peers}
     compare("1.5 GB on disk", results)
     best = min((results[name]["save"] for name in peers[:-1]), key=median)
-    targets.add("Added to a waiting step, over the best peer's", ratio(results, "waiting"), 0.2)
-    targets.add("Added to a step at once, over the best peer's", ratio(results, "at once"), 1.3)
+    targets.add("Delay to a waiting step, over the best peer's", ratio(results, "waiting"), 0.2)
+    targets.add("Delay to a busy step, over the best peer's", ratio(results, "busy"), 1.3)
     targets.add("Save to disk, over TensorFlow's", ratio(results, "save", "TensorFlow"), 1)
     targets.add("Save to disk, over the best peer's", ratio(results, "save"), max(best) / median(best))
     targets.add("Restore from disk, over TensorFlow's", ratio(results, "restore", "TensorFlow"), 1)
