@@ -91,7 +91,8 @@ def test_the_text(writer):
     beat(writer.store, "a", "running", **fields)
     text = " ".join(cli.shardpoint("status", writer.store.url).stdout.split())
     assert "State running Step 40 of 100 Rate 2.0 s a step, 120.0 s left Checkpoint step 5," in text
-    assert "Workers ranks 0, 2 on a rank 1 on b Last failure at step 3, 1970-01-01 00:00:00 UTC: worker 1 raised" in text
+    assert "Workers ranks 0, 2 on a rank 1 on b Last failure" in text
+    assert "Last failure at step 3, 1970-01-01 00:00:00 UTC: worker 1 raised" in text
     assert text.endswith("ValueError: \\x1b[2J")
 
 
