@@ -165,6 +165,13 @@ def test_auto_keeps_snapshots_within_two_percent():
         assert least <= pace.period <= most
 
 
+def test_auto_does_not_judge_by_the_first_snapshots_which_copy_a_frozen_base():
+    pace = Pace()
+    for cost in (0.1, 0.5, 0.3, 0.01, 0.01, 0.01):
+        pace = pace.after(1.0, cost)
+        assert pace.period == 1
+
+
 def test_a_second_loop_is_watched_and_stopped_as_the_first_is():
     world = Scripted(Program(1000, first_loop_ends_at=2))
     world.trains()
