@@ -17,11 +17,10 @@ IS_FETCHED = (ROOT / ".tools/distilgpt2").exists()
 
 
 def _changed_bytes(before: str, after: str, options: dict[str, str]) -> int:
-    """Of the tensors that differ."""
+    """Of the tensors that differ or are new."""
     old, new = (locate(prefix, options).reader.tensors for prefix in (before, after))
-    return sum(
-        one.nbytes for key, one in new.items() if [p.crc for p in one.pieces] != [p.crc for p in old[key].pieces]
-    )
+    checksums = {key: [piece.crc for piece in one.pieces] for key, one in old.items()}
+    return sum(one.nbytes for key, one in new.items() if [piece.crc for piece in one.pieces] != checksums.get(key))
 
 
 def _run(targets: Targets) -> None:
