@@ -1,6 +1,7 @@
 """The private interfaces of tf.data and of distributed iterators."""
 
 import copy
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,8 @@ from tensorflow.python.framework import op_def_registry
 _FAIL_ON_EXTERNAL_STATE = 2
 # These open their input when they come to it, as often as they like, or never again.
 _OPENING_LATE = ("RepeatDataset", "ConcatenateDataset", "CacheDataset", "SnapshotDataset")
+_CLEANING_UP = ("CacheDataset", "SnapshotDataset", "GeneratorDataset")  # they remove a lock or close a generator
+_END = object()
 
 
 def _stages(dataset: Any) -> Iterator[Any]:
@@ -31,27 +34,59 @@ def reshuffles_within_a_pass(dataset: Any) -> bool:
     return any(type(stage).__name__.endswith(_OPENING_LATE) and reshuffles(stage) for stage in _stages(dataset))
 
 
-def stateful_ops(dataset: Any) -> set[str]:
-    """The kinds of op with state in the functions of a pipeline, such as random numbers and calls of Python."""
+def _ops_in_functions(dataset: Any) -> set[str]:
     found = set()
     for function in (wrapper.function for stage in _stages(dataset) for wrapper in stage._functions()):
         graph = function.graph.as_graph_def()
         nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
         found |= {node.op for node in nodes}
-    known = ((name, op_def_registry.get(name)) for name in found)
+    return found
+
+
+def stateful_ops(dataset: Any) -> set[str]:
+    """The kinds of op with state in the functions of a pipeline, such as random numbers and calls of Python."""
+    known = ((name, op_def_registry.get(name)) for name in _ops_in_functions(dataset))
     return {name for name, definition in known if definition is not None and definition.is_stateful}
 
 
-def iterator_state(iterator: Any) -> Any:
-    """A string tensor. It raises an OpError if the pipeline has state that TensorFlow cannot save."""
-    resource = iterator._iterator_resource
-    state = tf.raw_ops.SerializeIterator(resource_handle=resource, external_state_policy=_FAIL_ON_EXTERNAL_STATE)
-    return tf.io.serialize_tensor(state)
+def needs_clean_up(dataset: Any) -> bool:
+    """Whether an iterator that is dropped midway must be gone before the next is read, or it could disturb that one."""
+    names = {type(stage).__name__ for stage in _stages(dataset)} | _ops_in_functions(dataset)
+    return reshuffles_within_a_pass(dataset) or any(kind in name for name in names for kind in _CLEANING_UP)
 
 
-def set_iterator_state(iterator: Any, state: Any) -> None:
-    variant = tf.io.parse_tensor(state, tf.variant)
-    tf.raw_ops.DeserializeIterator(resource_handle=iterator._iterator_resource, serialized=variant)
+class Reading(Iterator[Any]):
+    """An iterator that is destroyed on another thread, unless `must_clean_up` and it has not reached its end.
+
+    TensorFlow's destructor waits for the autotuner's thread. On busy cores that often misses the call to wake, and
+    sleeps on for about as long as the iterator has lived, up to a minute.
+    """
+
+    _must_clean_up = True  # if `iter` raises
+
+    def __init__(self, dataset: Any, must_clean_up: bool) -> None:
+        self._held, self._must_clean_up = [iter(dataset)], must_clean_up
+
+    def __next__(self) -> Any:
+        element = next(self._held[0], _END)
+        if element is _END:
+            self._must_clean_up = False
+            raise StopIteration
+        return element
+
+    def __del__(self) -> None:
+        if not self._must_clean_up and threading.main_thread().is_alive():  # no thread starts once Python exits
+            threading.Thread(target=self._held.clear, name="shardpoint-iterator", daemon=False).start()
+
+    def state(self) -> Any:
+        """A string tensor. It raises an OpError if the pipeline has state that TensorFlow cannot save."""
+        resource = self._held[0]._iterator_resource
+        state = tf.raw_ops.SerializeIterator(resource_handle=resource, external_state_policy=_FAIL_ON_EXTERNAL_STATE)
+        return tf.io.serialize_tensor(state)
+
+    def set_state(self, state: Any) -> None:
+        variant = tf.io.parse_tensor(state, tf.variant)
+        tf.raw_ops.DeserializeIterator(resource_handle=self._held[0]._iterator_resource, serialized=variant)
 
 
 def is_distributed_iterator(thing: Any) -> bool:

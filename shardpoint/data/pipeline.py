@@ -59,7 +59,7 @@ class Pipeline:
         self._dataset, self._consumer, self.state = dataset, consumer, bookmark
         cardinality = int(dataset.cardinality())
         self.steps = cardinality if cardinality >= 0 else None
-        self._ops = datasets.stateful_ops(dataset)
+        self._ops, self._needs_clean_up = datasets.stateful_ops(dataset), datasets.needs_clean_up(dataset)
         self.may_vary, self._calls_generator = bool(self._ops), "GeneratorDataset" in self._ops
         self._begun = 0
         self._peeked: tuple[Any, list[Any]] | None = None  # the first pass's iterator, and what was taken from it
@@ -67,11 +67,11 @@ class Pipeline:
 
     def _begin(self) -> tuple[Any, list[Any]]:
         """A new iterator, and what was taken from it. A generator may shuffle as it starts, so that gets a seed."""
-        iterator = iter(self._dataset)
+        iterator = datasets.Reading(self._dataset, self._needs_clean_up)
         self._begun += 1
         if self._begun == 1:
             try:
-                datasets.iterator_state(iterator)  # it holds nothing yet
+                iterator.state()  # it holds nothing yet
             except tf.errors.OpError:
                 self._can_mark = False
         if not self._calls_generator:
@@ -118,7 +118,7 @@ class Pipeline:
         self._peeked, read = None, 0
         if mark:
             with contextlib.suppress(tf.errors.OpError):  # the pipeline has been edited, and is read from its start
-                datasets.set_iterator_state(iterator, mark.state)
+                iterator.set_state(mark.state)
                 taken, read = [], mark.read
         elements = itertools.chain(taken, iterator)
         collections.deque(itertools.islice(elements, start - read), maxlen=0)
@@ -138,7 +138,7 @@ class Pipeline:
 
     def _mark(self, iterator: Any, passes: int, read: int) -> Mark | None:
         with contextlib.suppress(tf.errors.OpError):
-            state = datasets.iterator_state(iterator)
+            state = iterator.state()
             if int(tf.strings.length(state)) <= _BOOKMARK_BYTES:
                 return Mark(passes, read, state)
         self._can_mark = False

@@ -1,5 +1,9 @@
 """tf.data pipelines: bookmarks, a pipeline on each worker, and what is refused."""
 
+import itertools
+import queue
+import threading
+import weakref
 from types import SimpleNamespace
 
 import keras
@@ -61,6 +65,31 @@ def test_a_bookmark_saves_reading_the_pass_again(tmp_path, monkeypatch):
     monkeypatch.setattr(pipeline, "collections", counting)
     assert seen(tmp_path, lambda: Dataset.range(100).batch(2), [(21, 1)]) == [[[40, 41]]]
     assert skips == [0]
+
+
+def ended_on_another_thread(monkeypatch, dataset, elements):
+    ends, stock = queue.SimpleQueue(), type(dataset).__iter__
+
+    def watched(dataset):
+        iterator = stock(dataset)
+        weakref.finalize(iterator, lambda: ends.put(threading.get_ident()))
+        return iterator
+
+    with monkeypatch.context() as patch:
+        patch.setattr(type(dataset), "__iter__", watched)
+        passes = pipeline.Pipeline(
+            dataset, SimpleNamespace(seed=0, rank=SimpleNamespace(number=0)), pipeline.Bookmark()
+        )
+        list(itertools.islice(passes.open(0, 0), elements))
+    return ends.get(timeout=100) != threading.get_ident()
+
+
+def test_training_waits_for_the_end_of_an_iterator_only_where_the_next_may_need_it(tmp_path, monkeypatch):
+    plain, cached = Dataset.range(8).shuffle(8), Dataset.range(8).cache(f"{tmp_path}/cache")
+    generated = Dataset.from_generator(lambda: range(8), output_signature=tf.TensorSpec((), tf.int64))
+    for dataset in (plain, cached, generated, plain.repeat(2)):
+        assert ended_on_another_thread(monkeypatch, dataset.batch(2), 1) == (dataset is plain)
+        assert ended_on_another_thread(monkeypatch, dataset.batch(2), 9)
 
 
 def test_the_cost_of_a_pipeline_that_cannot_be_saved_is_said_once(tmp_path, caplog):
