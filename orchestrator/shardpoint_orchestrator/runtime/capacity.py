@@ -29,7 +29,7 @@ class Capacity:
         has = " and ".join(f"{sum(node.get(name, 0) for node in nodes):g} {name}" for name in bundle)
         text = f"the run needs {least} with {each} each. The cluster has {has}, which is room for {room}"
         if room >= least:
-            return Shortage(f"{text}, but others are using it")
+            return Shortage(f"{text}, but some of it is in use or on a draining node")
         if cluster.is_private():
             return Shortage(text, 0.0)
         self._can_grow = self._can_grow or ray_private.can_grow()
