@@ -123,7 +123,8 @@ def test_sharded_rows_outlast_a_draining_node_that_goes_before_its_successor_com
         run.says("step 1/")
         drain(nodes, added[0])
         run.says("Saved step")
-        run.until(lambda: sorted(snapshots_held(descendants(os.getpid())).values()) == [1, 2], "the copy")
+        # If the keepers' own copies were whole in time, the draining one is let go. If not, its part is copied again.
+        run.until(lambda: sorted(snapshots_held(descendants(os.getpid())).values()) in ([2], [2, 3]), "the copy")
         nodes.remove_node(added[0], allow_graceful=False)
         nodes.add_node(num_cpus=1)
         run.says("Resumed at step")
