@@ -65,7 +65,7 @@ class World:
         self.head, self.has_claimed, self.in_doubt, self.is_finished = head, False, None, False
         self.store_fails_until = self.store_frozen_until = 0.0
         self.blocked = {}  # by node: until when its writes block
-        self._resume_stage, self.size = 0, 1000  # bytes that a worker uploads, at 5 MB a second
+        self._orders, self.size = None, 1000  # bytes that a worker uploads, at 5 MB a second
         self.refusal = None  # of the next commit
         self.heirs, self.command, self.era, self.is_next = {}, 0, 0, True  # see succession.py
 
@@ -322,6 +322,17 @@ class World:
         self.observer.committing(self, folder.content)
         self.head, self.in_doubt, self.is_finished = folder.content, None, False
 
+    def _resume_orders(self):
+        """As the real `resume_orders`: until the claim, a dead coordinator's commit may still move the head."""
+        if checked := self.head:
+            yield e.Order(("checkpoint", checked))
+        self.has_claimed = True
+        if self.head != checked:
+            yield e.Order(("checkpoint", self.head))
+        if self.head:
+            yield e.Order(m.Load())
+        yield e.Resumed(self.head and restorable(self.head))
+
     def _store_result(self, request, error):
         if error:
             if isinstance(request, c.Commit) and self.random.random() < 0.5:
@@ -331,13 +342,8 @@ class World:
             self._commit(self.in_doubt)
         match request:
             case c.Resume(is_first, failure):
-                self._resume_stage = 0 if is_first else self._resume_stage + 1
-                if failure:
-                    return failure
-                self.has_claimed |= self.head is None or self._resume_stage > 0
-                if self.head is None or self._resume_stage == 2:
-                    return e.Resumed(self.head and restorable(self.head))
-                return e.Order(m.Load() if self._resume_stage else ("checkpoint", self.head))
+                self._orders = self._resume_orders() if is_first else self._orders
+                return failure or next(self._orders)
             case c.Inherit():
                 self.has_claimed = True
                 return e.Inherited(self.is_next)
