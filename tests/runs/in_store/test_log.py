@@ -13,10 +13,11 @@ from shardpoint.runs import garbage
 from shardpoint.runs.commit import commit
 from shardpoint.runs.locations import locate
 from shardpoint.runs.log import read_log, record_path
+from shardpoint.runs.resume import resume
 from shardpoint.runs.retention import Retention
 from shardpoint.runs.writer import Writer
 from shardpoint.stores.store import Store, open_store
-from tests.support.arrays import flip, save, start, upload
+from tests.support.arrays import Reader, flip, save, start, upload
 from tests.support.backends import Memory, intercepted
 
 
@@ -48,6 +49,22 @@ def test_a_replaced_writer_commits_and_removes_nothing(place):
             attempt()
     older.tidy()
     assert start(url, options)[1] == 5
+
+
+@pytest.mark.parametrize("last", [1, 3])
+def test_a_commit_between_the_check_and_the_claim_is_the_one_that_resumes(tmp_path, last):
+    older, _ = run_with(tmp_path, 1, last=last)
+    pending = [upload(older, 2)]
+
+    class Overtaken(Reader):
+        def check(self, bundle, folder):
+            super().check(bundle, folder)
+            if pending:
+                commit(older, *pending.pop())
+                older.tidy()
+
+    reader = Overtaken()
+    assert resume(Writer(open_store(tmp_path), Retention()), reader).step == reader.arrays["n"] == 2
 
 
 @pytest.mark.parametrize("arrives", ["at once", "late"])
