@@ -1,8 +1,9 @@
 """Variables in an accelerator's memory. XLA_CPU stands in for one, and `--device GPU:0` takes a real one."""
 
 import ast
-import re
-from pathlib import Path
+import os
+import subprocess
+import sys
 
 import keras
 import numpy as np
@@ -21,17 +22,6 @@ from tests.support.tensorflow import ON_EVERY_DEVICE, bits, mirrored, saved, tf,
 @pytest.fixture
 def device(request):
     return request.config.getoption("--device") or "device:XLA_CPU:0"
-
-
-def memory_since_last_asked(device):
-    """XLA_CPU keeps no count, so the process's is taken."""
-    if "GPU" in device:
-        found = tf.config.experimental.get_memory_info(device)
-        tf.config.experimental.reset_memory_stats(device)
-        return found
-    sizes = dict(re.findall(r"(VmRSS|VmHWM):\s*(\d+)", Path("/proc/self/status").read_text()))
-    Path("/proc/self/clear_refs").write_text("5")
-    return {"current": int(sizes["VmRSS"]) * 1024, "peak": int(sizes["VmHWM"]) * 1024}
 
 
 def ops_of(function, *arguments):
@@ -67,22 +57,12 @@ def test_a_fingerprint_notices_any_element(device, dtype):
 
 
 def test_a_save_after_sparse_updates_takes_little_of_the_devices_memory(device, tmp_path):
-    with variables_on(device):
-        table = tf.Variable(tf.zeros((100_000, 128)))
-    table.scatter_add(tf.IndexedSlices(tf.ones((2, 128)), tf.constant([1, 7])))
-    with shardpoint.Checkpointer(tmp_path) as checkpointer:
-        checkpointer.save(1, {"table": table})  # which makes the buffer on the host
-        fingerprint(read_replica(table))  # and XLA compiles its ops
-        checkpointer.wait()
-        table.scatter_add(tf.IndexedSlices(tf.zeros((1, 128)), tf.constant([7])))
-        before = memory_since_last_asked(device)
-        checkpointer.save(2, {"table": table})
-        fingerprint(read_replica(table))
-        checkpointer.wait()
-        assert memory_since_last_asked(device)["peak"] - before["current"] < 0.4 * 51.2e6
-    table.scatter_add(tf.IndexedSlices(tf.ones((1, 128)), tf.constant([7])))
-    shardpoint.restore({"table": table}, tmp_path)
-    assert table[:9, 0].numpy().tolist() == [0, 1, 0, 0, 0, 0, 0, 1, 0]
+    """A copy of the table would make it 1 or more. The pieces that a save works on make it about 0.35."""
+    program = [sys.executable, "-m", "tests.objects.device_memory", device, tmp_path]
+    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}  # or glibc keeps what is freed, for each thread
+    assert float(subprocess.check_output(program, cwd=ROOT, env=environment)) < 0.7
+    stored = tf.train.load_checkpoint(shardpoint.checkpoints(tmp_path)[-1].prefix)
+    assert stored.get_tensor("table/.ATTRIBUTES/VARIABLE_VALUE")[:9, 0].tolist() == [0, 1, 0, 0, 0, 0, 0, 1, 0]
 
 
 def test_a_read_after_sparse_updates_is_no_copy_and_still_fixes_the_value(monkeypatch):
