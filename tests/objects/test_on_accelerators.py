@@ -65,8 +65,10 @@ def test_a_save_after_sparse_updates_takes_little_of_the_devices_memory(device, 
     assert stored.get_tensor("table/.ATTRIBUTES/VARIABLE_VALUE")[:9, 0].tolist() == [0, 1, 0, 0, 0, 0, 0, 1, 0]
 
 
-def test_a_read_after_sparse_updates_is_no_copy_and_still_fixes_the_value(monkeypatch):
+def test_a_read_after_sparse_updates_is_no_copy_and_still_fixes_the_value(monkeypatch, request):
     """A CPU has the kernels that a GPU has for this, and XLA_CPU has not."""
+    if request.config.getoption("--device"):
+        pytest.skip("it compares addresses, so its variable must be in the host's memory")
     monkeypatch.setattr("shardpoint.adapters.handles.is_host", lambda device: False)
     with tf.device("CPU:0"):
         table, update = tf.Variable(tf.zeros((9, 2))), tf.IndexedSlices(tf.ones((1, 2)), tf.constant([7]))
