@@ -34,7 +34,8 @@ def reshuffles_within_a_pass(dataset: Any) -> bool:
     return any(type(stage).__name__.endswith(_OPENING_LATE) and reshuffles(stage) for stage in _stages(dataset))
 
 
-def _ops_in_functions(dataset: Any) -> set[str]:
+def ops_in_functions(dataset: Any) -> set[str]:
+    """The kinds of op in the functions of a pipeline."""
     found = set()
     for function in (wrapper.function for stage in _stages(dataset) for wrapper in stage._functions()):
         graph = function.graph.as_graph_def()
@@ -43,15 +44,15 @@ def _ops_in_functions(dataset: Any) -> set[str]:
     return found
 
 
-def stateful_ops(dataset: Any) -> set[str]:
-    """The kinds of op with state in the functions of a pipeline, such as random numbers and calls of Python."""
-    known = ((name, op_def_registry.get(name)) for name in _ops_in_functions(dataset))
+def with_state(ops: set[str]) -> set[str]:
+    """The kinds of op that have state, such as random numbers and calls of Python."""
+    known = ((name, op_def_registry.get(name)) for name in ops)
     return {name for name, definition in known if definition is not None and definition.is_stateful}
 
 
-def needs_clean_up(dataset: Any) -> bool:
+def needs_clean_up(dataset: Any, ops: set[str]) -> bool:
     """Whether an iterator that is dropped midway must be gone before the next is read, or it could disturb that one."""
-    names = {type(stage).__name__ for stage in _stages(dataset)} | _ops_in_functions(dataset)
+    names = {type(stage).__name__ for stage in _stages(dataset)} | ops
     return reshuffles_within_a_pass(dataset) or any(kind in name for name in names for kind in _CLEANING_UP)
 
 

@@ -59,7 +59,8 @@ class Pipeline:
         self._dataset, self._consumer, self.state = dataset, consumer, bookmark
         cardinality = int(dataset.cardinality())
         self.steps = cardinality if cardinality >= 0 else None
-        self._ops, self._needs_clean_up = datasets.stateful_ops(dataset), datasets.needs_clean_up(dataset)
+        ops = datasets.ops_in_functions(dataset)
+        self._ops, self._needs_clean_up = datasets.with_state(ops), datasets.needs_clean_up(dataset, ops)
         self.may_vary, self._calls_generator = bool(self._ops), "GeneratorDataset" in self._ops
         self._begun = 0
         self._peeked: tuple[Any, list[Any]] | None = None  # the first pass's iterator, and what was taken from it
