@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from shardpoint.errors import StorageError
 from shardpoint.format.records import Folder
 from shardpoint.runs.log import View, folders
+from shardpoint.stores.local import DRAFT
 from shardpoint.stores.store import Store
 from shardpoint.stores.threads import REMOTE_THREADS, in_parallel
 
 logger = logging.getLogger("shardpoint")
 
-_FILE = r"(state\.index|state\.data-\d+-of-\d+|manifest\.json)"
-_OURS = re.compile(rf"{_FILE}|\.{_FILE}\.[0-9a-f]+\.tmp")
+_FILE = re.compile(r"state\.index|state\.data-\d+-of-\d+|manifest\.json")
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,14 @@ def find_garbage(store: Store, view: View) -> Garbage:
     return Garbage(garbage_folders(view), uploads)
 
 
+def _is_ours(name: str) -> bool:
+    draft = DRAFT.fullmatch(name)
+    return bool(_FILE.fullmatch(draft[1] if draft else name))
+
+
 def remove_folder(store: Store, folder: str) -> None:
     """Deletes our files by their exact names, and nothing else that someone has put there."""
-    in_parallel(
-        store.delete, [f"{folder}/{name}" for name in store.names(folder) if _OURS.fullmatch(name)], REMOTE_THREADS
-    )
+    in_parallel(store.delete, [f"{folder}/{name}" for name in store.names(folder) if _is_ours(name)], REMOTE_THREADS)
     store.delete(f"{folder}/")
 
 

@@ -102,6 +102,14 @@ def test_names_are_literal_and_nothing_foreign_is_touched(place, name):
     assert [around.read(path) for path in foreign] == [b"mine"] * 3
 
 
+def test_what_a_killed_write_left_goes_with_its_folder(tmp_path):
+    writer, (first,) = run_with(tmp_path, 1, last=1)
+    for name in ("state.index", "notes.txt"):
+        (tmp_path / first.folder / f".{name}.0123abcd.tmp").touch()
+    save(writer, 2)
+    assert [path.name for path in (tmp_path / first.folder).iterdir()] == [".notes.txt.0123abcd.tmp"]
+
+
 def test_a_copied_run_resumes(tmp_path, bucket):
     run_with(tmp_path / "a", 1, 2)
     shutil.copytree(tmp_path / "a", tmp_path / "b")
