@@ -64,7 +64,7 @@ def test_an_exception_saves_the_last_step_with_its_metrics(project, bucket):
     assert head(run) == 50
 
 
-@pytest.mark.parametrize("ending", ["time-out", "signal"])
+@pytest.mark.parametrize("ending", ["time-out", pytest.param("signal", marks=pytest.mark.soak)])
 def test_a_worker_whose_writes_block_is_named_and_its_keeper_saves(project, ending):
     run = project("counting", steps=10**6, recovery={"snapshot_every": 1, "outage_timeout": "5s"})
     run.order({15: ["block writes", 1], "seconds a step": 0.02})
@@ -80,6 +80,7 @@ def test_a_worker_whose_writes_block_is_named_and_its_keeper_saves(project, endi
     assert done > 30 or ending == "signal"  # training went on past the next save
 
 
+@pytest.mark.soak
 def test_a_bare_except_does_not_turn_a_signal_into_a_finish(project):
     run = project("counting", steps=100_000, params={"swallows": True}, **ALONE)
     run.order({7: ["pause", 0], "seconds a step": 0.05})
@@ -120,6 +121,7 @@ def test_a_second_ctrl_c_leaves_while_the_store_is_frozen(project, bucket):
     assert "Leaving at once" in run.log
 
 
+@pytest.mark.soak
 def test_a_file_that_one_node_misses_is_not_marked_as_damaged(project):
     run = project("counting", steps=20)
     run.run()
@@ -131,6 +133,7 @@ def test_a_file_that_one_node_misses_is_not_marked_as_damaged(project):
     ]
 
 
+@pytest.mark.soak
 def test_sighup_stops_the_loop_and_sigterm_the_code_after_it_but_nohup_is_respected(project):
     run = project("counting", steps=20, **ALONE)
     run.order({3: ["pause", 0], 12: ["pause", 0], 20: ["pause", 0], "seconds a step": 0.1})
@@ -165,6 +168,7 @@ def test_a_first_step_and_a_restore_that_hang_are_replaced(project):
     assert head(run) == 4
 
 
+@pytest.mark.soak
 def test_output_that_nobody_reads_holds_up_neither_saves_nor_a_signal(project):
     run = project("counting", steps=10**6, params={"prints": 100_000}, **ALONE)
     run.order({"seconds a step": 0.05})

@@ -25,6 +25,7 @@ def test_an_error_in_the_function_is_shown_once_with_its_rank(project):
     assert len(run.notes("start")) == 2
 
 
+@pytest.mark.soak
 def test_a_worker_that_always_dies_at_one_step_ends_the_run(project):
     run = project(workers={"count": 1}, recovery={"max_restarts": 1})
     run.order({2: ["always die", 0], "seconds a step": 0.3})
@@ -66,6 +67,7 @@ def test_more_gpus_than_exist(tmp_path):
     assert "needs 2 with 1 CPU and 64 GPU each. The cluster has 2 CPU and" in log
 
 
+@pytest.mark.soak
 def test_training_goes_on_through_an_outage_and_ends_only_once_saved(project, bucket):
     with Proxy(bucket) as proxy:
         store = (bucket.url, {**proxy.options, "request_timeout": 1})

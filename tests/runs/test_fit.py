@@ -75,6 +75,7 @@ def test_every_script_gives_what_plain_keras_gives_on_real_workers(project, name
     assert_as_plain_keras(project, names, kills, workers)
 
 
+@pytest.mark.soak
 def test_workers_draw_their_own_numbers_and_only_the_first_writes_files(project):
     run = project("scripted", steps=None)
     run.order({5: ["die", 1]})

@@ -25,6 +25,7 @@ def killed_at(step, run, *overrides, saved=None):
         process.kill()
 
 
+@pytest.mark.soak
 def test_the_same_command_goes_on_from_memory_and_nothing_stays(project, heirs, bucket, uninterrupted):
     """The workers take all CPUs of the cluster, so an heir that held one would keep them from starting."""
     run = project(

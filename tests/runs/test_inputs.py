@@ -27,6 +27,7 @@ def test_a_stop_on_two_workers_and_a_resume_on_three_see_the_same_examples(proje
         ] == expected
 
 
+@pytest.mark.soak
 def test_pipelines_of_different_lengths_end_their_pass_together_and_survive_a_kill(project):
     run = project("piped", steps=10, recovery={"snapshot_every": 1})
     run.order({7: ["die", 1]})

@@ -8,7 +8,8 @@ from shardpoint.stores.store import open_store
 from tests.support import cli
 
 
-@pytest.mark.parametrize("place", [pytest.param("disk", marks=pytest.mark.soak), "bucket"], indirect=True)
+@pytest.mark.soak
+@pytest.mark.parametrize("place", ["disk", "bucket"], indirect=True)
 def test_a_run_is_seen_saved_and_stopped_and_keeps_its_id(project, place):
     run = project("counting", store=(f"{place[0]}/run", place[1]), steps=100_000, checkpoint={"every": "1h"})
     run.order({"seconds a step": 0.05, 3: ["die", 1]})
