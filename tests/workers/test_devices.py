@@ -31,7 +31,9 @@ def test_the_usual_lines_for_memory_growth_do_not_raise():
     assert ended.returncode == 0, ended.stderr
 
 
-def test_a_keeper_tells_when_the_earlier_workers_have_exited():
+def test_a_keeper_tells_when_the_earlier_workers_have_exited(monkeypatch):
+    for name in ("os.pidfd_open", "signal.pidfd_send_signal"):  # conda's Python has neither
+        monkeypatch.delattr(name, raising=False)
     keeper = SnapshotKeeper()
     holder = [sys.executable, "-c", "memory = b'1' * (1 << 30); print(flush=True); input()"]
     with subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
@@ -41,3 +43,11 @@ def test_a_keeper_tells_when_the_earlier_workers_have_exited():
         assert worker.poll() is None
         wait_until(lambda: keeper.have_exited(2), "the exit")
         assert worker.poll() == -9
+
+
+def test_a_keeper_does_not_wait_for_a_worker_that_is_gone_already():
+    keeper = SnapshotKeeper()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as worker:
+        keeper.watch_over(1, worker.pid)
+    keeper.watch_over(2, worker.pid)
+    assert keeper.have_exited(2)

@@ -7,8 +7,6 @@ import contextlib
 import functools
 import mmap
 import os
-import select
-import signal
 import socket
 import sys
 import threading
@@ -23,7 +21,7 @@ from crc32c import crc32c
 
 from shardpoint.errors import DamagedError, ShardpointError, plain
 from shardpoint.plan.snapshots import Part, SnapshotId
-from shardpoint_workers import buffers, routes
+from shardpoint_workers import buffers, processes, routes
 from shardpoint_workers.accelerators import Environment, own_environment
 from shardpoint_workers.environment import Forwarded
 
@@ -205,7 +203,7 @@ class SnapshotKeeper:
         if sys.platform == "linux":
             with contextlib.suppress(OSError), self._lock:
                 if attempt not in self._workers:
-                    self._workers[attempt] = os.pidfd_open(pid)  # unlike a number, it can never mean another process
+                    self._workers[attempt] = processes.descriptor_of(pid)
 
     def end_workers(self, up_to_attempt: int) -> None:
         """Ray asks an actor to exit, which a frozen one cannot do."""
@@ -214,8 +212,8 @@ class SnapshotKeeper:
         with self._lock:
             for attempt in [attempt for attempt in self._workers if attempt <= up_to_attempt]:
                 with contextlib.suppress(ProcessLookupError):
-                    signal.pidfd_send_signal(self._workers[attempt], signal.SIGKILL)
-                if _has_exited(self._workers[attempt]):
+                    processes.kill(self._workers[attempt])
+                if processes.has_exited(self._workers[attempt]):
                     os.close(self._workers.pop(attempt))
 
     def have_exited(self, up_to_attempt: int) -> bool:
@@ -223,9 +221,3 @@ class SnapshotKeeper:
         with self._lock:
             self.end_workers(up_to_attempt)
             return all(attempt > up_to_attempt for attempt in self._workers)
-
-
-def _has_exited(process: int) -> bool:
-    poll = select.poll()
-    poll.register(process, select.POLLIN)
-    return bool(poll.poll(0))
