@@ -9,6 +9,7 @@ from shardpoint.format.dtypes import Array
 
 _HUGE_PAGE_BYTES = 2 << 20
 _SLACK_BYTES = 192 << 20
+_STEP_SLACK_BYTES = 64 << 20
 _STATM = Path("/proc/self/statm")
 _LIBC = ctypes.CDLL(None)
 
@@ -36,5 +37,30 @@ def give_back_above(resident: int) -> None:
 
     It has some slack, because the pages that are given back are dear to get again.
     """
-    if resident_bytes() > resident + _SLACK_BYTES and hasattr(_LIBC, "malloc_trim"):
+    if resident_bytes() > resident + _SLACK_BYTES:
+        give_back()
+
+
+def give_back() -> None:
+    if hasattr(_LIBC, "malloc_trim"):
         _LIBC.malloc_trim(0)
+
+
+class Trimmer:
+    """Keeps a process near the memory that one step needs.
+
+    A step with a sharded optimizer frees tensors of several sizes on many threads, and glibc keeps more of that
+    memory with each step. Left alone, that grows to all that the sharding saves.
+    """
+
+    def __init__(self) -> None:
+        # What is resident after a step that began with nothing to give back. Building and tracing leave much, so
+        # the first step always counts as grown.
+        self._needed: int | None = 0
+
+    def after_step(self) -> None:
+        if self._needed is None:
+            self._needed = resident_bytes()
+        elif resident_bytes() > self._needed + _STEP_SLACK_BYTES:
+            give_back()
+            self._needed = None  # the program itself may have grown

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from shardpoint.format.manifest import Progress
+from shardpoint.objects.pages import Trimmer
 from shardpoint.plan.logs import Sums
 from shardpoint.saving.copying import SpoiltSnapshotError
 from shardpoint.training.best_metric import BestMetric
@@ -53,6 +54,7 @@ class Loop:
         self.after: dict[str, Any] = {}  # the fields of `progress` that change when the step under way finishes
         self.wants_save = self.wants_stop = False
         self.has_begun = self.has_ended = self.has_left = self.has_batches = False
+        self.trimmer: Trimmer | None = None
         self._sentry = sentry
         self.best_metric = BestMetric(None if peers.rank else settings.best_metric)
         self._peers, self._settings, self._saving, self._restored = peers, settings, saving, restored
@@ -101,6 +103,8 @@ class Loop:
         while not self._is_over():
             began = time.perf_counter()
             yield self.progress.step
+            if self.trimmer:
+                self.trimmer.after_step()
             ended = time.perf_counter()
             step = self.progress.step + 1
             self.update(step=step, **self.after)

@@ -14,6 +14,7 @@ from shardpoint.data.kinds import require_batch_size, source_of, yields_batches
 from shardpoint.data.source import Batch, Transform, distribute, rows
 from shardpoint.errors import UsageError
 from shardpoint.objects import saved_model
+from shardpoint.objects.pages import Trimmer
 from shardpoint.objects.walk import walk
 from shardpoint.plan.logs import Sums, added
 from shardpoint.restoring.status import RestoreStatus
@@ -188,6 +189,7 @@ class Run:
             optimizer: A Keras 3 optimizer that is not built yet. From now on only `minimize` and `fit` can apply it.
         """
         shard_optimizer(optimizer)
+        self._loop.trimmer = Trimmer()
         return optimizer
 
     def part(self, n: int) -> slice:

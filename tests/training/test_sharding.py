@@ -14,6 +14,7 @@ from shardpoint.errors import UsageError
 from shardpoint.format.manifest import Layout, Progress
 from shardpoint.format.placement import Sharded
 from shardpoint.format.slices import Slice
+from shardpoint.objects import pages
 from shardpoint.objects.rank import Rank
 from shardpoint.objects.resources import shard_of
 from shardpoint.objects.walk import walk
@@ -260,3 +261,29 @@ def test_a_layer_that_makes_a_sharded_variable_when_it_is_built_trains_as_under_
     plain.fit(x, 3 * x, batch_size=4, epochs=2, shuffle=False, verbose=0)
     np.testing.assert_allclose(found, plain.get_weights(), atol=1e-6)
     assert shardpoint.checkpoints(tmp_path)[-1].step == 6
+
+
+@pytest.mark.parametrize(
+    ("shards", "megabytes", "expected"),
+    [
+        (True, [1200, 1000, 1040, 1080, 1000, 1080], [0, 3, 5]),
+        (True, [1000, 1010, 1000, 1010, 1000, 1010], [0]),
+        (True, [1000, 1000, 2000, 2000, 2000, 2000], [0, 2]),
+        (False, [1000, 1040, 1080, 1120, 1160, 1200], []),
+    ],
+    ids=["creeping", "steady", "grown_for_good", "whole_optimizer"],
+)
+def test_a_sharded_run_gives_memory_back_when_it_has_grown(tmp_path, monkeypatch, shards, megabytes, expected):
+    given_back_in = []
+
+    def function(run):
+        if shards:
+            run.shard_optimizer(keras.optimizers.Adam())
+        run.track(state=shardpoint.State())
+        monkeypatch.setattr(pages, "resident_bytes", lambda: megabytes[run.step] * 10**6)
+        monkeypatch.setattr(pages, "give_back", lambda: given_back_in.append(run.step))
+        for _ in run.steps():
+            pass
+
+    train(function, tmp_path, steps=len(megabytes))
+    assert given_back_in == expected
