@@ -32,18 +32,15 @@ def resident_bytes() -> int:
     return int(_STATM.read_text().split()[1]) * mmap.PAGESIZE if _STATM.exists() else 0
 
 
-def give_back_above(resident: int) -> None:
+def give_back_above(resident: int, slack: int = _SLACK_BYTES) -> bool:
     """glibc keeps a replaced value's memory for the thread that made it, where the next value cannot reuse it.
 
-    It has some slack, because the pages that are given back are dear to get again.
+    It has some slack, because the pages that are given back are dear to get again. Gives whether it was exceeded.
     """
-    if resident_bytes() > resident + _SLACK_BYTES:
-        give_back()
-
-
-def give_back() -> None:
-    if hasattr(_LIBC, "malloc_trim"):
+    is_above = resident_bytes() > resident + slack
+    if is_above and hasattr(_LIBC, "malloc_trim"):
         _LIBC.malloc_trim(0)
+    return is_above
 
 
 class Trimmer:
@@ -61,6 +58,5 @@ class Trimmer:
     def after_step(self) -> None:
         if self._needed is None:
             self._needed = resident_bytes()
-        elif resident_bytes() > self._needed + _STEP_SLACK_BYTES:
-            give_back()
+        elif give_back_above(self._needed, _STEP_SLACK_BYTES):
             self._needed = None  # the program itself may have grown

@@ -281,7 +281,7 @@ def test_a_sharded_run_gives_memory_back_when_it_has_grown(tmp_path, monkeypatch
             run.shard_optimizer(keras.optimizers.Adam())
         run.track(state=shardpoint.State())
         monkeypatch.setattr(pages, "resident_bytes", lambda: megabytes[run.step] * 10**6)
-        monkeypatch.setattr(pages, "give_back", lambda: given_back_in.append(run.step))
+        monkeypatch.setattr(pages._LIBC, "malloc_trim", lambda _: given_back_in.append(run.step), raising=False)
         for _ in run.steps():
             pass
 
