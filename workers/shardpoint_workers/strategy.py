@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shardpoint.adapters import private
+from shardpoint.adapters import gather_order, private
 from shardpoint.errors import UsageError
 from shardpoint_workers.messages import Assignment
 
@@ -52,4 +52,5 @@ def make_strategy(assignment: Assignment) -> Any:
     with private.cpu_replicas(devices.cpu_devices), private.peers_waiting(assignment.peer_timeout):
         strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
     private.broadcast_bfloat16_too(strategy)
+    gather_order.follow_replicas(strategy)
     return strategy

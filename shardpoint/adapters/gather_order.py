@@ -1,0 +1,46 @@
+"""Making every gather of a MultiWorkerMirroredStrategy give its rows in the order of the replicas.
+
+TensorFlow gathers in the order of the group's ring. That has the workers sorted by their names as text, so worker 10
+comes before worker 2, and it has a worker's GPUs sorted by their links. Every kind of gather ends in one method of a
+replica's launcher, so the rows are put in order there.
+"""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+
+def follow_replicas(strategy: Any) -> None:
+    """Asks each of the strategy's groups for its order, which is a collective. Every worker must call it, once."""
+    extended = strategy.extended
+    groups = [extended._cross_device_ops]
+    if len(extended.worker_devices) > 1:  # a value that is not one for each replica is gathered among the hosts
+        groups.append(extended._host_cross_device_ops)
+    for group in (group for group in groups if group._group_size > 1):
+        launchers = group._launchers
+        numbers = [extended._id_in_cluster * len(launchers) + device for device in range(len(launchers))]
+        with ThreadPoolExecutor(len(launchers)) as pool:  # each blocks until all have joined
+            rings = list(pool.map(_ring, launchers, numbers))
+        for launcher, ring in zip(launchers, rings, strict=True):
+            if ring != sorted(ring):
+                _reorder(launcher, np.argsort(ring).tolist())
+
+
+def _ring(launcher: Any, number: int) -> list[int]:
+    """The members' numbers, in the order in which TensorFlow gathers them."""
+    return list(launcher._all_gather(tf.constant([number], tf.int64), None).numpy())
+
+
+def _reorder(launcher: Any, places: Sequence[int]) -> None:
+    stock = launcher._all_gather
+
+    def all_gather(rows: Any, options: Any) -> Any:
+        gathered = stock(rows, options)
+        with tf.device(launcher._device):
+            parts = tf.split(gathered, len(places))
+            return tf.concat([parts[place] for place in places], 0)
+
+    launcher._all_gather = tf.autograph.experimental.do_not_convert(all_gather)

@@ -1,0 +1,69 @@
+"""Many workers in little time: forks of one process that has imported TensorFlow, with no Ray and no saves.
+
+Run it as `python -m tests.support.forked MODULE:FUNCTION WORKERS OUT`, for a function of tests/runs/programs.
+"""
+
+import multiprocessing
+import sys
+from multiprocessing.connection import wait
+from types import SimpleNamespace
+
+from shardpoint.format.manifest import Layout
+from shardpoint.training import messages as m
+from shardpoint.training.protocol import ENDLESS, Settings
+from shardpoint.training.run import Run, enter
+from shardpoint_workers.function import load_function
+from shardpoint_workers.messages import Devices
+from shardpoint_workers.ports import ReservedPort
+from shardpoint_workers.strategy import make_strategy
+from tests.support.servers import ROOT
+
+
+class Uncoordinated:
+    def __init__(self, rank, barrier):
+        self.rank, self._barrier = rank, barrier
+
+    def ask(self, request):
+        self._barrier.wait()
+        replies = {m.Ready: m.Proceed(False, None, None), m.SyncRequest: m.Decision(), m.Parked: m.GoOn(leave=False)}
+        return replies.get(type(request))
+
+    def send(self, message):
+        pass
+
+    tell = send
+
+    def must_sync(self, step, wanted):
+        return False
+
+    def buffers(self):
+        return []
+
+
+def work(function, rank, ports, barrier, out):
+    ports[rank].admit_server()
+    addresses = [f"127.0.0.1:{port.number}" for port in ports]
+    strategy = make_strategy(
+        SimpleNamespace(devices=Devices(threads=1), addresses=addresses, rank=rank, peer_timeout=99)
+    )
+    settings = Settings(Layout(workers=len(ports), devices=1), f"{out}/run", {}, ENDLESS)
+    enter(Run(strategy, Uncoordinated(rank, barrier), settings), function, {"out": out})
+
+
+def main(reference, count, out):
+    function = load_function(reference, str(ROOT / "tests/runs/programs"))
+    context = multiprocessing.get_context("fork")
+    ports, barrier = [ReservedPort() for _ in range(int(count))], context.Barrier(int(count))
+    workers = [
+        context.Process(target=work, args=(function, rank, ports, barrier, out), daemon=True)
+        for rank in range(int(count))
+    ]
+    for worker in workers:
+        worker.start()
+    while (alive := [one.sentinel for one in workers if one.is_alive()]) and not any(one.exitcode for one in workers):
+        wait(alive)
+    sys.exit(any(one.exitcode for one in workers))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
