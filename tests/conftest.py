@@ -23,17 +23,17 @@ os.environ["TF_XLA_FLAGS"] = "--tf_xla_enable_xla_devices"  # XLA_CPU has memory
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", help="put variables of numbers that no strategy places on device:XLA_CPU:0 or GPU:0")
+    parser.addoption("--device", help="make device:XLA_CPU:0 or GPU:0 the default device")
 
 
 @pytest.fixture(autouse=True)
-def _variables_on_the_chosen_device(request):
+def _on_the_chosen_device(request):
     if not (device := request.config.getoption("--device")):
         yield
         return
-    from tests.support.tensorflow import variables_on
+    from tests.support.tensorflow import default_device
 
-    with variables_on(device):
+    with default_device(device):
         yield
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from shardpoint.adapters import private
+from shardpoint.adapters.private import is_host
 
 _READS_AN_OP = 256
 
@@ -16,10 +17,6 @@ _READS_AN_OP = 256
 # By the id of a replica that has only a stand-in for its value: what gives it the real one, before a read of ours.
 # An assign removes the entry.
 postponed: dict[int, Callable[[], None]] = {}
-
-
-def is_host(device: str) -> bool:
-    return "device:CPU:" in device
 
 
 def _make_real(replicas: Iterable[Any]) -> None:

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tensorflow.python.checkpoint import saveable_compat
 from tensorflow.python.distribute import collective_all_reduce_strategy, ps_values, sharded_variable, values
 from tensorflow.python.eager import context, execute
-from tensorflow.python.framework import constant_op, ops
+from tensorflow.python.framework import ops
 from tensorflow.python.ops import gen_resource_variable_ops, resource_variable_ops
 from tensorflow.python.saved_model import registration
 from tensorflow.python.trackable import base, base_delegate, converter, data_structures
@@ -20,6 +20,8 @@ from tensorflow.python.training.saving import saveable_object_util
 
 from shardpoint.format.dtypes import Array
 from shardpoint.format.slices import Slice
+
+HOST = "/device:CPU:0"  # beside an accelerator, an op that names no device runs there and not here
 
 Trackable = base.Trackable
 Reference = base.TrackableReference  # a second listing of a child that its parent also holds by name
@@ -82,8 +84,21 @@ def generator_state(generator: Any) -> Any:
 
 
 def host_view(tensor: Any) -> Array:
-    """The tensor's memory, with no copy if it is on the CPU."""
+    """Gives a tensor's values to read. That takes no copy if the tensor is on the host."""
+    array: Array = np.asarray(tensor._numpy())
+    array.setflags(write=False)
+    return array
+
+
+def writable_view(tensor: Any) -> Array:
+    """Gives the memory of a tensor on the host. What is written to the view of any other would be lost."""
+    if not is_host(tensor.backing_device):
+        raise ValueError(f"the tensor is in the memory of {tensor.backing_device}, which the host cannot write to")
     return np.asarray(tensor._numpy())
+
+
+def is_host(device: str) -> bool:
+    return "device:CPU:" in device
 
 
 def joint_read(variables: list[Any]) -> Callable[[], list[Any]]:
@@ -99,8 +114,9 @@ def shape_of(tensor: Any) -> tuple[int, ...]:
 
 
 def eager_copy(array: Array, dtype: Any) -> Any:
-    """What tf.constant does, without the dispatch that is most of its time for a small array."""
-    return constant_op.convert_to_eager_tensor(array, context.context(), dtype)
+    """Makes a tensor on the host, without the dispatch that is most of tf.constant's time for a small array."""
+    context.ensure_initialized()
+    return ops.EagerTensor(array, HOST, tf.as_dtype(dtype).as_datatype_enum)
 
 
 def spans_workers(strategy: Any) -> bool:

@@ -9,7 +9,8 @@ import tensorflow as tf
 from crc32c import crc32c
 
 from shardpoint.adapters import private
-from shardpoint.adapters.handles import is_host, own_memory
+from shardpoint.adapters.handles import own_memory
+from shardpoint.adapters.private import is_host
 from shardpoint.format import protos
 from shardpoint.format.coding import varint
 from shardpoint.format.dtypes import DTYPES, Array, Shape, raw_bytes
@@ -73,7 +74,7 @@ def to_tensor(value: Value) -> Any:
 
 
 class Landing(NamedTuple):
-    """Memory to read a tensor into. Where it can be, it is a tensor's own, which the variable then adopts."""
+    """Memory on the host to read a tensor into. Where it can be, it is a tensor's own, which a variable adopts."""
 
     dtype: str
     array: Array
@@ -86,7 +87,7 @@ class Landing(NamedTuple):
             return cls(dtype, np.empty(shape, numpy), None)
         is_small = math.prod(shape) * numpy.itemsize < _ZEROED_BYTES
         tensor = private.eager_copy(np.zeros(shape, numpy), DTYPES[dtype].number) if is_small else _empty(dtype, shape)
-        array = private.host_view(tensor)
+        array = private.writable_view(tensor)
         pages.ask_for_huge_pages(array)
         return cls(dtype, array, tensor)
 
@@ -97,7 +98,7 @@ class Landing(NamedTuple):
         if not (is_large and dtype in _ADOPTABLE and is_host(replica.handle.device) and replica.shape == shape):
             return cls.allocate(dtype, shape)
         tensor = own_memory(replica)
-        return cls(dtype, private.host_view(tensor), tensor)
+        return cls(dtype, private.writable_view(tensor), tensor)
 
     def finished(self) -> Any:
         return to_tensor(Value(self.dtype, self.array)) if self.tensor is None else self.tensor
@@ -106,10 +107,11 @@ class Landing(NamedTuple):
 def _empty(dtype: str, shape: Shape) -> Any:
     """Empty has kernels for few dtypes and takes 32-bit sizes; a bitcast shares its memory."""
     twin = {1: tf.uint8, 2: tf.float16, 4: tf.float32, 8: tf.float64}[DTYPES[dtype].itemsize]
-    if dtype == "bool" or max(shape) >= 1 << 31:
-        return tf.zeros(shape, dtype)
-    empty = tf.raw_ops.Empty(shape=private.eager_copy(np.array(shape, np.int32), tf.int32), dtype=twin)
-    return empty if twin.name == dtype else tf.bitcast(empty, dtype)
+    with tf.device(private.HOST):
+        if dtype == "bool" or max(shape) >= 1 << 31:
+            return tf.zeros(shape, dtype)
+        empty = tf.raw_ops.Empty(shape=private.eager_copy(np.array(shape, np.int32), tf.int32), dtype=twin)
+        return empty if twin.name == dtype else tf.bitcast(empty, dtype)
 
 
 def fingerprint(tensor: Any) -> int:

@@ -31,7 +31,7 @@ logger = logging.getLogger("shardpoint")
 @contextlib.contextmanager
 def _eagerly() -> Iterator[None]:
     """Hooks run wherever a variable is made: in a trace, on a replica's device."""
-    with tf.init_scope(), tf.device("CPU:0"):
+    with tf.init_scope(), tf.device(private.HOST):
         yield
 
 

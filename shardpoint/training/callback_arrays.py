@@ -32,7 +32,7 @@ class _Pack(private.Trackable, Portable, Dispensable):  # type: ignore[misc]
     """Large arrays, one after the other. As numbers and not as a string, a capture need not copy them."""
 
     def __init__(self, refresh: Callable[[], None]) -> None:
-        self.tensor, self._refresh = tf.zeros([0], tf.uint8), refresh
+        self.tensor, self._refresh = Landing.allocate("uint8", (0,)).finished(), refresh
 
     def fill(self, arrays: Sequence[Array]) -> None:
         landing, end = Landing.allocate("uint8", (sum(map(len, arrays)),)), 0

@@ -63,15 +63,14 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
 
     def _initialize(self, padded: tuple[int, ...], seed: int, number: int) -> None:
         """Uniform within 0.05, as in Keras's Embedding."""
-        with tf.device("CPU:0"):
-            values = Landing.allocate(self.table.dtype, padded)
-            values.array[self._count :] = 0
-            for block in range(self._first // _BLOCK_ROWS, -(-(self._first + self._count) // _BLOCK_ROWS)):
-                drawn = np.random.default_rng([seed, number, block]).uniform(-0.05, 0.05, (_BLOCK_ROWS, self.width))
-                offset = block * _BLOCK_ROWS - self._first
-                start, stop = max(offset, 0), min(offset + _BLOCK_ROWS, self._count)
-                values.array[start:stop] = drawn[start - offset : stop - offset]
-            assign(private.components(keras_objects.backend_variable(self.table)), values.finished())
+        values = Landing.allocate(self.table.dtype, padded)
+        values.array[self._count :] = 0
+        for block in range(self._first // _BLOCK_ROWS, -(-(self._first + self._count) // _BLOCK_ROWS)):
+            drawn = np.random.default_rng([seed, number, block]).uniform(-0.05, 0.05, (_BLOCK_ROWS, self.width))
+            offset = block * _BLOCK_ROWS - self._first
+            start, stop = max(offset, 0), min(offset + _BLOCK_ROWS, self._count)
+            values.array[start:stop] = drawn[start - offset : stop - offset]
+        assign(private.components(keras_objects.backend_variable(self.table)), values.finished())
 
     def compute_output_spec(self, ids: Any) -> Any:
         return keras.KerasTensor((*ids.shape, self.width), self.compute_dtype)

@@ -47,10 +47,9 @@ class ShardedVariables:
         except ValueError as error:
             raise UsageError(f"a sharded variable cannot start from that initializer: {error}") from None
         with keras_objects.born_at_once():
-            with tf.device("CPU:0"):
-                landing = Landing.allocate(dtype, box.shape)
-                first_values.fill(landing.array, box, whole, initializer, [self._seed, 1 << 32, number])
-                first = landing.finished()
+            landing = Landing.allocate(dtype, box.shape)
+            first_values.fill(landing.array, box, whole, initializer, [self._seed, 1 << 32, number])
+            first = landing.finished()
             scope = contextlib.nullcontext() if tf.distribute.has_strategy() else self._strategy.scope()
             with scope, private.without_broadcast(self._strategy):
                 variable = keras.Variable(lambda *_, **__: first, box.shape, dtype, trainable, name=f"sharded_{number}")

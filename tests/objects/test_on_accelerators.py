@@ -13,10 +13,11 @@ import shardpoint
 from shardpoint.adapters import private
 from shardpoint.adapters.handles import read_replica
 from shardpoint.objects import collectives
-from shardpoint.objects.tensors import fingerprint, is_on_host
+from shardpoint.objects.tensors import Landing, fingerprint, is_on_host
 from shardpoint.training.optimizers import minimize
+from tests.support.alone import train
 from tests.support.servers import ROOT
-from tests.support.tensorflow import ON_EVERY_DEVICE, bits, mirrored, saved, tf, variables_on
+from tests.support.tensorflow import ON_EVERY_DEVICE, bits, default_device, mirrored, saved, tf, variables_on
 
 
 @pytest.fixture
@@ -77,6 +78,58 @@ def test_a_read_after_sparse_updates_is_no_copy_and_still_fixes_the_value(monkey
     table.scatter_add(update)
     assert np.shares_memory(first, second)
     assert (first[7, 0], table[7, 0]) == (1, 2)
+
+
+def test_only_the_hosts_memory_can_be_written_to(device):
+    with default_device(device):
+        on_device, landing = tf.ones(3) + 1, Landing.allocate("float32", (100_000,))
+        landing.array[:] = 7
+        assert float(tf.reduce_min(landing.finished())) == 7
+    with pytest.raises(ValueError, match="is in the memory of"):
+        private.writable_view(on_device)
+    with pytest.raises(ValueError, match="read-only"):
+        private.host_view(on_device)[0] = 1
+
+
+def fitting(results, calls):
+    """The kernel is too large to be read into zeros. The rate is so high that the first epoch of a call is its best."""
+    x = np.random.default_rng(0).normal(size=(8, 200)).astype(np.float32)
+
+    def function(run):
+        with run.strategy.scope():
+            model = keras.Sequential([keras.Input((200,)), keras.layers.Dense(200)])
+            model.compile(keras.optimizers.SGD(5.0, momentum=0.5), "mse")
+        for _ in range(calls):
+            best = keras.callbacks.EarlyStopping("loss", patience=9, restore_best_weights=True)
+            run.fit(model, x, x, batch_size=8, epochs=3, shuffle=False, callbacks=[best], verbose=0)
+        results.append(model.get_weights())
+
+    return function
+
+
+@pytest.mark.parametrize("calls", [1, 2])
+def test_a_resume_of_fit_gives_the_weights_and_the_best_weights_back(device, tmp_path, calls):
+    results = []
+    with default_device(device):
+        train(fitting(results, calls), tmp_path / "whole")
+        for steps in (3 * calls - 1, None):
+            train(fitting(results, calls), tmp_path / "resumed", steps)
+    assert np.abs(results[0][0]).min() > 0
+    for expected, found in zip(results[0], results[-1], strict=True):
+        np.testing.assert_array_equal(found, expected)
+
+
+def test_a_slot_that_is_made_after_the_restore_gets_its_value(device, tmp_path):
+    def trained(steps):
+        weight, optimizer = keras.Variable(np.zeros(50_000, np.float32)), keras.optimizers.SGD(1.0, momentum=0.5)
+        with shardpoint.Checkpointer(tmp_path) as checkpointer:
+            checkpointer.restore({"weight": weight, "optimizer": optimizer})
+            optimizer.apply([tf.ones(50_000)], [weight])
+            checkpointer.save(steps, {"weight": weight, "optimizer": optimizer})
+        return set(weight.numpy().tolist())
+
+    with default_device(device):
+        assert [trained(1), trained(2)] == [{-1.0}, {-2.5}]
 
 
 def test_one_module_runs_all_collectives():

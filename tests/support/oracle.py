@@ -6,13 +6,14 @@ import functools
 import numpy as np
 
 from tests.runs.programs import scripts
-from tests.support.tensorflow import tf
+from tests.support.tensorflow import default_device, tf
 
 
 @functools.cache
 def plain(name):
     try:
-        return scripts.outcome(name, contextlib.nullcontext, lambda model, *args, **kwargs: model.fit(*args, **kwargs))
+        with default_device("CPU:0"):
+            return scripts.outcome(name, contextlib.nullcontext, lambda model, *args, **more: model.fit(*args, **more))
     finally:
         tf.random.set_seed(None)
 

@@ -1,11 +1,15 @@
 """TensorFlow with three logical CPU devices, for real distributed variables in the tests' own process."""
 
+import contextlib
 import functools
+import threading
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 from shardpoint import Checkpointer, checkpoints
+from shardpoint.adapters import private
 
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 3
@@ -17,10 +21,53 @@ for gpu in tf.config.list_physical_devices("GPU"):  # the workers of a test need
 ON_EVERY_DEVICE = ("float16", "bfloat16", "float32", "float64", "int64", "bool", "complex64")
 
 
-@functools.cache
+_default_devices = ["CPU:0"]
+
+
 def mirrored(replicas):
-    tf.distribute.MirroredStrategy._collective_key_base = 1000 * replicas  # or groups of two sizes would share a key
-    return tf.distribute.MirroredStrategy([f"CPU:{number}" for number in range(replicas)])
+    """A lone replica is on the default device. Only CPUs can stand in for several."""
+    return _mirrored((_default_devices[-1],) if replicas == 1 else tuple(f"CPU:{n}" for n in range(replicas)))
+
+
+@functools.cache
+def _mirrored(devices):
+    tf.distribute.MirroredStrategy._collective_key_base = 1000 * len(devices)  # or two groups would share a key
+    return tf.distribute.MirroredStrategy(devices)
+
+
+@functools.cache
+def _asks_to_be_compiled(function_name):
+    return context.context().get_function_def(function_name).attr["_XlaMustCompile"].b
+
+
+@contextlib.contextmanager
+def default_device(device):
+    """As beside a GPU: on every thread, variables and ops that name no device are placed on this one."""
+
+    def on_device(stock):
+        def run(thread):
+            with tf.device(device):
+                stock(thread)
+
+        return run
+
+    def op_by_op(stock):  # on an XLA device, TensorFlow would compile every function, with its strings and datasets
+        def call(own, name, *args, **kwargs):
+            with contextlib.nullcontext() if _asks_to_be_compiled(name) else tf.device(None):
+                return stock(own, name, *args, **kwargs)
+
+        return call
+
+    with (
+        private.replacing(threading.Thread, "run", on_device),
+        private.replacing(context.Context, "call_function", op_by_op),
+        tf.device(device),
+    ):
+        _default_devices.append(device)
+        try:
+            yield
+        finally:
+            _default_devices.pop()
 
 
 def knows_dtype(name):
