@@ -14,7 +14,7 @@ from shardpoint.format.slices import Slice
 from shardpoint.format.values import encode
 from shardpoint.objects.pages import are_equal
 from shardpoint.objects.resources import Part
-from shardpoint.objects.tensors import copy_slice, fingerprint
+from shardpoint.objects.tensors import copy_slice, fingerprint, is_on_host
 from shardpoint.plan.arrangement import Arrangement
 from shardpoint.plan.habits import Habit, ItemId
 from shardpoint.plan.reports import ReplicaValues, WorkerReport, running_checksums
@@ -61,13 +61,8 @@ class _Copying:
         self._large: dict[str, tuple[WriteItem, Array]] = {}  # of its own values, with their bytes
         for key in list(capture.own):
             self._take_own(key)
-        self._frozen = {k: one for k in self._plan.frozen if (one := capture.compared.get(k) or capture.reads.get(k))}
-        self._aliased = steady.held.unchanged(self._frozen)
-        self._fingerprints, steady.fingerprints = steady.fingerprints, {}
         candidates = [*self._plan.candidates, *((ItemId.of(item), True) for item, _ in self._large.values())]
-        self._habits, same = steady.review(candidates, self._is_same)
-        for item in (item for item, _ in self._plan.candidates if item not in same):
-            self._frozen.pop(item.key, None)
+        self._habits = steady.review(candidates, self._is_same)
 
     def _take_own(self, key: str) -> None:
         value = self._capture.own.pop(key)
@@ -90,10 +85,14 @@ class _Copying:
         return out
 
     def _is_same(self, item: ItemId, known: Array) -> bool:
+        """Only the bytes can tell, since Python code may write to a variable's memory without TensorFlow's knowing."""
         if item.key in self._large:
             return are_equal(self._large[item.key][1], known)
-        if item.key in self._aliased:
-            return True
+        for (part, _), tensor in zip(self._plan.variables[item.key].parts, self._capture.reads[item.key], strict=True):
+            if is_on_host(tensor) and part.overlap(item.slice) == item.slice:
+                own = private.host_view(tensor)[item.slice.index_in(part)]
+                if own.flags.c_contiguous:  # which is the usual case, and needs no copy
+                    return are_equal(raw_bytes(own), known)
         whole = known.view(DTYPES[item.dtype].numpy).reshape(item.slice.shape)
         for piece in item.slice.cut(_COMPARED_ELEMENTS):
             before = raw_bytes(np.ascontiguousarray(whole[piece.index_in(item.slice)]))
@@ -125,8 +124,6 @@ class _Copying:
                 report.non_finite += [key for key in file.non_finite if key in plan.learned]
         for item in own:
             self._finish_own(item, snapshot)
-        self._steady.fingerprints = {key: report.fingerprints[key] for key in plan.frozen & report.fingerprints.keys()}
-        self._steady.held.hold(self._frozen)
         return snapshot
 
     def _copy_variables(self, arranged: Arrangement, memory: Array) -> None:
@@ -135,14 +132,9 @@ class _Copying:
             parts, tensors = self._plan.variables[key].parts, capture.reads.pop(key, [])
             for item, start in arranged.by_key.get(key, ()):
                 _copy(parts, tensors, item.piece.slice, item.dtype, memory, start)
-            tensors = capture.compared.pop(key, [])
-            if tensors and key in self._aliased and key in self._fingerprints:
-                fingerprints[key] = self._fingerprints[key]
-            elif tensors:
+            if tensors := capture.compared.pop(key, []):
                 prints, replicas = list(map(fingerprint, tensors)), len(parts[0].replicas)
                 fingerprints[key] = [hash(tuple(prints[device::replicas])) for device in range(replicas)]
-                if fingerprints[key] != self._fingerprints.get(key):
-                    self._frozen.pop(key, None)
 
     def _check_buffer(self, arranged: Arrangement, memory: Array) -> None:
         view, end, habits = memory.data, 0, self._habits

@@ -11,7 +11,6 @@ from shardpoint.plan.arrangement import FileId
 from shardpoint.plan.habits import Habit, ItemId
 from shardpoint.plan.reports import Digest, running_checksums
 from shardpoint.plan.writes import WriteItem
-from shardpoint.saving.held import HeldReads
 from shardpoint.saving.snapshot import Block, SteadyFile
 from shardpoint.saving.upload import not_finite
 from shardpoint.stores.threads import LOCAL_THREADS, in_parallel
@@ -22,8 +21,6 @@ class Steady:
 
     def __init__(self, stored: Mapping[tuple[str, Slice], bool] = {}) -> None:
         """`stored` says which items were steady in the checkpoint that was restored."""
-        self.held = HeldReads()
-        self.fingerprints: dict[str, list[int]] = {}  # of the frozen variables, in the last snapshot
         self._stored = stored
         self._habits: dict[tuple[str, Slice], Habit] = {}
         self._files: dict[tuple[ItemId, ...], SteadyFile] = {}
@@ -31,10 +28,10 @@ class Steady:
 
     def review(
         self, items: Iterable[tuple[ItemId, bool]], is_same: Callable[[ItemId, Array], bool]
-    ) -> tuple[dict[tuple[str, Slice], Habit], set[ItemId]]:
+    ) -> dict[tuple[str, Slice], Habit]:
         """Takes each large item, with whether it is frozen, and compares those that it has the bytes of.
 
-        It forgets every file of which an item has changed. Gives each item's habit, and the items that are the same.
+        It forgets every file of which an item has changed. Gives each item's habit.
         """
         before, self._habits, same = self._habits, {}, set()
         had, by_key = {item[:2] for item in self._bytes}, {key: habit for (key, _), habit in before.items()}
@@ -54,7 +51,7 @@ class Steady:
             self._habits[item[:2]] = habit
         self._files = {ids: file for ids, file in self._files.items() if all(item in same for item in ids)}
         self._bytes = {}
-        return self._habits, same
+        return self._habits
 
     def files(
         self,

@@ -48,6 +48,13 @@ def with_the_same_crc(array):
     return other
 
 
+def add_through_shared_memory(variable):
+    def add(array):
+        array += 1
+
+    tf.function(lambda: tf.numpy_function(add, [variable], []), autograph=False)()
+
+
 CHANGES = {
     "assign": lambda variable: variable.assign(values(9)),
     "assign_add": lambda variable: variable.assign_add(tf.one_hot(77, SIZE)),
@@ -75,12 +82,20 @@ def test_any_change_to_a_frozen_variable_is_saved(tmp_path, change, was_gathered
     assert save(2) < SMALL
 
 
-def test_a_frozen_variable_is_neither_copied_nor_fingerprinted_again(tmp_path, monkeypatch):
+def test_a_change_through_memory_that_numpy_function_shares_is_saved(tmp_path):
+    with tf.device("CPU:0"):
+        frozen = tf.Variable(values(0), trainable=False)
+    save = Saves(tmp_path, frozen=frozen)
+    assert save(4) < SMALL
+    add_through_shared_memory(frozen)
+    assert save() > 4 * SIZE
+
+
+def test_a_frozen_variable_is_not_copied_again(tmp_path, monkeypatch):
     with mirrored(2).scope():
         save = Saves(tmp_path, frozen=tf.Variable(values(0), trainable=False))
     save(2)
     monkeypatch.delattr(copying, "_copy")
-    monkeypatch.delattr(copying, "fingerprint")
     assert save(2) < SMALL
 
 
