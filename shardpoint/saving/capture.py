@@ -1,9 +1,10 @@
 """Fixing the values of one worker's share at a step boundary. This is all that training waits for."""
 
 import functools
+import itertools
 import logging
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +43,10 @@ class Capture:
     compared: dict[str, list[Any]]  # by key: of each part in turn, each replica's tensor
     logs: Callable[[], Sums]
     must_be_finite: Container[str] = ()  # keys
+
+    def tensors(self) -> Iterator[Any]:
+        """Gives each read of a replica once. Where a key is compared, its primaries are among those reads."""
+        return itertools.chain(*{**self.reads, **self.compared}.values(), *self.per_replica.values())
 
 
 class Plan:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
+from shardpoint.adapters import python_ops
 from shardpoint.format.manifest import Catalog, Progress
 from shardpoint.objects.tensors import is_on_host
 from shardpoint.plan.habits import stored_habits
@@ -56,8 +57,10 @@ class Saver:
         self._buffers.append(buffer)
         self._last = None  # so that a buffer that must grow can free its memory first
         captured = capture()
-        on_host = all(is_on_host(held[0]) for held in (*captured.reads.values(), *captured.compared.values()))
+        on_host = all(map(is_on_host, captured.tensors()))
+        release = python_ops.hold_back(captured.tensors())
         self._copy = self._last = copy = _in_background(lambda: self._take(captured, progress, buffer))
+        copy.add_done_callback(lambda _: release())
         if upload:
             self._start_upload(copy, upload)
         if not on_host:

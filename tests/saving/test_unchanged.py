@@ -2,6 +2,7 @@
 
 import random
 import shutil
+import threading
 
 import keras
 import numpy as np
@@ -89,6 +90,22 @@ def test_a_change_through_memory_that_numpy_function_shares_is_saved(tmp_path):
     assert save(4) < SMALL
     add_through_shared_memory(frozen)
     assert save() > 4 * SIZE
+
+
+def test_numpy_function_cannot_write_to_what_a_save_is_still_copying(tmp_path, monkeypatch):
+    with tf.device("CPU:0"):
+        frozen, released, copy = tf.Variable(values(0), trainable=False), threading.Event(), copying._copy
+    monkeypatch.setattr(copying, "_copy", lambda *args: (released.wait(), copy(*args)))
+    unrelated = tf.function(lambda x: tf.numpy_function(np.negative, [x], tf.float32)).get_concrete_function(tf.ones(9))
+    with shardpoint.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, {"v": frozen})
+        unrelated(tf.ones(9))
+        (step := threading.Thread(target=add_through_shared_memory, args=(frozen,))).start()
+        step.join(1)
+        released.set()
+        step.join()
+    assert (frozen.numpy() == values(0) + 1).all()
+    assert (shardpoint.open_checkpoint(tmp_path)["v/.ATTRIBUTES/VARIABLE_VALUE"][...] == values(0)).all()
 
 
 def test_a_frozen_variable_is_not_copied_again(tmp_path, monkeypatch):
