@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.checkpoint import saveable_compat
+from tensorflow.python.client import device_lib
 from tensorflow.python.distribute import collective_all_reduce_strategy, ps_values, sharded_variable, values
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import ops
@@ -99,6 +100,11 @@ def writable_view(tensor: Any) -> Array:
 
 def is_host(device: str) -> bool:
     return "device:CPU:" in device
+
+
+def memory_limits() -> dict[str, int]:
+    """Gives the bytes that each device's allocator may use, by a name such as /device:GPU:0."""
+    return {one.name: one.memory_limit for one in device_lib.list_local_devices(context.context().config)}
 
 
 def joint_read(variables: list[Any]) -> Callable[[], list[Any]]:

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from shardpoint.adapters import python_ops
 from shardpoint.format.manifest import Catalog, Progress
-from shardpoint.objects.tensors import is_on_host
 from shardpoint.plan.habits import stored_habits
+from shardpoint.saving import device_room
 from shardpoint.saving.capture import Capture
 from shardpoint.saving.copying import take_snapshot
 from shardpoint.saving.snapshot import Buffer, Snapshot
@@ -41,6 +41,7 @@ class Saver:
         self.copy_seconds = 0.0  # of work in the background, for the last snapshot
         self._settling_seconds = 0.0
         self._steady = Steady()
+        self._has_saved = False
 
     def start_from(self, restored: Catalog | None) -> None:
         """Between saves: forgets the snapshots so far, and lays the next out like this checkpoint."""
@@ -57,14 +58,17 @@ class Saver:
         self._buffers.append(buffer)
         self._last = None  # so that a buffer that must grow can free its memory first
         captured = capture()
-        on_host = all(map(is_on_host, captured.tensors()))
+        held = device_room.bytes_on_devices(captured.tensors())
+        # The first save may come before any step has shown how much memory training needs.
+        must_wait = bool(held) and not (self._has_saved and device_room.has_room(held))
+        self._has_saved = True
         release = python_ops.hold_back(captured.tensors())
         self._copy = self._last = copy = _in_background(lambda: self._take(captured, progress, buffer))
         copy.add_done_callback(lambda _: release())
         if upload:
             self._start_upload(copy, upload)
-        if not on_host:
-            copy.exception()  # an update of a variable that is still held would double its device memory
+        if must_wait:
+            copy.exception()
 
     def upload_last(self, upload: Callable[[Snapshot], None]) -> None:
         """Hands the newest snapshot to `upload`, perhaps once more."""

@@ -4,6 +4,7 @@ import ast
 import os
 import subprocess
 import sys
+import threading
 
 import keras
 import numpy as np
@@ -14,6 +15,7 @@ from shardpoint.adapters import private
 from shardpoint.adapters.handles import read_replica
 from shardpoint.objects import collectives
 from shardpoint.objects.tensors import Landing, fingerprint, is_on_host
+from shardpoint.saving import copying, device_room
 from shardpoint.training.optimizers import minimize
 from tests.support.alone import train
 from tests.support.servers import ROOT
@@ -78,6 +80,39 @@ def test_a_read_after_sparse_updates_is_no_copy_and_still_fixes_the_value(monkey
     table.scatter_add(update)
     assert np.shares_memory(first, second)
     assert (first[7, 0], table[7, 0]) == (1, 2)
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_training_goes_on_during_the_fetch_if_the_device_has_room(device, tmp_path, monkeypatch, has_room):
+    with variables_on(device):
+        variable, released, copy = tf.Variable(tf.zeros(1000)), threading.Event(), copying._copy
+    if not has_room:
+        monkeypatch.setattr("shardpoint.saving.device_room._USABLE_SHARE", 1e-9)
+
+    def save_and_train():
+        checkpointer.save(2, {"v": variable})
+        variable.assign_add(tf.ones(1000))
+
+    with shardpoint.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, {"v": variable})
+        variable.assign_add(tf.ones(1000))
+        checkpointer.wait()
+        monkeypatch.setattr(copying, "_copy", lambda *args: (released.wait(), copy(*args)))
+        (training := threading.Thread(target=save_and_train)).start()
+        training.join(60 if has_room else 0.5)
+        went_on = not training.is_alive()
+        released.set()
+        training.join()
+    assert went_on == has_room
+    assert set(shardpoint.open_checkpoint(tmp_path)["v/.ATTRIBUTES/VARIABLE_VALUE"][...].tolist()) == {1}
+
+
+def test_a_gpus_room_is_its_limit_less_its_peak(monkeypatch):
+    assert private.memory_limits()["/device:CPU:0"] > 0
+    monkeypatch.setattr(device_room, "_limits", lambda: {"/device:GPU:1": 1000})
+    monkeypatch.setattr(tf.config.experimental, "get_memory_info", lambda name: {"GPU:1": {"peak": 500}}[name])
+    gpu, tpu = (f"/job:worker/replica:0/task:3/device:{kind}:1" for kind in ("GPU", "TPU"))
+    assert [device_room.has_room(held) for held in ({gpu: 300}, {gpu: 301}, {tpu: 1})] == [True, False, False]
 
 
 def test_only_the_hosts_memory_can_be_written_to(device):

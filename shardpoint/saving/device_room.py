@@ -1,0 +1,47 @@
+"""Deciding whether training may go on while a snapshot still holds tensors in an accelerator's memory.
+
+The next update copies each variable that is still held, so the device needs room for those twice.
+"""
+
+import functools
+import os
+import resource
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from shardpoint.adapters import private
+from shardpoint.objects.tensors import is_on_host
+
+_USABLE_SHARE = 0.8  # of a device's memory. An allocator cannot use all of it for large tensors
+
+
+def bytes_on_devices(tensors: Iterable[Any]) -> Counter[str]:
+    """Sums the sizes of the tensors that are not on the host, by device."""
+    sizes = Counter[str]()
+    for tensor in (tensor for tensor in tensors if not is_on_host(tensor)):
+        sizes[tensor.backing_device] += tensor.shape.num_elements() * tensor.dtype.size
+    return sizes
+
+
+def has_room(sizes: Counter[str]) -> bool:
+    """Tells whether each device has so many bytes to spare, on top of the most that it has ever used."""
+    return all(size <= _spare_bytes(device) for device, size in sizes.items())
+
+
+def _spare_bytes(device: str) -> float:
+    spec = tf.DeviceSpec.from_string(device)
+    if spec.device_type == "GPU":
+        name = f"GPU:{spec.device_index}"
+        limit, peak = _limits().get(f"/device:{name}", 0), tf.config.experimental.get_memory_info(name)["peak"]
+    elif spec.device_type == "XLA_CPU":  # which takes its memory from the host
+        limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    else:  # TensorFlow does not tell how much memory a TPU has
+        return 0.0
+    return float(_USABLE_SHARE * limit - peak)
+
+
+_limits = functools.cache(private.memory_limits)
