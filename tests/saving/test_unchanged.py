@@ -52,8 +52,9 @@ def with_the_same_crc(array):
 def add_through_shared_memory(variable):
     def add(array):
         array += 1
+        return array[0]
 
-    tf.function(lambda: tf.numpy_function(add, [variable], []), autograph=False)()
+    tf.function(lambda: tf.numpy_function(add, [variable], tf.float32), autograph=False)()
 
 
 CHANGES = {
