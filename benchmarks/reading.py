@@ -63,7 +63,7 @@ def share(kind: str, urls: str, options: dict[str, str], run_url: str, rank: int
     own = Rank(rank, Layout(workers=workers, devices=1))
     tfrecords.current_run.set((open_store(run_url), own))
     data = examples(kind, urls, options)
-    source = source_of(data, BATCH, None, "blocks", Consumer(None, own, 0))
+    source = source_of(data, BATCH, None, "blocks", Consumer(tf.distribute.OneDeviceStrategy("CPU:0"), own, 0))
     return {"records": sum(batch.sizes[0] for batch in source.read(Progress(step=0), len(data) // BATCH))}
 
 

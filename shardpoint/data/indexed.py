@@ -131,7 +131,7 @@ class Indexed:
             for own, positions in zip(indices, plan.shares, strict=True)
         ]
         ends_pass = span.stop // self.length > span.start // self.length
-        prepared = [consumer.prepare(tensors(share)) for share in shares]
+        prepared = consumer.deliver(list(map(tensors, shares)))
         return Batch(prepared, plan.sizes, len(span), ends_pass, {"position": span.stop}, lambda: self._describe(span))
 
     def _describe(self, span: range) -> str:

@@ -63,7 +63,7 @@ class PerWorker(Stream):
             if self._stand_in is None:
                 self._stand_in = self._consumer.prepare(rows(batches[0], 0, 1))
             empty = self._per_step - len(group)
-            shares = [*map(self._consumer.prepare, batches), *[self._stand_in] * empty]
+            shares = [*self._consumer.deliver(batches), *[self._stand_in] * empty]
             mark = next((mark for _, mark in group if mark), None)
             yield Item(shares, [*sizes, *[0] * empty], sum(sizes), fingerprints(batches[0]), mark)
 

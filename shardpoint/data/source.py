@@ -3,13 +3,14 @@
 import itertools
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import tensorflow as tf
 
+from shardpoint.adapters import private
 from shardpoint.errors import UsageError
 from shardpoint.format.manifest import Progress
 from shardpoint.objects.rank import Rank
@@ -20,6 +21,7 @@ T = TypeVar("T")
 Transform = Callable[[Any, int], Any]
 
 _AHEAD = 2
+_ON_DEVICES = (tf.int64, tf.uint8, tf.bool)  # beside floats
 _END: Any = object()
 
 
@@ -34,9 +36,27 @@ class Consumer:
     afresh: tuple[str, ...] = ()  # recovery.afresh_on_resize
     may_resize: bool = False
 
+    def deliver(self, shares: Sequence[Any]) -> list[Any]:
+        """Prepares the share of each of this worker's replicas, and copies it to that replica's device."""
+        devices = self.strategy.extended.worker_devices
+        return [_on_device(self.prepare(share), device) for share, device in zip(shares, devices, strict=False)]
+
     def warn(self, message: str, *values: Any) -> None:
         if self.rank.number == 0:
             logger.warning(message, *values)
+
+
+def _on_device(share: Any, device: str) -> Any:
+    """Strings, int32 and ragged or sparse tensors stay on the host, where TensorFlow's kernels expect them."""
+
+    def copied(part: Any) -> Any:
+        is_dense = isinstance(part, tf.Tensor) and (part.dtype.is_floating or part.dtype in _ON_DEVICES)
+        return tf.identity(part) if is_dense else part
+
+    if private.is_host(device):
+        return share
+    with tf.device(device):
+        return each(copied, share)
 
 
 class Batch(NamedTuple):
@@ -130,7 +150,7 @@ def prefetched(items: Iterator[T]) -> Iterator[T]:
     """A thread makes them, a few ahead of the caller."""
 
     def make() -> T:
-        with tf.device("CPU:0"):
+        with tf.device(private.HOST):
             return next(items, _END)
 
     pool = ThreadPoolExecutor(1, "shardpoint-input")

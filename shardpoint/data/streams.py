@@ -186,7 +186,7 @@ class GlobalBatches(Stream):
             batch, size = as_batch(element)
             ranges = replica_ranges(size, self._consumer.rank)
             shares = [batch if b - a == size else rows(batch, *((a, b) if b > a else (0, 1))) for a, b in ranges]
-            prepared = list(map(self._consumer.prepare, shares))
+            prepared = self._consumer.deliver(shares)
             yield Item(prepared, [stop - start for start, stop in ranges], size, fingerprints(batch), mark)
 
     def _agree(self, item: Item | None, is_last: bool, place: str) -> tuple[Item, int, bool] | None:

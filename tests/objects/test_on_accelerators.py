@@ -115,6 +115,21 @@ def test_a_gpus_room_is_its_limit_less_its_peak(monkeypatch):
     assert [device_room.has_room(held) for held in ({gpu: 300}, {gpu: 301}, {tpu: 1})] == [True, False, False]
 
 
+@pytest.mark.parametrize("kind", ["arrays", "pipeline", "pipeline of each worker"])
+def test_batches_are_on_the_device_before_the_step_asks_for_them(device, tmp_path, kind):
+    columns, found = {"x": np.ones((4, 3), np.float32), "text": np.array(list("abcd"))}, []
+
+    def function(run):
+        pipeline = tf.data.Dataset.from_tensor_slices(columns).batch(2)
+        given = {"arrays": (columns, 2), "pipeline": (pipeline,), "pipeline of each worker": (lambda _: pipeline,)}
+        run.track(state=shardpoint.State())
+        found.extend({name: is_on_host(part) for name, part in batch.items()} for batch in run.batches(*given[kind]))
+
+    with default_device(device):
+        train(function, tmp_path, steps=2)
+    assert found == [{"x": False, "text": True}] * 2
+
+
 def test_only_the_hosts_memory_can_be_written_to(device):
     with default_device(device):
         on_device, landing = tf.ones(3) + 1, Landing.allocate("float32", (100_000,))
