@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import struct
 import tempfile
 from typing import IO
@@ -9,6 +10,7 @@ from typing import IO
 from crc32c import crc32c
 
 from shardpoint.plan.snapshots import Part, SnapshotId
+from shardpoint_workers import limits
 
 FOLDER = "/dev/shm"
 GENERATIONS = 3  # of snapshots: one being written, one being uploaded or behind a slower worker, and one whole
@@ -19,8 +21,14 @@ HEADER_BYTES = 64  # all zero while the buffer is being written
 _FIELDS = struct.Struct("<3Q3i2Q")
 
 
-def allocate(size: int) -> IO[bytes]:
-    """A file without a name. Its pages are claimed now: touching one that cannot be had would be a bus error."""
+def allocate(size: int, total: int = 0) -> IO[bytes]:
+    """Makes a file without a name, if there is room for it, and for the `total` of all snapshots on this node.
+
+    Its pages are claimed now, since touching one that cannot be had would be a bus error.
+    """
+    if (room := shutil.disk_usage(FOLDER).total) < total:
+        raise OSError(f"{FOLDER} has {room / 1e6:,.0f} MB, and they need {total / 1e6:,.0f} MB")
+    limits.require_room(size, total)
     with contextlib.ExitStack() as on_failure:
         file = on_failure.enter_context(tempfile.TemporaryFile(dir=FOLDER))
         os.posix_fallocate(file.fileno(), 0, size)

@@ -6,7 +6,6 @@ import logging
 import mmap
 import os
 import pickle
-import shutil
 import socket
 import sys
 import threading
@@ -65,10 +64,7 @@ class SharedMemory:
         try:
             if sys.platform != "linux":
                 raise OSError("they need Linux")
-            total, needed = shutil.disk_usage(FOLDER).total, needed * self._assignment.neighbours
-            if total < needed:
-                raise OSError(f"{FOLDER} has {total / 1e6:,.0f} MB, and they need {needed / 1e6:,.0f} MB")
-            return buffers.allocate(size)
+            return buffers.allocate(size, needed * self._assignment.neighbours)
         except OSError as error:
             self.give_up(error)
             return None
@@ -101,7 +97,8 @@ class SharedMemory:
         except ray.exceptions.RayError as error:
             if isinstance(error, OSError):  # there is no room, or the copy has not ended in time
                 self._can_copy = False
-                reason = getattr(getattr(error, "cause", None), "strerror", None) or "it is too slow"
+                cause = getattr(error, "cause", None)
+                reason = (getattr(cause, "strerror", None) or str(cause)) if cause else "it is too slow"
                 logger.warning(
                     "the sharded state of worker %d on %s is no longer copied to another node (%s). Losing this node "
                     "will mean going back to the last checkpoint", self._assignment.rank, socket.gethostname(), reason,
