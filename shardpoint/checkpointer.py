@@ -16,10 +16,10 @@ from shardpoint.objects import collector
 from shardpoint.objects.rank import lone_rank
 from shardpoint.objects.walk import walk
 from shardpoint.plan.rules import Rules
+from shardpoint.restoring.fallback import Restorer
 from shardpoint.restoring.restore import Restore
 from shardpoint.restoring.status import RestoreStatus
 from shardpoint.runs.locations import locate
-from shardpoint.runs.reader import CheckpointReader
 from shardpoint.runs.resume import resume
 from shardpoint.runs.retention import Retention, usual_mode
 from shardpoint.runs.writer import Writer
@@ -58,25 +58,11 @@ def restore(
     """
     rules = Rules(partial, (include,) if isinstance(include, str) else tuple(include or ()), dict(rename or {}))
     with collector.paused():
-        restorer = _Restorer(root, rules, hold_the_rest=False)
-        restorer.check(locate(location, storage_options).reader, "")
-        restorer.load()
-    return RestoreStatus(root, restorer.restore)
-
-
-class _Restorer:
-    def __init__(self, root: Any, rules: Rules, hold_the_rest: bool) -> None:
-        self._root, self._rules, self._hold_the_rest = root, rules, hold_the_rest
-        self.live = walk(root)
-        self.rank = lone_rank(self.live)
-        self.restore: Restore | None = None
-
-    def check(self, reader: CheckpointReader, folder: str) -> None:
-        self.restore = Restore(self._root, self.live, reader, self.rank, self._rules)
-
-    def load(self) -> None:
-        assert self.restore is not None
-        self.restore.load(self._hold_the_rest)
+        live = walk(root)
+        rank = lone_rank(live)
+        loaded = Restore(root, live, locate(location, storage_options).reader, rank, rules)
+        loaded.load()
+    return RestoreStatus(root, loaded)
 
 
 class Checkpointer:
@@ -140,10 +126,11 @@ class Checkpointer:
         self.wait()
         self._saver.start_from(None)
         with collector.paused():
-            restorer = _Restorer(root, Rules(partial), hold_the_rest=True)
+            restorer = Restorer(root, Rules(partial), self._writer)
             check_savable(restorer.live, restorer.rank)
             self._may_save = False  # a restore that fails midway leaves variables that must not be saved
             resume(self._writer, restorer, step)
+            restorer.require_no_remains()
         self._unsettled, self._may_save = restorer.restore, True
         self._saver.start_from(restorer.restore.reader.catalog if restorer.restore else None)
         return RestoreStatus(root, restorer.restore)

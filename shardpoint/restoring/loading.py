@@ -3,7 +3,7 @@
 import functools
 import gc
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -97,13 +97,17 @@ class Loader:
             groups[key.rpartition(ATTRIBUTES)[0] + ATTRIBUTES].append(key)
         return groups
 
+    def is_large(self, tasks: Iterable[LoadTask]) -> bool:
+        """Tells whether the stored values are more than is held in memory beside the variables."""
+        return sum(self._tensors[item.key].nbytes for task in tasks for item in self._items(task)) > _BATCH_BYTES
+
     def load(self, tasks: Sequence[LoadTask], exchange: Exchange | None = None, in_place: bool = False) -> None:
         """`in_place` lets a large state be read straight into its variables, where damage is found only afterwards."""
         items = [self._items(task) for task in tasks]
         flat = [item for own in items for item in own]
         self._check_sizes(flat)
         homes: dict[int, Any] = {}
-        if in_place and sum(self._tensors[item.key].nbytes for item in flat) > _BATCH_BYTES:
+        if in_place and self.is_large(tasks):
             for (resource, _), own in zip(tasks, items, strict=True):
                 if isinstance(resource, Variable) and not isinstance(resource.placement, PerReplica):
                     homes |= {id(item): part.replicas[0] for item, part in zip(own, resource.parts, strict=True)}

@@ -5,7 +5,7 @@ import functools
 import logging
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from typing import Any
 
 import keras
@@ -61,13 +61,40 @@ class Restore:
         self._first = [(matched, root)]
 
     def load(self, hold_the_rest: bool = False, exchange: Exchange | None = None) -> None:
+        """Assigns each value as it is read. After damage, the variables hold a part of the checkpoint."""
         matched, root = self._first.pop()
         with _eagerly():
-            self._load(matched, exchange, in_place=self.strict)  # after damage, an older checkpoint replaces it all
+            self._load(matched, exchange, in_place=self.strict)
             if hold_the_rest:
-                expected = expected_placements(self.ledger.graph, self.reader.catalog, matched, self._workers)
-                self._loader.hold_the_rest(exchange, expected)
+                self._hold_the_rest(matched, exchange)
             self._wait_for_more(matched, root)
+        self._warn_of_omitted(matched)
+
+    def load_before_fallback(self, replaceable: Callable[[], Container[str]], overwritten: dict[str, Any]) -> None:
+        """Verifies everything before it assigns anything, so that damage leaves no trace.
+
+        A large state has no room for that. There, the variables with `replaceable` keys, which an older checkpoint
+        would overwrite again, are assigned as they are read. Those are added to `overwritten`, by their labels.
+        """
+        matched, root = self._first.pop()
+        tasks = {node: matched.tasks[node][1] for node in self._due(matched)}
+        with _eagerly():
+            if self._loader.is_large(tasks.values()):
+                keys, variables = replaceable(), matched.live.variables()
+                early = [node for node, task in tasks.items() if node in variables and task.key in keys]
+                overwritten |= {matched.label(node): matched.live.objects[node] for node in early}
+                self._loader.load([tasks[node] for node in early], in_place=self.strict)
+                self.ledger.record(matched, early)
+            self._hold_the_rest(matched, None)
+            self._load(matched)
+            self._wait_for_more(matched, root)
+        self._warn_of_omitted(matched)
+
+    def _hold_the_rest(self, matched: MatchResult, exchange: Exchange | None) -> None:
+        expected = expected_placements(self.ledger.graph, self.reader.catalog, matched, self._workers)
+        self._loader.hold_the_rest(exchange, expected)
+
+    def _warn_of_omitted(self, matched: MatchResult) -> None:
         omitted = [node for node in matched.excused if node in matched.omitted and self.reader.is_foreign]
         weights = [matched.label(node) for node in omitted if getattr(matched.live.objects[node], "trainable", False)]
         if weights:
@@ -145,12 +172,17 @@ class Restore:
         self._load(matched)
         self._wait_for_more(matched, root)
 
-    def _load(self, matched: MatchResult, exchange: Exchange | None = None, in_place: bool = False) -> None:
+    def _due(self, matched: MatchResult) -> list[int]:
         objects = matched.live.objects
-        due = [n for n in matched.tasks if not (self.ledger.is_done(matched, n) or keras_objects.is_unborn(objects[n]))]
+        return [
+            n for n in matched.tasks if not (self.ledger.is_done(matched, n) or keras_objects.is_unborn(objects[n]))
+        ]
+
+    def _load(self, matched: MatchResult, exchange: Exchange | None = None, in_place: bool = False) -> None:
+        due = self._due(matched)
         self._loader.load([matched.tasks[node][1] for node in due], exchange, in_place)
         self.ledger.record(matched, due)
-        for thing in objects:
+        for thing in matched.live.objects:
             if keras_preprocessing.derives_constants(type(thing)):
                 keras_preprocessing.derive_constants(thing)
 

@@ -60,7 +60,7 @@ def _ask_store(turn: Turn, phase: Restoring) -> None:
         return
     rank, failure = _worst(turn) or (0, None)
     turn.ask_store(Resume(not phase.has_asked_store, failure, turn.name(rank)))
-    turn.set_phase(has_asked_store=True)
+    turn.set_phase(has_asked_store=True, has_rejected=phase.has_rejected or failure is not None)
 
 
 def store_replied(turn: Turn, call: Call, result: object) -> None:
@@ -73,7 +73,9 @@ def store_replied(turn: Turn, call: Call, result: object) -> None:
         turn.reply(result.order)
         turn.set_phase(deadline=turn.now + turn.policy.start_limit)
     elif isinstance(result, Resumed):
-        if result.state is None and turn.policy.warm_start:
+        if phase.has_rejected:  # the good checkpoint is the head now, and new workers restore that alone
+            failures.start_over(turn)
+        elif result.state is None and turn.policy.warm_start:
             turn.set_phase(source="warm start", orders=(turn.policy.warm_start[0], Load()))
         else:
             _proceed(turn, "checkpoint" if result.state else "new", result.state)

@@ -81,6 +81,7 @@ class Restoring:
     source: Source
     orders: tuple[Handle, ...] = ()  # still to be given, for a snapshot or a warm start
     has_asked_store: bool = False
+    has_rejected: bool = False  # a checkpoint, of which the workers' variables may still hold something
 
 
 @dataclass(frozen=True)

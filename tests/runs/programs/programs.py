@@ -438,3 +438,19 @@ def on_accelerators(run, out):
         notes.obey()
         step(ids)
     notes.write("end", weights=digest(model.weights + optimizer.variables))
+
+
+def growing(run, out):
+    """Two layers are built in the second step. After a resume one of them is built already."""
+    with run.strategy.scope():
+        early, late = (keras.layers.Dense(1, kernel_initializer="ones") for _ in range(2))
+        if run.resumed:
+            early.build((1, 1))
+    run.track(early=early, late=late)
+    Notes(run, out).write("start", kernel=local(early.kernel).item() if early.built else None)
+    for step in run.steps():
+        if step == 1 and not run.resumed:
+            with run.strategy.scope():
+                early.build((1, 1))
+                late.build((1000, 40_000))
+                early.kernel.assign([[5.0]])
