@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from shardpoint.errors import DamagedError
 from shardpoint.format import protos
 from shardpoint.format.manifest import Extension
+from shardpoint.format.names import unique
 
 ATTRIBUTES = "/.ATTRIBUTES/"
 VARIABLE_VALUE = "VARIABLE_VALUE"
@@ -87,7 +88,10 @@ class Graph:
         return Graph(native, self.native).below([0])
 
     def paths(self) -> dict[int, str]:
-        """The path that people know each node by: the shortest, and through a model before an optimizer."""
+        """The path that people know each node by: the shortest, and through a model before an optimizer.
+
+        No two nodes get the same one, even where a dict's key has a slash in it.
+        """
         paths = {0: ""}
         queue: deque[int] = deque([0])
         optimizers: deque[int] = deque()
@@ -105,7 +109,7 @@ class Graph:
         for number, node in enumerate(self.nodes):
             for (owner, name), slot in node.slots.items():
                 paths.setdefault(slot, f"{paths.get(number)}/{name}/{paths.get(owner)}")
-        return paths
+        return unique(paths)
 
 
 def escape(name: str) -> str:

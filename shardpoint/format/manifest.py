@@ -1,6 +1,7 @@
 """The manifest: what a checkpoint holds beyond a TensorFlow bundle, and the block checksums that join the two."""
 
 import base64
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -10,6 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from shardpoint.errors import DamagedError
 from shardpoint.format.dtypes import ENCODED
 from shardpoint.format.index import Index, Piece, Tensor, data_name
+from shardpoint.format.names import unique
 from shardpoint.format.sealed import Stored
 
 PREFIX = "state"
@@ -96,7 +98,12 @@ class Catalog:
     manifest: Manifest | None
 
     def name(self, key: str) -> str:
-        return self.manifest.names.get(key, key) if self.manifest else key
+        return self.names.get(key, key)
+
+    @functools.cached_property
+    def names(self) -> dict[str, str]:
+        """What to show people for each key. A stored manifest may have one name for several."""
+        return unique(self.manifest.names) if self.manifest else {}
 
 
 def list_files(index: Index, sizes: list[int], digests: Mapping[int, str] = {}) -> list[DataFile]:

@@ -91,6 +91,17 @@ def test_two_models_with_the_same_names_and_odd_dtypes(tmp_path):
     assert (found["half"].dtype, found["count"].shape) == (ml_dtypes.bfloat16, ())
 
 
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_keys_with_slashes_hide_no_tensor(tmp_path, is_ours):
+    one, two, three, four = (tf.Variable([float(n)]) for n in range(4))
+    root = {"state": {"a/b": one, "a": {"b": two}, "a/b~2": three, "": {"a/b": four}}}
+    prefix = saved(tmp_path / "run", root) if is_ours else tf.train.Checkpoint(**root).write(str(tmp_path / "own"))
+    weights = exported(prefix, tmp_path)
+    assert sorted(float(value[0]) for value in weights.values()) == [0, 1, 2, 3]
+    assert weights["state/a/b"] == 1
+    assert cli.shardpoint("inspect", prefix).stdout.count("float32") == 4
+
+
 def test_tensorflows_own_checkpoints(tmp_path):
     model = classifier()
     shardpoint.export_saved_model(model, tmp_path / "served")

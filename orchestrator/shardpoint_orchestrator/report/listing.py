@@ -43,7 +43,7 @@ def _variable_names(reader: CheckpointReader) -> dict[str, str]:
     """Ours are in the manifest. TensorFlow's have their path in the graph, and the variable's name."""
     graph = reader.graph() if reader.is_foreign else None
     if graph is None:
-        return reader.manifest.names if reader.manifest else {}
+        return reader.catalog.names
     return {
         key: path + f" ({graph.nodes[node].full_name or attribute})"
         for node, path in graph.paths().items()
