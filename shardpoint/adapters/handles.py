@@ -64,7 +64,7 @@ def own_memory(replica: Any) -> Any:
 
     Before a sparse access, TensorFlow gives a variable a copy of its own if any read of it is held.
     """
-    private.gather_handle(replica.handle, private.eager_copy(np.zeros(0, np.int32), tf.int32), replica.dtype)
+    private.gather_handle(replica.handle, private.eager_copy(np.zeros(0, np.int64), tf.int64), replica.dtype)
     private.stop_copying_on_read(replica.handle)
     return private.read_handle(replica.handle, replica.dtype)
 

@@ -33,8 +33,9 @@ def _pieces(tensor: Any, part: Slice) -> Iterator[tuple[Slice, Any]]:
     """Of a tensor on an accelerator, each small beside the tensor."""
     least, most = _PIECE_ELEMENTS
     for piece in part.cut(min(max(part.size // _PIECES, least), most)):
+        start, shape = (private.eager_copy(np.array(one, np.int64), tf.int64) for one in piece)
         with tf.device(tensor.device):
-            sliced = tensor if piece.shape == private.shape_of(tensor) else tf.slice(tensor, piece.start, piece.shape)
+            sliced = tensor if piece.shape == private.shape_of(tensor) else tf.slice(tensor, start, shape)
         yield piece, sliced
 
 
@@ -109,7 +110,7 @@ def _empty(dtype: str, shape: Shape) -> Any:
     twin = {1: tf.uint8, 2: tf.float16, 4: tf.float32, 8: tf.float64}[DTYPES[dtype].itemsize]
     with tf.device(private.HOST):
         if dtype == "bool" or max(shape) >= 1 << 31:
-            return tf.zeros(shape, dtype)
+            return tf.fill(private.eager_copy(np.array(shape, np.int64), tf.int64), tf.zeros((), dtype))
         empty = tf.raw_ops.Empty(shape=private.eager_copy(np.array(shape, np.int32), tf.int32), dtype=twin)
         return empty if twin.name == dtype else tf.bitcast(empty, dtype)
 

@@ -8,7 +8,8 @@ import tf_keras
 
 import shardpoint
 from shardpoint.adapters import private
-from shardpoint.adapters.handles import read_replica
+from shardpoint.adapters.handles import own_memory, read_replica
+from shardpoint.objects.tensors import Landing
 from shardpoint.runs.locations import locate
 from tests.support.arrays import flip
 from tests.support.tensorflow import bits, mirrored, saved, tf
@@ -118,3 +119,20 @@ def test_remains_that_cannot_be_undone_are_an_error_once(tmp_path):
     root = {name: tf.Variable(filled(7)) for name in "ab"}
     assert shardpoint.Checkpointer(tmp_path).restore(root, partial=True).step == 2
     assert [np.unique(root[name]).tolist() for name in "ab"] == [[2], [7]]
+
+
+def test_the_memory_of_a_variable_with_an_axis_of_2_to_the_31_can_be_had():
+    with tf.device("CPU:0"):
+        variable = tf.Variable(Landing.allocate("uint8", (1 << 31, 0)).array)
+    assert private.shape_of(own_memory(variable)) == (1 << 31, 0)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("partial", [False, True])
+def test_a_variable_with_an_axis_of_2_to_the_31_comes_back(tmp_path, partial):
+    def variable(value):
+        return tf.Variable(tf.fill(tf.constant([(1 << 31) + 1], tf.int64), np.uint8(value)))
+
+    saved(tmp_path, {"long": variable(7)})
+    shardpoint.restore({"long": (fresh := variable(0))}, tmp_path, partial=partial)
+    assert private.host_view(read_replica(fresh)).sum() == 7 * ((1 << 31) + 1)
