@@ -125,6 +125,7 @@ def traced_functions(models: list[Any]) -> list[Any]:
     """All that exist in this process, once these models have dropped their own, which Keras traces again."""
     for model in models:
         model.train_function = model.test_function = model.predict_function = None
+    gc.unfreeze()  # a standby has frozen what its imports made, which hides it from the collector's list
     gc.collect()
     functions = (thing for thing in gc.get_objects() if type(thing).__name__ == "ConcreteFunction")
     return [one for one in functions if not one.graph.name.startswith(_KERAS_STEPS)]  # caches may outlive the drop

@@ -1,5 +1,7 @@
 """A restore never gives a layer another's weights, and never leaves something computing with stale values."""
 
+import gc
+
 import keras
 import numpy as np
 import pytest
@@ -102,6 +104,19 @@ def test_what_a_traced_function_has_as_constants_is_restored_before_the_trace_or
     datasets.clear()
     shardpoint.restore({"layer": layer}, prefix).assert_consumed()
     np.testing.assert_array_equal(layer(np.array(data)), stored(np.array(data)))
+
+
+def test_a_function_that_a_standby_traced_before_it_froze_its_objects_is_found(tmp_path):
+    make, data, other = BAKED["normalization"]
+    prefix, layer = saved(tmp_path, {"layer": adapted(make(), data)}), adapted(make(), other)
+    dataset = tf.data.Dataset.from_tensors(data).map(layer)
+    gc.freeze()
+    try:
+        with pytest.raises(MismatchError, match="would go on with its present values"):
+            shardpoint.restore({"layer": layer}, prefix)
+    finally:
+        gc.unfreeze()
+    assert len(dataset) == 1
 
 
 def test_a_model_that_has_predicted_computes_with_the_stored_statistics(tmp_path):
