@@ -48,6 +48,7 @@ def test_each_worker_sees_its_own_accelerators(driver, tmp_path, kind, count, ea
     visible = [environment[variable].split(",") for environment in environments]
     assert list(map(len, visible)) == [each] * count
     assert len({number for own in visible for number in own}) == count * each
+    assert ("TPU_VISIBLE_DEVICES" in environments[0]) == (kind == "tpus")
     bounds = [environments[0].get(name) for name in ("TPU_CHIPS_PER_HOST_BOUNDS", "TPU_HOST_BOUNDS")]
     assert bounds == (["1,2,1", "1,1,1"] if kind == "tpus" else [None, None])
 

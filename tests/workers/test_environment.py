@@ -44,3 +44,14 @@ def test_a_session_token_is_a_last_resort_unless_the_config_gives_it(node):
     assert node(TEMPORARY) == node(TEMPORARY, TEMPORARY, profiles=own) == TEMPORARY
     assert node(TEMPORARY, profiles=own) == {}
     assert node(KEYS, profiles=own, AWS_SESSION_TOKEN="of other keys") == KEYS
+
+
+def test_the_settings_of_training_and_of_devices_arrive_but_a_node_keeps_its_own_network_and_chips(node):
+    names = ["KERAS_BACKEND", "XLA_FLAGS", "NCCL_DEBUG", "NCCL_SOCKET_IFNAME", "LIBTPU_INIT_ARGS", "TPU_NAME"]
+    command = dict.fromkeys([*names, "TPU_WORKER_ID", "PJRT_DEVICE", "NEXT_PLUGGABLE_DEVICE_USE_C_API"], "command")
+    own = {"NCCL_SOCKET_IFNAME": "own", "TPU_WORKER_ID": "own"}
+    assert node(command, KERAS_BACKEND="jax", **own) == command | own
+
+
+def test_the_commands_region_wins_under_either_name(node):
+    assert node({"AWS_REGION": "eu-west-1"}, AWS_DEFAULT_REGION="us-east-1") == {"AWS_REGION": "eu-west-1"}

@@ -5,11 +5,15 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 _AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-_REPLACING = ("AWS_ENDPOINT_URL", "AWS_REGION", "AWS_DEFAULT_REGION", "AWS_EC2_METADATA_DISABLED", "AZURE_STORAGE_",
-              "FSSPEC_", "TF_")  # fmt: skip
+_AWS_REGIONS = ("AWS_REGION", "AWS_DEFAULT_REGION")
+_OF_TRAINING = ("TF_", "KERAS_BACKEND", "XLA_FLAGS", "LIBTPU_INIT_ARGS")
+_REPLACING = ("AWS_ENDPOINT_URL", *_AWS_REGIONS, "AWS_EC2_METADATA_DISABLED", "AZURE_STORAGE_", "FSSPEC_",
+              *_OF_TRAINING)  # fmt: skip
+# A node knows its own network and chips best. Which chips a worker may use is for Ray to say.
+_OF_DEVICES = ("NCCL_", "TPU_", "PJRT_DEVICE", "NEXT_PLUGGABLE_DEVICE_USE_C_API")
 _AZURE_IDENTITY = ("AZURE_CLIENT_", "AZURE_TENANT_ID", "AZURE_AUTHORITY_HOST", "AZURE_FEDERATED_TOKEN_FILE")
 _FILLING_IN = ("AWS_PROFILE", "AWS_CA_BUNDLE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "GOOGLE_", "GCSFS_",
-               "STORAGE_EMULATOR_HOST", *_AZURE_IDENTITY)  # fmt: skip
+               "STORAGE_EMULATOR_HOST", *_AZURE_IDENTITY, *_OF_DEVICES)  # fmt: skip
 _PATHS = ("_FILE", "_BUNDLE", "_PATH", "_APPLICATION_CREDENTIALS")  # how the name of a variable that holds one ends
 
 
@@ -30,6 +34,9 @@ class Forwarded(NamedTuple):
         """Nothing is taken that would break a node that can reach the store by itself."""
         own, inherited = os.environ, self.inherited
         skipped = _AZURE_IDENTITY if "AZURE_CLIENT_ID" in own else ()
+        if not inherited.keys().isdisjoint(_AWS_REGIONS):
+            for name in _AWS_REGIONS:  # either of the node's could otherwise win over the command's other one
+                own.pop(name, None)
         for name, value in inherited.items():
             is_usable = not name.startswith(("AWS_PROFILE", *skipped)) and (
                 not name.endswith(_PATHS) or os.path.exists(value)
