@@ -4,6 +4,7 @@ import base64
 import contextlib
 import hashlib
 import io
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,7 +31,9 @@ _CHECKSUM_REFUSED = {"NotImplemented", "InvalidArgument", "InvalidRequest", "Bad
 class S3Backend(FsspecBackend):
     def __init__(self, url: str, options: dict[str, Any], timeout: float) -> None:
         given = options.get("config_kwargs", {})
+        region = None if os.environ.get("AWS_DEFAULT_REGION") else os.environ.get("AWS_REGION")
         config = {
+            "region_name": region or None,  # botocore itself reads only AWS_DEFAULT_REGION
             "request_checksum_calculation": "when_required",
             "response_checksum_validation": "when_required",
             "max_pool_connections": 32,
