@@ -9,11 +9,13 @@ import secrets
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from shardpoint.errors import UsageError
 from shardpoint.stores.backend import Bytes, NoCreateError, Readable
 
 DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")  # what a write of the named file leaves if it is killed
 _BUFFER_BYTES = 32 << 10  # for small tensors. A larger read goes past it
 _NO_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EXDEV}
+_NO_RENAMES = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS}
 _PASSING = {errno.ESTALE, errno.EAGAIN, errno.EINTR, errno.ETIMEDOUT}  # from network mounts
 
 
@@ -38,7 +40,7 @@ class LocalBackend:
             yield file
 
     def write(self, path: str, data: Bytes) -> None:
-        self._publish(self._root / path, data, os.replace)
+        self._publish(self._root / path, data, _rename)
 
     def create(self, path: str, data: bytes) -> None:
         self._publish(self._root / path, data, _link)
@@ -96,9 +98,24 @@ def _link(draft: Path, target: Path) -> None:
     try:
         os.link(draft, target)
     except OSError as error:
-        if error.errno in _NO_LINKS:
-            raise NoCreateError("its file system has no hard links") from error
-        raise
+        if error.errno not in _NO_LINKS:
+            raise
+        spare = draft.with_name(draft.name[:-12] + secrets.token_hex(4) + ".tmp")
+        _rename(draft, spare)  # doing without fencing would be no help if this fails too
+        spare.unlink()
+        raise NoCreateError("its file system has no hard links") from error
+
+
+def _rename(draft: Path, target: Path) -> None:
+    try:
+        os.replace(draft, target)
+    except OSError as error:
+        if error.errno not in _NO_RENAMES:
+            raise
+        raise UsageError(
+            f"the file system of {target.parent} cannot rename a file, so it cannot hold a run. If it is a mounted "
+            "bucket, give the bucket's own URL, such as s3://bucket/run"
+        ) from error
 
 
 def _make_folder(folder: Path) -> None:

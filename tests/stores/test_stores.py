@@ -113,6 +113,32 @@ def test_one_of_many_creates_wins(place):
             assert store.read(f"race/{race}") == bytes([won.index(True)])
 
 
+@pytest.mark.parametrize(
+    ("variables", "options"),
+    [
+        ({"AWS_REGION": "eu-west-3"}, {}),
+        ({"AWS_DEFAULT_REGION": "eu-west-3"}, {}),
+        ({"AWS_REGION": "us-west-1"}, {"client_kwargs": {"region_name": "eu-west-3"}}),
+    ],
+)
+def test_requests_are_signed_for_the_region_that_is_given(bucket, monkeypatch, variables, options):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert "%2Feu-west-3%2Fs3" in open_store(bucket.url, {**bucket.options, **options}).backend._sign("file")
+
+
+@pytest.mark.parametrize("fencing", [True, False])
+def test_a_mount_that_can_neither_link_nor_rename_is_refused_with_the_url_that_helps(tmp_path, monkeypatch, fencing):
+    def refuse(source, target):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(os, "link", refuse)
+    monkeypatch.setattr(os, "replace", refuse)
+    with pytest.raises(UsageError, match="give the bucket's own URL") as refusal:
+        start(tmp_path, fencing=fencing)
+    assert "fencing" not in str(refusal.value)
+
+
 def test_a_mount_without_hard_links_is_refused_with_the_setting_that_helps(tmp_path, monkeypatch):
     def link(source, target):
         raise OSError(errno.EPERM, "Operation not permitted")
