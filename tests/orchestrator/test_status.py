@@ -1,6 +1,8 @@
 """What heartbeats and the log add up to."""
 
+import errno
 import itertools
+import os
 import shutil
 import time
 
@@ -111,3 +113,14 @@ def test_an_id_is_the_same_before_and_after_the_first_claim_and_another_for_a_ne
         assert run_id(open_store(tmp_path / "moved")) == ids[-1]
         shutil.rmtree(tmp_path / "moved")
     assert len(set(ids)) == 4
+
+
+@pytest.mark.parametrize("age", [1, 40], ids=["just now", "since its last heartbeat"])
+def test_on_a_full_disk_stop_says_how_else_to_stop(writer, monkeypatch, age):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    beat(writer.store, "0a", "running", age, claim=1)
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(ShardpointError, match="send SIGTERM to here"):
+        requests.ask(writer.store, "stop")

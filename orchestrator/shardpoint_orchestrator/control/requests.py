@@ -45,15 +45,29 @@ def ask(store: Store, kind: Kind) -> Answer:
     found, name = heartbeats.current(store), secrets.token_hex(8)
     wishes = [Wish(one.command, name, kind) for one in found if one.is_live]
     if not wishes:
-        raise ShardpointError(f"there is no live run at {store.url}" + "".join(f". It is {one.state}" for one in found))
+        states = "".join(f". It is {one.state}" for one in found)
+        silent = [one for one in found if one.state == "lost"]  # a full disk silences a live run too
+        raise ShardpointError(f"there is no live run at {store.url}{states}{_other_way(silent, kind)}")
     try:
         for wish in wishes:
-            store.write(wish.path, b"")
+            try:
+                store.write(wish.path, b"")
+            except StorageError as error:
+                raise StorageError(f"{error}{_other_way(found, kind)}") from error
         return _await(store, name, kind, {wish.command for wish in wishes})
     finally:
         for wish in wishes:
             with contextlib.suppress(StorageError):
                 store.delete(wish.path)
+
+
+def _other_way(found: list[heartbeats.Heartbeat], kind: Kind) -> str:
+    if kind != "stop" or not found:
+        return ""
+    return (
+        f". To stop a run that cannot write to its store, send SIGTERM to {found[0].coordinator}, or use `ray job "
+        "stop`. It saves once the store has room, and waits up to recovery.outage_timeout for that"
+    )
 
 
 def _await(store: Store, name: str, kind: Kind, commands: set[str]) -> Answer:
