@@ -134,3 +134,16 @@ def test_sharded_rows_outlast_a_draining_node_that_goes_before_its_successor_com
         log = run.exits(75)
     assert "from memory, on 2 workers" in log
     assert "going back" not in log
+
+
+@pytest.mark.soak
+def test_a_run_saves_and_leaves_when_its_coordinators_node_drains(tmp_path, nodes):
+    nodes.add_node(num_cpus=1)
+    settings = {"steps": 100_000, "workers": {"count": 1}, "checkpoint": {"every": "1h"}}
+    run = Project(tmp_path, "counting", nodes.address, **settings)
+    run.order({"seconds a step": 0.05})
+    with run.running():
+        run.until(lambda: run.notes("step"), "a step")
+        drain(nodes, nodes.head_node)
+        assert "the node that this command runs on is draining" in run.exits(75)
+    assert run.checkpoints()[-1].step == max(note["step"] for note in run.notes("step")) + 1

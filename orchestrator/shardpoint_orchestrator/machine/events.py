@@ -30,7 +30,7 @@ class Request:
     """To stop: by a signal, by `shardpoint stop`, by a newer command, or for an error of the runtime's own."""
 
     error: ShardpointError | None = None
-    reason: str | None = None  # of one that came through the store
+    reason: str | None = None  # of one that is no signal
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from shardpoint_orchestrator.config.keys import Workers
 from shardpoint_orchestrator.machine.commands import Place
-from shardpoint_orchestrator.machine.events import Draining, HeadSilent, Reservation, ReservationsChanged
+from shardpoint_orchestrator.machine.events import Draining, HeadSilent, Request, Reservation, ReservationsChanged
 from shardpoint_orchestrator.runtime import cluster, ray_private
 from shardpoint_orchestrator.runtime.capacity import Capacity, Shortage
 from shardpoint_orchestrator.runtime.heirs import Heirs, Holder
@@ -239,9 +239,11 @@ class Reservations:
     def _watch(self) -> None:
         """On a thread of its own, since the cluster's head may be slow to answer."""
         draining: frozenset[str] = frozenset()
-        capacity = Capacity(self._workers)
+        capacity, own_node = Capacity(self._workers), ray.get_runtime_context().get_node_id()
         while True:
             if (now := frozenset(ray_private.draining_nodes())) != draining:
+                if own_node in now - draining:  # the workers can move, and the coordinator cannot
+                    self._post(Request(reason="the node that this command runs on is draining"))
                 draining = now
                 self._post(Draining(draining))
             self._silent_ticks = 0
