@@ -5,8 +5,10 @@ kind: RayJob
 metadata:
   name: shardpoint-lm
 spec:
-  entrypoint: shardpoint run /app/configs/lm-s3.yaml --set workers.count.min=2 --set workers.count.max=4 --set workers.gpus=1
-  backoffLimit: 10   # a new cluster resumes from the bucket
+  entrypoint: >-
+    shardpoint run /app/configs/lm-s3.yaml --exit-zero-on-stop
+    --set workers.count.min=2 --set workers.count.max=4 --set workers.gpus=1
+  backoffLimit: 10   # after any exit but 0, a new cluster resumes from the bucket
   shutdownAfterJobFinishes: true
   runtimeEnvYAML: |
     env_vars:

@@ -43,3 +43,14 @@ def test_a_run_is_seen_saved_and_stopped_and_keeps_its_id(project, place):
     run.run(f"steps={stopped + 30}", "workers.count=1")
     assert (status()["state"], store.names("requests"), len(store.names("status"))) == ("finished", [], 1)
     assert len({note["id"] for note in run.notes("step")}) == 1
+
+
+@pytest.mark.parametrize(("how", "code"), [("stop", 0), pytest.param("signal", 75, marks=pytest.mark.soak)])
+def test_under_a_scheduler_only_a_stop_counts_as_success(project, how, code):
+    run = project("counting", steps=100_000, workers={"count": 1}, checkpoint={"every": "1h"})
+    run.order({"seconds a step": 0.05})
+    with run.running(command=("run", "--exit-zero-on-stop")):
+        run.until(lambda: run.notes("step"), "a step")
+        cli.shardpoint("stop", run.config) if how == "stop" else run.process.terminate()
+        run.exits(code)
+    assert run.checkpoints()[-1].step == max(note["step"] for note in run.notes("step")) + 1

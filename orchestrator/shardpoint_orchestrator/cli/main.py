@@ -60,14 +60,27 @@ def init() -> None:
 
 @app.command()
 def run(
-    config: ConfigPath, overrides: Overrides = None, set_from: Annotated[Path | None, typer.Option(hidden=True)] = None
+    config: ConfigPath,
+    overrides: Overrides = None,
+    exit_zero_on_stop: Annotated[
+        bool,
+        typer.Option(
+            "--exit-zero-on-stop",
+            help="Exit with 0 after `shardpoint stop`, for a scheduler that restarts on any other code.",
+        ),
+    ] = False,
+    set_from: Annotated[Path | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Train, or resume. Joins the Ray cluster in RAY_ADDRESS, or else starts a private one."""
     from shardpoint_orchestrator.config.file import ConfigFile
     from shardpoint_orchestrator.runtime.launch import launch
 
     submitted = json.loads(set_from.read_bytes()) if set_from else []
-    launch(ConfigFile.read(config, [*submitted, *(overrides or ())]))
+    try:
+        launch(ConfigFile.read(config, [*submitted, *(overrides or ())]))
+    except InterruptedRunError as interruption:
+        if not (exit_zero_on_stop and interruption.was_asked):
+            raise
 
 
 @app.command()

@@ -43,6 +43,7 @@ class Beacon:
         self._samples: deque[tuple[float, int]] = deque(maxlen=60)  # of the time and the step, a second apart or more
         self._step: int | None = None
         self._taken: set[str] = set()
+        self.was_asked_to_leave = False
         self._has_tidied = self._leaves_no_trace = False
         self._earlier: set[str] = set()  # the commands that were live when this one began
         self._has_begun = threading.Event()
@@ -140,6 +141,7 @@ class Beacon:
             if wish.command == beat.command:
                 if wish.name not in self._taken:
                     self._taken.add(wish.name)
+                    self.was_asked_to_leave |= wish.kind != "save"
                     self._post(SaveWanted(wish.name) if wish.kind == "save" else Request(reason=_REASONS[wish.kind]))
                 self._store.delete(wish.path)
 

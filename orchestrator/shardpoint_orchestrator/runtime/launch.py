@@ -78,7 +78,7 @@ def launch(file: ConfigFile, on_log: OnLog = lambda step, metrics: None) -> None
             signals.listener = lambda: events.put(Request())
             end = runtime.run(policy_of(config, bool(lineage), warm, runtime.inheritance(view)))
             observer.close(end)
-            _conclude(end, file, config, writer)
+            _conclude(end, file, config, writer, beacon.was_asked_to_leave)
     except ShardpointError as error:
         beacon.close("failed", error)
         raise
@@ -96,11 +96,11 @@ def _in_time(read: Callable[[], T], what: str, config: Config) -> T:
     return result.result()
 
 
-def _conclude(end: Exit, file: ConfigFile, config: Config, writer: Writer) -> None:
+def _conclude(end: Exit, file: ConfigFile, config: Config, writer: Writer, was_asked: bool) -> None:
     if end.outcome == "interrupted":
         saved = "Nothing new is saved" if end.saved is None else f"Step {end.saved} is saved"
         logger.info("Interrupted. %s; the same command resumes", saved)
-        raise InterruptedRunError
+        raise InterruptedRunError(was_asked)
     if isinstance(end.error, ConfigKeyError):
         key = str(end.error).partition(":")[0]
         raise UsageError(f"{file.origin(tuple(key.split('.', 1)))}: {end.error}")

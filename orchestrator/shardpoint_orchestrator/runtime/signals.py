@@ -11,7 +11,10 @@ INTERRUPTED, ABORTED = 75, 130
 
 
 class InterruptedRunError(Exception):
-    """A signal ended the run, and its state is saved."""
+    """The run has left before its end, and its state is saved."""
+
+    def __init__(self, was_asked: bool) -> None:
+        self.was_asked = was_asked  # by `shardpoint stop` or by a newer command, so it must not be started again
 
 
 class Signals:
