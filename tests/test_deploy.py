@@ -2,7 +2,9 @@
 
 import re
 import shlex
+import tomllib
 
+from packaging.requirements import Requirement
 from ruamel.yaml import YAML
 
 from shardpoint_orchestrator.config.file import ConfigFile
@@ -13,7 +15,8 @@ def test_the_job_has_all_that_its_config_needs(monkeypatch):
     job = YAML(typ="safe").load(ROOT / "deploy/rayjob.yaml")["spec"]
     for name, value in YAML(typ="safe").load(job["runtimeEnvYAML"])["env_vars"].items():
         monkeypatch.setenv(name, value)
-    _, _, path, *options = shlex.split(job["entrypoint"])
+    _, _, path, flag, *options = shlex.split(job["entrypoint"])
+    assert flag == "--exit-zero-on-stop"  # or KubeRay would start a stopped run again
     config = ConfigFile.read(ROOT / path.removeprefix("/app/"), options[1::2]).resolve()
 
     (group,) = job["rayClusterSpec"]["workerGroupSpecs"]
@@ -30,3 +33,15 @@ def test_the_image_copies_what_exists_and_what_the_job_runs():
     copies = [line.split()[1:] for line in re.findall(r"^COPY .*", (ROOT / "deploy/Dockerfile").read_text(), re.M)]
     assert all((ROOT / source).exists() for *sources, _ in copies for source in sources)
     assert {"/app/configs", "/app/examples"} <= {target for *_, target in copies}
+
+
+def test_the_image_finds_the_driver_where_gke_mounts_it():
+    assert re.search(r"^ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64", (ROOT / "deploy/Dockerfile").read_text(), re.M)
+
+
+def test_every_dependency_has_a_lower_bound_and_the_tpu_library_an_upper_one():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    listed = [*project["dependencies"], *(one for extra in project["optional-dependencies"].values() for one in extra)]
+    bounds = {one.name: {bound.operator for bound in one.specifier} for one in map(Requirement, listed)}
+    assert [name for name, operators in bounds.items() if ">=" not in operators] == []
+    assert "<" in bounds["libtpu"]
