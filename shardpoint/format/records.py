@@ -8,7 +8,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from shardpoint.format.manifest import Metrics
-from shardpoint.format.sealed import Stored
+from shardpoint.format.sealed import Stored, as_damage
 
 MAX_BYTES = 16 << 20
 _FOLDER = r"step-([0-9]{9,19})-a([0-9]{1,12})-r([0-9]{1,12})"
@@ -63,7 +63,7 @@ class Best(Stored):
         return value if self.mode == "min" else -value
 
 
-class Record(Stored):
+class _Fields(Stored):
     number: PositiveInt
     kind: Literal["claim", "commit", "finish"]
     token: str
@@ -72,6 +72,36 @@ class Record(Stored):
     spared: list[PositiveInt] = []  # damaged records, whose folders are never collected
     best: Best | None = None
     finished: NonNegativeInt | None = None  # the `steps` of a run that has ended
+
+
+class Page(Stored):
+    """Refers to a file that lists some of a record's checkpoints."""
+
+    name: Annotated[str, Field(pattern="^[0-9a-f]{16}$")]  # how the SHA-256 of the file begins
+    size: Annotated[int, Field(gt=0, le=MAX_BYTES)]
+
+
+class PageContent(Stored):
+    FORMAT = 2
+
+    checkpoints: list[CheckpointEntry]
+
+
+class PagedRecord(_Fields):
+    """A record as it is stored. Its own `checkpoints` follow those of its pages."""
+
+    FORMAT = 2
+
+    pages: list[Page] = []
+
+    def whole(self, paged: list[CheckpointEntry]) -> "Record":
+        fields = {name: getattr(self, name) for name in Record.model_fields}
+        with as_damage():
+            return Record(**{**fields, "checkpoints": [*paged, *self.checkpoints]})
+
+
+class Record(_Fields):
+    """A record with all of its checkpoints."""
 
     @model_validator(mode="after")
     def _is_a_family(self) -> Self:
@@ -83,6 +113,11 @@ class Record(Stored):
         if self.head not in seen or (self.head is None and self.checkpoints):
             raise ValueError("the head is not listed")
         return self
+
+    def stored(self, paged: Mapping[Page, list[CheckpointEntry]]) -> Stored:
+        """Gives what to store, if these pages have its first checkpoints. Without pages that is of format 1."""
+        rest = self.checkpoints[sum(map(len, paged.values())) :]
+        return PagedRecord(**{**dict(self), "checkpoints": rest}, pages=list(paged)) if paged else self
 
     def lineage(self) -> list[CheckpointEntry]:
         """The head and its undamaged ancestors, oldest first."""

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from shardpoint.errors import DamagedError, MissingError, UsageError, VersionError
 from shardpoint.format import records
-from shardpoint.format.records import CheckpointEntry, Folder, Record
+from shardpoint.format.records import CheckpointEntry, Folder, PagedRecord, Record
 from shardpoint.format.sealed import unseal
+from shardpoint.runs.pages import read_pages
 from shardpoint.stores.store import Store
 
 logger = logging.getLogger("shardpoint")
@@ -51,7 +52,8 @@ def read_record(store: Store, number: int) -> Record:
     except MissingError:
         raise DamagedError(f"the log record {store.url_of(path)} is missing") from None
     try:
-        record = unseal(data, Record)
+        stored = unseal(data, PagedRecord)
+        record = stored.whole(read_pages(store, stored.pages))
         if record.number != number:
             raise DamagedError(f"it calls itself record {record.number}")
     except DamagedError as error:

@@ -12,6 +12,7 @@ from shardpoint.format.records import CheckpointEntry, Folder, Record, without
 from shardpoint.format.sealed import seal
 from shardpoint.runs.garbage import garbage_folders, remove_folder
 from shardpoint.runs.log import View, read_log, record_path, refuse_foreign
+from shardpoint.runs.pages import Paged, write_pages
 from shardpoint.runs.retention import Retention
 from shardpoint.stores.backend import NoCreateError
 from shardpoint.stores.store import Store
@@ -31,6 +32,7 @@ class Writer:
         self.follows: set[str] = set()
         self._fencing = fencing
         self._record: Record | None = None
+        self._paged: Paged = {}  # of that record
         self._in_doubt: Record | None = None
         self._claim = 0
         self._folder_in_use = False
@@ -158,7 +160,8 @@ class Writer:
         record = self._in_doubt
         if record is None:
             return
-        path, data = record_path(record.number), seal(record)
+        paged = write_pages(self.store, record.checkpoints[:-_FULL_METRICS], self._paged)
+        path, data = record_path(record.number), seal(record.stored(paged))
         if len(data) > records.MAX_BYTES:
             self._in_doubt = None
             raise UsageError(f"{self.store.url} keeps more checkpoints than a record can list. Keep fewer")
@@ -172,7 +175,7 @@ class Writer:
         before = self._record.checkpoints if self._record else []
         listed = {entry.folder for entry in record.checkpoints}
         self._unlisted += [entry.folder for entry in before if entry.folder not in listed]
-        self._record, self._in_doubt, self._folder_in_use = record, None, False
+        self._record, self._paged, self._in_doubt, self._folder_in_use = record, paged, None, False
         if record.kind == "claim":
             self._claim, self._look_for_leftovers = record.number, True
 

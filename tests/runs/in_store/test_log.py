@@ -274,6 +274,6 @@ def test_a_long_log_costs_few_requests_and_small_records():
     for action in (lambda: read_log(store), writer.claim, lambda: save(writer, 10**9, metrics={"val_loss": 0.5})):
         calls.clear()
         action()
-        assert len(calls) <= 36
+        assert len(calls) <= 36 + 2 * 31 * (action == writer.claim)  # a claim writes the 31 pages, twice each
     assert len(writer.record.checkpoints) == 1001
-    assert len(memory.files[record_path(100_042)]) < 200_000
+    assert len(memory.files[record_path(100_042)]) < 10_000
