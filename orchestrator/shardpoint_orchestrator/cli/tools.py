@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import re
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated
@@ -253,12 +254,14 @@ def report(
     if page and not html:
         raise UsageError("a second argument is the page to write, and needs --html")
     store, _ = open_run(*target_of(run, options))
-    account = reports.account(read_events(store), store.url)
-    show(as_json, reports.summary(account), reports.text(account))
+    with tempfile.TemporaryDirectory(prefix="shardpoint-report-") as folder:
+        account = reports.account(read_events(store), store.url, Path(folder))
+        show(as_json, reports.summary(account) if as_json else None, reports.text(account))
+        rendered = render(account) if html else ""
     if html:
         page = page or Path("report.html")
         try:
-            page.write_text(render(account), "utf-8")
+            page.write_text(rendered, "utf-8")
         except OSError as error:
             raise ShardpointError(f"cannot write {page}: {error.strerror}") from None
         output.complain(f"Wrote {page}")

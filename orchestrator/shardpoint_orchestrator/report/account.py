@@ -1,14 +1,17 @@
 """Where a run's time went, from its events."""
 
 import statistics
-from collections import Counter
-from dataclasses import asdict, dataclass, field
+from collections import Counter, deque
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from shardpoint.errors import UsageError
+from shardpoint_orchestrator.report.curves import Curve
 from shardpoint_orchestrator.report.journal import Event
 from shardpoint_orchestrator.report.listing import table
-from shardpoint_orchestrator.report.starts import SETBACKS, STAGES, Start, starts
+from shardpoint_orchestrator.report.starts import SETBACKS, STAGES, Start, Starts
 
 PARTS = {
     "useful": "useful steps",
@@ -18,6 +21,8 @@ PARTS = {
     "starting": "starting",
     "other": "other",
 }
+_LISTED_VALUES = 50_000  # of each metric, in JSON
+_MARKED_CHECKPOINTS = 2000
 
 
 @dataclass
@@ -31,57 +36,106 @@ class Span:
     source: str
 
 
-@dataclass
 class Account:
-    run: str
-    seconds: Counter[str] = field(default_factory=Counter)
-    steps: list[Event] = field(default_factory=list)  # one for each, the latest
-    steps_redone: int = 0
-    attempts: list[Span] = field(default_factory=list)
-    marks: list[Event] = field(default_factory=list)  # setbacks, resizes and checkpoints, with `at` on that clock
-    wall: float = 0.0
-    starts: list[Start] = field(default_factory=list)
+    """Adds up a run's events one at a time. It keeps the values of the steps in a folder."""
 
+    def __init__(self, run: str, folder: Path) -> None:
+        self.run = run
+        self.seconds = dict.fromkeys(PARTS, 0.0)
+        self.curves: dict[str, Curve] = {}  # by metric: each step's latest value
+        self.steps_redone = 0
+        self.attempts: list[Span] = []
+        self.counts = Counter[str]()  # of the events, by kind
+        self.marks: list[Event] = []  # setbacks and resizes, with `at` on that clock
+        self.checkpoints: deque[Event] = deque(maxlen=_MARKED_CHECKPOINTS)  # the same, of the newest
+        self.wall = 0.0
+        self._folder = folder
+        self.steps = Curve(folder / "steps")  # each one's seconds, or 0 for an attempt's first
+        self._starts = Starts()
+        self._firsts: list[_FirstStep] = []
+        self._previous: float | None = None
+        self._idle_since, self._idle_as, self._is_first = 0.0, "starting", True
 
-def account(events: list[Event], run: str) -> Account:
-    if not events:
-        raise UsageError(f"{run} has no events. `shardpoint run` records them; a Checkpointer does not")
-    result = Account(run, starts=starts(events))
-    seconds: dict[str, float] = result.seconds  # type: ignore[assignment]
-    typical = statistics.median([event["seconds"] for event in events if event["kind"] == "step"] or [0.0])
-    previous, idle_since, idle_as, is_first = events[0]["time"], 0.0, "starting", True
-    for event in events:
+    @property
+    def starts(self) -> list[Start]:
+        return self._starts.found
+
+    def see(self, event: Event) -> None:
         kind = event["kind"]
-        result.wall += 0 if kind == "start" else max(event["time"] - previous, 0)
-        previous, now = event["time"], result.wall
+        if kind != "start" and self._previous is not None:
+            self.wall += max(event["time"] - self._previous, 0)
+        self._previous = event["time"]
+        self.counts[kind] += 1
+        self._starts.see(event)
         if kind == "start":
-            idle_since, idle_as = now, "starting"
+            self._idle_since, self._idle_as = self.wall, "starting"
         elif kind == "attempt":
-            while result.steps and result.steps[-1]["step"] > event["step"]:
-                seconds["redone"] += result.steps.pop()["seconds"]
-                result.steps_redone += 1
-            result.attempts.append(Span(now, now, event["workers"], event["step"], event["source"]))
-            is_first = True
+            self._begin_attempt(event)
         elif kind == "step":
-            if is_first:  # tracing, which makes it long, is part of starting
-                event = {**event, "seconds": min(event["seconds"], typical)}
-                seconds[idle_as] += max(now - idle_since - event["seconds"], 0)
-            else:
-                seconds["saving"] += event["waited"]
-            result.steps.append(event)
-            idle_since, idle_as, is_first = now, "recovering", False
-            result.attempts[-1].end = now
-        elif kind == "logs" and result.steps:
-            result.steps[-1] = {**result.steps[-1], "logs": {**result.steps[-1]["logs"], **event["logs"]}}
+            self._add_step(event)
+        elif kind == "logs" and self.steps.last_step >= 0:
+            self._add_logs(self.steps.last_step, event["logs"])
         elif kind in (*SETBACKS, "skip", "resize", "checkpoint"):
-            result.marks.append({**event, "at": now})
-    seconds["useful"] = sum(step["seconds"] for step in result.steps)
-    seconds["other"] = max(result.wall - sum(seconds.values()), 0)
+            (self.checkpoints if kind == "checkpoint" else self.marks).append({**event, "at": self.wall})
+
+    def _begin_attempt(self, event: Event) -> None:
+        steps, seconds = self.steps.drop_after(event["step"])
+        self.steps_redone += steps
+        self.seconds["redone"] += seconds
+        for curve in self.curves.values():
+            curve.drop_after(event["step"])
+        for first in (first for first in self._firsts if first.step > event["step"]):
+            first.part = "redone"
+        self.attempts.append(Span(self.wall, self.wall, event["workers"], event["step"], event["source"]))
+        self._is_first = True
+
+    def _add_step(self, event: Event) -> None:
+        if self._is_first:
+            idle = self.wall - self._idle_since
+            self._firsts.append(_FirstStep(event["step"], event["seconds"], idle, self._idle_as))
+        else:
+            self.seconds["saving"] += event["waited"]
+        self.steps.add(event["step"], 0.0 if self._is_first else event["seconds"])
+        self._add_logs(event["step"], event["logs"])
+        self._idle_since, self._idle_as, self._is_first = self.wall, "recovering", False
+        for span in self.attempts[-1:]:
+            span.end = self.wall
+
+    def _add_logs(self, step: int, logs: dict[str, float | None]) -> None:
+        for name, value in logs.items():
+            if name not in self.curves:
+                self.curves[name] = Curve(self._folder / str(len(self.curves)))
+            self.curves[name].add(step, value)
+
+    def finish(self) -> None:
+        """Tracing makes a first step long. What it takes beyond a typical step is part of starting or recovering."""
+        usual = [seconds for _, seconds in self.steps.sample(_LISTED_VALUES) if seconds]
+        typical = statistics.median(usual or [first.seconds for first in self._firsts] or [0.0])
+        for first in self._firsts:
+            self.seconds[first.part] += (seconds := min(first.seconds, typical))
+            self.seconds[first.idle_as] += max(first.idle - seconds, 0)
+        self.seconds["useful"] += sum(float(rows[:, 1].sum()) for rows in self.steps.chunks())
+        self.seconds["other"] = max(self.wall - sum(self.seconds.values()), 0)
+
+
+@dataclass
+class _FirstStep:
+    step: int
+    seconds: float
+    idle: float  # from the step before it, or from the command's start, to its own end
+    idle_as: str
+    part: str = "useful"
+
+
+def account(events: Iterable[Event], run: str, folder: Path) -> Account:
+    """The result needs the empty `folder` for as long as it is used."""
+    result = Account(run, folder)
+    for event in events:
+        result.see(event)
+    if not result.counts:
+        raise UsageError(f"{run} has no events. `shardpoint run` records them; a Checkpointer does not")
+    result.finish()
     return result
-
-
-def count(account: Account, kind: str) -> int:
-    return sum(mark["kind"] == kind for mark in account.marks)
 
 
 def share(account: Account, part: str) -> float:
@@ -97,22 +151,13 @@ def summary(account: Account) -> dict[str, Any]:
         "steps": len(account.steps),
         "steps_redone": account.steps_redone,
         "attempts": len(account.attempts),
-        "failures": count(account, "failure"),
-        "retries": count(account, "retry"),
-        "rollbacks": count(account, "rollback"),
-        "checkpoints": count(account, "checkpoint"),
+        "failures": account.counts["failure"],
+        "retries": account.counts["retry"],
+        "rollbacks": account.counts["rollback"],
+        "checkpoints": account.counts["checkpoint"],
         "starts": [asdict(start) for start in account.starts],
-        "metrics": metrics(account),
+        "metrics": {name: curve.sample(_LISTED_VALUES) for name, curve in account.curves.items() if len(curve)},
     }
-
-
-def metrics(account: Account) -> dict[str, list[tuple[int, float | None]]]:
-    """By name: each step's latest value."""
-    curves: dict[str, list[tuple[int, float | None]]] = {}
-    for event in account.steps:
-        for name, value in event["logs"].items():
-            curves.setdefault(name, []).append((event["step"], value))
-    return curves
 
 
 def duration(seconds: float) -> str:
@@ -128,8 +173,8 @@ def duration(seconds: float) -> str:
 def headline(account: Account) -> str:
     return (
         f"{len(account.steps):,} steps in {duration(account.wall)}. Attempts: {len(account.attempts)}, failures: "
-        f"{count(account, 'failure')}, retries: {count(account, 'retry')}, rollbacks: {count(account, 'rollback')}, "
-        f"checkpoints: {count(account, 'checkpoint')}, steps done again: {account.steps_redone}"
+        f"{account.counts['failure']}, retries: {account.counts['retry']}, rollbacks: {account.counts['rollback']}, "
+        f"checkpoints: {account.counts['checkpoint']}, steps done again: {account.steps_redone}"
     )
 
 

@@ -3,32 +3,30 @@
 A store cannot append, so each flush writes new files. They are for people; no resume reads them.
 """
 
+import contextlib
 import json
 import logging
-import struct
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from shardpoint.errors import StorageError
-from shardpoint.format import protos
-from shardpoint.format.coding import masked_crc
+from shardpoint.errors import ShardpointError, StorageError
 from shardpoint.stores.store import Store
 from shardpoint.stores.threads import REMOTE_THREADS, in_parallel
+from shardpoint_orchestrator.report.tensorboard import EventFiles
 
 logger = logging.getLogger("shardpoint")
 
 Event = dict[str, Any]
 
-_SESSION_START = 1  # makes TensorBoard drop what it has from this step on
 _MAX_WAITING = 1_000_000  # events, while the store is away
 
 
 class Journal:
     def __init__(self, store: Store) -> None:
-        self._store = store
+        self._store, self._for_tensorboard = store, EventFiles(store)
         self._thread = ThreadPoolExecutor(1, "shardpoint-events")
         self._lock = threading.Lock()
         self._waiting: list[Event] = []
@@ -69,35 +67,22 @@ class Journal:
         name = f"{self.claim:012d}-{self._files:09d}"
         try:
             self._store.write(f"events/{name}.jsonl", "".join(json.dumps(event) + "\n" for event in events).encode())
-            self._store.write(f"events/events.out.tfevents.{name}", b"".join(map(_framed, _for_tensorboard(events))))
+            self._for_tensorboard.write(name, events)
             self._files += 1
         except StorageError:
             with self._lock:
                 self._waiting = (events + self._waiting)[-_MAX_WAITING:]
+            return
+        with contextlib.suppress(ShardpointError):  # the next flush tries again
+            self._for_tensorboard.merge()
 
 
-def _for_tensorboard(events: list[Event]) -> Iterator[Any]:
-    yield protos.Event(wall_time=events[0]["time"], file_version="brain.Event:2")
-    for event in events:
-        if event["kind"] == "attempt":
-            yield protos.Event(wall_time=event["time"], step=event["step"] + 1, session_log={"status": _SESSION_START})
-        elif event.get("logs"):
-            values = [
-                {"tag": name, "simple_value": float("nan" if v is None else v)} for name, v in event["logs"].items()
-            ]
-            yield protos.Event(wall_time=event["time"], step=event["step"], summary={"value": values})
+def read_events(store: Store) -> Iterator[Event]:
+    """Only a few files are in memory at a time."""
 
-
-def _framed(message: Any) -> bytes:
-    data: bytes = message.SerializeToString()
-    length = struct.pack("<Q", len(data))
-    return length + masked_crc(length) + data + masked_crc(data)
-
-
-def read_events(store: Store) -> list[Event]:
-    def read(name: str) -> list[Event]:
+    def parse(name: str, data: bytes) -> list[Event]:
         try:
-            events = [json.loads(line) for line in store.read(f"events/{name}").splitlines()]
+            events = [json.loads(line) for line in data.splitlines()]
             if all(isinstance(event, dict) and {"kind", "time"} <= event.keys() for event in events):
                 return events
         except ValueError:
@@ -106,4 +91,8 @@ def read_events(store: Store) -> list[Event]:
         return []
 
     names = [name for name in store.names("events") if name.endswith(".jsonl") and name[0].isdigit()]
-    return [event for events in in_parallel(read, names, REMOTE_THREADS) for event in events]
+    for start in range(0, len(names), REMOTE_THREADS):
+        some = names[start : start + REMOTE_THREADS]
+        files = in_parallel(lambda name: store.read(f"events/{name}"), some, REMOTE_THREADS)
+        for name, data in zip(some, files, strict=True):
+            yield from parse(name, data)

@@ -1,13 +1,12 @@
 """A run's report as one page, with no script and nothing to fetch."""
 
-import statistics
 from html import escape
-from itertools import pairwise
 from pathlib import Path
 from string import Template
 
 from shardpoint_orchestrator.output import printable
-from shardpoint_orchestrator.report.account import PARTS, Account, duration, headline, metrics, share, stage_rows
+from shardpoint_orchestrator.report.account import PARTS, Account, duration, headline, share, stage_rows
+from shardpoint_orchestrator.report.curves import Curve
 from shardpoint_orchestrator.report.starts import SETBACKS
 
 _WIDTH, _LEFT, _RIGHT = 900, 64, 16
@@ -21,7 +20,8 @@ def _text(value: object) -> str:
 
 
 def render(account: Account) -> str:
-    curves = sorted(metrics(account).items(), key=lambda curve: curve[0] != "loss")[:_MAX_CURVES]
+    curves = [(name, curve) for name, curve in account.curves.items() if len(curve)]
+    curves = sorted(curves, key=lambda item: item[0] != "loss")[:_MAX_CURVES]
     return Template((Path(__file__).parent / "templates" / "report.html").read_text("utf-8")).substitute(
         run=_text(account.run),
         headline=_text(headline(account)),
@@ -36,7 +36,7 @@ def render(account: Account) -> str:
             for row in (stage_rows(account) if account.starts else ())
         ),
         timeline=_timeline(account),
-        curves="".join(f"<h2>{_text(name)}</h2>{_curve(account, points)}" for name, points in curves),
+        curves="".join(f"<h2>{_text(name)}</h2>{_curve(account, curve)}" for name, curve in curves),
         happenings=_happenings(account),
     )
 
@@ -73,7 +73,7 @@ def _timeline(account: Account) -> str:
             + f'<text class="inside" x="{left + 5}" y="69">{span.workers}</text>'
             * (width > 24)
         )
-    for mark in (mark for mark in account.marks[-5000:] if mark["kind"] != "skip"):
+    for mark in (mark for mark in (*account.checkpoints, *account.marks[-3000:]) if mark["kind"] != "skip"):
         x, title = _x(mark["at"] / wall), f"<title>{_text(mark['kind'])} at step {_text(mark['step'])}</title>"
         top, bottom = (84, 100) if mark["kind"] == "checkpoint" else (8, 74)
         shapes.append(f'<line class="{_text(mark["kind"])}" x1="{x}" x2="{x}" y1="{top}" y2="{bottom}">{title}</line>')
@@ -81,15 +81,11 @@ def _timeline(account: Account) -> str:
     return _picture(126, "Attempts, setbacks and checkpoints over time", shapes)
 
 
-def _curve(account: Account, values: list[tuple[int, float | None]]) -> str:
-    finite = [(step, value) for step, value in values if value is not None]
-    if not finite:
+def _curve(account: Account, curve: Curve) -> str:
+    points = curve.means(_MAX_POINTS)
+    if not points:
         return "<p>No finite value.</p>"
-    edges = sorted({len(finite) * n // _MAX_POINTS for n in range(_MAX_POINTS + 1)})
-    points = [
-        (finite[stop - 1][0], statistics.fmean(v for _, v in finite[start:stop])) for start, stop in pairwise(edges)
-    ]
-    last = max(account.steps[-1]["step"], 1)
+    last = max(account.steps.last_step, 1)
     low, high = min(value for _, value in points), max(value for _, value in points)
 
     def y(value: float) -> float:

@@ -24,23 +24,31 @@ class Start:
     seconds: dict[str, float]  # by stage
 
 
-def starts(events: list[Event]) -> list[Start]:
+class Starts:
     """Attempts that fail before their first step count as `processes` of the one that gets there."""
-    found: list[Start] = []
-    kind, since, noticed, attempt = "start", 0.0, None, None
-    for event in events:
-        if event["kind"] == "start":
-            kind, since, noticed, attempt = "start", event["time"], event["time"], None
-        elif event["kind"] in (*SETBACKS, "search", "resize") and noticed is None:
-            kind, noticed = "resize" if event["kind"] == "resize" else "recovery", event["time"]
-        elif event["kind"] == "attempt":
-            attempt = event if "entered" in event else None
-        elif event["kind"] == "step":
+
+    def __init__(self) -> None:
+        self.found: list[Start] = []
+        self._begin("start", 0.0, None)
+
+    def _begin(self, kind: str, since: float, noticed: float | None) -> None:
+        self._kind, self._since, self._noticed = kind, since, noticed
+        self._attempt: Event | None = None
+
+    def see(self, event: Event) -> None:
+        kind, time, attempt = event["kind"], event["time"], self._attempt
+        if kind == "start":
+            self._begin("start", time, time)
+        elif kind in (*SETBACKS, "search", "resize") and self._noticed is None:
+            self._kind, self._noticed = "resize" if kind == "resize" else "recovery", time
+        elif kind == "attempt":
+            self._attempt = event if "entered" in event else None
+        elif kind == "step":
             if attempt:
-                found.append(Start(kind, attempt["step"], _stages(since, noticed or since, attempt, event["time"])))
-            if attempt or noticed is None or kind == "start":  # else the report of a step has overtaken its failure
-                kind, since, noticed, attempt = "recovery", event["time"], None, None
-    return found
+                stages = _stages(self._since, self._noticed or self._since, attempt, time)
+                self.found.append(Start(self._kind, attempt["step"], stages))
+            if attempt or self._noticed is None or self._kind == "start":  # else it has overtaken its step's failure
+                self._begin("recovery", time, None)
 
 
 def _stages(since: float, noticed: float, attempt: Event, stepped: float) -> dict[str, float]:
