@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import ray
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from shardpoint_orchestrator.config.keys import Workers
 from shardpoint_orchestrator.machine.commands import Place
@@ -19,6 +19,7 @@ from shardpoint_orchestrator.runtime import cluster, ray_private
 from shardpoint_orchestrator.runtime.capacity import Capacity, Shortage
 from shardpoint_orchestrator.runtime.heirs import Heirs, Holder
 from shardpoint_orchestrator.runtime.lanes import Lane, Post, guarded, in_background
+from shardpoint_workers.anchor import Anchor
 from shardpoint_workers.environment import Forwarded
 from shardpoint_workers.keeper import Site, SnapshotKeeper
 from shardpoint_workers.messages import Program
@@ -84,6 +85,7 @@ class Reservations:
         self._gang: Any = None
         self._silent_ticks = 0  # since the head last answered
         self._gang_asked_at, self._has_least = 0.0, False
+        self._own_node, self._anchor = ray.get_runtime_context().get_node_id(), None
         self._closed = threading.Event()
 
     def open(self) -> None:
@@ -204,7 +206,10 @@ class Reservations:
             for one in self.bundles.values()
             if one.site
         )
-        self.heirs.keep_on({one.node for one in ready})
+        self.heirs.keep_on(nodes := {one.node for one in ready})
+        if nodes and self._own_node not in nodes and self._anchor is None:
+            here = NodeAffinitySchedulingStrategy(self._own_node, soft=False)
+            self._anchor = ray.remote(Anchor).options(num_cpus=0, scheduling_strategy=here).remote()
         changed = ReservationsChanged(ready, self._are_coming(), *self._look.shortage)
         if changed != self._told:
             self._told = changed
@@ -239,10 +244,10 @@ class Reservations:
     def _watch(self) -> None:
         """On a thread of its own, since the cluster's head may be slow to answer."""
         draining: frozenset[str] = frozenset()
-        capacity, own_node = Capacity(self._workers), ray.get_runtime_context().get_node_id()
+        capacity = Capacity(self._workers)
         while True:
             if (now := frozenset(ray_private.draining_nodes())) != draining:
-                if own_node in now - draining:  # the workers can move, and the coordinator cannot
+                if self._own_node in now - draining:  # the workers can move, and the coordinator cannot
                     self._post(Request(reason="the node that this command runs on is draining"))
                 draining = now
                 self._post(Draining(draining))
