@@ -14,7 +14,7 @@ from tensorflow.python.client import device_lib
 from tensorflow.python.distribute import collective_all_reduce_strategy, ps_values, sharded_variable, values
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import ops
-from tensorflow.python.ops import gen_resource_variable_ops, resource_variable_ops
+from tensorflow.python.ops import control_flow_util, gen_resource_variable_ops, resource_variable_ops
 from tensorflow.python.saved_model import registration
 from tensorflow.python.trackable import base, base_delegate, converter, data_structures
 from tensorflow.python.training.saving import saveable_object_util
@@ -356,6 +356,27 @@ def before_setting_up(call: Callable[[], None]) -> Iterator[None]:
         replacing(context.Context, "inter_op_parallelism_threads", setter),
     ):
         yield
+
+
+def is_compiled() -> bool:
+    """Tells whether XLA will compile what is being traced, as it does with jit_compile and on a TPU."""
+    return not tf.executing_eagerly() and control_flow_util.GraphOrParentsInXlaContext(ops.get_default_graph())
+
+
+def assigning_own_values() -> contextlib.AbstractContextManager[None]:
+    """Meanwhile a replica without merge_call takes its own value for the first replica's, which must be the same.
+
+    TensorFlow would fetch that with a merge_call all the same, which fails or lets the next replica run in between.
+    """
+
+    def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
+        def aggregate(value: Any, aggregation: Any, destinations: Any) -> Any:
+            is_first = aggregation == tf.VariableAggregation.ONLY_FIRST_REPLICA
+            return value if is_first else stock(value, aggregation, destinations)
+
+        return aggregate
+
+    return replacing(values, "apply_aggregation_replica_context", wrap)
 
 
 def local_replica() -> int:

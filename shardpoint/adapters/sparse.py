@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops import control_flow_util, gen_math_ops
+from tensorflow.python.ops import gen_math_ops
 
 from shardpoint.adapters import private
 
@@ -19,7 +19,7 @@ def merged(gradient: Any) -> Any:
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient
     values, (ids, places) = gradient.values, tf.unique(gradient.indices)
-    if control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):  # XLA has no other kernel
+    if private.is_compiled():  # XLA has no other kernel
         sums = tf.math.unsorted_segment_sum(values, places, tf.size(ids))
     else:  # this is the one sum by segment whose GPU kernel never uses atomics
         order = tf.argsort(places, stable=True)

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from shardpoint.adapters import private
+from shardpoint.errors import UsageError
 from shardpoint.format.dtypes import DTYPES, Array
 from shardpoint.format.placement import Sharded
 from shardpoint.format.slices import Slice
@@ -127,8 +128,16 @@ def totals(strategy: Any, rank: Rank, arrays: Sequence[Any]) -> list[Array]:
 
 def local_sum(values: Sequence[Any]) -> list[Any]:
     """In a replica: the sum of each dense tensor over the replicas of this worker."""
-    if len(tf.distribute.get_strategy().extended.worker_devices) == 1 or not values:
+    strategy = tf.distribute.get_strategy()
+    if len(strategy.extended.worker_devices) == 1 or not values:
         return list(values)
+    if not private.spans_workers(strategy):
+        return all_sum(values)
+    if private.is_compiled():
+        raise UsageError(
+            "XLA cannot sum a sharded variable's gradient over the devices of one worker. Leave out jit_compile, or "
+            "give each worker one device"
+        )
 
     def add(strategy: Any, values: list[Any]) -> list[Any]:
         return [tf.add_n(list(of_one)) for of_one in zip(*strategy.experimental_local_results(values), strict=True)]
@@ -142,6 +151,10 @@ def gather_boxes(boxes: Sequence[Any], placements: Sequence[Sharded], take: Call
 
     Small ones travel together.
     """
+    if private.is_compiled():  # XLA has no collective but the sum
+        for number, whole in enumerate(all_sum(list(map(_among_zeros, boxes, placements)))):
+            take(number, whole)
+        return
     turns = _Turns()
     for dtype in dict.fromkeys(box.dtype for box in boxes):
         sizes = {n: math.prod(one.shape) * dtype.size for n, one in enumerate(placements) if boxes[n].dtype == dtype}
@@ -150,6 +163,17 @@ def gather_boxes(boxes: Sequence[Any], placements: Sequence[Sharded], take: Call
                 own = [tf.identity(boxes[number]) for number in numbers]
             wholes = _gather_together(own, [placements[number] for number in numbers])
             turns.end(map(take, numbers, wholes))
+
+
+def _among_zeros(box: Any, placement: Sharded) -> Any:
+    """In a replica: a whole tensor that is zero outside this worker's box, and all zero on its further devices."""
+    context = tf.distribute.get_replica_context()
+    replica = int(tf.get_static_value(context.replica_id_in_sync_group))
+    rank, device = divmod(replica, context.num_replicas_in_sync // placement.workers)
+    margins = [
+        (start, whole - start - n) for start, n, whole in zip(*placement.box(rank), placement.shape, strict=True)
+    ]
+    return tf.zeros(placement.shape, box.dtype) if device else tf.pad(box, margins)
 
 
 def _gather_together(boxes: list[Any], placements: list[Sharded]) -> list[Any]:

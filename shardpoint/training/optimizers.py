@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shardpoint.adapters import keras_optimizers, sparse
+from shardpoint.adapters import keras_optimizers, private, sparse
 from shardpoint.errors import UsageError
 from shardpoint.objects.collectives import all_sum
 from shardpoint.objects.resources import shard_of
@@ -60,6 +60,8 @@ def minimize(optimizer: Any, losses: Any, variables: Sequence[Any], tape: Any, w
         gradients = tape.gradient(losses, variables, output_gradients=tf.cast(scale(shares), losses.dtype))
     if all(gradient is None for gradient in gradients):
         raise UsageError("the losses depend on none of the variables. Compute them inside the tape that you pass")
+    if private.is_compiled():  # XLA cannot gather rows from the replicas, and one replica must give what several give
+        gradients = [None if one is None else tf.convert_to_tensor(one) for one in gradients]
     if is_keras_3:
         apply_summed(optimizer, gradients, variables)
     else:
@@ -93,7 +95,7 @@ def apply_summed(optimizer: Any, gradients: list[Any], variables: list[Any]) -> 
         with _bypasses(optimizer):
             call(lambda gradients: optimizer.apply(gradients, variables), (gradients,))
 
-    # All replicas are inside the bypasses together, and no other code runs meanwhile.
+    # No other code runs inside the bypasses: all replicas are there together, or without merge_call one at a time.
     keras_optimizers.across_replicas(apply, gradients)
 
 
@@ -103,6 +105,7 @@ def _bypasses(optimizer: Any) -> Iterator[None]:
     with_boxes = [inner for inner in inners if sharded_update.has_boxes(inner)]
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
+        enter(private.assigning_own_values())
         for inner in inners:
             enter(keras_optimizers.taking_summed_gradients(inner))
         for inner in with_boxes:
@@ -128,4 +131,5 @@ def _apply_tf_keras(optimizer: Any, gradients: list[Any], variables: list[Any]) 
     if hasattr(optimizer, "get_unscaled_gradients"):
         gradients = optimizer.get_unscaled_gradients(gradients)
     sparse.merge_in_order(getattr(optimizer, "inner_optimizer", optimizer))
-    optimizer.apply_gradients(list(zip(gradients, variables, strict=True)), experimental_aggregate_gradients=False)
+    with private.assigning_own_values() if private.needs_no_merge_call() else contextlib.nullcontext():
+        optimizer.apply_gradients(list(zip(gradients, variables, strict=True)), experimental_aggregate_gradients=False)

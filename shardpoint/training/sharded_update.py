@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shardpoint.adapters import keras_optimizers, sparse
+from shardpoint.adapters import keras_optimizers, private, sparse
 from shardpoint.errors import UsageError
 from shardpoint.format.slices import Slice
 from shardpoint.objects.collectives import all_sum, local_sum
@@ -38,7 +38,7 @@ def reduced(optimizer: Any, gradients: list[Any], variables: list[Any]) -> list[
     def own_part(number: int, total: Any) -> Any:
         variable = variables[number]
         if shard := shards[number]:
-            return _own_rows(total, variable, shard.box)
+            return _own_rows(total, variable, shard)
         shard = gathered.get(id(variable))
         return _box_of(total, shard.box, shard.box.shape) if shard else total
 
@@ -56,17 +56,20 @@ def _dense(gradient: Any, variable: Any) -> Any:
     return tf.zeros(variable.shape, variable.dtype) if gradient is None else tf.convert_to_tensor(gradient)
 
 
-def _own_rows(gradient: Any, table: Any, box: Slice) -> Any:
+def _own_rows(gradient: Any, table: Any, shard: Shard) -> Any:
+    if shard.placement.workers == 1 and not isinstance(gradient, tf.IndexedSlices):
+        return gradient  # a lone worker has all rows
     if not isinstance(gradient, tf.IndexedSlices):
         raise UsageError(
             f"{table.path} holds only this worker's rows, so the loss may use it only by calling its layer"
         )
-    return sparse.merged(_box_of(gradient, box, tuple(table.shape)))
+    return sparse.merged(_box_of(gradient, shard.box, tuple(table.shape)))
 
 
 def _box_of(value: Any, box: Slice, dense_shape: tuple[int, ...]) -> Any:
     if not isinstance(value, tf.IndexedSlices):
-        return tf.raw_ops.DeepCopy(x=tf.slice(value, box.start, box.shape))  # a slice would keep all of it in memory
+        part = tf.slice(value, box.start, box.shape)
+        return part if private.is_compiled() else tf.raw_ops.DeepCopy(x=part)  # a slice would keep all of it in memory
     rows = value.indices - box.start[0]
     is_mine = (rows >= 0) & (rows < box.shape[0])
     values = tf.slice(tf.boolean_mask(value.values, is_mine), (0, *box.start[1:]), (-1, *box.shape[1:]))
