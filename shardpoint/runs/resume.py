@@ -27,11 +27,12 @@ class Restorer(Protocol):
 
 Order = tuple[CheckpointReader, str] | None  # a checkpoint and its folder to check, or None to load what was checked
 Orders = Generator[Order, None, T]
+Damaged = dict[str, tuple[CheckpointEntry, str]]  # by folder: the checkpoint, and what is wrong with it
 
 
 def resume(writer: Writer, restorer: Restorer, step: int | None = None) -> CheckpointEntry | None:
     """Restores the head, or the given step, which then becomes the head. None means that the run is new."""
-    orders, failure = resume_orders(writer, step), None
+    orders, failure = resume_orders(writer, {}, step), None
     while True:
         try:
             order = orders.throw(failure) if failure else next(orders)
@@ -47,11 +48,12 @@ def resume(writer: Writer, restorer: Restorer, step: int | None = None) -> Check
             failure = error
 
 
-def resume_orders(writer: Writer, step: int | None = None) -> Orders[CheckpointEntry | None]:
-    """As `resume`, for a caller that must not wait for the restorer. An order's failure is thrown back in."""
-    store = writer.store
-    damaged: dict[str, tuple[CheckpointEntry, str]] = {}
-    checked = None
+def resume_orders(writer: Writer, damaged: Damaged, step: int | None = None) -> Orders[CheckpointEntry | None]:
+    """As `resume`, for a caller that must not wait for the restorer. An order's failure is thrown back in.
+
+    It adds what it rejects to `damaged`, so that a caller which begins again with another restorer can skip those.
+    """
+    store, known, checked = writer.store, set(damaged), None
     if not writer.has_claimed:
         checked = yield from _check_before_claiming(writer, step, damaged)
     writer.claim()
@@ -67,7 +69,7 @@ def resume_orders(writer: Writer, step: int | None = None) -> Orders[CheckpointE
             yield None
         except DamagedError as error:
             checked, damaged[entry.folder] = None, (entry, str(error))
-            if entry is not candidates[-1]:
+            if entry is not candidates[-1] and entry.folder not in known:
                 logger.warning("the checkpoint of step %d is unusable: %s. Trying the one before", entry.step, error)
             continue
         if entry.record != writer.record.head:
@@ -79,9 +81,7 @@ def resume_orders(writer: Writer, step: int | None = None) -> Orders[CheckpointE
     return None
 
 
-def _check_before_claiming(
-    writer: Writer, step: int | None, damaged: dict[str, tuple[CheckpointEntry, str]]
-) -> Orders[str | None]:
+def _check_before_claiming(writer: Writer, step: int | None, damaged: Damaged) -> Orders[str | None]:
     """A start that cannot resume must not replace a writer that can. Gives the folder that passed."""
     while True:
         view = writer.look()
@@ -111,7 +111,7 @@ def _refuse_spared(writer: Writer) -> None:
             )
 
 
-def _none_good(writer: Writer, damaged: dict[str, tuple[CheckpointEntry, str]], changed: bool) -> DamagedError:
+def _none_good(writer: Writer, damaged: Damaged, changed: bool) -> DamagedError:
     problems = "".join(f"\n  step {entry.step}: {problem}" for entry, problem in damaged.values())
     variables = "Variables may have been overwritten on the way" if changed else "No variable was changed"
     return DamagedError(f"{writer.store.url} has no good checkpoint to restore:{problems}\n{variables}.")

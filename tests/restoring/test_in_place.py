@@ -96,12 +96,13 @@ def test_slots_that_the_checkpoint_before_lacks_stay_as_they_were_made(tmp_path)
         root["optimizer"].apply_gradients([(filled(gradient), root["weight"])])
 
     with shardpoint.Checkpointer(tmp_path) as checkpointer:
-        checkpointer.save(1, root := objects())
+        (root := objects())["optimizer"]._create_all_weights([])
+        checkpointer.save(1, root)
         step(root, 3)
         checkpointer.save(2, root)
     damage(tmp_path, 2, "weight/.OPTIMIZER_SLOT/optimizer/v")
     step(root := objects(), 0)
-    assert shardpoint.Checkpointer(tmp_path).restore(root, partial=True).step == 1
+    assert shardpoint.Checkpointer(tmp_path).restore(root).step == 1
     assert not any(root["optimizer"].get_slot(root["weight"], name).numpy().any() for name in ("m", "v"))
 
 

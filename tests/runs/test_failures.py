@@ -20,7 +20,7 @@ def test_workers_that_fell_back_from_a_damaged_checkpoint_keep_nothing_of_it(pro
     run.run()
     flip(max(Path(run.url).glob("step-000000002-*/*.data-*"), key=lambda path: path.stat().st_size))
     assert "Resumed at step 1" in run.run("steps=3")
-    assert run.last("start")[0]["kernel"] == 1
+    assert run.last("start")[0]["slot"] == 0
 
 
 def test_an_error_in_the_function_is_shown_once_with_its_rank(project):

@@ -60,7 +60,7 @@ def _ask_store(turn: Turn, phase: Restoring) -> None:
         return
     rank, failure = _worst(turn) or (0, None)
     turn.ask_store(Resume(not phase.has_asked_store, failure, turn.name(rank)))
-    turn.set_phase(has_asked_store=True, has_rejected=phase.has_rejected or failure is not None)
+    turn.set_phase(has_asked_store=True)
 
 
 def store_replied(turn: Turn, call: Call, result: object) -> None:
@@ -69,13 +69,13 @@ def store_replied(turn: Turn, call: Call, result: object) -> None:
         turn.set(in_doubt=None, trouble=None)
     if not isinstance(phase, Restoring) or group is None or group.attempt != call.attempt:
         return
-    if isinstance(result, Order):
+    if isinstance(result, Order) and phase.has_loaded:  # their variables may hold some of the one that was rejected
+        failures.start_over(turn)
+    elif isinstance(result, Order):
         turn.reply(result.order)
-        turn.set_phase(deadline=turn.now + turn.policy.start_limit)
+        turn.set_phase(deadline=turn.now + turn.policy.start_limit, has_loaded=isinstance(result.order, Load))
     elif isinstance(result, Resumed):
-        if phase.has_rejected:  # the good checkpoint is the head now, and new workers restore that alone
-            failures.start_over(turn)
-        elif result.state is None and turn.policy.warm_start:
+        if result.state is None and turn.policy.warm_start:
             turn.set_phase(source="warm start", orders=(turn.policy.warm_start[0], Load()))
         else:
             _proceed(turn, "checkpoint" if result.state else "new", result.state)

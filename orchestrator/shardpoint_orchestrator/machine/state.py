@@ -81,7 +81,7 @@ class Restoring:
     source: Source
     orders: tuple[Handle, ...] = ()  # still to be given, for a snapshot or a warm start
     has_asked_store: bool = False
-    has_rejected: bool = False  # a checkpoint, of which the workers' variables may still hold something
+    has_loaded: bool = False  # whether the workers were told to load a checkpoint
 
 
 @dataclass(frozen=True)

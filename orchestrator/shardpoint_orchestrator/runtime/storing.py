@@ -12,7 +12,7 @@ from shardpoint.plan.reports import Assembly, WorkerReport, differing
 from shardpoint.plan.snapshots import Whole
 from shardpoint.runs.log import record_path
 from shardpoint.runs.reader import CheckpointReader
-from shardpoint.runs.resume import Orders, resume_orders
+from shardpoint.runs.resume import Damaged, Orders, resume_orders
 from shardpoint.runs.writer import Writer
 from shardpoint.saving import sequence
 from shardpoint.saving.sequence import Save
@@ -60,6 +60,7 @@ class StoreCalls:
     def __init__(self, writer: Writer, config: Config, assembler: Assembler, post: Post) -> None:
         self._writer, self._config, self._assembler, self._post = writer, config, assembler, post
         self._orders: Orders[CheckpointEntry | None] | None = None
+        self._damaged: Damaged = {}
         self._reader: CheckpointReader | None = None  # of the checkpoint that the workers were last sent to
         self._newest: dict[str, Moment] = {}  # by folder, for the last that was restored or committed
         self._has_resumed = False
@@ -112,7 +113,7 @@ class StoreCalls:
 
     def _resume(self, request: Resume) -> Order | Resumed:
         if request.is_first or self._orders is None:
-            self._orders = resume_orders(self._writer)
+            self._orders = resume_orders(self._writer, self._damaged)
         try:
             order = self._orders.throw(self._confirmed(request)) if request.failure else next(self._orders)
         except StopIteration as end:

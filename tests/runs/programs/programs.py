@@ -441,16 +441,20 @@ def on_accelerators(run, out):
 
 
 def growing(run, out):
-    """Two layers are built in the second step. After a resume one of them is built already."""
+    """The second step makes an optimizer's slots and a large layer. After a resume the slots are made beforehand."""
+    import tf_keras
+
     with run.strategy.scope():
-        early, late = (keras.layers.Dense(1, kernel_initializer="ones") for _ in range(2))
+        weight, optimizer, late = tf.Variable(1.0), tf_keras.optimizers.legacy.Adam(), keras.layers.Dense(1)
+        optimizer.iterations.assign(0)
+        optimizer._create_hypers()
         if run.resumed:
-            early.build((1, 1))
-    run.track(early=early, late=late)
-    Notes(run, out).write("start", kernel=local(early.kernel).item() if early.built else None)
+            optimizer._create_slots([weight])
+    run.track(weight=weight, optimizer=optimizer, late=late)
+    Notes(run, out).write("start", slot=local(optimizer.get_slot(weight, "m")).item() if run.resumed else None)
     for step in run.steps():
         if step == 1 and not run.resumed:
             with run.strategy.scope():
-                early.build((1, 1))
-                late.build((1000, 40_000))
-                early.kernel.assign([[5.0]])
+                late.build((1, 100_000))
+                optimizer._create_slots([weight])
+                optimizer.get_slot(weight, "m").assign(5.0)
