@@ -7,8 +7,6 @@ import re
 import shlex
 import sqlite3
 
-import keras
-import pandas as pd
 import psutil
 import pytest
 
@@ -18,29 +16,9 @@ from shardpoint_orchestrator.config.file import ConfigFile, _sections
 from shardpoint_orchestrator.config.keys import Config
 from tests.support import cli
 from tests.support.alone import train
-from tests.support.manual import PAGES, page, samples
+from tests.support.manual import PAGES, PYTHON, page, samples, write_inputs
 from tests.support.runs import Project, descendants, head_node, titled
 from tests.support.servers import ROOT, wait_until
-from tests.support.tensorflow import tf
-
-TRACKERS = ("import mlflow", "import wandb", "shardpoint.launch")
-PYTHON = [
-    pytest.param(sample, id=f"{name}-{number}")
-    for name in PAGES
-    for number, sample in enumerate(samples(name, "python"))
-    if not any(word in sample for word in TRACKERS)
-]
-
-
-def write_inputs(folder):
-    """The files that the samples take for granted."""
-    (folder / "data").mkdir()
-    pd.DataFrame({"label": range(64)}).to_parquet(folder / "data/rows.parquet")
-    with tf.io.TFRecordWriter(str(folder / "data/one.tfrecord")) as writer:
-        for number in range(64):
-            writer.write(b"%d" % number)
-    base = keras.Sequential([keras.Input((200,)), keras.layers.Dense(200)])
-    base.save_weights(folder / "pretrained.weights.h5")
 
 
 @pytest.mark.parametrize("sample", PYTHON)

@@ -49,7 +49,7 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
         if rows < 1 or width < 1:
             raise UsageError(f"a table needs at least one row and one column, not {rows} by {width}")
         self.rows, self.width = rows, width
-        self._strategy = run.strategy
+        self._strategy, self._is_alone = run.strategy, run.world_size == 1
         placement = Sharded((rows, width), 0, run.world_size)
         self._first, self._count = (part[0] for part in placement.box(run.rank))
         # To the strategy it is a mirrored variable, padded to one size on all workers, so that any optimizer can
@@ -79,7 +79,7 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
         ids = tf.cast(ids, tf.int64)
         if self._is_exported():
             found = tf.gather(self.table.value, ids)
-        elif tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
+        elif self._is_alone or (tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()):
             found = self._look_up(ids)
         else:
             found = self._strategy.experimental_local_results(self._strategy.run(self._look_up, args=(ids,)))[0]
@@ -100,8 +100,10 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
     def _exchange(self, ids: Any) -> Any:
         """Every replica learns all ids, one replica of each worker answers for its rows, and the answers are summed."""
         context, table = tf.distribute.get_replica_context(), self.table.value
-        if context.num_replicas_in_sync == 1:
+        if self._is_alone:
             return tf.gather(table, ids)
+        if private.is_compiled():
+            raise UsageError(f"XLA cannot gather the workers' ids for {self.name}, so leave out jit_compile")
         replica = context.replica_id_in_sync_group
         counts = all_gather(tf.shape(ids, tf.int64))
         local = all_gather(ids) - self._first

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from shardpoint.adapters import keras_optimizers, keras_steps
+from shardpoint.adapters import keras_optimizers, keras_steps, tpu
 from shardpoint.data.indexed import Indexed
 from shardpoint.data.per_worker import PerWorker
 from shardpoint.data.source import Batch, Source
@@ -40,8 +40,10 @@ class Fit:
         is_sharded = any(map(keras_optimizers.is_sharded, keras_optimizers.innermost(model.optimizer)))
         if is_sharded and self.callbacks.has(keras.callbacks.SwapEMAWeights):
             raise UsageError("SwapEMAWeights needs the whole averages, so it cannot go with run.shard_optimizer")
-        if core.rank.layout.replicas > 1 and model.jit_compile:  # as Keras does by itself from 3.16 on
-            model.jit_compile = False
+        if tpu.is_tpu(core.strategy) and model.run_eagerly:
+            raise UsageError("a TPU runs only traced steps, so compile the model without run_eagerly")
+        if (core.rank.layout.replicas > 1 or tpu.is_tpu(core.strategy)) and model.jit_compile:
+            model.jit_compile = False  # as Keras does by itself from 3.16 on
         shares = Shares(core.strategy)
         self._train, self._test = (
             Step(model, name, core.tracked, core.strategy, core.rank, shares, not isinstance(source, PerWorker))
@@ -51,7 +53,7 @@ class Fit:
         self._name_differences()
 
     def _name_differences(self) -> None:
-        if keras_steps.asks_for_jit(self.model) and not self.model.jit_compile:
+        if keras_steps.asks_for_jit(self.model) and not (self.model.jit_compile or tpu.is_tpu(self._core.strategy)):
             logger.warning("jit_compile is off, as Keras cannot compile this model, or a step on several replicas")
         layers = (thing for thing in walk(self.model).objects if isinstance(thing, keras.layers.BatchNormalization))
         if self._core.rank.layout.replicas > 1 and any(one.trainable and not one.synchronized for one in layers):

@@ -1,6 +1,7 @@
 """The object that a training function is given."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -9,10 +10,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from shardpoint.adapters import tpu
 from shardpoint.data import tfrecords
 from shardpoint.data.kinds import require_batch_size, source_of, yields_batches
 from shardpoint.data.source import Batch, Transform, distribute, rows
 from shardpoint.errors import UsageError
+from shardpoint.format.manifest import Layout
 from shardpoint.objects import saved_model
 from shardpoint.objects.pages import Trimmer
 from shardpoint.objects.walk import walk
@@ -49,6 +52,11 @@ class Run:
     """
 
     def __init__(self, strategy: Any, peers: Peers, settings: Settings) -> None:
+        # The coordinator knows only the chips that a worker has, and some TPU chips have two cores.
+        layout = Layout(workers=settings.layout.workers, devices=len(strategy.extended.worker_devices))
+        settings = dataclasses.replace(settings, layout=layout)
+        if tpu.is_tpu(strategy):
+            tpu.accept_lambdas(strategy)
         self.strategy = strategy
         self.id = settings.run_id
         self.rank = peers.rank
@@ -252,7 +260,7 @@ class Run:
 
         Args:
             function: It takes a replica's batch, and returns a tensor or a dict of tensors. A scalar counts as the mean
-                of its batch. Pass a tf.function for speed.
+                of its batch. Pass a tf.function for speed. On a TPU it is always traced.
             examples: As for `batches`.
             batch_size: As for `batches`.
             map: As for `batches`.
@@ -266,9 +274,10 @@ class Run:
         if isinstance(examples, tf.data.Dataset) and examples.cardinality() == tf.data.INFINITE_CARDINALITY:
             raise UsageError("the data never ends, so it has no mean. Evaluate a part of it, with .take(n)")
         source = source_of(examples, batch_size, map, False, core.consumer())
+        on_replicas = tpu.runner(self.strategy, function)
         with core.with_mean_statistics(core.root):
             for batch in core.evaluating(source.one_pass()):
-                results = self.strategy.run(function, args=(distribute(self.strategy, batch.shares),))
+                results = on_replicas(distribute(self.strategy, batch.shares))
                 for result, size in zip(self.strategy.experimental_local_results(results), batch.sizes, strict=True):
                     named = result if isinstance(result, Mapping) else {"": result}
                     totals.append(sums({name: [_per_example(value, size)] for name, value in named.items()}))

@@ -223,6 +223,11 @@ class Corrections:
     # The global batch.
 
     def _can_gather(self, function: Any, parts: Any) -> bool:
+        if self._is_one_batch and private.is_compiled():
+            raise UsageError(
+                f"{function.name} may compare examples with each other, so it needs the whole batch, and a TPU cannot "
+                "gather shares of unequal sizes. Use Keras's own losses and metrics, or a train_step of your own"
+            )
         if id(function) not in self._gathers:
             tensors = [part for part in tf.nest.flatten(parts) if part is not None]
             can = all(isinstance(one, tf.Tensor) and one.dtype != tf.string and one.shape.rank for one in tensors)

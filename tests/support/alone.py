@@ -80,11 +80,12 @@ class Alone:
         return []
 
 
-def train(function, url, steps=None, replicas=1, **settings):
+def train(function, url, steps=None, replicas=1, strategy=None, **settings):
     """Gives what was logged."""
     peers, steps = Alone(str(url)), steps or ENDLESS
     settings = {"resumes": bool(peers.writer.record.lineage()), **settings}
-    run = Run(mirrored(replicas), peers, Settings(Layout(workers=1, devices=replicas), str(url), {}, steps, **settings))
+    layout = Layout(workers=1, devices=replicas)
+    run = Run(strategy or mirrored(replicas), peers, Settings(layout, str(url), {}, steps, **settings))
     try:
         contextvars.copy_context().run(enter, run, function, {})
     finally:

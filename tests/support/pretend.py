@@ -40,7 +40,7 @@ class Resolver(tf.distribute.cluster_resolver.SimpleClusterResolver):
 
 
 @contextlib.contextmanager
-def tpus(kind, cores):
+def tpus(cores):
     """Gives a real TPUStrategy, and the graphs that it replicates. Those are not run, and give ones instead."""
     graphs = []
 
@@ -55,7 +55,7 @@ def tpus(kind, cores):
 
         return call
 
-    strategy = kind(Resolver(cores))
+    strategy = tf.distribute.TPUStrategy(Resolver(cores))
     strategy._enable_packed_variable_in_eager_mode = False
     with private.replacing(atomic_function.AtomicFunction, "call_flat", skipping):
         yield strategy, graphs

@@ -1,0 +1,41 @@
+"""What a TPUStrategy needs in order to take the programs that the other strategies take."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+
+def is_tpu(strategy: Any) -> bool:
+    return isinstance(strategy, tf.distribute.TPUStrategy)
+
+
+def accept_lambdas(strategy: Any) -> None:
+    """The strategy names an op after the tf.function that calls it, and "<lambda>" is no valid name for an op."""
+
+    def run(fn: Any, args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
+        if not tf.executing_eagerly():
+            graph = tf.compat.v1.get_default_graph()
+            graph.name = re.sub(r"[^\w.-]", "_", graph.name, flags=re.ASCII)
+        return type(strategy).run(strategy, fn, args, kwargs, options)
+
+    strategy.run = run
+
+
+def runner(strategy: Any, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Gives a way to call a function on each replica's argument from eager code, which a TPU does only when traced."""
+    return (_traced if is_tpu(strategy) else _on_replicas)(strategy, function)
+
+
+def _on_replicas(strategy: Any, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def on_replicas(argument: Any) -> Any:
+        return strategy.run(function, args=(argument,))
+
+    return on_replicas
+
+
+@functools.lru_cache(8)  # so that each validation does not compile again
+def _traced(strategy: Any, function: Callable[[Any], Any]) -> Any:
+    return tf.function(_on_replicas(strategy, function))
