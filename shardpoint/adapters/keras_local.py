@@ -1,7 +1,7 @@
 """Keras's own evaluate, predict and save, on one worker's copy of a distributed model."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -31,9 +31,10 @@ def distribute_total(variable: Any, strategy: Any) -> None:
 
 
 @contextlib.contextmanager
-def as_local(model: Any, variables: Sequence[Any], totals: Sequence[Any]) -> Iterator[None]:
+def as_local(model: Any, variables: Sequence[Any], totals: Sequence[Any], wholes: Mapping[int, Any]) -> Iterator[None]:
     """Meanwhile the model has no strategy, and its variables are their first replicas. Its metrics keep their totals.
 
+    `wholes` has, by the id of a sharded variable, a plain one that stands for it instead.
     What the model has yet to make, such as the metrics of a first `evaluate`, is still made in the strategy's scope.
     """
     strategy, localized = model._distribute_strategy, contextlib.ExitStack()
@@ -43,7 +44,8 @@ def as_local(model: Any, variables: Sequence[Any], totals: Sequence[Any]) -> Ite
             first = private.components(total._value)[0]
             localized.callback(assign, (first,), read_replica(first))
         for variable in filter(is_distributed, variables):  # each once, as it is no longer distributed then
-            localized.enter_context(keras_objects.holding(variable, private.components(variable._value)[0]))
+            held = wholes.get(id(variable), private.components(variable._value)[0])
+            localized.enter_context(keras_objects.holding(variable, held))
 
     def build(iterator: Any = None, data_batch: Any = None) -> None:
         parts = (*model._flatten_layers(), model._compile_metrics, model._compile_loss)
@@ -61,6 +63,8 @@ def as_local(model: Any, variables: Sequence[Any], totals: Sequence[Any]) -> Ite
             yield
     finally:
         vars(model)["_distribute_strategy"] = strategy
+        if wholes:  # which the traced functions would go on using
+            model.test_function = model.predict_function = None
 
 
 def has_strategy(model: Any) -> bool:

@@ -379,6 +379,24 @@ def assigning_own_values() -> contextlib.AbstractContextManager[None]:
     return replacing(values, "apply_aggregation_replica_context", wrap)
 
 
+def collectives_begun(strategy: Any) -> int:
+    """Gives a number that grows alike on all workers, as soon as one calls a function that has a collective."""
+    table = strategy.extended._collective_keys._instance_key_table
+    return sum(next(iter(by_device.values())) for by_device in table.values())
+
+
+def before_direct_writes(strategy: Any, call: Callable[[Any], None]) -> contextlib.AbstractContextManager[None]:
+    """Meanwhile `call` gets each distributed variable that is about to be changed outside a tf.function."""
+    stock = strategy.extended._update
+
+    def update(variable: Any, *args: Any, **kwargs: Any) -> Any:
+        if tf.executing_eagerly():
+            call(variable)
+        return stock(variable, *args, **kwargs)
+
+    return overriding(strategy.extended, "_update", update)
+
+
 def local_replica() -> int:
     """In a replica: its number among those of this worker."""
     replica = tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group)

@@ -1,6 +1,7 @@
 """The one table of how each kind of resource maps to stored tensors. A wrapper delegates to what it wraps."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -51,6 +52,11 @@ class Shard(NamedTuple):
     placement: Sharded
     box: Slice
     is_table: bool = False  # of a ShardedEmbedding, whose gradient is by the rows of the whole
+    name: str = ""  # the same on all workers. The slots of a replicated weight have none
+
+
+# By the name of its shard: each distributed variable of this process that holds a part of a tensor.
+named_parts: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
 def slots_placement(shape: Shape, workers: int) -> Sharded:
@@ -60,7 +66,9 @@ def slots_placement(shape: Shape, workers: int) -> Sharded:
 
 
 def mark(variable: Any, shard: Shard) -> None:
-    setattr(keras_objects.backend_variable(variable), _SHARD, shard)
+    setattr(held := keras_objects.backend_variable(variable), _SHARD, shard)
+    if shard.name:
+        named_parts[shard.name] = held
 
 
 def shard_of(variable: Any) -> Shard | None:

@@ -31,35 +31,48 @@ class Group(Protocol):
     strategy: Any
 
 
+@keras.saving.register_keras_serializable("shardpoint")
 class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
     """An embedding layer whose rows, and their slots, are spread over the workers.
 
     Every worker must call it together, and `run.minimize` or `run.fit` trains it. Its weight, `table`, has only this
-    worker's rows, padded to one size on all workers. It is stored and exported as one table.
+    worker's rows, padded to one size on all workers. Checkpoints, exports, Keras's files and `get_weights` have the
+    whole table.
 
     Args:
-        run: The run.
+        run: The run, or None for a whole table outside a run.
         rows: The number of ids.
         width: The length of each vector.
         **kwargs: As for any Keras layer.
     """
 
-    def __init__(self, run: Group, rows: int, width: int, **kwargs: Any) -> None:
-        super().__init__(autocast=False, **kwargs)
+    def __init__(self, run: Group | None, rows: int, width: int, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "autocast": False})
         if rows < 1 or width < 1:
             raise UsageError(f"a table needs at least one row and one column, not {rows} by {width}")
-        self.rows, self.width = rows, width
+        self.rows, self.width, self._is_in_run = rows, width, run is not None
+        if run is None:
+            self.table = self.add_weight((rows, width), "random_uniform", name="table", autocast=False)
+        else:
+            self._spread(run)
+        self.built = True
+
+    def get_config(self) -> dict[str, Any]:
+        """A model that is loaded from a file has the whole table, and needs no run."""
+        general = {"name": self.name, "trainable": self.trainable, "dtype": self.dtype_policy.name}
+        return {"run": None, "rows": self.rows, "width": self.width, **general}
+
+    def _spread(self, run: Group) -> None:
         self._strategy, self._is_alone = run.strategy, run.world_size == 1
-        placement = Sharded((rows, width), 0, run.world_size)
+        placement = Sharded((self.rows, self.width), 0, run.world_size)
         self._first, self._count = (part[0] for part in placement.box(run.rank))
         # To the strategy it is a mirrored variable, padded to one size on all workers, so that any optimizer can
         # make slots for it. Each worker then fills it with its own rows.
-        padded = placement.box(0).shape
+        padded, number = placement.box(0).shape, next(_tables_made.setdefault(run, itertools.count()))
         with run.strategy.scope(), self._open_name_scope(), private.without_broadcast(run.strategy):
             self.table = self.add_weight(shape=padded, initializer="zeros", name="table", autocast=False)
-        mark(self.table, Shard(placement, placement.box(run.rank), is_table=True))
-        self._initialize(padded, run.seed, next(_tables_made.setdefault(run, itertools.count())))
-        self.built = True
+        mark(self.table, Shard(placement, placement.box(run.rank), is_table=True, name=f"table {number}"))
+        self._initialize(padded, run.seed, number)
 
     def _initialize(self, padded: tuple[int, ...], seed: int, number: int) -> None:
         """Uniform within 0.05, as in Keras's Embedding."""
@@ -77,7 +90,7 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
 
     def call(self, ids: Any) -> Any:
         ids = tf.cast(ids, tf.int64)
-        if self._is_exported():
+        if not self._is_in_run or self._is_whole():
             found = tf.gather(self.table.value, ids)
         elif self._is_alone or (tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()):
             found = self._look_up(ids)
@@ -85,8 +98,8 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
             found = self._strategy.experimental_local_results(self._strategy.run(self._look_up, args=(ids,)))[0]
         return tf.cast(found, self.compute_dtype)
 
-    def _is_exported(self) -> bool:
-        """An export swaps the table for a plain variable. Keras's local calls swap it for one of its replicas."""
+    def _is_whole(self) -> bool:
+        """An export, or a call of Keras's on one worker alone, swaps the table for a plain variable with all rows."""
         held = keras_objects.backend_variable(self.table)
         return not isinstance(held, private.DistributedVariable) and private.strategy_of(held) is None
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from shardpoint.errors import ShardpointError
 from shardpoint.format.manifest import Catalog, Progress
+from shardpoint.format.slices import Slice
 from shardpoint.plan.logs import Sums
 from shardpoint.plan.reports import Sent
 from shardpoint.plan.rules import Rules
@@ -266,3 +267,13 @@ class Failed:
     is_passing: bool = False  # it is of a kind that new workers may not meet, even if none has died
     snapshot: Moment | None = None  # the last that this worker took
     retry: str | None = None  # the exception in a line, where recovery.retry_on lists its kind
+
+
+@dataclass(frozen=True)
+class PartWanted:
+    """One worker asks another for a piece of a sharded variable, as it is where the asker's program stands."""
+
+    name: str
+    piece: Slice
+    meetings: int  # the collectives and the requests to the coordinator that the asker has made
+    writes: int  # its direct writes to the variable since the last of those

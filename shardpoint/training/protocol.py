@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 
 from shardpoint.format.manifest import Layout
 from shardpoint.runs.reader import Files
-from shardpoint.training.messages import Request, WriteFiles
+from shardpoint.training.messages import PartWanted, Request, WriteFiles
 
 ENDLESS = 10**15  # stands for `steps` where the config has none
 
@@ -51,6 +51,7 @@ class Ticket:
 
 class Peers(Protocol):
     rank: int
+    asked: int  # the calls of `ask` so far
 
     def ask(self, request: Request) -> Any:
         """Waits until every worker has made the request, and gives the coordinator's reply."""
@@ -70,3 +71,9 @@ class Peers(Protocol):
         """For snapshots; none where they are off."""
 
     def open_snapshot(self, source: Any) -> Files: ...
+
+    def fetch(self, rank: int, wanted: PartWanted) -> Any:
+        """Gives another worker's answer, or None if it has none yet."""
+
+    def answer_with(self, answer: Callable[[PartWanted], Any]) -> None:
+        """Says how this worker answers the others' `fetch`."""

@@ -24,12 +24,14 @@ from shardpoint.restoring.status import RestoreStatus
 from shardpoint.runs import exports
 from shardpoint.stores.store import Options, open_store
 from shardpoint.stores.urls import Url, local_path
-from shardpoint.training import elastic, local_keras, optimizers, statistics
+from shardpoint.training import elastic, optimizers, statistics
 from shardpoint.training.core import Core
 from shardpoint.training.fit_calls import FitCalls
 from shardpoint.training.fit_inputs import Arguments
+from shardpoint.training.local_keras import LocalKeras
 from shardpoint.training.loop import Leave, sums
 from shardpoint.training.messages import Returned
+from shardpoint.training.parts import Parts
 from shardpoint.training.protocol import ENDLESS, Peers, Settings, is_in_job_copy
 from shardpoint.training.sharded_slots import Slots, shard_optimizer
 from shardpoint.training.sharded_variables import ShardedVariables, of_users
@@ -422,8 +424,11 @@ def enter(run: Run, function: Callable[..., Any], params: dict[str, Any]) -> Non
             core.exits.enter_context(Slots(core.rank).installed())
             if run.resumed:
                 core.exits.enter_context(core.postponed.installed())
+            parts = Parts(core.strategy, core.peers)
+            if core.rank.layout.workers > 1:
+                core.exits.enter_context(parts.installed())
             if core.rank.layout.replicas > 1:
-                core.exits.enter_context(local_keras.installed())
+                core.exits.enter_context(LocalKeras(parts, core.meet).installed())
             function(run, **params)
         run._fits.require_all_calls()
         if not run._loop.has_begun:

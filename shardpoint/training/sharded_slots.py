@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -82,6 +83,7 @@ class Slots:
 
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
+        self._made = Counter[str]()  # slots, by the name of their weight's shard
 
     def gathered_shard(self, optimizer: Any, variable: Any) -> Shard | None:
         """For a replicated variable of which this worker updates a box."""
@@ -132,7 +134,8 @@ class Slots:
                 stack.enter_context(keras_optimizers.wrapping(optimizer, "add_variable", of_box))
             slot = stock(optimizer, reference_variable, *args, **kwargs)
         if (shard := gathered or shard_of(reference_variable)) and not keras_objects.is_unborn(slot):
-            mark(slot, shard)
+            self._made[shard.name] += 1
+            mark(slot, shard._replace(name=shard.name and f"slot {self._made[shard.name]} of {shard.name}"))
         return slot
 
     def _sum_as_keras_does(self, stock: Any, optimizer: Any, pairs: Any) -> Any:

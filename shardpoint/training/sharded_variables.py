@@ -53,7 +53,7 @@ class ShardedVariables:
             scope = contextlib.nullcontext() if tf.distribute.has_strategy() else self._strategy.scope()
             with scope, private.without_broadcast(self._strategy):
                 variable = keras.Variable(lambda *_, **__: first, box.shape, dtype, trainable, name=f"sharded_{number}")
-        mark(variable, Shard(placement, box))
+        mark(variable, Shard(placement, box, name=f"variable {number}"))
         return variable
 
     @contextlib.contextmanager

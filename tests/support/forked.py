@@ -31,7 +31,8 @@ class Uncoordinated:
     def send(self, message):
         pass
 
-    tell = send
+    tell = answer_with = send
+    asked = 0
 
     def must_sync(self, step, wanted):
         return False

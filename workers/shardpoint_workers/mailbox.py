@@ -31,6 +31,7 @@ class Mailbox:
         self._ticket = Ticket()
         self._looked_at = time.monotonic(), time.process_time()
         self.has_printed = False
+        self.asked = 0
 
     def send(self, message: Any) -> None:
         self._outbox.put(message)
@@ -61,6 +62,7 @@ class Mailbox:
         if isinstance(request, m.SyncRequest):
             with self._changed:
                 self._passed = request.step
+        self.asked += 1
         self.send(request)
         return self._replies.get()
 

@@ -44,6 +44,7 @@ class Assignment:
     retry_on: list[str]
     params: dict[str, Any] = field(repr=False)
     settings: Settings = field(repr=False)
+    workers: Any = None  # a reference to the list of all workers' actors, which few programs need
 
 
 class Place(NamedTuple):

@@ -2,19 +2,21 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import importlib
 import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 import ray
 
 from shardpoint.runs.reader import Files
-from shardpoint.training.messages import NotFinite, Ready, Request
+from shardpoint.training.messages import NotFinite, PartWanted, Ready, Request
 from shardpoint_workers import accelerators
 from shardpoint_workers.environment import Forwarded
 from shardpoint_workers.imports import Imports
@@ -33,6 +35,20 @@ class _Peers(Mailbox):
     rank = 0
     memory: SharedMemory | None = None
     sources: Sources
+    workers: Any = None
+    answer: Callable[[PartWanted], Any] | None = None
+
+    @functools.cached_property
+    def _actors(self) -> list[Any]:
+        return list(ray.get(self.workers))
+
+    def fetch(self, rank: int, wanted: PartWanted) -> Any:
+        with contextlib.suppress(ray.exceptions.RayActorError):  # the coordinator then ends this worker too
+            return ray.get(self._actors[rank].part.remote(wanted))
+        return None
+
+    def answer_with(self, answer: Callable[[PartWanted], Any]) -> None:
+        self.answer = answer
 
     def ask(self, request: Request) -> Any:
         if isinstance(request, Ready):  # the function may have imported more on its way here
@@ -77,7 +93,7 @@ class Worker:
         return f"[{host}]:{self._port.number}" if ":" in host else f"{host}:{self._port.number}", os.getpid()
 
     def start(self, assignment: Assignment) -> None:
-        self._peers.rank = assignment.rank
+        self._peers.rank, self._peers.workers = assignment.rank, assignment.workers
         self._peers.memory = SharedMemory(assignment, self._peers) if assignment.settings.snapshots else None
         self._port.admit_server()
         self._started.set()
@@ -100,6 +116,10 @@ class Worker:
 
     def deliver(self, sequence: int, message: Any) -> None:
         self._peers.deliver(sequence, message)
+
+    def part(self, wanted: PartWanted) -> Any:
+        """It never waits, or the other workers could take up all of this actor's threads."""
+        return self._peers.answer(wanted) if self._peers.answer else None
 
     def change_keepers(self, keepers: Keepers) -> None:
         self._started.wait()

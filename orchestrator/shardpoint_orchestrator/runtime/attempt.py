@@ -1,5 +1,6 @@
 """The worker actors of one attempt: starting them, and carrying messages to and from them."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from typing import Any
@@ -75,8 +76,9 @@ class Attempt:
             return
         addresses = [self._introductions[rank][0] for rank in ranks]
         made = self._assignments.make(self._command, sites, addresses, list(map(self._keepers, ranks)))
+        workers = ray.put([self._workers[rank] for rank in ranks])
         for rank, assignment in enumerate(made):
-            self._workers[rank].start.remote(assignment)
+            self._workers[rank].start.remote(dataclasses.replace(assignment, workers=workers))
             self._collect(rank)
         self._has_started = True
 
