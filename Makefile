@@ -6,7 +6,8 @@ BIN := .venv/bin
 AZURITE := .tools/azurite/node_modules/.bin/azurite-blob
 MINIO := .tools/minio/bin/minio
 WITH_RAY := $(wildcard tests/runs/test_*.py) tests/test_docs.py
-SAVING := tests/test_checkpointer.py tests/restoring tests/objects
+ON_A_DEVICE := tests/test_checkpointer.py tests/saving tests/restoring tests/objects tests/training \
+	--ignore=tests/training/test_tpu_traces.py --ignore=tests/training/test_xla_on_gpus.py
 # All that is in one process, and one run of each kind with real processes.
 CORE_RUNS := tests/runs/test_resume.py tests/runs/test_failures.py tests/runs/test_fit.py tests/runs/test_accelerators.py
 EXTRAS := --extra gcs --extra azure --extra parquet --group dev
@@ -76,9 +77,9 @@ soak: setup gpt2
 test-cluster: setup
 	unshare --net --pid --fork --mount-proc --kill-child sh -c '$(BIN)/python -m pytest -m cluster tests/cluster $(ARGS); exit $$?'
 
-# XLA_CPU stands in for an accelerator.
+# XLA_CPU stands in for an accelerator: it holds the variables, and runs each op that names no device.
 test-accelerator: setup
-	$(BIN)/python -m pytest --device device:XLA_CPU:0 $(SAVING)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --device device:XLA_CPU:0 $(ON_A_DEVICE) $(ARGS)
 
 test-gpu: setup
 	@if [ "$$(nvidia-smi --list-gpus 2>/dev/null | wc -l)" -lt 2 ]; then \
@@ -87,7 +88,7 @@ test-gpu: setup
 		set -ex; \
 		$(INSTALL) --python .venv --constraints requirements.txt 'tensorflow[and-cuda]'; \
 		$(BIN)/python -c 'import sys, tensorflow as tf; sys.exit(len(tf.config.list_physical_devices("GPU")) < 2 and "TensorFlow cannot use the GPUs")'; \
-		$(BIN)/python -m pytest --device GPU:0 $(SAVING) tests/workers/test_devices.py; \
+		$(BIN)/python -m pytest --device GPU:0 $(ON_A_DEVICE) tests/workers/test_devices.py; \
 		$(BIN)/python -m pytest tests/runs/test_accelerators.py; \
 	fi
 

@@ -1,22 +1,11 @@
 """From 11 workers on, TensorFlow's own order of a group is not that of the ranks."""
 
-import json
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
 import shardpoint
+from tests.support.forked import forked
 from tests.support.runs import Project
-from tests.support.servers import ROOT
-
-
-def forked(folder, count):
-    folder.mkdir()
-    command = [sys.executable, "-m", "tests.support.forked", "many:in_order", str(count), folder]
-    subprocess.run(command, cwd=ROOT, check=True)
-    return [json.loads((folder / f"notes-{rank}.jsonl").read_text()) for rank in range(count)]
 
 
 def assert_alike(few, many, devices=1):
@@ -33,7 +22,7 @@ def assert_alike(few, many, devices=1):
 
 
 def test_twelve_processes_give_what_two_give(tmp_path):
-    assert_alike(forked(tmp_path / "few", 2), forked(tmp_path / "many", 12))
+    assert_alike(*(forked("many:in_order", tmp_path / str(count), count) for count in (2, 12)))
 
 
 @pytest.mark.soak

@@ -1,9 +1,11 @@
 """Many workers in little time: forks of one process that has imported TensorFlow, with no Ray and no saves.
 
-Run it as `python -m tests.support.forked MODULE:FUNCTION WORKERS OUT`, for a function of tests/runs/programs.
+It runs a function of tests/runs/programs.
 """
 
+import json
 import multiprocessing
+import subprocess
 import sys
 from multiprocessing.connection import wait
 from types import SimpleNamespace
@@ -41,22 +43,22 @@ class Uncoordinated:
         return []
 
 
-def work(function, rank, ports, barrier, out):
+def work(function, rank, ports, devices, barrier, out):
     ports[rank].admit_server()
     addresses = [f"127.0.0.1:{port.number}" for port in ports]
     strategy = make_strategy(
-        SimpleNamespace(devices=Devices(threads=1), addresses=addresses, rank=rank, peer_timeout=99)
+        SimpleNamespace(devices=Devices(devices, threads=1), addresses=addresses, rank=rank, peer_timeout=99)
     )
-    settings = Settings(Layout(workers=len(ports), devices=1), f"{out}/run", {}, ENDLESS)
+    settings = Settings(Layout(workers=len(ports), devices=devices), f"{out}/run", {}, ENDLESS)
     enter(Run(strategy, Uncoordinated(rank, barrier), settings), function, {"out": out})
 
 
-def main(reference, count, out):
+def main(reference, count, devices, out):
     function = load_function(reference, str(ROOT / "tests/runs/programs"))
     context = multiprocessing.get_context("fork")
     ports, barrier = [ReservedPort() for _ in range(int(count))], context.Barrier(int(count))
     workers = [
-        context.Process(target=work, args=(function, rank, ports, barrier, out), daemon=True)
+        context.Process(target=work, args=(function, rank, ports, int(devices), barrier, out), daemon=True)
         for rank in range(int(count))
     ]
     for worker in workers:
@@ -64,6 +66,13 @@ def main(reference, count, out):
     while (alive := [one.sentinel for one in workers if one.is_alive()]) and not any(one.exitcode for one in workers):
         wait(alive)
     sys.exit(any(one.exitcode for one in workers))
+
+
+def forked(reference, folder, count, devices=1):
+    """Gives each worker's one note."""
+    folder.mkdir(exist_ok=True)
+    subprocess.run([sys.executable, "-m", __name__, reference, str(count), str(devices), folder], cwd=ROOT, check=True)
+    return [json.loads((folder / f"notes-{rank}.jsonl").read_text()) for rank in range(count)]
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from shardpoint.adapters import private
 from shardpoint.data.source import distribute
 from shardpoint.training.optimizers import minimize
 from tests.support import pretend
+from tests.support.forked import forked
 from tests.support.tensorflow import tf
 
 IDS = np.random.default_rng(0).integers(0, 7, (4, 6, 3))
@@ -69,3 +70,11 @@ def trained(name, compiled):
 def test_a_compiled_step_gives_what_an_ordinary_one_gives(name, compiled):
     for expected, found in zip(trained(name, "ordinary"), trained(name, compiled), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.soak)])
+def test_a_sharded_optimizer_gives_a_whole_ones_weights_with_ops_that_xla_has(tmp_path, devices):
+    for note in forked("sharding:compiled_for_gpus", tmp_path, 2, devices):
+        assert note["apart"] < 1e-6 < 1e-3 < note["moved"]
+        assert "CollectiveReduceV2" in note["ops"]
+        assert not {"CollectiveGatherV2", "DeepCopy"} & set(note["ops"])

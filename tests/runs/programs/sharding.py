@@ -152,3 +152,38 @@ def experts(run, out, axis=0, shard=True, export=None):
     if export:
         model.serve = tf.function(lambda x: model.experts(x @ model.first), input_signature=[tf.TensorSpec([None, 3])])
         run.export(model, export)
+
+
+def compiled_for_gpus(run, out):
+    """A sharded optimizer and a whole one, each in a step that is traced as XLA has it on GPUs."""
+    from tests.support.pretend import xla_on_gpus
+
+    with run.strategy.scope():
+        pairs = [(make_model(), make_optimizer("Adam", "all")) for _ in range(2)]
+        run.shard_optimizer(pairs[1][1])
+        for model, optimizer in pairs:
+            optimizer.build(model.trainable_variables)
+        start = make_model()
+    run.track(pairs=pairs)
+
+    @tf.function(jit_compile=True)
+    def replica_step(x, y):
+        for model, optimizer in pairs:
+            with tf.GradientTape() as tape:
+                losses = (model(x) - y) ** 2
+            run.minimize(optimizer, losses, model.trainable_variables, tape=tape)
+
+    step = tf.function(lambda batch: run.strategy.run(replica_step, args=batch))
+    with xla_on_gpus():
+        for batch in run.batches((IDS, TARGETS), 12):
+            step(batch)
+            if run.step == 3:
+                break
+    functions = step.get_concrete_function(batch).graph.as_graph_def().library.function
+    (whole, _), (sharded, _) = pairs
+    Notes(run, out).write(
+        "end",
+        apart=distance(whole.weights, sharded.weights),
+        moved=distance(whole.weights, start.weights),
+        ops=sorted({node.op for function in functions for node in function.node_def}),
+    )
