@@ -16,7 +16,7 @@ from shardpoint.data import tfrecords
 from shardpoint.data.kinds import source_of
 from shardpoint.data.source import Consumer
 from shardpoint.format.manifest import Layout, Progress
-from shardpoint.objects.rank import Rank
+from shardpoint.group.rank import Rank
 from shardpoint.stores.store import open_store
 from tests.support.alone import train
 

@@ -21,12 +21,12 @@ if TYPE_CHECKING:
     from shardpoint.checkpointer import Checkpointer, restore
     from shardpoint.data.parquet import Parquet
     from shardpoint.data.tfrecords import TFRecords
+    from shardpoint.keras_callback import KerasCallback
     from shardpoint.objects.python_state import State
-    from shardpoint.objects.saved_model import export_saved_model, load_saved_model
+    from shardpoint.run import Run
     from shardpoint.runs.reading import checkpoints, follow, open_checkpoint
-    from shardpoint.training.callback import KerasCallback
-    from shardpoint.training.embedding import ShardedEmbedding
-    from shardpoint.training.run import Run
+    from shardpoint.saving.saved_model import export_saved_model, load_saved_model
+    from shardpoint.updates.embedding import ShardedEmbedding
     from shardpoint_orchestrator.embedded.caller import launch
 
 __all__ = [
@@ -60,11 +60,11 @@ __all__ = [
 _MODULES = {
     ".checkpointer": ("Checkpointer", "restore"),
     ".objects.python_state": ("State",),
-    ".objects.saved_model": ("export_saved_model", "load_saved_model"),
+    ".saving.saved_model": ("export_saved_model", "load_saved_model"),
     ".runs.reading": ("checkpoints", "follow", "open_checkpoint"),
-    ".training.callback": ("KerasCallback",),
-    ".training.embedding": ("ShardedEmbedding",),
-    ".training.run": ("Run",),
+    ".keras_callback": ("KerasCallback",),
+    ".updates.embedding": ("ShardedEmbedding",),
+    ".run": ("Run",),
     ".data.parquet": ("Parquet",),
     ".data.tfrecords": ("TFRecords",),
     "shardpoint_orchestrator.embedded.caller": ("launch",),

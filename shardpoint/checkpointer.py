@@ -12,8 +12,8 @@ from pydantic import ValidationError
 from shardpoint.errors import ShardpointError, UsageError
 from shardpoint.format.manifest import Progress
 from shardpoint.format.records import Best, storable
+from shardpoint.group.rank import lone_rank
 from shardpoint.objects import collector
-from shardpoint.objects.rank import lone_rank
 from shardpoint.objects.walk import walk
 from shardpoint.plan.rules import Rules
 from shardpoint.restoring.fallback import Restorer

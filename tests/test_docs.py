@@ -12,8 +12,8 @@ import pytest
 
 import shardpoint
 from benchmarks import chart
+from shardpoint.protocol.config import Config
 from shardpoint_orchestrator.config.file import ConfigFile, _sections
-from shardpoint_orchestrator.config.keys import Config
 from tests.support import cli
 from tests.support.alone import train
 from tests.support.manual import PAGES, PYTHON, page, samples, write_inputs

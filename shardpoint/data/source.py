@@ -13,7 +13,7 @@ import tensorflow as tf
 from shardpoint.adapters import private
 from shardpoint.errors import UsageError
 from shardpoint.format.manifest import Progress
-from shardpoint.objects.rank import Rank
+from shardpoint.group.rank import Rank
 
 logger = logging.getLogger("shardpoint")
 

@@ -13,7 +13,7 @@ from shardpoint.data.pipeline import Mark
 from shardpoint.data.source import Batch, Consumer, in_order_of, leaves, prefetched, replica_ranges, rows, tensors
 from shardpoint.errors import DivergedError, UsageError
 from shardpoint.format.manifest import Progress
-from shardpoint.objects.collectives import gatherer
+from shardpoint.group.collectives import gatherer
 
 _PARTS = 16  # fingerprints that are compared
 _UNPROVEN_BATCHES = 20

@@ -17,7 +17,7 @@ from shardpoint.data.record_index import FOOTER, HEADER, CompressedIndex, PlainI
 from shardpoint.errors import DamagedError, UsageError
 from shardpoint.format.coding import mask, masked_crc
 from shardpoint.format.dtypes import Array
-from shardpoint.objects.rank import Rank
+from shardpoint.group.rank import Rank
 from shardpoint.stores.store import Options, Store
 from shardpoint.stores.threads import REMOTE_THREADS, in_parallel
 from shardpoint.stores.urls import Url

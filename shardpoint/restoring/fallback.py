@@ -11,7 +11,7 @@ from typing import Any
 from shardpoint.adapters import private
 from shardpoint.errors import DamagedError
 from shardpoint.format.records import CheckpointEntry
-from shardpoint.objects.rank import lone_rank
+from shardpoint.group.rank import lone_rank
 from shardpoint.objects.walk import walk
 from shardpoint.plan.rules import Rules
 from shardpoint.restoring.restore import Restore

@@ -15,14 +15,14 @@ from shardpoint.format.placement import PerReplica, Placement, Reduction, Sharde
 from shardpoint.format.replicas import EXTRA, from_primary, replicas_key, worker_key
 from shardpoint.format.slices import Slice
 from shardpoint.format.values import Value
+from shardpoint.group.rank import Rank
 from shardpoint.objects import pages
-from shardpoint.objects.rank import Rank
 from shardpoint.objects.resources import Hooked, LooseVariable, Opaque, Primary, Resource, Variable
 from shardpoint.objects.tensors import Landing, to_tensor
 from shardpoint.plan.reads import ReadItem
 from shardpoint.plan.reports import GRAPH_KEY
-from shardpoint.runs import exchange as exchanges
-from shardpoint.runs.exchange import Exchange
+from shardpoint.restoring import exchange as exchanges
+from shardpoint.restoring.exchange import Exchange
 from shardpoint.runs.reader import CheckpointReader
 
 _BATCH_BYTES = 128 << 20

@@ -14,15 +14,15 @@ import tensorflow as tf
 from shardpoint.adapters import keras_objects, keras_preprocessing, private
 from shardpoint.format.graph import UNBUILT, VARIABLE_VALUE
 from shardpoint.format.placement import Placement
-from shardpoint.objects.rank import Rank
+from shardpoint.group.rank import Rank
 from shardpoint.objects.resources import placement_of
 from shardpoint.objects.walk import ObjectGraph, walk, walk_from
 from shardpoint.plan.rules import Rules
 from shardpoint.restoring import deferred
+from shardpoint.restoring.exchange import Exchange
 from shardpoint.restoring.later_slots import expected_placements
 from shardpoint.restoring.ledger import Ledger, MatchResult, listing
 from shardpoint.restoring.loading import Loader
-from shardpoint.runs.exchange import Exchange
 from shardpoint.runs.reader import CheckpointReader
 
 logger = logging.getLogger("shardpoint")

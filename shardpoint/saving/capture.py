@@ -19,12 +19,12 @@ from shardpoint.format.dtypes import DTYPES
 from shardpoint.format.graph import ATTRIBUTES, SAVE_COUNTER, VARIABLE_VALUE, Graph, Node, escape, write_graph
 from shardpoint.format.placement import PerReplica, Sharded
 from shardpoint.format.values import Value
+from shardpoint.group.rank import Rank
 from shardpoint.objects import collector
-from shardpoint.objects.rank import Rank
 from shardpoint.objects.resources import Hooked, Opaque, Variable
 from shardpoint.objects.walk import ObjectGraph
 from shardpoint.plan.arrangement import arrange
-from shardpoint.plan.habits import LEAST_BYTES, ItemId
+from shardpoint.plan.changes import LEAST_BYTES, ItemId
 from shardpoint.plan.logs import Sums
 from shardpoint.plan.reports import Outline
 from shardpoint.plan.writes import Spec, plan_files

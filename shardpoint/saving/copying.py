@@ -16,7 +16,7 @@ from shardpoint.objects.pages import are_equal
 from shardpoint.objects.resources import Part
 from shardpoint.objects.tensors import copy_slice, fingerprint, is_on_host
 from shardpoint.plan.arrangement import Arrangement
-from shardpoint.plan.habits import Habit, ItemId
+from shardpoint.plan.changes import Habit, ItemId
 from shardpoint.plan.reports import ReplicaValues, WorkerReport, running_checksums
 from shardpoint.plan.writes import WriteItem, in_a_row
 from shardpoint.saving.capture import Capture

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from shardpoint.adapters import python_ops
 from shardpoint.format.manifest import Catalog, Progress
-from shardpoint.plan.habits import stored_habits
+from shardpoint.plan.changes import stored_habits
 from shardpoint.saving import device_room
 from shardpoint.saving.capture import Capture
 from shardpoint.saving.copying import take_snapshot

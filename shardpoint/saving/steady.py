@@ -8,7 +8,7 @@ from crc32c import crc32c
 from shardpoint.format.dtypes import ENCODED, Array
 from shardpoint.format.slices import Slice
 from shardpoint.plan.arrangement import FileId
-from shardpoint.plan.habits import Habit, ItemId
+from shardpoint.plan.changes import Habit, ItemId
 from shardpoint.plan.reports import Digest, running_checksums
 from shardpoint.plan.writes import WriteItem
 from shardpoint.saving.snapshot import Block, SteadyFile

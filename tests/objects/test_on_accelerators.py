@@ -13,10 +13,10 @@ import pytest
 import shardpoint
 from shardpoint.adapters import private
 from shardpoint.adapters.handles import read_replica
-from shardpoint.objects import collectives
+from shardpoint.group import collectives
 from shardpoint.objects.tensors import Landing, fingerprint, is_on_host
 from shardpoint.saving import copying, device_room
-from shardpoint.training.optimizers import minimize
+from shardpoint.updates.optimizers import minimize
 from tests.support.alone import train
 from tests.support.servers import ROOT
 from tests.support.tensorflow import ON_EVERY_DEVICE, bits, default_device, mirrored, saved, tf, variables_on

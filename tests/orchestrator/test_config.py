@@ -9,8 +9,8 @@ import pytest
 from ruamel.yaml import YAML
 
 from shardpoint.errors import UsageError
+from shardpoint.protocol.config import json_schema
 from shardpoint_orchestrator.config.file import ConfigFile
-from shardpoint_orchestrator.config.keys import json_schema
 from tests.support.cli import shardpoint
 from tests.support.servers import ROOT
 

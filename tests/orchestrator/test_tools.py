@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import shardpoint
-from shardpoint_orchestrator.config.keys import KeepBest
+from shardpoint.protocol.config import KeepBest
 from tests.support import cli
 from tests.support.arrays import flip, save, start, state, upload
 from tests.support.tensorflow import saved, tf

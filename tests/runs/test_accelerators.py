@@ -5,14 +5,14 @@ import queue
 import pytest
 import ray
 
+from shardpoint.protocol.config import Workers
 from shardpoint.runs.retention import Retention
 from shardpoint.runs.writer import Writer
 from shardpoint.stores.store import open_store
-from shardpoint_orchestrator.config.keys import Workers
-from shardpoint_orchestrator.runtime import ray_private
-from shardpoint_orchestrator.runtime.heirs import Heirs
+from shardpoint_orchestrator.runtime.cluster import ray_private
+from shardpoint_orchestrator.runtime.cluster.heirs import Heirs
+from shardpoint_orchestrator.runtime.cluster.reservations import Reservations, Standbys
 from shardpoint_orchestrator.runtime.lanes import Lane
-from shardpoint_orchestrator.runtime.reservations import Reservations, Standbys
 from shardpoint_workers.environment import Forwarded
 from shardpoint_workers.messages import Program
 from tests.support.runs import Project

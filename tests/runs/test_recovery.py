@@ -11,7 +11,7 @@ import urllib.request
 import psutil
 import pytest
 
-from shardpoint_workers.buffers import GENERATIONS
+from shardpoint_workers.snapshots.buffers import GENERATIONS
 from tests.support import cli
 from tests.support.runs import Project, descendants, end_all, is_alive, snapshots_held, titled
 from tests.support.servers import wait_until

@@ -7,14 +7,14 @@ from shardpoint.errors import NotFiniteError
 from shardpoint.format.manifest import PREFIX, Layout
 from shardpoint.format.records import storable
 from shardpoint.plan.logs import means
+from shardpoint.protocol import messages as m
+from shardpoint.protocol.worker import ENDLESS, Settings, Ticket
+from shardpoint.run import Run, enter
 from shardpoint.runs.reader import open_folder
 from shardpoint.runs.retention import Retention
 from shardpoint.runs.writer import Writer
 from shardpoint.saving.sequence import Assembler, Save
 from shardpoint.stores.store import open_store
-from shardpoint.training import messages as m
-from shardpoint.training.protocol import ENDLESS, Settings, Ticket
-from shardpoint.training.run import Run, enter
 from tests.support.tensorflow import mirrored, tf
 
 

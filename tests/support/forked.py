@@ -11,9 +11,9 @@ from multiprocessing.connection import wait
 from types import SimpleNamespace
 
 from shardpoint.format.manifest import Layout
-from shardpoint.training import messages as m
-from shardpoint.training.protocol import ENDLESS, Settings
-from shardpoint.training.run import Run, enter
+from shardpoint.protocol import messages as m
+from shardpoint.protocol.worker import ENDLESS, Settings
+from shardpoint.run import Run, enter
 from shardpoint_workers.function import load_function
 from shardpoint_workers.messages import Devices
 from shardpoint_workers.ports import ReservedPort

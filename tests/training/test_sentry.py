@@ -6,7 +6,7 @@ import pytest
 
 import shardpoint
 from shardpoint.errors import NotFiniteError
-from shardpoint.training import sentry
+from shardpoint.loop import nan_check
 from tests.support.alone import train
 from tests.support.tensorflow import tf
 
@@ -47,7 +47,7 @@ def test_it_is_named_and_never_saved(tmp_path, value, dtype, at, is_late):
 
 
 def test_a_save_finds_what_the_turns_have_not_reached(tmp_path, monkeypatch):
-    monkeypatch.setattr(sentry.Sentry, "look", lambda *args: None)
+    monkeypatch.setattr(nan_check.Sentry, "look", lambda *args: None)
     with pytest.raises(NotFiniteError) as raised:
         train(spoiling(np.nan, 5, size=100_000), tmp_path, 20, save_every=3)
     assert (raised.value.args[0].name, raised.value.args[0].step) == ("module/weight", 6)
@@ -79,16 +79,16 @@ def test_an_overflow_that_a_loss_scale_skips_is_no_nan(tmp_path):
 
 def test_the_turns_keep_to_their_share_of_the_time_and_see_a_spreading_nan_at_once(monkeypatch):
     """On a clock that counts 10 microseconds for each look, and a nanosecond for each element."""
-    clock, is_finite = [0.0], sentry._is_finite
+    clock, is_finite = [0.0], nan_check._is_finite
 
     def timed(tensor, most):
         clock[0] += 1e-5 + 1e-9 * (most or tensor.shape[0])
         return is_finite(tensor, most)
 
-    monkeypatch.setattr(sentry, "_is_finite", timed)
-    monkeypatch.setattr(sentry.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(nan_check, "_is_finite", timed)
+    monkeypatch.setattr(nan_check.time, "perf_counter", lambda: clock[0])
     weights = [tf.Variable(tf.zeros(100_000 if n % 2 else 10)) for n in range(100)]
-    watching = sentry.Sentry({"weights": weights}, is_on=True)
+    watching = nan_check.Sentry({"weights": weights}, is_on=True)
     watching.begin(0)
     watching.look(1, 0.05)
     clock[0] = 0.0

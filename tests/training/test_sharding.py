@@ -14,8 +14,8 @@ from shardpoint.errors import UsageError
 from shardpoint.format.manifest import Layout, Progress
 from shardpoint.format.placement import Sharded
 from shardpoint.format.slices import Slice
+from shardpoint.group.rank import Rank
 from shardpoint.objects import pages
-from shardpoint.objects.rank import Rank
 from shardpoint.objects.resources import shard_of
 from shardpoint.objects.walk import walk
 from shardpoint.plan.reads import ReadItem
@@ -32,8 +32,8 @@ from shardpoint.saving.snapshot import PrivateBuffer
 from shardpoint.saving.steady import Steady
 from shardpoint.saving.upload import files_of, upload
 from shardpoint.stores.store import open_store
-from shardpoint.training.sharded_slots import Slots, shard_optimizer
-from shardpoint.training.sharded_variables import ShardedVariables
+from shardpoint.updates.sharded_slots import Slots, shard_optimizer
+from shardpoint.updates.sharded_variables import ShardedVariables
 from tests.support import arrays
 from tests.support.alone import train
 from tests.support.backends import intercepted

@@ -9,7 +9,7 @@ import tf_keras
 
 from shardpoint.adapters import private
 from shardpoint.data.source import distribute
-from shardpoint.training.optimizers import minimize
+from shardpoint.updates.optimizers import minimize
 from tests.support import pretend
 from tests.support.forked import forked
 from tests.support.tensorflow import tf

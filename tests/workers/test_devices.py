@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from shardpoint_workers.keeper import SnapshotKeeper
+from shardpoint_workers.snapshots.keeper import SnapshotKeeper
 from tests.support.servers import wait_until
 
 WITH_A_LISTED_GPU = """

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardpoint_workers import buffers, limits
+from shardpoint_workers.snapshots import buffers, limits
 
 MB = 1 << 20
 MACHINE = {"proc/meminfo": "MemTotal:  8000000 kB\nMemAvailable:  7000000 kB\nShmem:  0 kB\n"}

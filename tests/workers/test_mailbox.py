@@ -3,7 +3,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from shardpoint.training.messages import Decision, Hold, Means, NextBoundary, Ready, SyncAt
+from shardpoint.protocol.messages import Decision, Hold, Means, NextBoundary, Ready, SyncAt
 from shardpoint_workers.mailbox import Mailbox
 
 

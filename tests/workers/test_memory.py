@@ -12,23 +12,23 @@ import ray
 import shardpoint
 from shardpoint.errors import DamagedError
 from shardpoint.format.manifest import Layout, Progress
-from shardpoint.objects.rank import Rank
+from shardpoint.group.rank import Rank
 from shardpoint.objects.walk import walk
 from shardpoint.plan.reports import Sent
 from shardpoint.plan.snapshots import SnapshotId
 from shardpoint.plan.writes import Target
+from shardpoint.protocol.messages import NoRoom, Working
 from shardpoint.runs.retention import Retention
 from shardpoint.runs.writer import Writer
 from shardpoint.saving.capture import Plan
 from shardpoint.saving.saver import Saver
 from shardpoint.saving.sequence import Assembler, save_alone
 from shardpoint.stores.store import open_store
-from shardpoint.training.messages import NoRoom, Working
 from shardpoint_workers.environment import Forwarded
-from shardpoint_workers.keeper import Destination, SnapshotKeeper
 from shardpoint_workers.mailbox import Mailbox
-from shardpoint_workers.memory import SharedMemory, unpack_report
 from shardpoint_workers.messages import FileToUpload, Keepers
+from shardpoint_workers.snapshots.keeper import Destination, SnapshotKeeper
+from shardpoint_workers.snapshots.memory import SharedMemory, unpack_report
 from tests.support.tensorflow import tf
 
 

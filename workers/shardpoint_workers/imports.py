@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-from shardpoint.training.messages import Entered
+from shardpoint.protocol.messages import Entered
 
 
 class Imports:

@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from shardpoint.training import messages as m
-from shardpoint.training.protocol import Ticket
+from shardpoint.protocol import messages as m
+from shardpoint.protocol.worker import Ticket
 
 _LINGER_SECONDS = 0.1  # routine messages wait for company
 _HEARTBEAT_SECONDS = 1.0

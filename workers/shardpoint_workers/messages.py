@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from shardpoint.plan.reports import Digest
 from shardpoint.plan.writes import Target, WriteItem
-from shardpoint.training.protocol import Settings
+from shardpoint.protocol.worker import Settings
 from shardpoint_workers.accelerators import Environment
 
 

@@ -4,7 +4,7 @@ import io
 import logging
 import sys
 
-from shardpoint.training.messages import Logged, Printed
+from shardpoint.protocol.messages import Logged, Printed
 from shardpoint_workers.mailbox import Mailbox
 
 

@@ -10,7 +10,7 @@ from types import ModuleType
 
 from crc32c import crc32c
 
-from shardpoint.training.messages import Imported
+from shardpoint.protocol.messages import Imported
 
 
 class Sources:

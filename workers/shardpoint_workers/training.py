@@ -15,9 +15,9 @@ import tensorflow as tf
 
 import shardpoint
 from shardpoint.errors import ShardpointError, TrainingError, plain
-from shardpoint.training.messages import Failed
-from shardpoint.training.protocol import Peers
-from shardpoint.training.run import Run, enter
+from shardpoint.protocol.messages import Failed
+from shardpoint.protocol.worker import Peers
+from shardpoint.run import Run, enter
 from shardpoint_workers.ahead import Pause
 from shardpoint_workers.function import bind_params, load_function
 from shardpoint_workers.hints import with_hint

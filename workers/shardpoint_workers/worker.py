@@ -15,16 +15,16 @@ from typing import Any
 
 import ray
 
+from shardpoint.protocol.messages import NotFinite, PartWanted, Ready, Request
 from shardpoint.runs.reader import Files
-from shardpoint.training.messages import NotFinite, PartWanted, Ready, Request
 from shardpoint_workers import accelerators
 from shardpoint_workers.environment import Forwarded
 from shardpoint_workers.imports import Imports
 from shardpoint_workers.mailbox import Mailbox
-from shardpoint_workers.memory import SharedMemory, SnapshotFiles
 from shardpoint_workers.messages import Assignment, InMemory, Keepers, Program
 from shardpoint_workers.output import forward_output
 from shardpoint_workers.ports import ReservedPort
+from shardpoint_workers.snapshots.memory import SharedMemory, SnapshotFiles
 from shardpoint_workers.sources import Sources
 
 TRAINING = "shardpoint_workers.training"  # it imports TensorFlow, which the coordinator must not

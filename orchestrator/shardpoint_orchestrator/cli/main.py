@@ -112,7 +112,7 @@ def show_config(config: ConfigPath, overrides: Overrides = None) -> None:
 @app.command()
 def schema() -> None:
     """Print the config's JSON Schema, for editors."""
-    from shardpoint_orchestrator.config.keys import json_schema
+    from shardpoint.protocol.config import json_schema
 
     print(json.dumps(json_schema(), indent=2))
 

@@ -11,8 +11,8 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from shardpoint.errors import UsageError
+from shardpoint.protocol.config import Checkpoint, Config
 from shardpoint.stores.urls import local_path
-from shardpoint_orchestrator.config.keys import Checkpoint, Config
 from shardpoint_orchestrator.config.options import option_value
 from shardpoint_orchestrator.config.secrets import is_secret_name, redactor, secrets_in
 from shardpoint_orchestrator.config.yaml_tree import Item, parse

@@ -9,7 +9,7 @@ from shardpoint.format.records import CheckpointEntry
 from shardpoint.plan.logs import Sums
 from shardpoint.plan.reports import Sent
 from shardpoint.plan.snapshots import Held, SnapshotId, Whole
-from shardpoint.training.messages import Entered, Handle, Moment, Printed, Skipped, StepDone
+from shardpoint.protocol.messages import Entered, Handle, Moment, Printed, Skipped, StepDone
 from shardpoint_orchestrator.machine.events import Reservation
 
 Source = Literal["new", "warm start", "checkpoint", "snapshot"]

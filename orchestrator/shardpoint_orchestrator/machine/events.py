@@ -7,7 +7,7 @@ from shardpoint.errors import ShardpointError
 from shardpoint.format.manifest import Metrics, Progress
 from shardpoint.format.records import CheckpointEntry
 from shardpoint.plan.snapshots import Part, Whole
-from shardpoint.training.messages import Handle, Moment, Uploaded
+from shardpoint.protocol.messages import Handle, Moment, Uploaded
 
 
 class Reservation(NamedTuple):

@@ -6,11 +6,11 @@ from typing import Literal, NamedTuple
 
 from shardpoint.errors import ShardpointError
 from shardpoint.plan.snapshots import Held, Whole
+from shardpoint.protocol.messages import Failed, Handle, Moment, Offer, Request, Uploaded
 from shardpoint.runs.retention import Retention
-from shardpoint.training.messages import Failed, Handle, Moment, Offer, Request, Uploaded
 from shardpoint_orchestrator.machine.commands import Place, ReleaseSnapshots, Source, StoreRequest
 from shardpoint_orchestrator.machine.events import Head, Opened, Reservation, ReservationsChanged
-from shardpoint_orchestrator.machine.pace import Pace
+from shardpoint_orchestrator.machine.rules.pace import Pace
 
 
 class Inheritance(NamedTuple):

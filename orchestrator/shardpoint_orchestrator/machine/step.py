@@ -1,19 +1,6 @@
 """The machine's one entry."""
 
-from shardpoint.training import messages as m
-from shardpoint_orchestrator.machine import (
-    failures,
-    not_finite,
-    placing,
-    requests,
-    restoring,
-    routes,
-    saving,
-    snapshots,
-    stopping,
-    training,
-    waiting,
-)
+from shardpoint.protocol import messages as m
 from shardpoint_orchestrator.machine.commands import Command, Inherit, Reported, Resume, Say
 from shardpoint_orchestrator.machine.events import (
     Draining,
@@ -31,6 +18,19 @@ from shardpoint_orchestrator.machine.events import (
     StoreReplied,
     TookOver,
     WorkerLost,
+)
+from shardpoint_orchestrator.machine.rules import (
+    failures,
+    not_finite,
+    placing,
+    requests,
+    restoring,
+    routes,
+    saving,
+    snapshots,
+    stopping,
+    training,
+    waiting,
 )
 from shardpoint_orchestrator.machine.state import Ended, State
 from shardpoint_orchestrator.machine.turn import Turn, with_item

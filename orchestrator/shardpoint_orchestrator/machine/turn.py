@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
 from shardpoint.errors import DivergedError, ShardpointError
-from shardpoint.training.messages import Moment
+from shardpoint.protocol.messages import Moment
 from shardpoint_orchestrator.machine.commands import Command, Emit, KillWorkers, Notice, Say, Send, Store, StoreRequest
 from shardpoint_orchestrator.machine.state import Call, Group, State, Stopping
 

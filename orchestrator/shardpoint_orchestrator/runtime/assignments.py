@@ -6,15 +6,15 @@ from datetime import timedelta
 
 from shardpoint.format.manifest import Layout
 from shardpoint.plan.snapshots import cover
-from shardpoint.training.messages import Check
-from shardpoint.training.protocol import ENDLESS, Settings, is_in_job_copy
+from shardpoint.protocol.config import Config
+from shardpoint.protocol.messages import Check
+from shardpoint.protocol.worker import ENDLESS, Settings, is_in_job_copy
 from shardpoint_orchestrator.config.file import ConfigFile
-from shardpoint_orchestrator.config.keys import Config
 from shardpoint_orchestrator.machine.commands import StartWorkers
 from shardpoint_orchestrator.machine.state import Inheritance, Policy
-from shardpoint_orchestrator.runtime import cluster
-from shardpoint_workers.keeper import Site
+from shardpoint_orchestrator.runtime.cluster import connection
 from shardpoint_workers.messages import Assignment, Devices, Keepers, Program
+from shardpoint_workers.snapshots.keeper import Site
 
 
 def policy_of(config: Config, has_checkpoints: bool, warm: Check | None, inheritance: Inheritance | None) -> Policy:
@@ -53,7 +53,7 @@ class Assignments:
         workers, nodes = self._config.workers, [site.node for site in sites]
         settings, threads = self._settings(nodes, command.resumes), None
         if not (workers.gpus or workers.tpus):  # a private cluster has the machine to itself
-            threads = max(int(workers.cpus), (os.cpu_count() or 1) // len(sites) if cluster.is_private() else 0, 1)
+            threads = max(int(workers.cpus), (os.cpu_count() or 1) // len(sites) if connection.is_private() else 0, 1)
         return [
             Assignment(
                 attempt=command.attempt,

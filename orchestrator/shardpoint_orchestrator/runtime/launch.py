@@ -10,17 +10,18 @@ from pathlib import Path
 from typing import TypeVar
 
 from shardpoint.errors import ConfigKeyError, ReplacedError, ShardpointError, StorageError, UsageError
+from shardpoint.protocol.config import Config
 from shardpoint.runs.identity import run_id
 from shardpoint.runs.writer import Writer
 from shardpoint.stores.store import open_store
 from shardpoint_orchestrator import output
 from shardpoint_orchestrator.config.file import ConfigFile
-from shardpoint_orchestrator.config.keys import Config
 from shardpoint_orchestrator.machine.commands import Exit
 from shardpoint_orchestrator.machine.events import Event, Request
-from shardpoint_orchestrator.runtime import cluster, preflight
-from shardpoint_orchestrator.runtime.beacon import Beacon
+from shardpoint_orchestrator.runtime import preflight
+from shardpoint_orchestrator.runtime.cluster import connection
 from shardpoint_orchestrator.runtime.display import Display, OnLog
+from shardpoint_orchestrator.runtime.heartbeat import Beacon
 from shardpoint_orchestrator.runtime.lanes import in_background
 from shardpoint_orchestrator.runtime.signals import InterruptedRunError, Signals
 from shardpoint_workers.environment import Forwarded
@@ -62,7 +63,7 @@ def launch(file: ConfigFile, on_log: OnLog = lambda step, metrics: None) -> None
     beacon = Beacon(writer.store, config.steps, not view.number, events.put)
     signals.before_leaving = lambda: beacon.close("stopped", patience=0.5)
     try:
-        with cluster.connected(config.workers), Display(config.steps) as display:
+        with connection.connected(config.workers), Display(config.steps) as display:
             signals.install()
             # These import Ray, which had to wait for its environment.
             from shardpoint_orchestrator.runtime.assignments import Assignments, policy_of
@@ -70,7 +71,7 @@ def launch(file: ConfigFile, on_log: OnLog = lambda step, metrics: None) -> None
             from shardpoint_orchestrator.runtime.observer import Observer
 
             forwarded = Forwarded.of(os.environ, config.job.env_vars)
-            if forwarded.expires and not cluster.is_private() and checkpoint.url.startswith("s3"):
+            if forwarded.expires and not connection.is_private() and checkpoint.url.startswith("s3"):
                 logger.warning("AWS_SESSION_TOKEN will expire, so only nodes with no credentials of their own get it")
             observer = Observer(writer.store, display, beacon, on_log, config.seed, file.storable_params(), began)
             assignments = Assignments(file, config, identity)

@@ -4,26 +4,26 @@ import queue
 import time
 from typing import assert_never
 
+from shardpoint.protocol.config import Config
+from shardpoint.protocol.messages import WriteFiles
 from shardpoint.runs.log import View
 from shardpoint.runs.writer import Writer
-from shardpoint.training.messages import WriteFiles
-from shardpoint_orchestrator.config.keys import Config
 from shardpoint_orchestrator.machine import commands as c
 from shardpoint_orchestrator.machine.events import Event, Tick
 from shardpoint_orchestrator.machine.state import Inheritance, Policy, initial
 from shardpoint_orchestrator.machine.step import step
-from shardpoint_orchestrator.runtime import cluster
 from shardpoint_orchestrator.runtime.assignments import Assignments
-from shardpoint_orchestrator.runtime.attempt import Attempt
-from shardpoint_orchestrator.runtime.beacon import Beacon
-from shardpoint_orchestrator.runtime.heirs import Heirs
-from shardpoint_orchestrator.runtime.keepers import KeeperCalls
+from shardpoint_orchestrator.runtime.cluster import connection
+from shardpoint_orchestrator.runtime.cluster.attempt import Attempt
+from shardpoint_orchestrator.runtime.cluster.heirs import Heirs
+from shardpoint_orchestrator.runtime.cluster.keepers import KeeperCalls
+from shardpoint_orchestrator.runtime.cluster.reservations import Reservations, Standbys
+from shardpoint_orchestrator.runtime.heartbeat import Beacon
 from shardpoint_orchestrator.runtime.lanes import Lane
 from shardpoint_orchestrator.runtime.observer import Observer
-from shardpoint_orchestrator.runtime.reservations import Reservations, Standbys
 from shardpoint_orchestrator.runtime.storing import Assembler, StoreCalls
 from shardpoint_workers.environment import Forwarded
-from shardpoint_workers.keeper import Destination
+from shardpoint_workers.snapshots.keeper import Destination
 from shardpoint_workers.worker import TRAINING
 
 _TICK_SECONDS = 0.1
@@ -51,7 +51,7 @@ class Runtime:
         assembler = Assembler(config)
         self._assignments = assignments
         keep = config.recovery.keep_snapshots
-        has_heirs = config.recovery.snapshot_every != "never" and not cluster.is_private()
+        has_heirs = config.recovery.snapshot_every != "never" and not connection.is_private()
         self._heirs = Heirs(writer, keep.total_seconds() if keep and has_heirs else None, self._ray_lane, post)
         standbys = Standbys(environment, preload, assignments.program)
         self._reservations = Reservations(config.workers, standbys, self._heirs, self._ray_lane, post)
@@ -61,7 +61,7 @@ class Runtime:
 
     def inheritance(self, view: View) -> Inheritance | None:
         """Before `run`."""
-        return None if cluster.is_private() or self._config.resume == "never" else self._heirs.find(view)
+        return None if connection.is_private() or self._config.resume == "never" else self._heirs.find(view)
 
     def run(self, policy: Policy) -> c.Exit:
         self._ray_lane.submit(self._reservations.open)

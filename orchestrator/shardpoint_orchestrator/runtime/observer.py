@@ -11,15 +11,15 @@ from shardpoint.errors import ReplacedError
 from shardpoint.format.manifest import Progress
 from shardpoint.format.records import storable
 from shardpoint.plan.logs import means
+from shardpoint.protocol.messages import Entered, Printed, Skipped, StepDone
 from shardpoint.stores.store import Store
-from shardpoint.training.messages import Entered, Printed, Skipped, StepDone
 from shardpoint_orchestrator import output
 from shardpoint_orchestrator.config.secrets import redactor
 from shardpoint_orchestrator.control.heartbeats import State
 from shardpoint_orchestrator.machine import commands as c
 from shardpoint_orchestrator.report.journal import Journal
-from shardpoint_orchestrator.runtime.beacon import Beacon
 from shardpoint_orchestrator.runtime.display import Display, OnLog
+from shardpoint_orchestrator.runtime.heartbeat import Beacon
 
 logger = logging.getLogger("shardpoint")
 

@@ -8,10 +8,10 @@ import shardpoint
 from shardpoint.errors import UsageError
 from shardpoint.format.records import Best
 from shardpoint.plan.rules import Rules
+from shardpoint.protocol.config import Config
+from shardpoint.protocol.messages import Check, InStore
+from shardpoint.protocol.worker import is_in_job_copy
 from shardpoint.runs.locations import locate
-from shardpoint.training.messages import Check, InStore
-from shardpoint.training.protocol import is_in_job_copy
-from shardpoint_orchestrator.config.keys import Config
 
 _PACKAGES = ("shardpoint", "shardpoint_workers", "shardpoint_orchestrator")
 RELATIVE_IN_JOB = (

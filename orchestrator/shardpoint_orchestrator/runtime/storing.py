@@ -10,14 +10,14 @@ from shardpoint.format.records import CheckpointEntry, storable
 from shardpoint.plan.logs import means
 from shardpoint.plan.reports import Assembly, WorkerReport, differing
 from shardpoint.plan.snapshots import Whole
+from shardpoint.protocol.config import Config
+from shardpoint.protocol.messages import Check, InStore, Load, Moment
 from shardpoint.runs.log import record_path
 from shardpoint.runs.reader import CheckpointReader
 from shardpoint.runs.resume import Damaged, Orders, resume_orders
 from shardpoint.runs.writer import Writer
 from shardpoint.saving import sequence
 from shardpoint.saving.sequence import Save
-from shardpoint.training.messages import Check, InStore, Load, Moment
-from shardpoint_orchestrator.config.keys import Config
 from shardpoint_orchestrator.machine.commands import Begin, Commit, Finish, Inherit, Probe, Resume, StoreRequest
 from shardpoint_orchestrator.machine.events import Begun, Head, Inherited, Order, Restorable, Resumed, StoreReplied
 from shardpoint_orchestrator.runtime.lanes import Post

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from shardpoint.format.records import Best
 from shardpoint.plan.snapshots import Held, whole_snapshots
+from shardpoint.protocol.messages import Moment
 from shardpoint.runs.retention import Retention
-from shardpoint.training.messages import Moment
 from shardpoint_orchestrator.machine import commands as c
 from shardpoint_orchestrator.machine import events as e
 from shardpoint_orchestrator.machine.state import Ended, Policy

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from shardpoint.training.messages import Moment
+from shardpoint.protocol.messages import Moment
 from shardpoint_orchestrator.machine import commands as c
 from shardpoint_orchestrator.machine import events as e
 from shardpoint_orchestrator.machine.state import Inheritance, initial

@@ -5,10 +5,10 @@ from itertools import pairwise
 import pytest
 
 from shardpoint.errors import StorageError, UsageError
-from shardpoint.training.messages import Moment
+from shardpoint.protocol.messages import Moment
 from shardpoint_orchestrator.machine import commands as c
 from shardpoint_orchestrator.machine import events as e
-from shardpoint_orchestrator.machine.pace import Pace
+from shardpoint_orchestrator.machine.rules.pace import Pace
 from shardpoint_orchestrator.machine.state import Training
 from shardpoint_orchestrator.machine.step import step
 from tests.orchestrator.machine.histories import Fault, Observer, inject, policy

@@ -7,13 +7,13 @@ from collections import Counter
 import pytest
 from hypothesis import Phase, given, seed, settings
 
-from shardpoint_orchestrator.machine import (
+from shardpoint_orchestrator.machine import step
+from shardpoint_orchestrator.machine.rules import (
     failures,
     not_finite,
     requests,
     restoring,
     snapshots,
-    step,
     stopping,
     training,
 )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from shardpoint.errors import DamagedError, ShardpointError, StorageError
 from shardpoint.plan.snapshots import Part, SnapshotId
-from shardpoint.training import messages as m
+from shardpoint.protocol import messages as m
 from shardpoint_orchestrator.machine import events as e
 
 

@@ -15,7 +15,7 @@ from shardpoint.errors import DamagedError, StorageError
 from shardpoint.format.manifest import Progress
 from shardpoint.format.records import CheckpointEntry
 from shardpoint.plan.snapshots import cover
-from shardpoint.training import messages as m
+from shardpoint.protocol import messages as m
 from shardpoint_orchestrator.machine import commands as c
 from shardpoint_orchestrator.machine import events as e
 from shardpoint_orchestrator.machine import step as machine

@@ -8,7 +8,7 @@ import numpy as np
 from shardpoint.errors import DamagedError, PeerError
 from shardpoint.format.slices import Slice
 from shardpoint.plan.reads import ReadItem
-from shardpoint.runs.exchange import Exchange
+from shardpoint.restoring.exchange import Exchange
 from shardpoint.runs.reader import open_folder
 from tests.support.arrays import flip, save, start
 

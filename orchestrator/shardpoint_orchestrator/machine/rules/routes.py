@@ -1,0 +1,60 @@
+"""Telling a cut between two hosts from a dead worker. The workers behind either just stand still."""
+
+from collections import Counter
+
+from shardpoint_orchestrator.machine.commands import CheckRoutes
+from shardpoint_orchestrator.machine.events import RoutesChecked
+from shardpoint_orchestrator.machine.rules import failures
+from shardpoint_orchestrator.machine.state import Stopping
+from shardpoint_orchestrator.machine.turn import Turn
+
+_STILL_SECONDS = 3.0  # without a step, before the first check
+_ANSWER_SECONDS = 10.0
+_NAMED = 4  # routes, in a message
+
+
+def watch(turn: Turn) -> None:
+    state, group = turn.state, turn.state.group
+    if group is None or isinstance(state.phase, Stopping):
+        return
+    if group.is_checking_routes:
+        if turn.now - group.routes_checked_at > _ANSWER_SECONDS:
+            turn.set_group(is_checking_routes=False)
+        return
+    if group.suspicion:
+        is_due = group.routes_checked_at < group.suspicion.since
+    else:  # ever more rarely, since a step may be long
+        still = turn.now - state.wait.since
+        pause = _STILL_SECONDS if group.cut_since else min(still / 2, 60.0)
+        is_due = still > _STILL_SECONDS and turn.now - group.routes_checked_at > pause
+    if is_due and len({one.node for one in group.reservations}) > 1:
+        turn.set_group(is_checking_routes=True, routes_checked_at=turn.now)
+        turn.do(CheckRoutes(group.attempt))
+
+
+def checked(turn: Turn, event: RoutesChecked) -> None:
+    group, cuts = turn.group, _cuts(event)
+    goes_on = group.cut_since is not None and group.cut_since >= turn.state.wait.since
+    since = (group.cut_since if goes_on else group.routes_checked_at) if cuts else None
+    turn.set_group(is_checking_routes=False, cut_since=since)
+    if since is None or isinstance(turn.state.phase, Stopping):
+        return
+    if group.suspicion or turn.now - since > turn.policy.peer_timeout:
+        hosts = turn.state.hosts
+        texts = {
+            (hosts[a], hosts[b]): f"{turn.name(a)} cannot reach {turn.name(b)} at {event.addresses[b]} ({why})"
+            for a, b, why in cuts
+        }
+        advice = "Workers must reach each other on ports 20000 to 31999"
+        worst = Counter(rank for a, b, _ in cuts for rank in (b, a)).most_common(1)[0][0]
+        failures.lose(turn, f"{'; '.join(list(texts.values())[:_NAMED])}. {advice}", worst)
+
+
+def _cuts(event: RoutesChecked) -> list[tuple[int, int, str]]:
+    """Not to a host that is silent to the coordinator too, nor to a server that its own host cannot reach either."""
+    return [
+        (source, target, why)
+        for source, faults in enumerate(event.faults)
+        for target, why in (faults or {}).items()
+        if (own := event.faults[target]) is not None and own.get(target) != why
+    ]

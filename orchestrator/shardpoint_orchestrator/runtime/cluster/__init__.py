@@ -1,0 +1,1 @@
+"""All that the coordinator asks of Ray."""

@@ -1,0 +1,150 @@
+"""The worker actors of one attempt: starting them, and carrying messages to and from them."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from typing import Any
+
+import ray
+
+from shardpoint.errors import ShardpointError
+from shardpoint.plan.snapshots import cover
+from shardpoint.protocol.messages import Check
+from shardpoint_orchestrator.machine.commands import StartWorkers
+from shardpoint_orchestrator.machine.events import FromWorker, Request, RoutesChecked, WorkerLost
+from shardpoint_orchestrator.runtime.assignments import Assignments
+from shardpoint_orchestrator.runtime.cluster.reservations import Bundle, Reservations
+from shardpoint_orchestrator.runtime.lanes import Lane, Post, in_background
+from shardpoint_workers.messages import Keepers
+from shardpoint_workers.routes import CONNECT_SECONDS
+
+
+class Attempt:
+    """Its methods run on the lane."""
+
+    def __init__(
+        self, command: StartWorkers, reservations: Reservations, assignments: Assignments, lane: Lane, post: Post
+    ) -> None:
+        self.number = command.attempt
+        self._command, self._reservations, self._assignments = command, reservations, assignments
+        self._lane, self._post = lane, post
+        self._nodes = [one.node for one in command.reservations]
+        self._covering = {covered: rank for rank, covered in enumerate(cover(self._nodes)) if covered is not None}
+        self._bundles: list[Bundle] = []
+        self._workers: dict[int, Any] = {}
+        self._introductions: dict[int, tuple[str, int]] = {}
+        self._has_started = self._has_ended = False
+
+    def start(self) -> None:
+        for rank, reservation in enumerate(self._command.reservations):
+            bundle = self._reservations.keepers().get(reservation.keeper)
+            if bundle is None:
+                self._post(WorkerLost(self.number, rank, "its node or its snapshot keeper was lost before it started"))
+                return
+            self._bundles.append(bundle)
+        for rank in range(len(self._bundles)):
+            self._take_standby(rank, is_first=True)
+
+    def _when_done(self, call: Any, task: Callable[..., None], *args: Any) -> None:
+        self._lane.when_done(call, lambda result: None if self._has_ended else task(result, *args))
+
+    def _take_standby(self, rank: int, is_first: bool) -> None:
+        self._workers[rank] = worker = self._reservations.take_standby(self._bundles[rank])
+        self._when_done(worker.introduce.remote(), self._introduced, rank, is_first)
+
+    def _is_in_place(self, rank: int) -> bool:
+        site = self._bundles[rank].site
+        return site is not None and site.node == self._nodes[rank]
+
+    def _introduced(self, result: Future[tuple[str, int]], rank: int, is_first: bool) -> None:
+        if result.exception() and is_first and self._is_in_place(rank):  # a standby may have died, or be out of date
+            ray.kill(self._workers[rank])
+            self._take_standby(rank, is_first=False)
+        elif error := result.exception():
+            self._post(WorkerLost(self.number, rank, f"it could not start: {error}"))
+        else:
+            self._introductions[rank] = result.result()
+            self._bundles[rank].keeper.watch_over.remote(self.number, result.result()[1])
+            if len(self._introductions) == len(self._bundles):
+                self._assign()
+
+    def _assign(self) -> None:
+        ranks = range(len(self._bundles))
+        sites = [bundle.site for bundle in self._bundles if bundle.site]
+        if lost := [rank for rank in ranks if not self._is_in_place(rank)]:
+            self._post(WorkerLost(self.number, lost[0], "its node or its snapshot keeper was lost while it started"))
+            return
+        addresses = [self._introductions[rank][0] for rank in ranks]
+        made = self._assignments.make(self._command, sites, addresses, list(map(self._keepers, ranks)))
+        workers = ray.put([self._workers[rank] for rank in ranks])
+        for rank, assignment in enumerate(made):
+            self._workers[rank].start.remote(dataclasses.replace(assignment, workers=workers))
+            self._collect(rank)
+        self._has_started = True
+
+    def _keepers(self, rank: int) -> Keepers:
+        covering = self._covering.get(rank)
+        heir = self._reservations.heirs.of(self._nodes[rank])
+        return Keepers(self._bundles[rank].keeper, None if covering is None else self._bundles[covering].keeper, heir)
+
+    def _collect(self, rank: int) -> None:
+        self._when_done(self._workers[rank].collect.remote(), self._collected, rank)
+
+    def _collected(self, result: Future[tuple[int, tuple[Any, ...]]], rank: int) -> None:
+        error = result.exception()
+        if isinstance(error, ray.exceptions.RayTaskError):
+            self._post(Request(ShardpointError(f"{self._name(rank)} could not report what it logged: {error.cause}")))
+        elif error:
+            self._post(WorkerLost(self.number, rank, _cause(error)))
+        else:
+            self._post(FromWorker(self.number, rank, *result.result()))
+            self._collect(rank)
+
+    def _name(self, rank: int) -> str:
+        return f"worker {rank} on {self._command.reservations[rank].host}"
+
+    def check_routes(self) -> None:
+        addresses = [address for _, (address, _) in sorted(self._introductions.items())] if self._has_started else []
+        calls = [bundle.keeper.check_routes.remote(addresses).future() for bundle in self._bundles if addresses]
+
+        def gather() -> None:
+            wait(calls, CONNECT_SECONDS + 1)
+            faults = tuple(call.result() if call.done() and not call.exception() else None for call in calls)
+            self._post(RoutesChecked(self.number, faults, tuple(addresses)))
+
+        in_background(gather)
+
+    def send(self, sequence: int, message: Any) -> None:
+        is_large = isinstance(message, Check) and len(self._workers) > 8
+        self.send_each(sequence, [ray.put(message) if is_large else message] * len(self._workers))
+
+    def send_each(self, sequence: int, messages: Sequence[Any]) -> None:
+        for rank, worker in self._workers.items():
+            worker.deliver.remote(sequence, messages[rank])
+
+    def introduce_keeper(self, bundle: Bundle) -> None:
+        """One that has replaced another, or whose node has a new heir."""
+        if not self._has_started or self._has_ended or bundle not in self._bundles:
+            return
+        rank = self._bundles.index(bundle)
+        if self._is_in_place(rank):  # on another node, the worker's process id would be another process's
+            bundle.keeper.watch_over.remote(self.number, self._introductions[rank][1])
+            for affected in (rank, *(covered for covered, by in self._covering.items() if by == rank)):
+                self._workers[affected].change_keepers.remote(self._keepers(affected))
+
+    def end(self) -> None:
+        self._has_ended = True
+        for bundle in self._bundles:
+            if bundle.site:
+                bundle.keeper.end_workers.remote(self.number)
+        for worker in self._workers.values():
+            ray.kill(worker)
+
+
+def _cause(error: BaseException) -> str:
+    text = str(error)
+    if isinstance(error, ray.exceptions.OutOfMemoryError) or "running low on memory" in text:
+        return "its node ran out of memory, and Ray ended it"
+    if any(phrase in text for phrase in ("node has died", "node was terminated", "marked dead")):
+        return "its node is gone"
+    return "its process was killed or crashed, perhaps for lack of memory"

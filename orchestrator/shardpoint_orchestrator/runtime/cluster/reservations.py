@@ -1,0 +1,296 @@
+"""The run's places in the cluster: each a placement group of one bundle, with a keeper and perhaps a standby."""
+
+import functools
+import itertools
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+from shardpoint.protocol.config import Workers
+from shardpoint_orchestrator.machine.commands import Place
+from shardpoint_orchestrator.machine.events import Draining, HeadSilent, Request, Reservation, ReservationsChanged
+from shardpoint_orchestrator.runtime.cluster import connection, ray_private
+from shardpoint_orchestrator.runtime.cluster.capacity import Capacity, Shortage
+from shardpoint_orchestrator.runtime.cluster.heirs import Heirs, Holder
+from shardpoint_orchestrator.runtime.lanes import Lane, Post, guarded, in_background
+from shardpoint_workers.anchor import Anchor
+from shardpoint_workers.environment import Forwarded
+from shardpoint_workers.messages import Program
+from shardpoint_workers.snapshots.keeper import Site, SnapshotKeeper
+from shardpoint_workers.worker import Worker
+
+_PLACING_SECONDS = 2.0  # for which a keeper that was just asked for counts as coming, even if it has no place yet
+_ADMISSION_SECONDS = 5.0  # for the reservations to take the gang's place
+_SILENT_TICKS = 150  # a quarter of the minute that Ray waits for its head
+_LOOK_SECONDS = 1.0
+_QUICK_LOOK_SECONDS = 0.1  # while a keeper is coming
+
+
+@dataclass(eq=False)
+class Bundle:
+    """What stands behind one reservation."""
+
+    number: int
+    group: Any
+    pin: str | None  # the only node that it may be on
+    asked_at: float = 0.0  # for the keeper
+    keeper: Any = None
+    keeper_number: int = 0
+    site: Site | None = None  # once the keeper is up
+    standby: Any = None
+    is_preparing: bool = False
+    is_warm: bool = False
+
+    def actor(self, kind: type, **options: Any) -> Any:
+        strategy = PlacementGroupSchedulingStrategy(self.group, 0)
+        return ray.remote(kind).options(scheduling_strategy=strategy, max_concurrency=8, **options)
+
+
+class Standbys(NamedTuple):
+    """What a worker's process is told before it has an assignment."""
+
+    environment: Forwarded
+    preload: list[str]  # modules
+    program: Program
+
+
+class _Look(NamedTuple):
+    """What the cluster says of itself."""
+
+    placed: Mapping[Any, list[str]] = {}  # by the id of a group that was waiting: its nodes
+    stranded: frozenset[int] = frozenset()  # reservations that wait for a node that is gone
+    shortage: Shortage = Shortage()
+
+
+class Reservations:
+    """Each has a placement group to itself, since Ray frees a group, and moves its lost bundles, only as a whole.
+
+    The least that a run needs are first asked for as one group, the gang, so that they are packed and come together or
+    not at all. Then each takes the place of one of its bundles. The methods run on the lane.
+    """
+
+    def __init__(self, workers: Workers, standbys: Standbys, heirs: Heirs, lane: Lane, post: Post) -> None:
+        self.heirs, heirs.on_loss = heirs, self._heir_lost
+        self._workers, self._standbys, self._lane, self._post = workers, standbys, lane, post
+        self.bundles: dict[int, Bundle] = {}
+        self.on_new_keeper: Callable[[Bundle], None] = lambda bundle: None
+        self._numbers, self._keeper_numbers = itertools.count(), itertools.count()
+        self._place, self._look, self._told = Place(), _Look(), ReservationsChanged()
+        self._gang: Any = None
+        self._silent_ticks = 0  # since the head last answered
+        self._gang_asked_at, self._has_least = 0.0, False
+        self._own_node, self._anchor = ray.get_runtime_context().get_node_id(), None
+        self._closed = threading.Event()
+
+    def open(self) -> None:
+        if connection.is_private():  # which nobody else uses
+            for _ in range(self._workers.count.min):
+                self._add()
+            self._has_least = True
+        else:
+            self._ask_for_gang()
+        self._watcher = in_background(functools.partial(guarded, self._post, self._watch))
+
+    def _ask_for_gang(self) -> None:
+        self._gang_asked_at = time.monotonic()
+        self._gang = ray.util.placement_group([self._workers.bundle] * self._workers.count.min, strategy="PACK")
+
+    def close(self) -> None:
+        self._closed.set()
+        self.heirs.close()
+        self._watcher.result()
+        for group in [bundle.group for bundle in self.bundles.values()] + [self._gang] * bool(self._gang):
+            ray.util.remove_placement_group(group)
+
+    def _add(self, pin: str | None = None, avoid: frozenset[str] = frozenset()) -> None:
+        nodes = pin or (avoid and f"!in({','.join(sorted(avoid))})")
+        selector = [{"ray.io/node-id": nodes}] if nodes else None
+        group = ray.util.placement_group([self._workers.bundle], bundle_label_selector=selector)
+        bundle = Bundle(next(self._numbers), group, pin)
+        self.bundles[bundle.number] = bundle
+        self._start_keeper(bundle)
+        self._start_standby(bundle)  # so that it imports TensorFlow while the keeper starts
+
+    def _remove(self, number: int) -> None:
+        """That ends its actors."""
+        ray.util.remove_placement_group(self.bundles.pop(number).group)
+
+    def keepers(self) -> dict[int, Bundle]:
+        return {bundle.keeper_number: bundle for bundle in self.bundles.values() if bundle.site}
+
+    def holders(self) -> dict[int, Holder]:
+        """All that the machine may ask for snapshots."""
+        own = {number: Holder(one.keeper, one.site) for number, one in self.keepers().items() if one.site}
+        return {**own, **self.heirs.inherited}
+
+    def _heir_lost(self, node: str) -> None:
+        for bundle in self.keepers().values():
+            if bundle.site and bundle.site.node == node:
+                self.on_new_keeper(bundle)
+
+    def place(self, place: Place) -> None:
+        self._place = place
+        self._update()
+
+    def replace_keeper(self, keeper: int) -> None:
+        if bundle := self.keepers().get(keeper):
+            self._start_keeper(bundle)
+            self._update()
+
+    def take_standby(self, bundle: Bundle) -> Any:
+        self._start_standby(bundle)
+        worker, bundle.standby, bundle.is_preparing, bundle.is_warm = bundle.standby, None, False, False
+        self._lane.submit(self._update)
+        return worker
+
+    def _start_standby(self, bundle: Bundle) -> None:
+        if bundle.standby is None:
+            bundle.standby = bundle.actor(Worker, num_cpus=0).remote(self._standbys.environment, self._standbys.preload)
+
+    def _warm_up(self, bundle: Bundle) -> None:
+        self._start_standby(bundle)
+        if bundle.site and not bundle.is_preparing:
+            bundle.is_preparing = True
+            call = bundle.standby.prepare.remote(self._standbys.program, bundle.site.accelerators)
+            self._lane.when_done(call, functools.partial(self._warmed, bundle, bundle.standby))
+
+    def _warmed(self, bundle: Bundle, standby: Any, _: Future[Any]) -> None:
+        """Even if it has died: whoever takes it then starts another."""
+        if bundle.standby is standby:
+            bundle.is_warm = True
+            self._update()
+
+    def _start_keeper(self, bundle: Bundle) -> None:
+        for actor in (bundle.keeper, bundle.standby):  # the standby has most likely gone the same way
+            if actor is not None:
+                ray.kill(actor)
+        resources = self._workers.bundle
+        cpus, gpus = resources.pop("CPU", 0), resources.pop("GPU", 0)
+        bundle.keeper = bundle.actor(SnapshotKeeper, num_cpus=cpus, num_gpus=gpus, resources=resources).remote()
+        bundle.keeper_number, bundle.site = next(self._keeper_numbers), None
+        bundle.standby, bundle.is_preparing, bundle.is_warm = None, False, False
+        bundle.asked_at = time.monotonic()
+        self._follow(bundle, bundle.keeper.site.remote())
+
+    def _follow(self, bundle: Bundle, call: Any) -> None:
+        self._lane.when_done(call, functools.partial(self._keeper_answered, bundle, bundle.keeper_number))
+
+    def _keeper_answered(self, bundle: Bundle, keeper: int, answer: Future[Site]) -> None:
+        if bundle.keeper_number != keeper or bundle.number not in self.bundles or self._closed.is_set():
+            return
+        if answer.exception():
+            self._start_keeper(bundle)
+            self._update()
+            return
+        bundle.site = answer.result()
+        self._follow(bundle, bundle.keeper.live.remote())
+        self._update()
+        self.on_new_keeper(bundle)
+
+    def _update(self) -> None:
+        """Brings the reservations in line with the last Place, and tells the machine of any change."""
+        if self._closed.is_set():
+            return
+        if self._has_least:  # a further bundle that came first could take the room that the least need
+            self._resize()
+        for number in self._place.warm & self.bundles.keys():
+            self._warm_up(self.bundles[number])
+        ready = tuple(
+            Reservation(one.number, one.keeper_number, one.site.node, one.site.host, one.is_warm)
+            for one in self.bundles.values()
+            if one.site
+        )
+        self.heirs.keep_on(nodes := {one.node for one in ready})
+        if nodes and self._own_node not in nodes and self._anchor is None:
+            here = NodeAffinitySchedulingStrategy(self._own_node, soft=False)
+            self._anchor = ray.remote(Anchor).options(num_cpus=0, scheduling_strategy=here).remote()
+        changed = ReservationsChanged(ready, self._are_coming(), *self._look.shortage)
+        if changed != self._told:
+            self._told = changed
+            self._post(changed)
+
+    def _are_coming(self) -> bool:
+        recent = time.monotonic() - _PLACING_SECONDS
+        if self._gang:
+            return self._gang_asked_at > recent
+        if not self._has_least:
+            return True
+        waiting = (bundle for bundle in list(self.bundles.values()) if not bundle.site)
+        return any(bundle.group.id in self._look.placed or bundle.asked_at > recent for bundle in waiting)
+
+    def _resize(self) -> None:
+        """A bundle never moves, so one on a node to avoid gets a replacement, and is given up if it can be."""
+        count, avoid = self._workers.count, frozenset() if connection.is_private() else self._place.avoid
+        good = [one for one in self.bundles.values() if not (one.site and one.site.node in avoid)]
+        spare = [one for one in self.bundles.values() if one.number not in self._place.keep]
+        surplus = sorted((one for one in spare if one in good), key=lambda one: (bool(one.site), -one.number))
+        for bundle in (*surplus[: max(len(good) - count.max, 0)], *(one for one in spare if one not in good)):
+            self._remove(bundle.number)
+        for _ in range(count.max - len(good)):
+            self._add(avoid=avoid)
+
+    def tick(self) -> None:
+        """From the runtime's loop. Counting ticks leaves out any time for which this process was paused."""
+        self._silent_ticks += 1
+        if self._silent_ticks % _SILENT_TICKS == 0:
+            self._post(HeadSilent())
+
+    def _watch(self) -> None:
+        """On a thread of its own, since the cluster's head may be slow to answer."""
+        draining: frozenset[str] = frozenset()
+        capacity = Capacity(self._workers)
+        while True:
+            if (now := frozenset(ray_private.draining_nodes())) != draining:
+                if self._own_node in now - draining:  # the workers can move, and the coordinator cannot
+                    self._post(Request(reason="the node that this command runs on is draining"))
+                draining = now
+                self._post(Draining(draining))
+            self._silent_ticks = 0
+            self._lane.submit(self._looked, self._look_at_cluster(capacity))
+            if self._closed.wait(_QUICK_LOOK_SECONDS if self._are_coming() else _LOOK_SECONDS):
+                return
+
+    def _look_at_cluster(self, capacity: Capacity) -> _Look:
+        waiting = [one for one in list(self.bundles.values()) if not one.site]
+        groups = [one.group for one in waiting] + ([gang] if (gang := self._gang) else [])
+        tables = {group.id: ray.util.placement_group_table(group) for group in groups}
+        placed = {
+            key: [*one["bundles_to_node_id"].values()] for key, one in tables.items() if one["state"] == "CREATED"
+        }
+        alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]} if waiting else set()
+        stranded = frozenset(one.number for one in waiting if one.pin and one.pin not in alive)
+        return _Look(placed, stranded, capacity.shortage() if groups else Shortage())
+
+    def _looked(self, look: _Look) -> None:
+        self._look = look
+        if self._closed.is_set():
+            return
+        if self._gang and self._gang.id in look.placed:
+            self._split_gang(look.placed[self._gang.id])
+        for number in look.stranded & self.bundles.keys():
+            self._remove(number)
+        if not (self._has_least or self._gang):
+            self._admit()
+        self._update()
+
+    def _split_gang(self, nodes: list[str]) -> None:
+        for node in nodes:
+            self._add(pin=node)
+        ray.util.remove_placement_group(self._gang)
+        self._gang = None
+
+    def _admit(self) -> None:
+        """Another job may have taken what the gang has freed. Two that each kept half would wait for ever."""
+        placed = [one for one in self.bundles.values() if one.site or one.group.id in self._look.placed]
+        if len(placed) >= self._workers.count.min:
+            self._has_least = True
+        elif all(time.monotonic() - one.asked_at > _ADMISSION_SECONDS for one in self.bundles.values()):
+            for number in list(self.bundles):
+                self._remove(number)
+            self._ask_for_gang()

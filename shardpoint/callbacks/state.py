@@ -1,0 +1,179 @@
+"""The state of Keras callbacks, which are not trackable: whatever in them training has changed.
+
+It is stored as `values`, a JSON list with [callback, attribute, tree, places] for each attribute. values.py
+defines the trees. `places` has [pack, size] for each array of the tree. Pack 0 is the string `arrays`, and packs 1 and
+2 are the children `steady` and `changing`. Checkpoints may also have one size in place of `places`, for pack 0; or a
+JSON object of plain values by callback and attribute, beside an .npz file of their lists of arrays.
+"""
+
+import io
+import itertools
+import json
+import logging
+import pickle
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+from crc32c import crc32c
+
+from shardpoint.adapters import keras_callbacks, private
+from shardpoint.callbacks.arrays import Key, Packs
+from shardpoint.callbacks.values import Decoder, Encoder, LostError
+from shardpoint.objects.resources import Dispensable, Portable
+from shardpoint.objects.walk import ObjectGraph
+
+logger = logging.getLogger("shardpoint")
+
+
+class _Encoded(NamedTuple):
+    text: str
+    arrays: list[Any]
+    others: list[Any]
+
+
+class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[misc]
+    """Callbacks reset themselves when training begins, so a restored state waits here until `begin`."""
+
+    def __init__(self, callbacks: Sequence[Any]) -> None:
+        # Numbered within their class, so that adding another callback, or one on worker 0 alone, shifts none.
+        numbers: dict[type, Iterator[int]] = defaultdict(itertools.count)
+        self._callbacks = {f"{type(c).__name__}-{next(numbers[type(c)])}": c for c in callbacks}
+        self._elsewhere = {id(callback): callback for callback in callbacks}  # what is saved in another way
+        self._original: dict[int, Any] = {}
+        self._baselines: list[dict[Key, str]] = []
+        self._others: dict[Key, list[tuple[Any, object]]] = {}
+        self._warned: set[Key] = set()
+        self.is_stale = False  # whether a hook may have run since the state was last stored
+        self._values, self._packs = tf.constant("[]"), Packs(self._refresh)
+
+    def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {kind.name.lower(): pack for kind, pack in self._packs.large.items()}
+
+    def discard(self) -> None:
+        """What was restored."""
+        self._values = tf.constant("[]")
+        self._packs.clear()
+
+    def before_begin(self, tracked: ObjectGraph) -> None:
+        """Before on_train_begin."""
+        self._elsewhere |= {id(thing): thing for thing in tracked.objects if not isinstance(thing, tuple)}
+        self._add_baseline()
+
+    def begin(self) -> None:
+        """After on_train_begin."""
+        self._others = {key: [(one, _likeness(one)) for one in now.others] for key, now in self._add_baseline().items()}
+        self.apply()
+        self.is_stale = True
+
+    def _add_baseline(self) -> dict[Key, _Encoded]:
+        self._encode(are_original=True)
+        encoded = self._encode()
+        self._baselines.append({key: one.text for key, one in encoded.items()})
+        return encoded
+
+    def _encode(self, are_original: bool = False) -> dict[Key, _Encoded]:
+        found = {}
+        for name, callback in self._callbacks.items():
+            for attribute, value in keras_callbacks.attributes(callback).items():
+                encoder = Encoder(self._original, self._elsewhere)
+                found[name, attribute] = _Encoded(json.dumps(encoder(value)), encoder.arrays, encoder.others)
+                self._original |= encoder.mutable if are_original else {}
+        return found
+
+    def changed(self) -> dict[Key, _Encoded]:
+        before = self._baselines
+        return {key: now for key, now in self._encode().items() if any(old.get(key) != now.text for old in before)}
+
+    def apply(self) -> None:
+        """Gives the callbacks the restored state."""
+        values = json.loads(self._values.numpy())
+        if isinstance(values, dict):
+            self._apply_untyped(values, self._packs.small.numpy())
+            return
+        for name, attribute, tree, _ in values:
+            callback = self._callbacks.get(name)
+            try:
+                if callback is not None:
+                    decoder = Decoder(self._packs.data((name, attribute)))
+                    self._set(callback, attribute, decoder(tree, vars(callback).get(attribute)))
+            except LostError as error:
+                logger.warning("%s of the callback %s starts afresh, as %s", attribute, type(callback).__name__, error)
+
+    def _apply_untyped(self, values: dict[str, dict[str, Any]], data: bytes) -> None:
+        """Checkpoints may also hold plain JSON values, and lists of arrays in an .npz file."""
+        with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
+            for key in arrays.files:
+                name, attribute, _ = key.split("/")
+                values.setdefault(name, {}).setdefault(attribute, []).append(arrays[key])
+        for name, callback in self._callbacks.items():
+            for attribute, value in values.get(name, {}).items():
+                self._set(callback, attribute, value)
+
+    def _set(self, callback: Any, attribute: str, value: Any) -> None:
+        if attribute == keras_callbacks.WRITTEN:
+            keras_callbacks.write_again(callback, value)
+        elif attribute not in keras_callbacks.plumbing(callback):
+            vars(callback)[attribute] = value
+
+    def warn_of_losses(self) -> None:
+        """Names what training has changed, and what no checkpoint can hold."""
+        for key, now in self._encode().items():
+            before = self._others.get(key, [])
+            is_same = len(before) == len(now.others) and all(
+                one is old and _likeness(one) == likeness
+                for one, (old, likeness) in zip(now.others, before, strict=True)
+            )
+            if not is_same and key not in self._warned:
+                self._warned.add(key)
+                logger.warning(
+                    "%s of the callback %s holds a %s, which cannot be saved, so a resume starts it afresh. Keep its "
+                    "state in numbers, text, arrays, containers or dataclasses",
+                    key[1], type(self._callbacks[key[0]]).__name__, type((now.others or before[0])[0]).__name__,
+                )  # fmt: skip
+
+    def freeze(self) -> None:
+        """From here on it stores what the callbacks now are, whatever becomes of them."""
+        self._refresh()
+        self._callbacks, self._elsewhere, self._original, self._others = {}, {}, {}, {}
+
+    def _refresh(self) -> None:
+        if self.is_stale:
+            changed, self.is_stale = self.changed(), False
+            self._packs.store({key: one.arrays for key, one in changed.items()})
+            entries = (
+                f"[{json.dumps(key[0])},{json.dumps(key[1])},{one.text},{json.dumps(self._packs.places[key])}]"
+                for key, one in changed.items()
+            )
+            self._values = tf.constant(f"[{','.join(entries)}]")
+
+    def _serialize_to_tensors(self) -> dict[str, Any]:
+        self._refresh()
+        return {"values": self._values, "arrays": self._packs.small}
+
+    def _restore_from_tensors(self, tensors: dict[str, Any]) -> None:
+        self._values, self._packs.small = tensors["values"], tensors["arrays"]
+        entries = json.loads(self._values.numpy())
+        self._packs.places = {  # an entry may also give just a size, and then has no large arrays apart
+            (name, attribute): [[0, places]] if isinstance(places, int) else places
+            for name, attribute, _, places in (entries if isinstance(entries, list) else ())
+        }
+
+
+def _likeness(thing: Any) -> object:
+    """Changes when the thing does, as far as can be told. Nothing ever loads these pickles."""
+    if isinstance(thing, Iterator) and not isinstance(thing, io.IOBase):
+        return object()
+    if (
+        callable(thing)
+        or isinstance(thing, keras.utils.PyDataset | private.Trackable)
+        or type(thing).__module__.startswith("shardpoint")
+    ):
+        return None
+    try:
+        return crc32c(pickle.dumps(thing))
+    except Exception:  # a lock, a file or a connection
+        return None

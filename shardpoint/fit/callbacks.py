@@ -1,0 +1,70 @@
+"""The callbacks of one call of run.fit. Every worker runs them, with the same logs."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+from crc32c import crc32c
+
+from shardpoint.adapters import keras_callbacks
+from shardpoint.callbacks.state import CallbackState
+from shardpoint.format.dtypes import Array
+
+logger = logging.getLogger("shardpoint")
+
+_WRITERS = 32  # that workers compare
+
+
+class LastEpoch(keras.callbacks.Callback):  # type: ignore[misc]
+    """Keeps the logs that on_train_end gets."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.logs: dict[str, Any] | None = None
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.logs = dict(logs)
+
+
+class Callbacks:
+    def __init__(self, given: Any, rank: int, gather: Callable[[Sequence[int]], Array]) -> None:
+        listed = given.callbacks if isinstance(given, keras.callbacks.CallbackList) else keras.tree.flatten(given or [])
+        callbacks = [one for one in listed if not isinstance(one, keras.callbacks.BackupAndRestore)]
+        if len(callbacks) < len(listed):
+            logger.warning("BackupAndRestore is left out, as the run's own checkpoints do its work")
+        self._gather = gather
+        places = [crc32c(place.encode()) + 1 if (place := keras_callbacks.destination(c)) else 0 for c in callbacks]
+        of_first = gather([*filter(None, places), *[0] * _WRITERS][:_WRITERS])[0]
+        callbacks = [
+            c for c, place in zip(callbacks, places, strict=True) if not (rank and place and place in of_first)
+        ]
+        wishes = gather(
+            [
+                any(keras_callbacks.overrides(one, *hooks) for one in callbacks)
+                for hooks in (
+                    ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end"),
+                    ("on_test_batch_begin", "on_test_batch_end"),
+                )
+            ]
+        )
+        # On any worker. Then all must add up their logs after each batch, which makes the step wait.
+        self.has_train_batch_hooks, self.has_test_batch_hooks = (bool(column.any()) for column in wishes.T)
+        given_history = [one for one in callbacks if isinstance(one, keras.callbacks.History)]
+        self.history, self._last = given_history[-1] if given_history else keras.callbacks.History(), LastEpoch()
+        self._all = [*callbacks, *[self.history] * (not given_history), self._last]
+        self.state = CallbackState(self._all)
+
+    def has(self, kind: type) -> bool:
+        return any(isinstance(one, kind) for one in self._all)
+
+    def call(self, hook: str, *args: Any) -> None:
+        self.state.is_stale = True
+        for callback in self._all:
+            getattr(callback, hook)(*args)
+
+    def on_any_worker(self, wish: bool) -> bool:
+        return bool(self._gather([bool(wish)]).any())
+
+    def last_logs(self) -> dict[str, Any]:
+        return self._last.logs or {name: values[-1] for name, values in self.history.history.items()}

@@ -1,0 +1,220 @@
+"""The epochs of one call of run.fit, in the order of events that model.fit has."""
+
+import logging
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from shardpoint.adapters import keras_optimizers, keras_steps, tpu
+from shardpoint.data.indexed import Indexed
+from shardpoint.data.per_worker import PerWorker
+from shardpoint.data.source import Batch, Source
+from shardpoint.errors import UsageError
+from shardpoint.fit.callbacks import Callbacks
+from shardpoint.fit.inputs import Arguments, sources
+from shardpoint.fit.shares import Shares
+from shardpoint.fit.steps import Logs, Step
+from shardpoint.format.manifest import FitProgress, Progress
+from shardpoint.group.collectives import gatherer
+from shardpoint.loop import statistics
+from shardpoint.loop.core import Core
+from shardpoint.objects.walk import walk
+
+logger = logging.getLogger("shardpoint")
+
+
+class Fit:
+    def __init__(self, core: Core, model: Any, given: Arguments, number: int, log: Callable[..., None]) -> None:
+        """Builds the model, and trains nothing. `number` counts the calls before this one."""
+        if not isinstance(model, keras.Model) or not model.compiled:
+            raise UsageError("run.fit takes a Keras 3 model that was compiled in run.strategy.scope()")
+        if model.optimizer is None and not keras_steps.has_own(model, "train_step"):
+            raise UsageError("run.fit takes a model that was compiled with an optimizer")
+        self.model, self.given, self._core, self._log = model, given, core, log
+        self.source, self._validation = sources(model, given, core.consumer(number))
+        self.callbacks = Callbacks(given.callbacks, core.rank.number, gatherer(core.strategy, core.rank))
+        is_sharded = any(map(keras_optimizers.is_sharded, keras_optimizers.innermost(model.optimizer)))
+        if is_sharded and self.callbacks.has(keras.callbacks.SwapEMAWeights):
+            raise UsageError("SwapEMAWeights needs the whole averages, so it cannot go with run.shard_optimizer")
+        if tpu.is_tpu(core.strategy) and model.run_eagerly:
+            raise UsageError("a TPU runs only traced steps, so compile the model without run_eagerly")
+        if (core.rank.layout.replicas > 1 or tpu.is_tpu(core.strategy)) and model.jit_compile:
+            model.jit_compile = False  # as Keras does by itself from 3.16 on
+        shares = Shares(core.strategy)
+        self._train, self._test = (
+            Step(model, name, core.tracked, core.strategy, core.rank, shares, not isinstance(source, PerWorker))
+            for name, source in (("train_step", self.source), ("test_step", self._validation))
+        )
+        self._train.build(self.source.first(), resumes=core.resumed and not core.loop.has_begun)
+        self._name_differences()
+
+    def _name_differences(self) -> None:
+        if keras_steps.asks_for_jit(self.model) and not (self.model.jit_compile or tpu.is_tpu(self._core.strategy)):
+            logger.warning("jit_compile is off, as Keras cannot compile this model, or a step on several replicas")
+        layers = (thing for thing in walk(self.model).objects if isinstance(thing, keras.layers.BatchNormalization))
+        if self._core.rank.layout.replicas > 1 and any(one.trainable and not one.synchronized for one in layers):
+            logger.warning(
+                "BatchNormalization normalizes each replica's share of a batch by itself, where model.fit has the "
+                "whole batch. That matters little unless shares are small. synchronized=True uses the whole"
+            )
+        if self.model.steps_per_execution != 1:
+            logger.warning("steps_per_execution is ignored: each step runs by itself, so that a save can follow any")
+
+    def is_done(self, progress: Progress) -> bool:
+        at, epochs = progress.fit, self.given.epochs
+        return at is not None and epochs is not None and (at.is_stopped or at.epoch >= epochs)
+
+    def start(self, progress: Progress) -> FitProgress:
+        """Where the call begins. A checkpoint may say no more than its position among the examples."""
+        at = progress.fit or FitProgress(epoch=int(self.given.initial_epoch))
+        if progress.fit is None and progress.examples and progress.batch_size:
+            epoch, within = divmod(progress.position, progress.examples)
+            at = FitProgress(epoch=epoch, step=within // progress.batch_size)
+        return at.model_copy(update={"epochs": None if self.given.epochs is None else int(self.given.epochs)})
+
+    def introduce(self) -> None:
+        """Tells the callbacks of the model, and the model of its History."""
+        given, steps = self.given, self.given.steps_per_epoch or self.source.steps
+        self._epochs = given.epochs
+        if given.epochs is None and steps:
+            self._epochs = math.ceil(self._core.settings.steps / (given.steps_per_epoch or _mean_steps(self.source)))
+        self.model.stop_training, self.model.history = False, self.callbacks.history
+        self.callbacks.call("set_model", self.model)
+        self.callbacks.call("set_params", {"verbose": given.verbose, "epochs": self._epochs, "steps": steps})
+        self.callbacks.state.is_stale = False
+
+    def skip_data(self, at: FitProgress) -> None:
+        """So that a later call, on the same data, shuffles as it would have had this one trained."""
+        self.source.skip(at.passes)
+        if self._validation:
+            self._validation.skip(at.validations)
+
+    def train(self, loops: bool) -> FitProgress:
+        """From the loop's progress on. Without `loops` there is no step to do, and nothing to save."""
+        core, loop, callbacks = self._core, self._core.loop, self.callbacks
+        at = (loop.progress.fit if loops else None) or FitProgress(epochs=self.given.epochs)
+        self._begin(is_resumed=loops and core.restored.progress is not None)
+        if loops and loop.steps_left and not self.is_done(loop.progress):
+            batches = core.read(self.source)
+            if self._validation:
+                self._validation.skip(at.validations)
+            core.streams.begin(loop.progress.step)
+        for _ in loop.steps(self.is_done) if loops else ():
+            for batch in core.skipped(batches):
+                at = self._step(batch, at, trains=False)
+                if self.is_done(Progress(step=0, fit=at)):
+                    break
+            else:
+                batch = next(batches)
+                at = self._step(batch, at)
+            loop.after = {**batch.after, "fit": at}
+        self.skip_data(at)
+        statistics.average(walk({"model": self.model}), core.strategy, core.rank)
+        if (
+            isinstance(self.model.optimizer, keras.optimizers.Optimizer)
+            and self.model.optimizer.built
+            and self.given.epochs != 0
+        ):
+            with core.strategy.scope():  # with use_ema, the weights become their average
+                self.model.optimizer.finalize_variable_values(self.model.trainable_weights)
+        callbacks.call("on_train_end", callbacks.last_logs())
+        callbacks.on_any_worker(False)  # so that the files that worker 0 writes are there when any worker goes on
+        return at
+
+    def _begin(self, is_resumed: bool) -> None:
+        """What on_train_begin does to variables, it did before they were saved."""
+        live, state = walk(self._core.root), self.callbacks.state
+        held = statistics.hold(live, list(live.variables())) if is_resumed else []
+        self.introduce()
+        state.before_begin(live)
+        self.callbacks.call("on_train_begin", {})
+        statistics.put_back(held)
+        state.begin()
+
+    def _step(self, batch: Batch, at: FitProgress, trains: bool = True) -> FitProgress:
+        callbacks, limit = self.callbacks, self.given.steps_per_epoch
+        if at.step == 0:
+            self._reset_metrics()
+            callbacks.call("on_epoch_begin", at.epoch, {})
+        if trains:
+            self._train_on(batch, at.step)
+        stops = (callbacks.has_train_batch_hooks or at.step == 0) and callbacks.on_any_worker(self.model.stop_training)
+        begun = batch.after.get("passes", 0) + (not batch.ends_pass)
+        at = at.model_copy(update={"step": at.step + 1, "passes": begun})
+        has_more_epochs = at.epoch + 1 < (self.given.epochs or 0)
+        if batch.ends_pass and limit and (at.step < limit or (self.source.steps is None and has_more_epochs)):
+            logger.warning(
+                "the data ran out before steps_per_epoch times epochs, and starts again. An epoch may be short"
+            )
+        if batch.ends_pass or (limit and at.step >= limit) or (stops and self.given.epochs is not None):
+            at = self._end_epoch(at)
+            stops = callbacks.on_any_worker(self.model.stop_training)
+        if stops and self.given.epochs is None:
+            self._core.loop.wants_stop = True
+        return at.model_copy(update={"is_stopped": True}) if stops and self.given.epochs is not None else at
+
+    def _train_on(self, batch: Batch, number: int) -> None:
+        callbacks = self.callbacks
+        if callbacks.has_train_batch_hooks:
+            callbacks.call("on_train_batch_begin", number, {})
+        if (loss := self._train(batch)) is not None:
+            self._log(loss=loss)
+        if callbacks.has_train_batch_hooks:
+            callbacks.call("on_train_batch_end", number, self._train.logs())
+
+    def _end_epoch(self, at: FitProgress) -> FitProgress:
+        logs = self._train.logs(at_end=True)
+        validates = self._validation is not None and self.given.validates_after(at.epoch)
+        with self._core.with_mean_statistics({"model": self.model}):
+            if validates:
+                logs |= {f"val_{name}": value for name, value in self._validate().items()}
+            logs = keras_steps.plain_logs(logs)
+            self.callbacks.call("on_epoch_end", at.epoch, logs)
+        if self.given.epochs is None:  # a checkpoint between two epochs then holds no totals
+            self._reset_metrics()
+        self.callbacks.state.warn_of_losses()
+        numbers = {name: value for name, value in logs.items() if _is_number(value)}
+        self._log(**{"epoch_loss" if name == "loss" else name: value for name, value in numbers.items()})
+        self._core.loop.best_metric.is_due = validates or self._validation is None
+        is_verbose = self.given.epochs is not None if self.given.verbose == "auto" else self.given.verbose
+        if is_verbose and not self._core.rank.number:
+            figures = "".join(f" - {name}: {np.mean(value):.4g}" for name, value in numbers.items())
+            print(f"Epoch {at.epoch + 1}{f'/{self._epochs}' if self._epochs else ''}{figures}", flush=True)
+        return at.model_copy(update={"epoch": at.epoch + 1, "step": 0, "validations": at.validations + validates})
+
+    def _validate(self) -> Logs:
+        assert self._validation is not None
+        callbacks, self.model.stop_evaluating = self.callbacks, False
+        callbacks.call("on_test_begin", {})
+        self._reset_metrics()
+        for number, batch in enumerate(self._core.evaluating(self._validation.one_pass(self.given.validation_steps))):
+            self._test.usual = self._test.usual or batch.total
+            if callbacks.has_test_batch_hooks:
+                callbacks.call("on_test_batch_begin", number, {})
+            self._test(batch)
+            if callbacks.has_test_batch_hooks:
+                callbacks.call("on_test_batch_end", number, self._test.logs())
+                if callbacks.on_any_worker(self.model.stop_evaluating):
+                    break
+        logs = self._test.logs(at_end=True)
+        callbacks.call("on_test_end", dict(logs))
+        return logs
+
+    def _reset_metrics(self) -> None:
+        with self._core.strategy.scope():
+            self.model.reset_metrics()
+
+
+def _mean_steps(source: Source) -> float:
+    """Of a pass, where batches may span two."""
+    return source.length / source.batch_size if isinstance(source, Indexed) else source.steps or 1
+
+
+def _is_number(value: Any) -> bool:
+    return (
+        isinstance(value, int | float | np.number | np.ndarray | tf.Tensor) and np.asarray(value).dtype.kind in "biuf"
+    )

@@ -1,0 +1,120 @@
+"""Letting a script evaluate, predict, save, and get or set weights with Keras's own methods, as it always did.
+
+Keras's own fail on several workers, wait for the others, or take one worker's part of a sharded variable for all of it.
+Here each worker that calls one uses its own replica alone, and sees sharded variables whole.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from shardpoint.adapters import keras_local, keras_objects, private
+from shardpoint.errors import UsageError
+from shardpoint.format.slices import Slice
+from shardpoint.group.collectives import outside_scope
+from shardpoint.objects.walk import walk
+from shardpoint.updates.parts import Parts, spread_shard
+from shardpoint.updates.sharded_variables import of_users
+
+_STORING = ("save", "save_weights")
+
+
+class LocalKeras:
+    def __init__(self, parts: Parts, meet: Callable[[], None]) -> None:
+        """`meet` returns when every worker has called it."""
+        self._parts, self._meet = parts, meet
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        methods: list[tuple[type, str, Callable[..., Any]]] = [
+            *((keras.Model, name, self._alone) for name in keras_local.METHODS),
+            (keras.Model, "load_weights", self._load_weights),
+            (keras.layers.Layer, "get_weights", self._get_weights),
+            (keras.layers.Layer, "set_weights", self._set_weights),
+        ]
+        with contextlib.ExitStack() as stack:
+            for owner, name, method in methods:
+                stack.enter_context(private.replacing(owner, name, functools.partial(_wrapped, method)))
+            yield
+
+    def _alone(self, stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+        if stock.__name__ not in _STORING and (sharded := of_users(model.weights)):
+            raise UsageError(
+                f"model.{stock.__name__} would use only this worker's part of {sharded[0].path}. Use run.evaluate, "
+                "run.export, or call the model inside run.strategy.run"
+            )
+
+        def call() -> Any:
+            variables = _variables(model)
+            totals = [variable for metric in model.metrics for variable in metric.variables]
+            needed = filter(spread_shard, variables if stock.__name__ in _STORING else model.weights)
+            wholes = {id(one): _plain(self._parts.read(one), one) for one in needed}
+            with keras_local.as_local(model, variables, totals, wholes):
+                return stock(model, *args, **kwargs)
+
+        return outside_scope(call) if keras_local.has_strategy(model) else stock(model, *args, **kwargs)
+
+    def _get_weights(self, stock: Callable[..., Any], layer: Any) -> list[Any]:
+        with contextlib.ExitStack() as stack:
+            for weight in [weight for weight in layer.weights if spread_shard(weight)]:
+                stack.enter_context(keras_objects.holding(weight, _plain(self._parts.read(weight), weight)))
+            return list(stock(layer))
+
+    def _set_weights(self, stock: Callable[..., Any], layer: Any, weights: Sequence[Any]) -> None:
+        if any(map(spread_shard, layer.weights)) and len(weights) == len(layer.weights):
+            self._meet()  # or a worker that is behind could read what this one assigns
+            weights = list(map(_own_part, layer.weights, weights))
+        stock(layer, weights)
+
+    def _load_weights(self, stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> None:
+        spread = [variable for variable in _variables(model) if spread_shard(variable)]
+        if spread:
+            self._meet()
+        wholes = [_plain(_among_zeros(variable), variable) for variable in spread]
+        with contextlib.ExitStack() as stack:
+            for variable, whole in zip(spread, wholes, strict=True):
+                stack.enter_context(keras_objects.holding(variable, whole))
+            outside_scope(lambda: stock(model, *args, **kwargs)) if spread else stock(model, *args, **kwargs)
+        for variable, whole in zip(spread, wholes, strict=True):
+            variable.assign(_own_part(variable, private.host_view(whole.read_value())))
+
+
+def _wrapped(method: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(stock)(lambda *args, **kwargs: method(stock, *args, **kwargs))
+
+
+def _variables(model: Any) -> list[Any]:
+    return [thing for thing in walk(model).objects if isinstance(thing, keras.Variable)]
+
+
+def _plain(value: Any, variable: Any) -> Any:
+    """Makes a variable outside the strategy. It is on the host, since it may be too large for a device."""
+
+    def make() -> Any:
+        with tf.device(private.HOST):
+            return tf.Variable(value, variable.trainable, name=variable.name)
+
+    return outside_scope(make)
+
+
+def _own_part(variable: Any, value: Any) -> Any:
+    """Cuts this worker's part out of a whole value, and pads it as the variable is. Any other value stays as it is."""
+    shard = spread_shard(variable)
+    if shard is None or tuple(np.shape(value)) != shard.placement.shape:
+        return value
+    part = np.asarray(value)[shard.box.index_in(Slice.whole(shard.placement.shape))]
+    return np.pad(part, [(0, padded - length) for padded, length in zip(variable.shape, part.shape, strict=True)])
+
+
+def _among_zeros(variable: Any) -> Any:
+    """Gives a whole value that has only this worker's part, which it keeps if the file has none."""
+    shard, own = spread_shard(variable), variable.numpy()
+    assert shard is not None
+    whole = np.zeros(shard.placement.shape, own.dtype)
+    whole[shard.box.index_in(Slice.whole(whole.shape))] = own[: shard.box.shape[0]]
+    return whole

@@ -1,0 +1,1 @@
+"""The workers as a group: their strategy, their ranks, and every collective."""

@@ -1,0 +1,208 @@
+"""Every collective that Shardpoint runs. All workers must make the same calls, from their training threads."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from shardpoint.adapters import private
+from shardpoint.errors import UsageError
+from shardpoint.format.dtypes import DTYPES, Array
+from shardpoint.format.placement import Sharded
+from shardpoint.format.slices import Slice
+from shardpoint.group.rank import Rank
+from shardpoint.objects.tensors import copy_slice
+from shardpoint.plan.weights import in_groups
+
+T = TypeVar("T")
+
+GPU_DTYPES = (tf.float16, tf.float32, tf.float64, tf.int64)  # TensorFlow refuses to all-reduce others on a GPU
+_SUMMED_TOGETHER_BYTES = 25 << 20
+_GATHERED_TOGETHER_BYTES = 4 << 20
+_AT_ONCE = 2
+_GATHER_ELEMENTS = 8 << 20
+
+
+def _carried(value: Any) -> Any:
+    """In a dtype that a GPU's collectives take, and that holds it exactly."""
+    if value.dtype in GPU_DTYPES:
+        return tf.identity(value)  # one tensor that several replicas give would count once
+    if value.dtype.is_complex:
+        return tf.stack([tf.math.real(value), tf.math.imag(value)], -1)
+    return tf.cast(value, tf.float32 if value.dtype.is_floating else tf.int64)
+
+
+def _as(dtype: Any, value: Any) -> Any:
+    return tf.complex(value[..., 0], value[..., 1]) if dtype.is_complex else tf.cast(value, dtype)
+
+
+def all_sum(values: Sequence[Any], keep: Callable[[int, Any], Any] = lambda _, total: total) -> list[Any]:
+    """In a replica: the sum of each tensor over all replicas, or what `keep` makes of it. None stays None.
+
+    The last go first, since a backward pass has those first.
+    """
+    context, sums = tf.distribute.get_replica_context(), list(values)
+    sizes = {number: _bytes(value) for number, value in enumerate(values) if value is not None}
+    if context.num_replicas_in_sync == 1:
+        return [keep(number, value) if number in sizes else None for number, value in enumerate(values)]
+    turns = _Turns()
+    for numbers in reversed(in_groups(sizes, _SUMMED_TOGETHER_BYTES)):
+        with turns.next():
+            carried = [_carried(values[number]) for number in numbers]
+        for number, total in zip(numbers, context.all_reduce(tf.distribute.ReduceOp.SUM, carried), strict=True):
+            sums[number] = keep(number, _as(values[number].dtype, total))
+        turns.end([sums[number] for number in numbers])
+    return sums
+
+
+def _bytes(value: Any) -> int:
+    """0 where it is not known before the step runs."""
+    return 0 if isinstance(value, tf.IndexedSlices) else int((value.shape.num_elements() or 0) * value.dtype.size)
+
+
+class _Turns:
+    """Lets only a few collectives of a traced step run at once, since each takes several times its size in memory."""
+
+    def __init__(self) -> None:
+        self._ends: list[list[Any]] = []
+
+    def next(self) -> Any:
+        return tf.control_dependencies(self._ends[-_AT_ONCE] if len(self._ends) >= _AT_ONCE else [])
+
+    def end(self, results: Iterable[Any]) -> None:
+        self._ends.append([result for result in results if result is not None])
+
+
+def all_gather(value: Any) -> Any:
+    """In a replica: the rows of all replicas, in their order."""
+    context = tf.distribute.get_replica_context()
+    return _as(value.dtype, context.all_gather(_carried(value), axis=0))
+
+
+def outside_scope(work: Callable[[], T]) -> T:
+    """Does the work as if the program had entered no strategy's scope. A scope holds for one thread."""
+    if not tf.distribute.has_strategy():
+        return work()
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
+
+
+def adder(strategy: Any) -> Callable[[Array], Array]:
+    """Sums an array over the workers."""
+    devices = len(strategy.extended.worker_devices)
+
+    def add_up(array: Array) -> Array:
+        def share(context: Any) -> Any:
+            is_first = not context.replica_id_in_sync_group % devices
+            return _carried(tf.constant(array) if is_first else tf.zeros(array.shape, array.dtype))
+
+        shares = strategy.experimental_distribute_values_from_function(share)
+        total = strategy.reduce(tf.distribute.ReduceOp.SUM, shares, axis=None)
+        return private.host_view(_as(tf.as_dtype(array.dtype), total))
+
+    return add_up
+
+
+def gatherer(strategy: Any, rank: Rank) -> Callable[[Sequence[int]], Array]:
+    """Takes a few whole numbers from each worker, and gives all of them, with one row for each worker."""
+    add_up = adder(strategy)
+
+    def gather(numbers: Sequence[int]) -> Array:
+        rows = np.zeros((rank.layout.workers, len(numbers)), np.int64)
+        rows[rank.number] = numbers
+        return add_up(rows) if rank.layout.workers > 1 else rows
+
+    return gather
+
+
+def totals(strategy: Any, rank: Rank, arrays: Sequence[Any]) -> list[Array]:
+    """The sum of each array over the workers, in float64 and from one collective."""
+    flat = np.concatenate([np.zeros(0), *(np.asarray(array, np.float64).ravel() for array in arrays)])
+    flat = adder(strategy)(flat) if rank.layout.workers > 1 and flat.size else flat
+    parts = np.split(flat, np.cumsum([np.size(array) for array in arrays], dtype=np.int64))
+    return [part.reshape(np.shape(array)) for part, array in zip(parts, arrays, strict=False)]
+
+
+def local_sum(values: Sequence[Any]) -> list[Any]:
+    """In a replica: the sum of each dense tensor over the replicas of this worker."""
+    strategy = tf.distribute.get_strategy()
+    if len(strategy.extended.worker_devices) == 1 or not values:
+        return list(values)
+    if not private.spans_workers(strategy):
+        return all_sum(values)
+    if private.is_compiled():
+        raise UsageError(
+            "XLA cannot sum a sharded variable's gradient over the devices of one worker. Leave out jit_compile, or "
+            "give each worker one device"
+        )
+
+    def add(strategy: Any, values: list[Any]) -> list[Any]:
+        return [tf.add_n(list(of_one)) for of_one in zip(*strategy.experimental_local_results(values), strict=True)]
+
+    sums = tf.distribute.get_replica_context().merge_call(add, args=([tf.identity(one) for one in values],))
+    return [tf.identity(one) for one in sums]
+
+
+def gather_boxes(boxes: Sequence[Any], placements: Sequence[Sharded], take: Callable[[int, Any], Any]) -> None:
+    """In a replica: hands each whole tensor to `take`, with its position, from this worker's box of it.
+
+    Small ones travel together.
+    """
+    if private.is_compiled():  # XLA has no collective but the sum
+        for number, whole in enumerate(all_sum(list(map(_among_zeros, boxes, placements)))):
+            take(number, whole)
+        return
+    turns = _Turns()
+    for dtype in dict.fromkeys(box.dtype for box in boxes):
+        sizes = {n: math.prod(one.shape) * dtype.size for n, one in enumerate(placements) if boxes[n].dtype == dtype}
+        for numbers in in_groups(sizes, _GATHERED_TOGETHER_BYTES):
+            with turns.next():
+                own = [tf.identity(boxes[number]) for number in numbers]
+            wholes = _gather_together(own, [placements[number] for number in numbers])
+            turns.end(map(take, numbers, wholes))
+
+
+def _among_zeros(box: Any, placement: Sharded) -> Any:
+    """In a replica: a whole tensor that is zero outside this worker's box, and all zero on its further devices."""
+    context = tf.distribute.get_replica_context()
+    replica = int(tf.get_static_value(context.replica_id_in_sync_group))
+    rank, device = divmod(replica, context.num_replicas_in_sync // placement.workers)
+    margins = [
+        (start, whole - start - n) for start, n, whole in zip(*placement.box(rank), placement.shape, strict=True)
+    ]
+    return tf.zeros(placement.shape, box.dtype) if device else tf.pad(box, margins)
+
+
+def _gather_together(boxes: list[Any], placements: list[Sharded]) -> list[Any]:
+    flat, workers = tf.concat([tf.reshape(box, [-1]) for box in boxes], 0), placements[0].workers
+    shapes = [one.box(rank).shape for rank in range(workers) for one in placements]
+    sizes = [sum(one.box(rank).size for one in placements) for rank in range(workers)]
+    if tf.executing_eagerly() or tf.distribute.get_replica_context().num_replicas_in_sync > workers:
+        gathered = all_gather(flat[:0] if private.local_replica() else flat)  # a worker's first replica sends all
+    else:
+        padded = flat if flat.shape[0] == sizes[0] else tf.pad(flat, [[0, sizes[0] - flat.shape[0]]])
+        gathered = _as(flat.dtype, private.gather_equal_rows(_carried(padded)))
+        if sizes[-1] < sizes[0]:
+            gathered = tf.concat([gathered[rank * sizes[0] :][:size] for rank, size in enumerate(sizes)], 0)
+    if len(boxes) == 1 and placements[0].axis == 0:
+        return [tf.reshape(gathered, placements[0].shape)]
+    parts = list(map(tf.reshape, tf.split(gathered, list(map(math.prod, shapes))), shapes))
+    return [tf.concat(parts[number :: len(boxes)], one.axis) for number, one in enumerate(placements)]
+
+
+def gather_on_first(strategy: Any, rank: Rank, tensor: Any, placement: Sharded) -> Array | None:
+    """Outside the replicas: the whole tensor on worker 0, a part at a time, and None on the others."""
+    add_up, box, dtype = adder(strategy), placement.box(rank.number), DTYPES[tensor.dtype.name].numpy
+    everything = Slice.whole(placement.shape)
+    whole = None if rank.number else np.empty(placement.shape, dtype)
+    for piece in everything.cut(_GATHER_ELEMENTS):
+        values = np.zeros(piece.shape, dtype)
+        if common := piece.overlap(box):
+            copy_slice(tensor, common.relative_to(box), values[common.index_in(piece)])
+        values = add_up(values) if placement.workers > 1 else values
+        if whole is not None:
+            whole[piece.index_in(everything)] = values
+    return whole

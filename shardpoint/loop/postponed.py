@@ -1,0 +1,80 @@
+"""Not drawing and broadcasting the first values of weights that a resume is about to overwrite.
+
+Such a weight is made with zeros, and gets the value that it would have had as soon as anything uses it, or once the
+restore has passed it over. So no program can tell.
+"""
+
+import contextlib
+import copy
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+from crc32c import crc32c
+
+from shardpoint.adapters import handles, keras_first_values, keras_objects, private
+from shardpoint.group.collectives import gatherer
+from shardpoint.group.rank import Rank
+
+_LEAST_ELEMENTS = 1 << 18
+
+
+class Postponed:
+    def __init__(self, strategy: Any, rank: Rank) -> None:
+        self._strategy, self._rank = strategy, rank
+        self._replicas: dict[int, tuple[Any, tuple[Any, ...]]] = {}  # by id: a Keras variable, and its replicas
+        self._watching = contextlib.ExitStack()
+        self._is_on = False
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        with keras_first_values.initializing(self._initialize), self._watching:
+            self._watching.enter_context(keras_first_values.before_any_use(self._before_use))
+            self._is_on = True
+            try:
+                yield
+            finally:
+                handles.postponed.clear()
+
+    def _initialize(self, stock: Callable[[Any, Any], None], variable: Any, initializer: Any) -> None:
+        if not self._can_wait(variable, initializer):
+            stock(variable, initializer)
+            return
+        with private.without_broadcast(self._strategy):
+            stock(variable, tf.zeros)
+        replicas = private.components(keras_objects.backend_variable(variable))
+        self._replicas[id(variable)] = variable, replicas
+        draw = functools.partial(_draw, replicas, copy.copy(initializer))
+        handles.postponed.update({id(replica): draw for replica in replicas})
+
+    def _can_wait(self, variable: Any, initializer: Any) -> bool:
+        """Only if every worker can draw worker 0's value by itself."""
+        in_scope = tf.distribute.get_strategy() is self._strategy and tf.distribute.in_cross_replica_context()
+        if not (self._is_on and in_scope and tf.executing_eagerly() and math.prod(variable.shape) >= _LEAST_ELEMENTS):
+            return False
+        seed = keras_first_values.seed_of(initializer)
+        recipe = -1 if seed is None else crc32c(repr((type(initializer), initializer.get_config(), seed)).encode())
+        if self._rank.layout.workers == 1:
+            return seed is not None
+        agree = private.broadcasts(self._strategy) and (gatherer(self._strategy, self._rank)([recipe]) == recipe).all()
+        return bool(agree) and seed is not None
+
+    def _before_use(self, variable: Any) -> None:
+        if id(variable) in self._replicas:
+            for replica in self._replicas.pop(id(variable))[1]:
+                handles.postponed.get(id(replica), lambda: None)()
+
+    def end(self) -> None:
+        """After the restore."""
+        self._is_on = False
+        for variable, _ in list(self._replicas.values()):
+            self._before_use(variable)
+        self._watching.close()
+
+
+def _draw(replicas: tuple[Any, ...], initializer: Any) -> None:
+    waiting = tuple(replica for replica in replicas if id(replica) in handles.postponed)
+    with tf.init_scope(), tf.device(replicas[0].device):
+        handles.assign(waiting, initializer(tuple(replicas[0].shape), dtype=replicas[0].dtype.name))

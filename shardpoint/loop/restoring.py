@@ -1,0 +1,152 @@
+"""A worker's part in a resume: it follows the coordinator's orders until all workers hold the same state."""
+
+import logging
+from typing import Any
+
+import tensorflow as tf
+
+from shardpoint.adapters.handles import read_replica
+from shardpoint.errors import ShardpointError, plain
+from shardpoint.format.manifest import Progress
+from shardpoint.format.values import encode
+from shardpoint.group.collectives import adder
+from shardpoint.group.rank import Rank
+from shardpoint.loop.seeds import fold_seeds
+from shardpoint.objects.resources import Hooked, Variable
+from shardpoint.objects.tensors import fingerprint
+from shardpoint.objects.walk import ObjectGraph, walk
+from shardpoint.plan.rules import Rules
+from shardpoint.protocol.messages import Check, InStore, Moment, Proceed, Ready
+from shardpoint.protocol.worker import Peers, Settings
+from shardpoint.restoring.exchange import Exchange
+from shardpoint.restoring.loading import Loader
+from shardpoint.restoring.restore import Restore
+from shardpoint.restoring.status import RestoreStatus
+from shardpoint.runs.log import require_visible
+from shardpoint.runs.reader import CheckpointReader, StoredFiles
+from shardpoint.stores.store import Store, open_store
+
+logger = logging.getLogger("shardpoint")
+
+
+class Restored:
+    """What a run's objects were restored from, until its first step has made the variables that come late."""
+
+    def __init__(self, root: dict[str, Any], own: dict[str, Any], rank: Rank, settings: Settings) -> None:
+        """`own` is what the program itself has tracked, without what run.fit adds to the root."""
+        self.restore: Restore | None = None
+        self.progress: Progress | None = None  # None in a new run, and after a warm start
+        self._root, self._own, self._rank, self._settings = root, own, rank, settings
+        self._whole: Loader | None = None  # of a checkpoint from a later call of run.fit than the first
+        self._before_loop: list[Any] | None = None
+        self._is_settled = False
+
+    def follow_orders(self, live: ObjectGraph, strategy: Any, peers: Peers, store: Store) -> Proceed:
+        rank, restore, warm, failure = self._rank, None, False, None
+        while not isinstance(order := peers.ask(Ready(failure)), Proceed):
+            failure = None
+            try:
+                if isinstance(order, Check):
+                    if restore:
+                        restore.cancelled = True
+                    warm = order.rules is not None
+                    restore = self._check(order, _open(order, peers), live)
+                else:
+                    assert restore is not None
+                    is_shared = restore.reader.files.remote and rank.layout.workers > 1
+                    exchange = Exchange(rank.number, rank.layout.workers, adder(strategy)) if is_shared else None
+                    if self._whole:
+                        self._whole.hold_the_rest(exchange, {})
+                    restore.load(not (warm or self._whole), exchange)
+            except ShardpointError as error:
+                failure = plain(error)
+        if order.claim:
+            require_visible(store, order.claim)
+        self.restore, self.progress = restore if order.restored else None, order.progress
+        self._whole = self._whole if order.progress else None
+        return order
+
+    def _check(self, order: Check, reader: CheckpointReader, live: ObjectGraph) -> Restore:
+        """The objects of a later call of run.fit may not exist yet, so they are checked when the program gets there."""
+        self._whole, afresh = None, self._settings.afresh
+        if order.rules is not None or not (reader.manifest and reader.manifest.progress.ended_fits):
+            return Restore(self._root, live, reader, self._rank, order.rules or Rules(), afresh)
+        self._whole = Loader(reader, self._rank)
+        self._whole.is_for_several = True
+        return Restore(self._own, walk(self._own), reader, self._rank, Rules(partial=True), afresh, self._whole)
+
+    def take_in(self) -> None:
+        """Restores what has been added to the root."""
+        if self.restore:
+            self.restore.extend(self._own if self._whole else self._root)
+
+    def restore_part(self, part: dict[str, Any]) -> Restore:
+        """For a call of run.fit that had ended."""
+        return self._again(part, Rules(partial=True))
+
+    def restore_all(self) -> None:
+        """For the call of run.fit that was under way. It undoes what the code between the calls has done again."""
+        assert self._whole is not None and self.restore is not None
+        self._whole.is_for_several, self.restore.cancelled = False, True
+        self.restore, self._whole = self._again(self._root, Rules()), None
+
+    def _again(self, root: dict[str, Any], rules: Rules) -> Restore:
+        assert self.restore is not None
+        restore = Restore(root, walk(root), self.restore.reader, self._rank, rules, self._settings.afresh, self._whole)
+        restore.load()
+        restore.cancelled = rules.partial
+        return restore
+
+    def start_over(self) -> None:
+        """Before a loop that follows the restored one. What it makes is new."""
+        self.settle(has_stepped=False)
+        if self.restore:
+            self.restore.cancelled = True
+        self.restore = self.progress = self._before_loop = None
+        self._is_settled = False
+
+    def begin_loop(self) -> bool:
+        """Gives whether stored values still wait for their variables, so that a save would drop them."""
+        if self.restore and self.restore.untaken():
+            self._before_loop = _fingerprints(walk(self._root))
+        return self._before_loop is not None
+
+    def unchanged_moment(self, now: Moment) -> Moment | None:
+        """The moment that was restored, if the state is still that one. A save of it could only hold less."""
+        restored = Moment.of(self.progress) if self.progress else None
+        if restored is None or restored == now:
+            return restored
+        is_in_doubt = not self._is_settled and self._before_loop is not None
+        return restored if is_in_doubt and self._before_loop == _fingerprints(walk(self._root)) else None
+
+    def settle(self, has_stepped: bool) -> ObjectGraph | None:
+        """Before the first snapshot. Gives the objects as they are then, and None when it is called again."""
+        if self._is_settled:
+            return None
+        restore = self.restore
+        live = restore.settle(self._root, has_stepped, lossless=not has_stepped) if restore else walk(self._root)
+        if restore and self.progress is None and not self._rank.number:
+            logger.info("Warm start: %s", RestoreStatus(self._root, restore))
+        fold_seeds(live, self._rank)
+        self._is_settled = True
+        return live
+
+
+def _fingerprints(live: ObjectGraph) -> list[Any]:
+    """Without iterators, which prefetching changes, and whose position is of no use once the loop has ended."""
+    found: list[Any] = []
+    for resource in live.resources.values():
+        if isinstance(resource, Variable):
+            found += [fingerprint(read_replica(replica)) for part in resource.parts for replica in part.replicas]
+        elif not (isinstance(resource, Hooked) and isinstance(resource.trackable, tf.data.Iterator)):
+            found += [encode(value).crc for value in resource.read().values()]
+    return found
+
+
+def _open(order: Check, peers: Peers) -> CheckpointReader:
+    if not isinstance(order.source, InStore):
+        return CheckpointReader(order.catalog, peers.open_snapshot(order.source))
+    url, options, prefix = order.source
+    return CheckpointReader(
+        order.catalog, StoredFiles(open_store(url, options), prefix, order.catalog.index.file_count)
+    )

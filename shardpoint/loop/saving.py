@@ -1,0 +1,124 @@
+"""A worker's part in saves and snapshots."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from shardpoint.errors import ShardpointError, plain
+from shardpoint.format.manifest import Catalog, Progress
+from shardpoint.group.rank import Rank
+from shardpoint.loop import elastic
+from shardpoint.loop.nan_check import Sentry
+from shardpoint.objects.walk import walk
+from shardpoint.objects.watch import Watch
+from shardpoint.plan.logs import Sums
+from shardpoint.protocol.messages import Moment, Offer, Uploaded, UploadStalled
+from shardpoint.protocol.worker import Peers, Settings, Ticket
+from shardpoint.runs.log import record_path, require_visible
+from shardpoint.saving.capture import Capture, Plan
+from shardpoint.saving.saver import Saver
+from shardpoint.saving.snapshot import PrivateBuffer, Snapshot
+from shardpoint.saving.upload import files_of, upload
+from shardpoint.stores.store import Store
+
+Logs = Callable[[], Sums]
+
+_ANSWER_SECONDS = 5.0  # for the store to answer a small request during an upload
+_AGAIN_SECONDS = 1.0  # between two such requests, and for one to be answered after an upload has failed
+
+
+class Saving:
+    def __init__(self, root: Any, rank: Rank, peers: Peers, settings: Settings, store: Store, sentry: Sentry) -> None:
+        self._sentry, self._watched = sentry, set[str]()
+        self._root, self._rank, self._peers, self._settings, self._store = root, rank, peers, settings, store
+        self._saver = Saver(peers.buffers() or [PrivateBuffer()])
+        self._planned: tuple[Plan, Watch] | None = None
+        self._ticket: Ticket | None = None
+        self._is_writing = self._has_seen_claim = self._has_failed = False
+
+    @property
+    def snapshot_seconds(self) -> float:
+        return self._saver.copy_seconds
+
+    def start_from(self, restored: Catalog) -> None:
+        self._saver.start_from(restored)
+
+    def snapshot(self, progress: Progress, logs: Logs, afresh: bool = False) -> None:
+        self._saver.save(functools.partial(self._capture, progress.step, logs, afresh), progress)
+
+    def checkpoint(self, progress: Progress, logs: Logs, from_snapshot: bool = False) -> bool:
+        """Offers a new snapshot, or the last. False if it cannot, as the writes of an earlier save are stuck."""
+        self.wait()
+        self._ticket = self._peers.new_ticket()
+        offer = functools.partial(self._offer, self._ticket)
+        if self._is_writing:
+            self._peers.send(Offer(Moment.of(progress), None))
+            return False
+        if from_snapshot:
+            self._saver.upload_last(offer)
+        else:
+            self._saver.save(functools.partial(self._capture, progress.step, logs, afresh=True), progress, offer)
+        return True
+
+    def finish_snapshot(self) -> None:
+        self._saver.wait(for_upload=False)
+
+    def wait(self) -> None:
+        """Until the last snapshot is whole, and the coordinator says that the last save need not be waited for."""
+        self.finish_snapshot()
+        if self._ticket:
+            self._ticket.ended.wait()
+
+    def check(self) -> None:
+        """Raises what the background has failed with."""
+        self._saver.poll()
+
+    def _capture(self, step: int, logs: Logs, afresh: bool) -> Capture:
+        """A snapshot, which may come every step, walks the objects again only if one of them has changed."""
+        if afresh or self._planned is None or self._planned[1].has_changed():
+            live = walk(self._root)
+            self._planned = Plan(live, self._rank), Watch(live)
+            if outline := self._planned[0].outline:
+                outline.bound.update(elastic.refused_if_differing(live, self._settings))
+            self._sentry.follow(live, step)
+            self._watched = {key for key, one in self._planned[0].variables.items() if self._sentry.watches(one)}
+        capture = self._planned[0].capture(self._settings.compare_replicas, logs)
+        capture.must_be_finite = self._watched
+        return capture
+
+    def _offer(self, ticket: Ticket, snapshot: Snapshot) -> None:
+        moment = Moment.of(snapshot.report.progress)
+        self._peers.send(Offer(moment, snapshot.report))
+        order = ticket.files.result()
+        if order is None:
+            return
+        self._is_writing, has_ended = True, threading.Event()
+        threading.Thread(target=self._watch_store, args=(moment, order.claim, has_ended), daemon=True).start()
+        try:
+            if not self._has_seen_claim:
+                require_visible(self._store, order.claim)
+                self._has_seen_claim = True
+            outcome = Uploaded(moment, upload(self._store, files_of(snapshot, order.targets)))
+        except Exception as error:
+            outcome = Uploaded(moment, error=plain(error))
+        self._is_writing, self._has_failed = False, outcome.error is not None
+        has_ended.set()
+        self._peers.send(outcome)
+
+    def _watch_store(self, moment: Moment, claim: int, has_ended: threading.Event) -> None:
+        """Tells an upload that is slow from one that is cut off, which a deadline that suits the first cannot."""
+        patience = _AGAIN_SECONDS if self._has_failed else _ANSWER_SECONDS
+        while not has_ended.wait(_AGAIN_SECONDS):
+            answered = threading.Event()
+
+            def ask(answered: threading.Event = answered) -> None:
+                with contextlib.suppress(ShardpointError):
+                    self._store.exists(record_path(claim))
+                    answered.set()
+
+            threading.Thread(target=ask, daemon=True).start()
+            if not answered.wait(patience) and not has_ended.is_set():
+                self._peers.send(UploadStalled(moment))
+                return

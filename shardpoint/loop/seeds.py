@@ -1,0 +1,93 @@
+"""Random streams that differ by replica."""
+
+import contextlib
+import hashlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from shardpoint.adapters import keras_objects, keras_random, private
+from shardpoint.adapters.handles import assign, read_replica
+from shardpoint.format.placement import PerReplica, Reduction
+from shardpoint.format.replicas import fold
+from shardpoint.format.values import Value
+from shardpoint.group.collectives import outside_scope
+from shardpoint.group.rank import Rank
+from shardpoint.objects.randomness import python_held
+from shardpoint.objects.tensors import to_tensor
+from shardpoint.objects.walk import ObjectGraph
+
+
+def fold_seeds(live: ObjectGraph, rank: Rank) -> None:
+    """Gives each replica its own stream in every Keras seed that is new, or all would draw the same dropout mask."""
+    for number, variable in live.variables().items():
+        is_seed = variable.placement == PerReplica(Reduction.SEED)
+        if is_seed and variable.parts and private.restored_at(live.objects[number]) < 0:
+            replicas = variable.parts[0].replicas
+            for device, replica in enumerate(replicas):
+                state = fold(private.host_view(read_replica(replica)), 0, rank.number * len(replicas) + device)
+                assign((replica,), to_tensor(Value(variable.dtype, state)))
+            private.mark_restored(live.objects[number], 0)  # older than any restore, and no longer new
+
+
+def _derived(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4], "little") >> 2
+
+
+class GlobalStreams:
+    """The streams that no tracked object holds. A program seeds them alike on every worker, and again at each start."""
+
+    def __init__(self, strategy: Any, rank: Rank, exits: contextlib.ExitStack) -> None:
+        self._strategy, self._rank, self._exits = strategy, rank, exits
+        self._generators: tuple[Any, Any] | None = None  # Keras's: for the replicas, and for code outside them
+
+    def install(self) -> None:
+        """Every worker must call it."""
+        if self._generators is None:
+            with self._strategy.scope():
+                in_replicas = keras.random.SeedGenerator(0, name="global_seeds")
+            outside = outside_scope(lambda: keras.random.SeedGenerator(0, name="global_seeds"))
+            self._generators = in_replicas, outside
+
+            def choose() -> Any:
+                is_in_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+                return in_replicas if is_in_replica else outside
+
+            self._exits.enter_context(keras_random.drawing_from(choose))
+            self._seed_keras(_base(), "before the loop")
+
+    def begin(self, step: int) -> None:
+        """TensorFlow's and Keras's then differ by worker, and none repeats what it gave at an earlier step."""
+        self.install()
+        base, rank = _base(), self._rank.number
+        self._seed_keras(base, rank, step)
+        if rank or step:
+            tf.random.set_seed(_derived(base, rank, step))
+        if step:
+            random.seed(_derived(random.getrandbits(32), step))
+            np.random.seed(_derived(np.random.randint(1 << 30), step))
+
+    @contextlib.contextmanager
+    def lent(self, call: int) -> Iterator[None]:
+        """For a call of run.fit. What follows it draws the same on every worker, whether or not the call trained."""
+        after = _derived(_base(), "after", call)
+        with python_held():
+            yield
+        tf.random.set_seed(after)
+        self._seed_keras(after)
+
+    def _seed_keras(self, *parts: object) -> None:
+        assert self._generators is not None
+        in_replicas, outside = (keras_objects.backend_variable(one.state) for one in self._generators)
+        for number, variable in enumerate([outside, *private.components(in_replicas)]):
+            state = [_derived(*parts, number, word) % 100_000 for word in range(2)]  # Keras multiplies it by 5,387
+            assign((variable,), tf.constant(state, variable.dtype))
+
+
+def _base() -> int:
+    """TensorFlow's global seed, which the program may have set."""
+    return int(tf.compat.v1.random.get_seed(0)[0])

@@ -1,0 +1,1 @@
+"""What workers and the coordinator tell each other. Nothing here imports TensorFlow."""

@@ -1,0 +1,104 @@
+"""Reading a sharded variable whole on one worker, while the others do something else.
+
+The reader asks each other worker for its part. A worker answers only once it has caught up with the reader, and cannot
+train on without it. So all parts are of the same moment.
+"""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from shardpoint.adapters import keras_objects, private
+from shardpoint.adapters.handles import read_replica
+from shardpoint.errors import UsageError
+from shardpoint.format.dtypes import DTYPES, Array
+from shardpoint.format.slices import Slice
+from shardpoint.objects.resources import Shard, named_parts, shard_of
+from shardpoint.objects.tensors import Landing, copy_slice
+from shardpoint.protocol.messages import PartWanted
+from shardpoint.protocol.worker import Peers
+
+_PIECE_ELEMENTS = 8 << 20
+_POLL_SECONDS = 0.02
+
+
+def spread_shard(variable: Any) -> Shard | None:
+    """Gives the shard of a table, a sharded variable or one of their slots, if other workers hold a part too."""
+    shard = shard_of(variable)
+    return shard if shard and shard.name and shard.placement.workers > 1 else None
+
+
+class Parts:
+    """Is one worker's end of those requests, as a reader and as a holder."""
+
+    def __init__(self, strategy: Any, peers: Peers) -> None:
+        self._strategy, self._peers = strategy, peers
+        self._is_reading = False
+        # By name: the number of meetings before its last direct write, and the writes since the last of those.
+        self._writes: dict[str, tuple[int, int]] = {}
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        self._peers.answer_with(self._answer)
+        with private.before_direct_writes(self._strategy, self._note_write):
+            yield
+
+    def _meetings(self) -> int:
+        """Counts the collectives and the requests to the coordinator that this worker has begun. Each waits for all."""
+        return private.collectives_begun(self._strategy) + self._peers.asked
+
+    def _writes_since(self, name: str, meetings: int) -> int:
+        before, count = self._writes.get(name, (-1, 0))
+        return count if before == meetings else 0
+
+    def _note_write(self, variable: Any) -> None:
+        if shard := spread_shard(variable):
+            meetings = self._meetings()
+            self._writes[shard.name] = meetings, self._writes_since(shard.name, meetings) + 1
+
+    def read(self, variable: Any) -> Any:
+        """Gives the whole value of a Keras variable, as a tensor on the host."""
+        shard, replica = spread_shard(variable), private.components(keras_objects.backend_variable(variable))[0]
+        assert shard is not None
+        whole, meetings = Landing.allocate(replica.dtype.name, shard.placement.shape), self._meetings()
+        self._is_reading = True
+        try:
+            for rank, box in enumerate(map(shard.placement.box, range(shard.placement.workers))):
+                for piece in box.cut(_PIECE_ELEMENTS) if box.size else ():
+                    wanted = PartWanted(shard.name, piece, meetings, self._writes_since(shard.name, meetings))
+                    whole.array[piece.index_in(Slice.whole(whole.array.shape))] = self._fetch(rank, wanted, variable)
+        finally:
+            self._is_reading = False
+        return whole.finished()
+
+    def _fetch(self, rank: int, wanted: PartWanted, variable: Any) -> Array:
+        is_own = rank == self._peers.rank
+        while (found := self._answer(wanted) if is_own else self._peers.fetch(rank, wanted)) is None:
+            time.sleep(_POLL_SECONDS)
+        if isinstance(found, str):
+            raise UsageError(
+                f"{variable.path} cannot be read whole here, as worker {rank} {found}. Make this call on every worker, "
+                "or call run.evaluate or run.export instead"
+            )
+        return found
+
+    def _answer(self, wanted: PartWanted) -> Array | str | None:
+        """Gives the values, or the reason why it never can, or None for now. It runs on any thread."""
+        meetings = self._meetings()
+        is_beside = self._is_reading and self._writes_since(wanted.name, meetings) >= wanted.writes
+        if not (meetings > wanted.meetings or (meetings == wanted.meetings and is_beside)):
+            return None
+        variable = named_parts.get(wanted.name)
+        if variable is None or (shard := shard_of(variable)) is None:
+            return "has not made it yet"
+        tensor = read_replica(private.components(variable)[0])
+        if self._writes_since(wanted.name, wanted.meetings) > wanted.writes:
+            return "has gone on and assigned its part"
+        values = np.empty(wanted.piece.shape, DTYPES[tensor.dtype.name].numpy)
+        with tf.device(private.HOST):
+            copy_slice(tensor, wanted.piece.relative_to(shard.box), values)
+        return values

@@ -1,0 +1,173 @@
+"""One update in which some gradients are this worker's boxes of the whole.
+
+Keras's own code does the update. What it would get wrong on a box is replaced meanwhile: norms, the check for
+overflow, and, for a sharded optimizer, writing to the weights.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from shardpoint.adapters import keras_optimizers, private, sparse
+from shardpoint.errors import UsageError
+from shardpoint.format.slices import Slice
+from shardpoint.group.collectives import all_sum, local_sum
+from shardpoint.objects.resources import Shard, shard_of
+from shardpoint.updates.sharded_slots import Slots, assign_gathered, own
+
+
+def _gathered(optimizer: Any, variable: Any) -> Shard | None:
+    return Slots.current.gathered_shard(optimizer, variable) if Slots.current else None
+
+
+def has_boxes(optimizer: Any) -> bool:
+    return any(shard_of(one) or _gathered(optimizer, one) for one in keras_optimizers.trained_by(optimizer))
+
+
+def reduced(optimizer: Any, gradients: list[Any], variables: list[Any]) -> list[Any]:
+    """In a replica: the gradient over all replicas, and of each only what this worker updates."""
+    shards = [shard_of(variable) for variable in variables]
+    gathered = {
+        id(variable): _gathered(inner, variable)
+        for inner in keras_optimizers.innermost(optimizer)
+        for variable in keras_optimizers.trained_by(inner)
+    }
+
+    def own_part(number: int, total: Any) -> Any:
+        variable = variables[number]
+        if shard := shards[number]:
+            return _own_rows(total, variable, shard)
+        shard = gathered.get(id(variable))
+        return _box_of(total, shard.box, shard.box.shape) if shard else total
+
+    # The gradient of a box is complete in its worker, to which the program's own collectives have carried it back.
+    local = [number for number, shard in enumerate(shards) if shard and not shard.is_table]
+    own_sums = local_sum([_dense(gradients[number], variables[number]) for number in local])
+    sums = all_sum([None if number in local else gradient for number, gradient in enumerate(gradients)], own_part)
+    for number, gradient in zip(local, own_sums, strict=True):
+        sums[number] = gradient
+    return sums
+
+
+def _dense(gradient: Any, variable: Any) -> Any:
+    """A box that this worker has not used has a gradient all the same, as it would within the whole."""
+    return tf.zeros(variable.shape, variable.dtype) if gradient is None else tf.convert_to_tensor(gradient)
+
+
+def _own_rows(gradient: Any, table: Any, shard: Shard) -> Any:
+    if shard.placement.workers == 1 and not isinstance(gradient, tf.IndexedSlices):
+        return gradient  # a lone worker has all rows
+    if not isinstance(gradient, tf.IndexedSlices):
+        raise UsageError(
+            f"{table.path} holds only this worker's rows, so the loss may use it only by calling its layer"
+        )
+    return sparse.merged(_box_of(gradient, shard.box, tuple(table.shape)))
+
+
+def _box_of(value: Any, box: Slice, dense_shape: tuple[int, ...]) -> Any:
+    if not isinstance(value, tf.IndexedSlices):
+        part = tf.slice(value, box.start, box.shape)
+        return part if private.is_compiled() else tf.raw_ops.DeepCopy(x=part)  # a slice would keep all of it in memory
+    rows = value.indices - box.start[0]
+    is_mine = (rows >= 0) & (rows < box.shape[0])
+    values = tf.slice(tf.boolean_mask(value.values, is_mine), (0, *box.start[1:]), (-1, *box.shape[1:]))
+    return tf.IndexedSlices(values, tf.boolean_mask(rows, is_mine), tf.constant(dense_shape, rows.dtype))
+
+
+def agreeing_on_overflow(optimizer: Any) -> contextlib.AbstractContextManager[None]:
+    """For a LossScaleOptimizer, of which each worker sees other gradients."""
+
+    def check(stock: Any, gradients: list[Any]) -> Any:
+        return tf.equal(all_sum([tf.cast(~stock(gradients), tf.float32)])[0], 0)
+
+    return keras_optimizers.wrapping(optimizer, "check_finite", check)
+
+
+class Update:
+    """Of one optimizer. All replicas of a worker go through it, one at a time."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        trained = keras_optimizers.trained_by(optimizer)
+        self._gathered = {self._key(one): shard for one in trained if (shard := _gathered(optimizer, one))}
+        self._variables: list[Any] = []  # those that have gradients
+        self._boxes: dict[int, Any] = {}  # by the id of a replica's variable: the new value of its box
+        if self._gathered and (whole := [v.path for v in optimizer.variables if v.ndim and not shard_of(v)]):
+            raise UsageError(
+                f"{type(optimizer).__name__} cannot be sharded, since it made {whole[0]} by its shape. Make slots with "
+                "add_variable_from_reference or add_optimizer_variables"
+            )
+
+    def _key(self, variable: Any) -> Any:
+        return keras_optimizers.key_of(self._optimizer, variable)
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        hooks: dict[str, keras_optimizers.Wrap] = {"apply": self._apply, "clip": self._clip}
+        if self._gathered:
+            hooks |= {"update": self._update, "update_step": self._update_one, "average": self._average}
+        with contextlib.ExitStack() as stack:
+            for step, hook in hooks.items():
+                stack.enter_context(keras_optimizers.wrapping(self._optimizer, step, hook))
+            yield
+
+    def _apply(self, stock: Any, gradients: list[Any], variables: list[Any]) -> None:
+        self._variables = list(variables)
+        stock(gradients, variables)
+
+    def _clip(self, stock: Any, gradients: list[Any]) -> list[Any]:
+        optimizer, shards = self._optimizer, [shard_of(one) for one in self._variables]
+        if optimizer.clipnorm:
+            limit, norms = optimizer.clipnorm, tf.unstack(tf.sqrt(self._squares(gradients)))
+            factors = [limit / tf.maximum(norm, limit) for norm in norms]
+            return [tf.scalar_mul(tf.cast(f, g.dtype), g) for g, f in zip(gradients, factors, strict=True)]
+        if optimizer.global_clipnorm:
+            limit, norm = optimizer.global_clipnorm, tf.sqrt(tf.reduce_sum(self._squares(gradients)))
+            factor = limit * tf.minimum(1 / norm, 1 / limit) + (norm - norm)  # NaN where the norm is infinite
+
+            def clip(gradient: Any) -> Any:
+                return gradient * tf.cast(factor, gradient.dtype)
+        else:
+
+            def clip(gradient: Any) -> Any:
+                return stock([gradient])[0]
+
+        # Keras makes a sparse gradient dense here. That changes nothing for a table, whose rows are merged.
+        return [_by_value(g, clip) if s and s.is_table else clip(g) for g, s in zip(gradients, shards, strict=True)]
+
+    def _squares(self, gradients: list[Any]) -> Any:
+        """The squared norm of each whole gradient. Boxes count once, though each replica of their worker has them."""
+        values = (one.values if isinstance(one, tf.IndexedSlices) else one for one in gradients)
+        squares = tf.stack([tf.reduce_sum(tf.square(tf.cast(one, tf.float32))) for one in values])
+        is_box = [bool(shard_of(one)) or self._key(one) in self._gathered for one in self._variables]
+        devices = len(tf.distribute.get_strategy().extended.worker_devices)
+        return tf.where(is_box, all_sum([squares])[0] / devices, squares)
+
+    def _own_box(self, variable: Any) -> Any:
+        shard = self._gathered.get(self._key(variable))
+        return tf.slice(variable.read_value(), *shard.box) if shard else variable
+
+    def _update_one(self, stock: Any, gradient: Any, variable: Any, learning_rate: Any) -> None:
+        if self._key(variable) not in self._gathered:
+            stock(gradient, variable, learning_rate)
+            return
+        box = keras_optimizers.Box(self._key(variable), self._own_box(variable))
+        stock(gradient, box, learning_rate)
+        self._boxes[id(variable)] = box.value()
+
+    def _update(self, stock: Any, gradients: list[Any], variables: list[Any], learning_rate: Any) -> None:
+        stock(gradients, variables, learning_rate)
+        gathered = [one for one in variables if self._key(one) in self._gathered]
+        boxes = [self._boxes.pop(id(own(one))) for one in gathered]
+        assign_gathered(gathered, boxes, [self._gathered[self._key(one)] for one in gathered])
+
+    def _average(self, stock: Any, variables: list[Any]) -> None:
+        stock([self._own_box(own(one)) for one in variables])
+
+
+def _by_value(gradient: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(change(gradient.values), gradient.indices, gradient.dense_shape)
+    return change(gradient)

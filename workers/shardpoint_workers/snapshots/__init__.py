@@ -1,0 +1,1 @@
+"""Snapshots in shared memory, and the actors that keep them."""
