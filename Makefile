@@ -5,11 +5,11 @@ AZURITE_VERSION := 3.37.0
 BIN := .venv/bin
 AZURITE := .tools/azurite/node_modules/.bin/azurite-blob
 MINIO := .tools/minio/bin/minio
-WITH_RAY := $(wildcard tests/runs/test_*.py) tests/test_docs.py
-ON_A_DEVICE := tests/test_checkpointer.py tests/saving tests/restoring tests/objects tests/training \
-	--ignore=tests/training/test_tpu_traces.py --ignore=tests/training/test_xla_on_gpus.py
+WITH_RAY := tests/end_to_end tests/test_docs.py
+ON_A_DEVICE := tests/test_checkpointer.py tests/test_keras_callback.py tests/test_run.py \
+	$(addprefix tests/,saving restoring objects callbacks fit loop updates) --ignore=tests/updates/test_xla_on_gpus.py
 # All that is in one process, and one run of each kind with real processes.
-CORE_RUNS := tests/runs/test_resume.py tests/runs/test_failures.py tests/runs/test_fit.py tests/runs/test_accelerators.py
+CORE_RUNS := tests/end_to_end/test_resume.py tests/end_to_end/test_failures.py tests/end_to_end/test_fit.py tests/end_to_end/test_accelerators.py
 EXTRAS := --extra gcs --extra azure --extra parquet --group dev
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 
@@ -89,7 +89,7 @@ test-gpu: setup
 		$(INSTALL) --python .venv --constraints requirements.txt 'tensorflow[and-cuda]'; \
 		$(BIN)/python -c 'import sys, tensorflow as tf; sys.exit(len(tf.config.list_physical_devices("GPU")) < 2 and "TensorFlow cannot use the GPUs")'; \
 		$(BIN)/python -m pytest --device GPU:0 $(ON_A_DEVICE) tests/workers/test_devices.py; \
-		$(BIN)/python -m pytest tests/runs/test_accelerators.py; \
+		$(BIN)/python -m pytest tests/end_to_end/test_accelerators.py; \
 	fi
 
 OLDEST_PYTHON ?= python3.11

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.runs.programs import inputs
+from tests.programs import inputs
 from tests.support.alone import train
 
 

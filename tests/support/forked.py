@@ -1,6 +1,6 @@
 """Many workers in little time: forks of one process that has imported TensorFlow, with no Ray and no saves.
 
-It runs a function of tests/runs/programs.
+It runs a function of tests/programs.
 """
 
 import json
@@ -54,7 +54,7 @@ def work(function, rank, ports, devices, barrier, out):
 
 
 def main(reference, count, devices, out):
-    function = load_function(reference, str(ROOT / "tests/runs/programs"))
+    function = load_function(reference, str(ROOT / "tests/programs"))
     context = multiprocessing.get_context("fork")
     ports, barrier = [ReservedPort() for _ in range(int(count))], context.Barrier(int(count))
     workers = [

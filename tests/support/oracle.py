@@ -1,11 +1,11 @@
-"""What plain `model.fit` makes of each script in tests/runs/programs/scripts.py."""
+"""What plain `model.fit` makes of each script in tests/programs/scripts.py."""
 
 import contextlib
 import functools
 
 import numpy as np
 
-from tests.runs.programs import scripts
+from tests.programs import scripts
 from tests.support.tensorflow import default_device, tf
 
 

@@ -128,13 +128,13 @@ def end_all(processes):
 
 
 class Project:
-    """A user's folder, with a config and the modules of tests/runs/programs in it."""
+    """A user's folder, with a config and the modules of tests/programs in it."""
 
     def __init__(self, folder, function="everything", address=None, store=None, **config):
         self.folder, self.out = folder / "project", folder / "out"
         self.folder.mkdir(parents=True)
         self.out.mkdir()
-        for path in (ROOT / "tests/runs/programs").glob("*.py"):
+        for path in (ROOT / "tests/programs").glob("*.py"):
             shutil.copy(path, self.folder)
         self.url, self.options = store or (str(folder / "run"), {})
         self.config = self.folder / "run.yaml"

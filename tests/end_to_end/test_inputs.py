@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.runs.programs import inputs
+from tests.programs import inputs
 from tests.support.alone import train
 
 IN_CI = ["tf.data, random"]

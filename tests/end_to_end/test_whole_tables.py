@@ -15,7 +15,7 @@ def predictions(model):
 
 
 def test_files_predictions_and_the_best_weights_are_a_lone_workers_through_a_resize(project, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "tests/runs/programs")
+    monkeypatch.syspath_prepend(ROOT / "tests/programs")
     import whole
 
     expected = {}

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.runs.programs import scripts
+from tests.programs import scripts
 from tests.support.oracle import assert_as_plain
 from tests.support.runs import Project
 

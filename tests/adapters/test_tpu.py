@@ -9,7 +9,7 @@ import pytest
 import shardpoint
 from shardpoint.errors import UsageError
 from shardpoint.runs.locations import locate
-from tests.runs.programs import scripts
+from tests.programs import scripts
 from tests.support import pretend
 from tests.support.alone import train
 from tests.support.manual import PYTHON, write_inputs

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import shardpoint
-from tests.runs.programs.programs import poisoned, stored_fit, stored_frozen
+from tests.programs.programs import poisoned, stored_fit, stored_frozen
 from tests.support.alone import train
 from tests.support.servers import ROOT
 

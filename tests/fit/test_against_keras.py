@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.runs.programs import scripts
+from tests.programs import scripts
 from tests.support.alone import train
 from tests.support.oracle import assert_as_plain
 
