@@ -51,7 +51,7 @@ def _is_finite(tensor: Any, most: int | None) -> bool:
     with tf.device(tensor.device):
         values = tf.reshape(tensor, [-1])[:most] if most else tensor
         # A sum needs no memory, but one of finite numbers may overflow.
-        return bool(np.isfinite(tf.reduce_sum(values)) or tf.reduce_all(tf.math.is_finite(values)))
+        return bool(np.isfinite(private.host_view(tf.reduce_sum(values))) or tf.reduce_all(tf.math.is_finite(values)))
 
 
 def _has_nan(variable: Variable) -> bool:
