@@ -6,6 +6,7 @@ import threading
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.distribute.mirrored_strategy import MirroredExtended
 from tensorflow.python.eager import context
 
 from shardpoint import Checkpointer, checkpoints
@@ -58,7 +59,19 @@ def default_device(device):
 
         return call
 
+    def on_host(stock):  # a GPU draws the numbers that the host draws, and XLA draws others
+        def draw(*args, **kwargs):
+            with tf.device(private.HOST if tf.executing_eagerly() else ""):
+                return stock(*args, **kwargs)
+
+        return draw
+
+    def fetching_to_host(stock):  # which Keras's own evaluate needs, as TensorFlow cannot prefetch to an XLA device
+        return lambda own, options=None: stock(own, options or tf.distribute.InputOptions(False))
+
     with (
+        private.replacing(tf.random, "stateless_uniform", on_host),
+        private.replacing(MirroredExtended, "_input_workers_with_options", fetching_to_host),
         private.replacing(threading.Thread, "run", on_device),
         private.replacing(context.Context, "call_function", op_by_op),
         tf.device(device),
