@@ -15,7 +15,7 @@ from shardpoint.adapters import private
 from shardpoint.format.dtypes import Array
 from shardpoint.objects.pages import are_equal
 from shardpoint.objects.resources import Dispensable, Portable
-from shardpoint.objects.tensors import Landing
+from shardpoint.objects.tensors import RestoreBuffer
 from shardpoint.plan.changes import LEAST_BYTES
 
 Key = tuple[str, str]  # of a callback, and of one of its attributes
@@ -32,13 +32,13 @@ class _Pack(private.Trackable, Portable, Dispensable):  # type: ignore[misc]
     """Large arrays, one after the other. As numbers and not as a string, a capture need not copy them."""
 
     def __init__(self, refresh: Callable[[], None]) -> None:
-        self.tensor, self._refresh = Landing.allocate("uint8", (0,)).finished(), refresh
+        self.tensor, self._refresh = RestoreBuffer.allocate("uint8", (0,)).finished(), refresh
 
     def fill(self, arrays: Sequence[Array]) -> None:
-        landing, end = Landing.allocate("uint8", (sum(map(len, arrays)),)), 0
+        buffer, end = RestoreBuffer.allocate("uint8", (sum(map(len, arrays)),)), 0
         for array in arrays:
-            landing.array[end : (end := end + len(array))] = array
-        self.tensor = landing.finished()
+            buffer.array[end : (end := end + len(array))] = array
+        self.tensor = buffer.finished()
 
     def _serialize_to_tensors(self) -> dict[str, Any]:
         self._refresh()

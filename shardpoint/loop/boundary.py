@@ -12,7 +12,7 @@ import numpy as np
 
 from shardpoint.format.manifest import Progress
 from shardpoint.loop.best_metric import BestMetric
-from shardpoint.loop.nan_check import Sentry
+from shardpoint.loop.nan_check import NanCheck
 from shardpoint.loop.restoring import Restored
 from shardpoint.loop.saving import Logs, Saving
 from shardpoint.objects.pages import Trimmer
@@ -30,7 +30,7 @@ from shardpoint.protocol.messages import (
     SyncRequest,
 )
 from shardpoint.protocol.worker import ENDLESS, Peers, Settings
-from shardpoint.saving.copying import SpoiltSnapshotError
+from shardpoint.saving.copying import NotFiniteSnapshotError
 
 logger = logging.getLogger("shardpoint")
 
@@ -47,7 +47,13 @@ def sums(logged: dict[str, list[Any]]) -> Sums:
 
 class Loop:
     def __init__(
-        self, progress: Progress, peers: Peers, settings: Settings, saving: Saving, restored: Restored, sentry: Sentry
+        self,
+        progress: Progress,
+        peers: Peers,
+        settings: Settings,
+        saving: Saving,
+        restored: Restored,
+        nan_check: NanCheck,
     ) -> None:
         self.progress = progress
         self.logged: dict[str, list[Any]] = {}
@@ -55,7 +61,7 @@ class Loop:
         self.wants_save = self.wants_stop = False
         self.has_begun = self.has_ended = self.has_left = self.has_batches = False
         self.trimmer: Trimmer | None = None
-        self._sentry = sentry
+        self._nan_check = nan_check
         self.best_metric = BestMetric(None if peers.rank else settings.best_metric)
         self._peers, self._settings, self._saving, self._restored = peers, settings, saving, restored
         self._logs: Logs = dict  # of the last step
@@ -85,7 +91,7 @@ class Loop:
         except GeneratorExit:  # a `break`, or an exception in the loop's body
             self._peers.tell(LoopExited)
             raise
-        except SpoiltSnapshotError as error:
+        except NotFiniteSnapshotError as error:
             self._halt_at(error)
         except Exception as error:
             self._failure = error  # the program may swallow it, and must not then pass for finished
@@ -96,7 +102,7 @@ class Loop:
         waited = snapshot_seconds = 0.0
         if not self._is_over():
             self.update(stopped_before=None)
-            self._sentry.begin(first)
+            self._nan_check.begin(first)
             self._begin()
         elif self.progress.stopped_before == self._settings.steps == ENDLESS and not self._peers.rank:
             logger.info("The function ended its loop at step %d. To train on, give the config steps", first)
@@ -109,8 +115,9 @@ class Loop:
             step = self.progress.step + 1
             self.update(step=step, **self.after)
             if live := self._restored.settle(has_stepped=True):
-                self._sentry.follow(live, step)
-            if name := self._sentry.look(step, ended - began):  # before the report, or the step would count as progress
+                self._nan_check.follow(live, step)
+            # This comes before the report, or the step would count as progress.
+            if name := self._nan_check.check(step, ended - began):
                 self._halt(name, step)
             looked = time.perf_counter()
             self._report(ended - began, snapshot_seconds, waited)
@@ -122,15 +129,15 @@ class Loop:
 
     def _halt(self, name: str, step: int) -> None:
         """Never returns, so that none of the program goes on with such weights. The coordinator ends the process."""
-        finite_step = min(self._sentry.finite_step(), step - 1)
+        finite_step = min(self._nan_check.finite_step(), step - 1)
         try:
             self._saving.finish_snapshot()  # it may be the last finite one
-        except SpoiltSnapshotError as error:
+        except NotFiniteSnapshotError as error:
             step, finite_step = error.step, min(finite_step, error.step - 1)
         self._peers.ask(NotFinite(name, step, finite_step, self.has_batches))
 
-    def _halt_at(self, error: SpoiltSnapshotError) -> None:
-        self._halt(self._sentry.look_at_all(self.progress.step) or error.key, error.step)
+    def _halt_at(self, error: NotFiniteSnapshotError) -> None:
+        self._halt(self._nan_check.check_all(self.progress.step) or error.key, error.step)
 
     def explain_failure(self) -> None:
         """An exception may follow from NaN, as that of TerminateOnNaN does. A rollback then cures both."""
@@ -140,7 +147,7 @@ class Loop:
     def require_finite(self) -> None:
         """Within a step or after a `break`. The weights of a loop that has ended were checked when they were saved."""
         step = self.progress.step + 1
-        if self.has_begun and not self.has_ended and (name := self._sentry.look_at_all(step)):
+        if self.has_begun and not self.has_ended and (name := self._nan_check.check_all(step)):
             self._halt(name, step)
 
     def _begin(self) -> None:
@@ -233,5 +240,5 @@ class Loop:
             self.update(stopped_before=self._settings.steps)
             try:
                 self._park(has_returned=True)
-            except SpoiltSnapshotError as error:
-                self._halt(self._sentry.look_at_all(error.step + 1) or error.key, error.step + 1)
+            except NotFiniteSnapshotError as error:
+                self._halt(self._nan_check.check_all(error.step + 1) or error.key, error.step + 1)

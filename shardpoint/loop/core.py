@@ -18,7 +18,7 @@ from shardpoint.group.collectives import gatherer
 from shardpoint.group.rank import Rank
 from shardpoint.loop import elastic, statistics
 from shardpoint.loop.boundary import Leave, Loop
-from shardpoint.loop.nan_check import Sentry
+from shardpoint.loop.nan_check import NanCheck
 from shardpoint.loop.postponed import Postponed
 from shardpoint.loop.restoring import Restored
 from shardpoint.loop.saving import Saving
@@ -40,10 +40,10 @@ class Core:
         self.tracked: dict[str, Any] = {}  # by the program
         self.root: dict[str, Any] = {}  # those, and what its loop adds
         self.restored = Restored(self.root, self.tracked, self.rank, settings)
-        self.sentry = Sentry(self.root, is_on=settings.on_nan != "continue")
-        self.saving = Saving(self.root, self.rank, peers, settings, self.store, self.sentry)
+        self.nan_check = NanCheck(self.root, is_on=settings.on_nan != "continue")
+        self.saving = Saving(self.root, self.rank, peers, settings, self.store, self.nan_check)
         progress = Progress(step=0, seed=settings.seed, params=settings.params)
-        self.loop = Loop(progress, peers, settings, self.saving, self.restored, self.sentry)
+        self.loop = Loop(progress, peers, settings, self.saving, self.restored, self.nan_check)
         self.exits = contextlib.ExitStack()  # closed when the function has ended
         self.streams = GlobalStreams(strategy, self.rank, self.exits)
         self.resumed = settings.resumes
@@ -74,7 +74,7 @@ class Core:
             self.saving.start_from(self.restored.restore.reader.catalog)
             self.loop.progress = progress
             self.loop.update(seed=self.settings.seed, params=self.settings.params)
-        self.sentry.suspects = order.suspects
+        self.nan_check.suspects = order.suspects
         self.loop.update(skips=list(order.skips))
         return True
 

@@ -30,7 +30,7 @@ _SAMPLE = 4096  # elements at the start of a large weight, which get turns of th
 
 
 @dataclass
-class _Look:
+class _Check:
     name: str
     variable: Variable
     most: int | None  # elements
@@ -62,15 +62,15 @@ def _identity(variable: Variable) -> int:
     return id(variable.parts[0].replicas[0])
 
 
-class Sentry:
+class NanCheck:
     """It watches trainable weights and optimizers' slots. One that is not finite to begin with is left alone."""
 
     def __init__(self, root: Any, is_on: bool) -> None:
         self.suspects = range(0)  # the steps after each of which it looks at everything
         self._root, self._is_on = root, is_on
-        self._looks: dict[int, list[_Look]] = {}  # by variable: at all of it, and perhaps at a sample
+        self._checks: dict[int, list[_Check]] = {}  # by variable: of all of it, and perhaps of a sample
         self._left_alone: dict[int, Variable] = {}
-        self._turns: list[tuple[int, int, _Look]] = []  # a heap, by the step that each is due
+        self._turns: list[tuple[int, int, _Check]] = []  # a heap, by the step that each is due
         self._all_finite_step = 0
 
     def begin(self, step: int) -> None:
@@ -82,64 +82,66 @@ class Sentry:
         """Takes in new variables. Of those that a step has made, only one that no optimizer has may be infinite."""
         if not self._is_on:
             return
-        before, self._looks, updated = self._looks, {}, live.graph.updated_by_optimizers()
+        before, self._checks, updated = self._checks, {}, live.graph.updated_by_optimizers()
         for node, variable in live.variables().items():
             if not (variable.learns and is_real(variable.dtype) and variable.parts):
                 continue
             if (identity := _identity(variable)) in before:
-                self._looks[identity] = before[identity]
+                self._checks[identity] = before[identity]
             elif identity not in self._left_alone:
-                look = _Look(live.label(node), variable, None, self._all_finite_step)
-                self._add(look, step, has_stepped, node in updated)
-        if self._looks.keys() != before.keys():
-            looks = (look for of_one in self._looks.values() for look in of_one)
-            self._turns = [(step, number, look) for number, look in enumerate(looks)]
+                check = _Check(live.label(node), variable, None, self._all_finite_step)
+                self._add(check, step, has_stepped, node in updated)
+        if self._checks.keys() != before.keys():
+            checks = (check for of_one in self._checks.values() for check in of_one)
+            self._turns = [(step, number, check) for number, check in enumerate(checks)]
 
-    def _add(self, look: _Look, step: int, has_stepped: bool, is_updated: bool) -> None:
-        variable = look.variable
-        is_finite = look.passes(step)
+    def _add(self, check: _Check, step: int, has_stepped: bool, is_updated: bool) -> None:
+        variable = check.variable
+        is_finite = check.passes(step)
         has_nan = not is_finite and _has_nan(variable)
         if is_finite or (has_stepped and (has_nan or is_updated)):
-            samples = [_Look(look.name, variable, _SAMPLE, step)] * (math.prod(variable.shape) > 8 * _SAMPLE)
-            self._looks[_identity(variable)] = [look, *samples]
+            samples = [_Check(check.name, variable, _SAMPLE, step)] * (math.prod(variable.shape) > 8 * _SAMPLE)
+            self._checks[_identity(variable)] = [check, *samples]
             return
         self._left_alone[_identity(variable)] = variable
         if has_nan:
-            logger.warning("%s holds NaN before the loop has begun, so recovery.on_nan does not apply to it", look.name)
+            logger.warning(
+                "%s holds NaN before the loop has begun, so recovery.on_nan does not apply to it", check.name
+            )
         elif has_stepped:
             logger.warning(
                 "%s is infinite after the step that made it, so recovery.on_nan does not apply to it. If it is no "
                 "weight, give it trainable=False",
-                look.name,
+                check.name,
             )
 
     def watches(self, variable: Variable) -> bool:
-        return _identity(variable) in self._looks
+        return _identity(variable) in self._checks
 
-    def look(self, step: int, step_seconds: float) -> str | None:
+    def check(self, step: int, step_seconds: float) -> str | None:
         """After a step. Gives the name of a weight that is not finite."""
         if step in self.suspects:
-            return self.look_at_all(step)
+            return self.check_all(step)
         turns, budget = self._turns, _FREE_SECONDS + _TIME_SHARE * step_seconds
         while turns and turns[0][0] <= step:
-            _, number, look = turns[0]
-            if not look.passes(step):
-                return self.look_at_all(step)
-            period = max(math.ceil(look.seconds * len(turns) / budget), 1)
-            heapq.heapreplace(turns, (step + 1 + (number - step - 1) % period, number, look))  # spread over the period
+            _, number, check = turns[0]
+            if not check.passes(step):
+                return self.check_all(step)
+            period = max(math.ceil(check.seconds * len(turns) / budget), 1)
+            heapq.heapreplace(turns, (step + 1 + (number - step - 1) % period, number, check))  # spread over the period
         return None
 
-    def look_at_all(self, step: int) -> str | None:
+    def check_all(self, step: int) -> str | None:
         """A model's weight is named before a slot, which the walk may have met first."""
-        spoilt = [whole for whole, *_ in self._looks.values() if not whole.passes(step)]
-        if not spoilt:
+        not_finite = [whole for whole, *_ in self._checks.values() if not whole.passes(step)]
+        if not not_finite:
             self._all_finite_step = step
             return None
-        return min(spoilt, key=lambda look: not look.variable.parts[0].replicas[0].trainable).name
+        return min(not_finite, key=lambda check: not check.variable.parts[0].replicas[0].trainable).name
 
     def finite_step(self) -> int:
         """The last after which all is known to have been finite. Other workers look at their rows in other turns."""
-        wholes = [whole for whole, *_ in self._looks.values()]
-        if any(look.variable.placement != REPLICATED for look in wholes):
+        wholes = [whole for whole, *_ in self._checks.values()]
+        if any(check.variable.placement != REPLICATED for check in wholes):
             return self._all_finite_step
-        return min((look.finite_step for look in wholes), default=self._all_finite_step)
+        return min((check.finite_step for check in wholes), default=self._all_finite_step)

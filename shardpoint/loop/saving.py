@@ -10,7 +10,7 @@ from shardpoint.errors import ShardpointError, plain
 from shardpoint.format.manifest import Catalog, Progress
 from shardpoint.group.rank import Rank
 from shardpoint.loop import elastic
-from shardpoint.loop.nan_check import Sentry
+from shardpoint.loop.nan_check import NanCheck
 from shardpoint.objects.walk import walk
 from shardpoint.objects.watch import Watch
 from shardpoint.plan.logs import Sums
@@ -30,8 +30,10 @@ _AGAIN_SECONDS = 1.0  # between two such requests, and for one to be answered af
 
 
 class Saving:
-    def __init__(self, root: Any, rank: Rank, peers: Peers, settings: Settings, store: Store, sentry: Sentry) -> None:
-        self._sentry, self._watched = sentry, set[str]()
+    def __init__(
+        self, root: Any, rank: Rank, peers: Peers, settings: Settings, store: Store, nan_check: NanCheck
+    ) -> None:
+        self._nan_check, self._watched = nan_check, set[str]()
         self._root, self._rank, self._peers, self._settings, self._store = root, rank, peers, settings, store
         self._saver = Saver(peers.buffers() or [PrivateBuffer()])
         self._planned: tuple[Plan, Watch] | None = None
@@ -82,8 +84,8 @@ class Saving:
             self._planned = Plan(live, self._rank), Watch(live)
             if outline := self._planned[0].outline:
                 outline.bound.update(elastic.refused_if_differing(live, self._settings))
-            self._sentry.follow(live, step)
-            self._watched = {key for key, one in self._planned[0].variables.items() if self._sentry.watches(one)}
+            self._nan_check.follow(live, step)
+            self._watched = {key for key, one in self._planned[0].variables.items() if self._nan_check.watches(one)}
         capture = self._planned[0].capture(self._settings.compare_replicas, logs)
         capture.must_be_finite = self._watched
         return capture

@@ -74,7 +74,7 @@ def to_tensor(value: Value) -> Any:
     return private.eager_copy(value.array, dtype)
 
 
-class Landing(NamedTuple):
+class RestoreBuffer(NamedTuple):
     """Memory on the host to read a tensor into. Where it can be, it is a tensor's own, which a variable adopts."""
 
     dtype: str
@@ -82,7 +82,7 @@ class Landing(NamedTuple):
     tensor: Any
 
     @classmethod
-    def allocate(cls, dtype: str, shape: Shape) -> "Landing":
+    def allocate(cls, dtype: str, shape: Shape) -> "RestoreBuffer":
         numpy = DTYPES[dtype].numpy
         if dtype not in _ADOPTABLE or math.prod(shape) <= 1:
             return cls(dtype, np.empty(shape, numpy), None)
@@ -93,7 +93,7 @@ class Landing(NamedTuple):
         return cls(dtype, array, tensor)
 
     @classmethod
-    def over(cls, replica: Any, dtype: str, shape: Shape) -> "Landing":
+    def over(cls, replica: Any, dtype: str, shape: Shape) -> "RestoreBuffer":
         """The variable's own memory where that can be had, as fresh pages cost more than reading into them."""
         is_large = math.prod(shape) * DTYPES[dtype].itemsize >= _IN_PLACE_BYTES
         if not (is_large and dtype in _ADOPTABLE and is_host(replica.handle.device) and replica.shape == shape):

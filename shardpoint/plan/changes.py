@@ -9,7 +9,7 @@ from shardpoint.format.slices import Slice
 from shardpoint.plan.writes import WriteItem
 
 LEAST_BYTES = 64 << 10  # up to here, an item costs less to write again than to keep track of
-_MOST_PATIENCE = 256
+_MOST_UNCHANGED = 256
 
 
 class ItemId(NamedTuple):
@@ -27,36 +27,38 @@ class ItemId(NamedTuple):
 
 
 @dataclass(slots=True)
-class Habit:
+class ChangeHistory:
     is_frozen: bool
     is_steady: bool
     checksum: object = None  # in the last snapshot, if it lay in the buffer
     shape: Shape = ()
     is_resized: bool = False  # it took the place of an item of another shape
-    _calm: int = 0  # snapshots in a row that have found it unchanged
-    _lapses: int = 0  # changes while it was steady
+    _unchanged_count: int = 0  # snapshots in a row that have found it unchanged
+    _changes_while_steady: int = 0  # changes while it was steady
 
     @property
-    def _patience(self) -> int:
+    def _unchanged_needed(self) -> int:
         """It grows, or weights that change at every eighth step would move to and fro for ever."""
-        return min((1 if self.is_frozen else 2) << 2 * self._lapses, _MOST_PATIENCE)
+        return min((1 if self.is_frozen else 2) << 2 * self._changes_while_steady, _MOST_UNCHANGED)
 
-    def resized(self, shape: Shape) -> "Habit":
+    def resized(self, shape: Shape) -> "ChangeHistory":
         """For a value with a new shape. One that has a new one each time, like a growing table, is not steady."""
-        return Habit(self.is_frozen, bool(self._calm) or not self.is_resized, shape=shape, is_resized=True)
+        return ChangeHistory(
+            self.is_frozen, bool(self._unchanged_count) or not self.is_resized, shape=shape, is_resized=True
+        )
 
     def saw(self, is_unchanged: bool) -> None:
         if is_unchanged:
-            self._calm += 1
-            self.is_steady |= self._calm >= self._patience
+            self._unchanged_count += 1
+            self.is_steady |= self._unchanged_count >= self._unchanged_needed
             return
-        if self.is_steady:  # one `assign` to a weight that has long been frozen is no new habit
-            self.is_steady = self.is_frozen and self._calm >= self._patience
-            self._lapses = min(self._lapses + 1, 8)
-        self._calm = 0
+        if self.is_steady:  # one `assign` to a weight that has long been frozen does not end that
+            self.is_steady = self.is_frozen and self._unchanged_count >= self._unchanged_needed
+            self._changes_while_steady = min(self._changes_while_steady + 1, 8)
+        self._unchanged_count = 0
 
 
-def stored_habits(catalog: Catalog) -> dict[tuple[str, Slice], bool]:
+def stored_steadiness(catalog: Catalog) -> dict[tuple[str, Slice], bool]:
     """Whether each large piece of a checkpoint was steady. A save that goes by this makes the same files again."""
     if catalog.manifest is None or catalog.manifest.foreign:
         return {}

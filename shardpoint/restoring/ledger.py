@@ -13,7 +13,7 @@ from shardpoint.objects.resources import is_dispensable
 from shardpoint.objects.walk import ObjectGraph
 from shardpoint.plan.matching import Match, never_stepped
 from shardpoint.plan.rules import Rules, resolve
-from shardpoint.restoring import objections
+from shardpoint.restoring import false_matches
 from shardpoint.restoring.loading import Loader, LoadTask
 from shardpoint.restoring.matchers import matcher_for
 from shardpoint.runs.reader import CheckpointReader
@@ -55,7 +55,7 @@ class Ledger:
         self.bound: dict[int, weakref.ref[Any]] = {}
         self._reader, self._loader, self._afresh = reader, loader, afresh
         self._is_renamed = bool(rules.rename)
-        self._stored_names = functools.cache(functools.partial(objections.names_in, self.graph, reader.catalog))
+        self._stored_names = functools.cache(functools.partial(false_matches.names_in, self.graph, reader.catalog))
         self._excused: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._counter = self.graph.nodes[0].children.get(SAVE_COUNTER)
 
@@ -157,7 +157,7 @@ class Ledger:
             elif problem := self._loader.problem(task):
                 misfits[node] = problem
         if not misfits:
-            problems += self._objections(matched)
+            problems += self._false_matches(matched)
         if strict:
             misfits.update(dict.fromkeys(matched.missing, "has no stored value"))
         if problems or misfits:
@@ -165,15 +165,15 @@ class Ledger:
             problems += [f"{matched.label(node)} {misfits[node]}" for node in sorted(misfits, key=slots.__contains__)]
             raise self.mismatch(matched, problems)
 
-    def _objections(self, matched: MatchResult) -> list[str]:
+    def _false_matches(self, matched: MatchResult) -> list[str]:
         live, catalog, label = matched.live, self._reader.catalog, matched.label
         due = {node: task for node, task in matched.tasks.items() if not self.is_done(matched, node)}
-        found = list(objections.stale_preprocessing(live, due, self._loader, label))
+        found = list(false_matches.stale_preprocessing(live, due, self._loader, label))
         if due and not self.matcher.by_name:
             wanted = [pair for pair in matched.match.pairs if pair[0] in self.matcher.wanted]
-            found += objections.newly_tied(wanted, due, self.graph, catalog, label)
+            found += false_matches.newly_tied(wanted, due, self.graph, catalog, label)
             if not self._is_renamed:
-                found += objections.swapped_layers(live, matched.tasks, self._stored_names, label)
+                found += false_matches.swapped_layers(live, matched.tasks, self._stored_names, label)
         return found
 
     def mismatch(self, matched: MatchResult, problems: list[str]) -> MismatchError:

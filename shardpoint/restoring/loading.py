@@ -18,7 +18,7 @@ from shardpoint.format.values import Value
 from shardpoint.group.rank import Rank
 from shardpoint.objects import pages
 from shardpoint.objects.resources import Hooked, LooseVariable, Opaque, Primary, Resource, Variable
-from shardpoint.objects.tensors import Landing, to_tensor
+from shardpoint.objects.tensors import RestoreBuffer, to_tensor
 from shardpoint.plan.reads import ReadItem
 from shardpoint.plan.reports import GRAPH_KEY
 from shardpoint.restoring import exchange as exchanges
@@ -33,11 +33,11 @@ class LoadTask(NamedTuple):
     key: str  # for an opaque resource, how its keys begin
 
 
-def _handed_over(landings: list[Landing]) -> Iterator[Landing]:
+def _handed_over(buffers: list[RestoreBuffer]) -> Iterator[RestoreBuffer]:
     """Keeps none that it has given, or a variable's first update would copy the tensor that it adopted."""
-    landings.reverse()
-    while landings:
-        yield landings.pop()
+    buffers.reverse()
+    while buffers:
+        yield buffers.pop()
 
 
 class Loader:
@@ -49,7 +49,7 @@ class Loader:
         )
         self._same_layout = manifest is not None and manifest.layout == rank.layout
         self._sharded = set(manifest.sharded if manifest else ())
-        self._held: dict[str, tuple[Slice, Landing]] = {}
+        self._held: dict[str, tuple[Slice, RestoreBuffer]] = {}
         self._used: set[str] = set()
         self.is_for_several = False  # restores, so that it keeps what it holds
         self._own_prefix = worker_key("", rank.number)
@@ -111,20 +111,20 @@ class Loader:
             for (resource, _), own in zip(tasks, items, strict=True):
                 if isinstance(resource, Variable) and not isinstance(resource.placement, PerReplica):
                     homes |= {id(item): part.replicas[0] for item, part in zip(own, resource.parts, strict=True)}
-        landed = self._fetch(flat, exchange, homes)
+        fetched = self._fetch(flat, exchange, homes)
         for (resource, key), own in zip(tasks, items, strict=True):
-            landings = [next(landed) for _ in own]
+            buffers = [next(fetched) for _ in own]
             if not isinstance(resource, Variable):
-                self._write_opaque(resource, key, own, landings)
+                self._write_opaque(resource, key, own, buffers)
             elif isinstance(resource.placement, PerReplica):
-                self._assign_per_replica(resource, resource.placement.reduction, key, *landings)
+                self._assign_per_replica(resource, resource.placement.reduction, key, *buffers)
             else:
-                for part, landing in zip(resource.parts, landings, strict=True):
-                    assign(part.replicas, landing.finished())
+                for part, buffer in zip(resource.parts, buffers, strict=True):
+                    assign(part.replicas, buffer.finished())
             for item in () if self.is_for_several else own:
                 self._used.add(item.key.removeprefix(self._own_prefix))
                 self._held.pop(item.key, None)
-        next(landed, None)  # the last batch, even if it is empty here
+        next(fetched, None)  # the last batch, even if it is empty here
 
     def hold_the_rest(self, exchange: Exchange | None, expected: Mapping[str, Placement]) -> None:
         """Reads what variables made later may need, while damage can still be answered by falling back.
@@ -159,10 +159,8 @@ class Loader:
     def peek(self, task: LoadTask) -> dict[str, Value]:
         """Small stored values, by the end of each key, without loading them."""
         keys = [task.key] if isinstance(task.resource, Variable) else self._by_prefix[task.key]
-        landings = self._fetch([self._whole(key, common=False) for key in keys], None)
-        return {
-            key.removeprefix(task.key): Value(got.dtype, got.array) for key, got in zip(keys, landings, strict=True)
-        }
+        buffers = self._fetch([self._whole(key, common=False) for key in keys], None)
+        return {key.removeprefix(task.key): Value(got.dtype, got.array) for key, got in zip(keys, buffers, strict=True)}
 
     def _whole(self, key: str, common: bool) -> ReadItem:
         return ReadItem(key, Slice.whole(self._tensors[key].shape), common=common)
@@ -194,12 +192,17 @@ class Loader:
         rows = Slice.whole(stacked.shape).along(0, self._rank.number * count, count)
         return [self._whole(key, common=True), ReadItem(replicas_key(key), rows)]
 
-    def _write_opaque(self, resource: Opaque, prefix: str, items: list[ReadItem], landings: list[Landing]) -> None:
+    def _write_opaque(self, resource: Opaque, prefix: str, items: list[ReadItem], buffers: list[RestoreBuffer]) -> None:
         endings = [item.key.removeprefix(self._own_prefix).removeprefix(prefix) for item in items]
-        resource.write({end: Value(got.dtype, got.array) for end, got in zip(endings, landings, strict=True)})
+        resource.write({end: Value(got.dtype, got.array) for end, got in zip(endings, buffers, strict=True)})
 
     def _assign_per_replica(
-        self, variable: Variable, reduction: Reduction, key: str, primary: Landing, own: Landing | None = None
+        self,
+        variable: Variable,
+        reduction: Reduction,
+        key: str,
+        primary: RestoreBuffer,
+        own: RestoreBuffer | None = None,
     ) -> None:
         replicas = variable.parts[0].replicas
         differed = replicas_key(key) in self._tensors
@@ -216,7 +219,7 @@ class Loader:
 
     def _fetch(
         self, items: list[ReadItem], exchange: Exchange | None, homes: Mapping[int, Any] = {}
-    ) -> Iterator[Landing]:
+    ) -> Iterator[RestoreBuffer]:
         """Batches end at the same needs on every worker, since they may hold a collective.
 
         `homes` has, by the id of an item, a variable whose memory it may be read into.
@@ -240,21 +243,23 @@ class Loader:
             return item.slice.size * DTYPES[tensor.dtype].itemsize
         return tensor.nbytes // self._rank.layout.workers if item.is_box else 0
 
-    def _read(self, items: list[ReadItem], exchange: Exchange | None, homes: Mapping[int, Any]) -> list[Landing]:
-        landings: list[Landing] = []
+    def _read(self, items: list[ReadItem], exchange: Exchange | None, homes: Mapping[int, Any]) -> list[RestoreBuffer]:
+        buffers: list[RestoreBuffer] = []
         common: list[tuple[ReadItem, Array]] = []
         own: list[tuple[ReadItem, Array]] = []
         for item in items:
             dtype = self._tensors[item.key].dtype
             held_slice, held = self._held.get(item.key, (None, None))
             if held and held_slice == item.slice and held.array.shape == item.shape:
-                landings.append(held)
+                buffers.append(held)
                 continue
             home = homes.get(id(item))
-            landings.append(
-                Landing.allocate(dtype, item.shape) if home is None else Landing.over(home, dtype, item.shape)
+            buffers.append(
+                RestoreBuffer.allocate(dtype, item.shape)
+                if home is None
+                else RestoreBuffer.over(home, dtype, item.shape)
             )
-            out = landings[-1].array
+            out = buffers[-1].array
             if item.shape != item.slice.shape:
                 out[item.slice.shape[0] :] = 0
                 out = out[: item.slice.shape[0]]
@@ -270,4 +275,4 @@ class Loader:
             exchange.together(read)
         else:
             read()
-        return landings
+        return buffers

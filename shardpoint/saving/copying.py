@@ -16,7 +16,7 @@ from shardpoint.objects.pages import are_equal
 from shardpoint.objects.resources import Part
 from shardpoint.objects.tensors import copy_slice, fingerprint, is_on_host
 from shardpoint.plan.arrangement import Arrangement
-from shardpoint.plan.changes import Habit, ItemId
+from shardpoint.plan.changes import ChangeHistory, ItemId
 from shardpoint.plan.reports import ReplicaValues, WorkerReport, running_checksums
 from shardpoint.plan.writes import WriteItem, in_a_row
 from shardpoint.saving.capture import Capture
@@ -28,7 +28,7 @@ _COMPARED_ELEMENTS = 1 << 19  # at a time
 _INLINE_BYTES = 64 << 10  # of a worker's own value; a larger one gets a file, and never passes the coordinator
 
 
-class SpoiltSnapshotError(Exception):
+class NotFiniteSnapshotError(Exception):
     """A weight in it is not finite, so it was not completed, and nobody can restore or save it."""
 
     def __init__(self, key: str, step: int) -> None:
@@ -62,7 +62,7 @@ class _Copying:
         for key in list(capture.own):
             self._take_own(key)
         candidates = [*self._plan.candidates, *((ItemId.of(item), True) for item, _ in self._large.values())]
-        self._habits = steady.review(candidates, self._is_same)
+        self._histories = steady.review(candidates, self._is_same)
 
     def _take_own(self, key: str) -> None:
         value = self._capture.own.pop(key)
@@ -102,13 +102,15 @@ class _Copying:
 
     def into(self, buffer: Buffer) -> Snapshot:
         plan, report, rank = self._plan, self._report, self._plan.rank.number
-        arranged = plan.arrangement(frozenset(one[:2] for one, _ in plan.candidates if self._habits[one[:2]].is_steady))
+        arranged = plan.arrangement(
+            frozenset(one[:2] for one, _ in plan.candidates if self._histories[one[:2]].is_steady)
+        )
         report.files, report.items = list(arranged.files), arranged.items
         offsets, wanted, size = dict(arranged.offsets), dict(arranged.steady), arranged.size
         own = [in_a_row([item], n)[0] for n, (item, _) in enumerate(self._large.values(), len(report.files))]
         for item in own:
             report.files.append(item.piece.size)
-            if self._habits[item.key, item.piece.slice].is_steady:
+            if self._histories[item.key, item.piece.slice].is_steady:
                 wanted[rank, item.piece.file] = [item]
             else:
                 offsets[rank, item.piece.file], size = size, size + item.piece.size
@@ -137,45 +139,45 @@ class _Copying:
                 fingerprints[key] = [hash(tuple(prints[device::replicas])) for device in range(replicas)]
 
     def _check_buffer(self, arranged: Arrangement, memory: Array) -> None:
-        view, end, habits = memory.data, 0, self._habits
+        view, end, histories = memory.data, 0, self._histories
         for item in arranged.items:
             if item.piece.file >= arranged.changing:
                 break
             start, end = end, end + item.piece.size
             self._report.checksums.append(checksums := running_checksums(view[start:end]))
-            if habits and (habit := habits.get((item.key, item.piece.slice))):
-                _note(habit, checksums)
+            if histories and (history := histories.get((item.key, item.piece.slice))):
+                _note(history, checksums)
         for item, start in arranged.covered(end):
-            if habit := habits.get((item.key, item.piece.slice)):  # so as to arrange them as their worker does
-                _note(habit, running_checksums(view[start : start + item.piece.size]))
+            if history := histories.get((item.key, item.piece.slice)):  # so as to arrange them as their worker does
+                _note(history, running_checksums(view[start : start + item.piece.size]))
 
     def _finish_own(self, item: WriteItem, snapshot: Snapshot) -> None:
         if file := snapshot.steady.get((snapshot.rank, item.piece.file)):
             checksums = file.checksums[0]
         else:
             checksums = running_checksums(self._fill(ItemId.of(item), snapshot.file(item.piece.file)).data)
-            _note(self._habits[item.key, item.piece.slice], checksums)
+            _note(self._histories[item.key, item.piece.slice], checksums)
         crc, blocks = (self._large[item.key][0].piece.crc, b"") if item.dtype in ENCODED else checksums
         self._report.own[item.key] = item._replace(piece=item.piece._replace(crc=crc, blocks=blocks))
 
 
-def _note(habit: Habit, checksums: object) -> None:
+def _note(history: ChangeHistory, checksums: object) -> None:
     """Equal checksums are no proof, but they are reason enough to try a steady file."""
-    if habit.checksum is not None:
-        habit.saw(checksums == habit.checksum)
-    habit.checksum = checksums
+    if history.checksum is not None:
+        history.saw(checksums == history.checksum)
+    history.checksum = checksums
 
 
 def _require_finite(snapshot: Snapshot, keys: Container[str]) -> None:
     report = snapshot.report
     for key in (key for key in report.non_finite if key in keys):
-        raise SpoiltSnapshotError(key, report.progress.step)
+        raise NotFiniteSnapshotError(key, report.progress.step)
     for number, weights in report.weights_by_file().items():
         for key in not_finite(snapshot.file(number), [item for item in weights if item.key in keys]):
-            raise SpoiltSnapshotError(key, report.progress.step)
+            raise NotFiniteSnapshotError(key, report.progress.step)
     for key, (_, dtype, values) in report.per_replica.items():
         if key in keys and not all(all_finite(raw_bytes(value), dtype) for value in values):
-            raise SpoiltSnapshotError(key, report.progress.step)
+            raise NotFiniteSnapshotError(key, report.progress.step)
 
 
 def _copy(parts: list[Part], tensors: list[Any], wanted: Slice, dtype: str, memory: Array, start: int) -> None:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from shardpoint.adapters import python_ops
 from shardpoint.format.manifest import Catalog, Progress
-from shardpoint.plan.changes import stored_habits
+from shardpoint.plan.changes import stored_steadiness
 from shardpoint.saving import device_room
 from shardpoint.saving.capture import Capture
 from shardpoint.saving.copying import take_snapshot
@@ -45,7 +45,7 @@ class Saver:
 
     def start_from(self, restored: Catalog | None) -> None:
         """Between saves: forgets the snapshots so far, and lays the next out like this checkpoint."""
-        self._last, self._steady = None, Steady(stored_habits(restored) if restored else {})
+        self._last, self._steady = None, Steady(stored_steadiness(restored) if restored else {})
 
     def save(
         self, capture: Callable[[], Capture], progress: Progress, upload: Callable[[Snapshot], None] | None = None

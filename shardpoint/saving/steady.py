@@ -8,7 +8,7 @@ from crc32c import crc32c
 from shardpoint.format.dtypes import ENCODED, Array
 from shardpoint.format.slices import Slice
 from shardpoint.plan.arrangement import FileId
-from shardpoint.plan.changes import Habit, ItemId
+from shardpoint.plan.changes import ChangeHistory, ItemId
 from shardpoint.plan.reports import Digest, running_checksums
 from shardpoint.plan.writes import WriteItem
 from shardpoint.saving.snapshot import Block, SteadyFile
@@ -22,36 +22,36 @@ class Steady:
     def __init__(self, stored: Mapping[tuple[str, Slice], bool] = {}) -> None:
         """`stored` says which items were steady in the checkpoint that was restored."""
         self._stored = stored
-        self._habits: dict[tuple[str, Slice], Habit] = {}
+        self._histories: dict[tuple[str, Slice], ChangeHistory] = {}
         self._files: dict[tuple[ItemId, ...], SteadyFile] = {}
         self._bytes: dict[ItemId, Array] = {}
 
     def review(
         self, items: Iterable[tuple[ItemId, bool]], is_same: Callable[[ItemId, Array], bool]
-    ) -> dict[tuple[str, Slice], Habit]:
+    ) -> dict[tuple[str, Slice], ChangeHistory]:
         """Takes each large item, with whether it is frozen, and compares those that it has the bytes of.
 
-        It forgets every file of which an item has changed. Gives each item's habit.
+        It forgets every file of which an item has changed. Gives each item's history.
         """
-        before, self._habits, same = self._habits, {}, set()
-        had, by_key = {item[:2] for item in self._bytes}, {key: habit for (key, _), habit in before.items()}
+        before, self._histories, same = self._histories, {}, set()
+        had, by_key = {item[:2] for item in self._bytes}, {key: history for (key, _), history in before.items()}
         for item, is_frozen in items:
-            habit = before.get(item[:2])
-            if habit is None and item.key in by_key and by_key[item.key].shape != item.shape:
-                habit = by_key[item.key].resized(item.shape)
-            elif habit is None or habit.is_frozen != is_frozen:
-                guess = is_frozen if habit else self._stored.get(item[:2], is_frozen)
-                habit = Habit(is_frozen, guess, shape=item.shape)
+            history = before.get(item[:2])
+            if history is None and item.key in by_key and by_key[item.key].shape != item.shape:
+                history = by_key[item.key].resized(item.shape)
+            elif history is None or history.is_frozen != is_frozen:
+                guess = is_frozen if history else self._stored.get(item[:2], is_frozen)
+                history = ChangeHistory(is_frozen, guess, shape=item.shape)
             if (known := self._bytes.get(item)) is not None:
                 same |= {item} if is_same(item, known) else set()
-                habit.saw(item in same)
-                habit.checksum = None
+                history.saw(item in same)
+                history.checksum = None
             elif item[:2] in had:  # with another size, as a pickle or an iterator may
-                habit.saw(is_unchanged=False)
-            self._habits[item[:2]] = habit
+                history.saw(is_unchanged=False)
+            self._histories[item[:2]] = history
         self._files = {ids: file for ids, file in self._files.items() if all(item in same for item in ids)}
         self._bytes = {}
-        return self._habits
+        return self._histories
 
     def files(
         self,

@@ -15,7 +15,7 @@ from shardpoint.errors import UsageError
 from shardpoint.format.placement import Sharded
 from shardpoint.group.collectives import all_gather, all_sum
 from shardpoint.objects.resources import Shard, mark
-from shardpoint.objects.tensors import Landing
+from shardpoint.objects.tensors import RestoreBuffer
 from shardpoint.updates.optimizers import is_minimizing
 
 _BLOCK_ROWS = 4096  # drawn from one seed, so that first values do not depend on who owns them
@@ -76,7 +76,7 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
 
     def _initialize(self, padded: tuple[int, ...], seed: int, number: int) -> None:
         """Uniform within 0.05, as in Keras's Embedding."""
-        values = Landing.allocate(self.table.dtype, padded)
+        values = RestoreBuffer.allocate(self.table.dtype, padded)
         values.array[self._count :] = 0
         for block in range(self._first // _BLOCK_ROWS, -(-(self._first + self._count) // _BLOCK_ROWS)):
             drawn = np.random.default_rng([seed, number, block]).uniform(-0.05, 0.05, (_BLOCK_ROWS, self.width))

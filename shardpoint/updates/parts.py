@@ -18,7 +18,7 @@ from shardpoint.errors import UsageError
 from shardpoint.format.dtypes import DTYPES, Array
 from shardpoint.format.slices import Slice
 from shardpoint.objects.resources import Shard, named_parts, shard_of
-from shardpoint.objects.tensors import Landing, copy_slice
+from shardpoint.objects.tensors import RestoreBuffer, copy_slice
 from shardpoint.protocol.messages import PartWanted
 from shardpoint.protocol.worker import Peers
 
@@ -64,7 +64,7 @@ class Parts:
         """Gives the whole value of a Keras variable, as a tensor on the host."""
         shard, replica = spread_shard(variable), private.components(keras_objects.backend_variable(variable))[0]
         assert shard is not None
-        whole, meetings = Landing.allocate(replica.dtype.name, shard.placement.shape), self._meetings()
+        whole, meetings = RestoreBuffer.allocate(replica.dtype.name, shard.placement.shape), self._meetings()
         self._is_reading = True
         try:
             for rank, box in enumerate(map(shard.placement.box, range(shard.placement.workers))):

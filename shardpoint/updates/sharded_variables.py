@@ -19,7 +19,7 @@ from shardpoint.format.placement import Sharded, part
 from shardpoint.group.collectives import gather_on_first, outside_scope
 from shardpoint.group.rank import Rank
 from shardpoint.objects.resources import Shard, mark, shard_of
-from shardpoint.objects.tensors import Landing
+from shardpoint.objects.tensors import RestoreBuffer
 from shardpoint.objects.walk import ObjectGraph
 from shardpoint.updates import first_values
 
@@ -47,9 +47,9 @@ class ShardedVariables:
         except ValueError as error:
             raise UsageError(f"a sharded variable cannot start from that initializer: {error}") from None
         with keras_objects.born_at_once():
-            landing = Landing.allocate(dtype, box.shape)
-            first_values.fill(landing.array, box, whole, initializer, [self._seed, 1 << 32, number])
-            first = landing.finished()
+            buffer = RestoreBuffer.allocate(dtype, box.shape)
+            first_values.fill(buffer.array, box, whole, initializer, [self._seed, 1 << 32, number])
+            first = buffer.finished()
             scope = contextlib.nullcontext() if tf.distribute.has_strategy() else self._strategy.scope()
             with scope, private.without_broadcast(self._strategy):
                 variable = keras.Variable(lambda *_, **__: first, box.shape, dtype, trainable, name=f"sharded_{number}")

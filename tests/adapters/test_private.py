@@ -6,7 +6,7 @@ import pytest
 from shardpoint.adapters import private
 from shardpoint.adapters.handles import Reader, assign, read_replica
 from shardpoint.format.dtypes import DTYPES
-from shardpoint.objects.tensors import Landing
+from shardpoint.objects.tensors import RestoreBuffer
 from tests.support.tensorflow import knows_dtype, mirrored, tf
 
 
@@ -39,10 +39,10 @@ def test_many_replicas_are_read_in_their_order():
 @pytest.mark.parametrize("size", [3, 50_000])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int32", "int64"])
 def test_a_variable_adopts_the_tensor_that_was_read_into(dtype, size):
-    variable, landing = tf.Variable(tf.zeros(size, dtype)), Landing.allocate(dtype, (size,))
-    landing.array[:] = 7
-    assign((variable,), landing.finished())
-    assert address(read_replica(variable)) == landing.array.ctypes.data
+    variable, buffer = tf.Variable(tf.zeros(size, dtype)), RestoreBuffer.allocate(dtype, (size,))
+    buffer.array[:] = 7
+    assign((variable,), buffer.finished())
+    assert address(read_replica(variable)) == buffer.array.ctypes.data
     assert np.all(variable.numpy() == 7)
 
 

@@ -12,7 +12,7 @@ from shardpoint.stores.store import open_store
 from shardpoint_orchestrator.runtime.cluster import ray_private
 from shardpoint_orchestrator.runtime.cluster.heirs import Heirs
 from shardpoint_orchestrator.runtime.cluster.reservations import Reservations, Standbys
-from shardpoint_orchestrator.runtime.lanes import Lane
+from shardpoint_orchestrator.runtime.threads import TaskQueue
 from shardpoint_workers.environment import Forwarded
 from shardpoint_workers.messages import Program
 from tests.support.runs import Project
@@ -33,7 +33,7 @@ def driver(cluster, monkeypatch):
 )
 def test_each_worker_sees_its_own_accelerators(driver, tmp_path, kind, count, each, variable):
     events = queue.SimpleQueue()
-    lane = Lane(events.put)
+    lane = TaskQueue(events.put)
     heirs = Heirs(Writer(open_store(str(tmp_path)), Retention()), None, lane, events.put)
     standbys = Standbys(Forwarded({}, {}), [], Program("train:train", str(tmp_path)))
     pool = Reservations(Workers(count=count, **{kind: each}), standbys, heirs, lane, events.put)

@@ -47,7 +47,7 @@ def test_it_is_named_and_never_saved(tmp_path, value, dtype, at, is_late):
 
 
 def test_a_save_finds_what_the_turns_have_not_reached(tmp_path, monkeypatch):
-    monkeypatch.setattr(nan_check.Sentry, "look", lambda *args: None)
+    monkeypatch.setattr(nan_check.NanCheck, "check", lambda *args: None)
     with pytest.raises(NotFiniteError) as raised:
         train(spoiling(np.nan, 5, size=100_000), tmp_path, 20, save_every=3)
     assert (raised.value.args[0].name, raised.value.args[0].step) == ("module/weight", 6)
@@ -88,15 +88,15 @@ def test_the_turns_keep_to_their_share_of_the_time_and_see_a_spreading_nan_at_on
     monkeypatch.setattr(nan_check, "_is_finite", timed)
     monkeypatch.setattr(nan_check.time, "perf_counter", lambda: clock[0])
     weights = [tf.Variable(tf.zeros(100_000 if n % 2 else 10)) for n in range(100)]
-    watching = nan_check.Sentry({"weights": weights}, is_on=True)
+    watching = nan_check.NanCheck({"weights": weights}, is_on=True)
     watching.begin(0)
-    watching.look(1, 0.05)
+    watching.check(1, 0.05)
     clock[0] = 0.0
-    assert not any(watching.look(step, 0.05) for step in range(2, 502))
+    assert not any(watching.check(step, 0.05) for step in range(2, 502))
     assert 0.003 < clock[0] / (500 * 0.05) < 0.007
     for weight in weights:
         weight.assign(weight * np.nan)
-    assert watching.look(502, 0.05) == "weights/0"
+    assert watching.check(502, 0.05) == "weights/0"
 
 
 @pytest.mark.parametrize("is_late", [False, True])

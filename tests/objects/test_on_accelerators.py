@@ -14,7 +14,7 @@ import shardpoint
 from shardpoint.adapters import private
 from shardpoint.adapters.handles import read_replica
 from shardpoint.group import collectives
-from shardpoint.objects.tensors import Landing, fingerprint, is_on_host
+from shardpoint.objects.tensors import RestoreBuffer, fingerprint, is_on_host
 from shardpoint.saving import copying, device_room
 from shardpoint.updates.optimizers import minimize
 from tests.support.alone import train
@@ -132,9 +132,9 @@ def test_batches_are_on_the_device_before_the_step_asks_for_them(device, tmp_pat
 
 def test_only_the_hosts_memory_can_be_written_to(device):
     with default_device(device):
-        on_device, landing = tf.ones(3) + 1, Landing.allocate("float32", (100_000,))
-        landing.array[:] = 7
-        assert float(tf.reduce_min(landing.finished())) == 7
+        on_device, buffer = tf.ones(3) + 1, RestoreBuffer.allocate("float32", (100_000,))
+        buffer.array[:] = 7
+        assert float(tf.reduce_min(buffer.finished())) == 7
     with pytest.raises(ValueError, match="is in the memory of"):
         private.writable_view(on_device)
     with pytest.raises(ValueError, match="read-only"):

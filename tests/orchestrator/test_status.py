@@ -13,7 +13,7 @@ from shardpoint.format.sealed import seal
 from shardpoint.runs.identity import run_id
 from shardpoint.stores.store import open_store
 from shardpoint_orchestrator.control import heartbeats, requests
-from shardpoint_orchestrator.control.heartbeats import Failure, Heartbeat
+from shardpoint_orchestrator.control.heartbeats import CommandStatus, Failure
 from shardpoint_orchestrator.control.status import read_status
 from tests.support import cli
 from tests.support.arrays import save, start
@@ -28,7 +28,7 @@ def writer(tmp_path, monkeypatch):
 
 
 def beat(store, command, state, age=0, **fields):
-    one = Heartbeat(command=command, coordinator="here", time=time.time() - age, state=state, **fields)
+    one = CommandStatus(command=command, coordinator="here", time=time.time() - age, state=state, **fields)
     store.write(heartbeats.path_of(command), seal(one))
 
 

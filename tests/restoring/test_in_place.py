@@ -9,7 +9,7 @@ import tf_keras
 import shardpoint
 from shardpoint.adapters import private
 from shardpoint.adapters.handles import own_memory, read_replica
-from shardpoint.objects.tensors import Landing
+from shardpoint.objects.tensors import RestoreBuffer
 from shardpoint.runs.locations import locate
 from tests.support.arrays import flip
 from tests.support.tensorflow import bits, mirrored, saved, tf
@@ -124,7 +124,7 @@ def test_remains_that_cannot_be_undone_are_an_error_once(tmp_path):
 
 def test_the_memory_of_a_variable_with_an_axis_of_2_to_the_31_can_be_had():
     with tf.device("CPU:0"):
-        variable = tf.Variable(Landing.allocate("uint8", (1 << 31, 0)).array)
+        variable = tf.Variable(RestoreBuffer.allocate("uint8", (1 << 31, 0)).array)
     assert private.shape_of(own_memory(variable)) == (1 << 31, 0)
 
 

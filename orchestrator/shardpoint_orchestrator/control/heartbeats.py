@@ -24,7 +24,7 @@ class Failure(Stored):
     cause: str
 
 
-class Heartbeat(Stored):
+class CommandStatus(Stored):
     command: str  # random text that names one `shardpoint run`
     coordinator: str  # its host and process
     time: float
@@ -50,17 +50,17 @@ def path_of(command: str) -> str:
     return f"status/{command}.json"
 
 
-def read_all(store: Store) -> list[Heartbeat]:
+def read_all(store: Store) -> list[CommandStatus]:
     found = []
     for name in (name for name in store.names("status") if name.endswith(".json")):
         for _ in range(_TRIES):
             with contextlib.suppress(MissingError, DamagedError):
-                found.append(unseal(store.read(f"status/{name}", _MAX_BYTES), Heartbeat))
+                found.append(unseal(store.read(f"status/{name}", _MAX_BYTES), CommandStatus))
                 break
     return found
 
 
-def current(store: Store) -> list[Heartbeat]:
+def current(store: Store) -> list[CommandStatus]:
     """The commands that may yet write to the run, and the last that did. The first is the one that speaks for it.
 
     The reader's clock may be wrong. So a command whose heartbeat looks old is watched before it is called lost.
@@ -79,7 +79,7 @@ def current(store: Store) -> list[Heartbeat]:
     return [one.model_copy(update={"state": "lost"}) if one.is_live else one for one in found[:1]]
 
 
-def _not_replaced(store: Store) -> list[Heartbeat]:
+def _not_replaced(store: Store) -> list[CommandStatus]:
     """Newest first."""
     found = read_all(store)
     newest = max((one.claim for one in found), default=0)

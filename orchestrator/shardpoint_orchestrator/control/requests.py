@@ -61,7 +61,7 @@ def ask(store: Store, kind: Kind) -> Answer:
                 store.delete(wish.path)
 
 
-def _other_way(found: list[heartbeats.Heartbeat], kind: Kind) -> str:
+def _other_way(found: list[heartbeats.CommandStatus], kind: Kind) -> str:
     if kind != "stop" or not found:
         return ""
     return (

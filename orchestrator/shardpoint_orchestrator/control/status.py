@@ -7,7 +7,7 @@ from typing import Any
 from shardpoint.runs.log import View, read_log, refuse_foreign
 from shardpoint.stores.store import Store
 from shardpoint_orchestrator.control import heartbeats
-from shardpoint_orchestrator.control.heartbeats import Heartbeat, State
+from shardpoint_orchestrator.control.heartbeats import CommandStatus, State
 from shardpoint_orchestrator.report.account import duration
 from shardpoint_orchestrator.report.listing import table
 
@@ -40,7 +40,7 @@ def read_status(store: Store) -> dict[str, Any]:
     }
 
 
-def _state(beat: Heartbeat | None, view: View) -> State:
+def _state(beat: CommandStatus | None, view: View) -> State:
     """The log knows better of a rollback, and of a coordinator that died just after it had recorded the finish."""
     is_finished = view.record is not None and view.record.finished is not None
     if beat is None or beat.state == "finished":

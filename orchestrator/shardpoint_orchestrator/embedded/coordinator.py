@@ -15,9 +15,9 @@ from shardpoint_orchestrator.config.file import ConfigFile
 from shardpoint_orchestrator.config.secrets import redactor, secrets_in
 from shardpoint_orchestrator.embedded.caller import LaunchResult
 from shardpoint_orchestrator.runtime.display import OnLog
-from shardpoint_orchestrator.runtime.lanes import in_background
 from shardpoint_orchestrator.runtime.launch import launch
 from shardpoint_orchestrator.runtime.signals import InterruptedRunError
+from shardpoint_orchestrator.runtime.threads import in_background
 
 
 def _run(file: ConfigFile, on_log: OnLog) -> LaunchResult:

@@ -17,9 +17,9 @@ from shardpoint.runs.log import read_log
 from shardpoint.stores.store import Store
 from shardpoint_orchestrator.config.secrets import redactor
 from shardpoint_orchestrator.control import heartbeats, requests
-from shardpoint_orchestrator.control.heartbeats import BEAT_SECONDS, Failure, Heartbeat, State
+from shardpoint_orchestrator.control.heartbeats import BEAT_SECONDS, CommandStatus, Failure, State
 from shardpoint_orchestrator.machine.events import Request, SaveWanted, TookOver
-from shardpoint_orchestrator.runtime.lanes import Post, in_background
+from shardpoint_orchestrator.runtime.threads import Post, in_background
 
 logger = logging.getLogger("shardpoint")
 
@@ -30,13 +30,13 @@ _CAUSE_CHARACTERS = 1000  # of each end of a long cause
 _REASONS = {"stop": "`shardpoint stop` asked", "yield": "a newer command of this run takes over"}
 
 
-class Beacon:
+class Heartbeat:
     """It has a thread of its own, so that a slow save does not silence it. Nothing here blocks but `close`."""
 
     def __init__(self, store: Store, steps: int | None, is_new_run: bool, post: Post) -> None:
         self._store, self._is_new_run, self._post = store, is_new_run, post
         coordinator = f"process {os.getpid()} on {socket.gethostname()}"
-        self._beat = Heartbeat(
+        self._beat = CommandStatus(
             command=secrets.token_hex(8), coordinator=coordinator, time=0.0, state="starting", steps=steps
         )
         self._lock, self._is_urgent = threading.Lock(), threading.Event()
@@ -125,7 +125,7 @@ class Beacon:
                 return
             self._is_urgent.wait(_POLL_SECONDS)
 
-    def _write(self, beat: Heartbeat) -> None:
+    def _write(self, beat: CommandStatus) -> None:
         path = heartbeats.path_of(beat.command)
         if self._leaves_no_trace and not beat.is_live:
             self._store.delete(path)
@@ -136,7 +136,7 @@ class Beacon:
                 rate = max((step or 0) - earlier, 0) / seconds or None
         self._store.write(path, seal(beat.model_copy(update={"time": time.time(), "step": step, "rate": rate})))
 
-    def _take_requests(self, beat: Heartbeat) -> None:
+    def _take_requests(self, beat: CommandStatus) -> None:
         for wish in requests.waiting(self._store):
             if wish.command == beat.command:
                 if wish.name not in self._taken:
@@ -145,7 +145,7 @@ class Beacon:
                     self._post(SaveWanted(wish.name) if wish.kind == "save" else Request(reason=_REASONS[wish.kind]))
                 self._store.delete(wish.path)
 
-    def _tidy(self, beat: Heartbeat) -> None:
+    def _tidy(self, beat: CommandStatus) -> None:
         """Removes what earlier commands have left. One that is starting, or has claimed since, keeps its files."""
         staying = {beat.command}
         for other in heartbeats.read_all(self._store):

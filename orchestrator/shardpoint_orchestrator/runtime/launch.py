@@ -21,9 +21,9 @@ from shardpoint_orchestrator.machine.events import Event, Request
 from shardpoint_orchestrator.runtime import preflight
 from shardpoint_orchestrator.runtime.cluster import connection
 from shardpoint_orchestrator.runtime.display import Display, OnLog
-from shardpoint_orchestrator.runtime.heartbeat import Beacon
-from shardpoint_orchestrator.runtime.lanes import in_background
+from shardpoint_orchestrator.runtime.heartbeat import Heartbeat
 from shardpoint_orchestrator.runtime.signals import InterruptedRunError, Signals
+from shardpoint_orchestrator.runtime.threads import in_background
 from shardpoint_workers.environment import Forwarded
 from shardpoint_workers.function import suggestion
 
@@ -60,8 +60,8 @@ def launch(file: ConfigFile, on_log: OnLog = lambda step, metrics: None) -> None
     warm = None if lineage else _in_time(lambda: preflight.warm_start(config), "init_from.url", config)
     identity = _in_time(lambda: run_id(writer.store), writer.store.url, config)
     events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-    beacon = Beacon(writer.store, config.steps, not view.number, events.put)
-    signals.before_leaving = lambda: beacon.close("stopped", patience=0.5)
+    heartbeat = Heartbeat(writer.store, config.steps, not view.number, events.put)
+    signals.before_leaving = lambda: heartbeat.close("stopped", patience=0.5)
     try:
         with connection.connected(config.workers), Display(config.steps) as display:
             signals.install()
@@ -73,15 +73,15 @@ def launch(file: ConfigFile, on_log: OnLog = lambda step, metrics: None) -> None
             forwarded = Forwarded.of(os.environ, config.job.env_vars)
             if forwarded.expires and not connection.is_private() and checkpoint.url.startswith("s3"):
                 logger.warning("AWS_SESSION_TOKEN will expire, so only nodes with no credentials of their own get it")
-            observer = Observer(writer.store, display, beacon, on_log, config.seed, file.storable_params(), began)
+            observer = Observer(writer.store, display, heartbeat, on_log, config.seed, file.storable_params(), began)
             assignments = Assignments(file, config, identity)
-            runtime = Runtime(events, config, assignments, writer, observer, beacon, forwarded)
+            runtime = Runtime(events, config, assignments, writer, observer, heartbeat, forwarded)
             signals.listener = lambda: events.put(Request())
             end = runtime.run(policy_of(config, bool(lineage), warm, runtime.inheritance(view)))
             observer.close(end)
-            _conclude(end, file, config, writer, beacon.was_asked_to_leave)
+            _conclude(end, file, config, writer, heartbeat.was_asked_to_leave)
     except ShardpointError as error:
-        beacon.close("failed", error)
+        heartbeat.close("failed", error)
         raise
 
 

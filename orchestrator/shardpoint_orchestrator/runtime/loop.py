@@ -18,10 +18,10 @@ from shardpoint_orchestrator.runtime.cluster.attempt import Attempt
 from shardpoint_orchestrator.runtime.cluster.heirs import Heirs
 from shardpoint_orchestrator.runtime.cluster.keepers import KeeperCalls
 from shardpoint_orchestrator.runtime.cluster.reservations import Reservations, Standbys
-from shardpoint_orchestrator.runtime.heartbeat import Beacon
-from shardpoint_orchestrator.runtime.lanes import Lane
+from shardpoint_orchestrator.runtime.heartbeat import Heartbeat
 from shardpoint_orchestrator.runtime.observer import Observer
 from shardpoint_orchestrator.runtime.storing import Assembler, StoreCalls
+from shardpoint_orchestrator.runtime.threads import TaskQueue
 from shardpoint_workers.environment import Forwarded
 from shardpoint_workers.snapshots.keeper import Destination
 from shardpoint_workers.worker import TRAINING
@@ -39,23 +39,23 @@ class Runtime:
         assignments: Assignments,
         writer: Writer,
         observer: Observer,
-        beacon: Beacon,
+        heartbeat: Heartbeat,
         environment: Forwarded,
     ) -> None:
-        self._events, self._beacon = events, beacon
+        self._events, self._heartbeat = events, heartbeat
         self._post = post = events.put
         self._config, self._observer, self._environment = config, observer, environment
-        self._ray_lane, self._store_lane = Lane(post), Lane(post)
+        self._ray_tasks, self._store_tasks = TaskQueue(post), TaskQueue(post)
         preload = [] if config.workers.tpus else [TRAINING]  # the TPU library reads its variables when it is loaded
         preload += ["shardpoint.stores.s3", "s3fs"] if config.checkpoint.url.startswith("s3") else []
         assembler = Assembler(config)
         self._assignments = assignments
         keep = config.recovery.keep_snapshots
         has_heirs = config.recovery.snapshot_every != "never" and not connection.is_private()
-        self._heirs = Heirs(writer, keep.total_seconds() if keep and has_heirs else None, self._ray_lane, post)
+        self._heirs = Heirs(writer, keep.total_seconds() if keep and has_heirs else None, self._ray_tasks, post)
         standbys = Standbys(environment, preload, assignments.program)
-        self._reservations = Reservations(config.workers, standbys, self._heirs, self._ray_lane, post)
-        self._keepers = KeeperCalls(self._reservations, assembler, self._ray_lane, post)
+        self._reservations = Reservations(config.workers, standbys, self._heirs, self._ray_tasks, post)
+        self._keepers = KeeperCalls(self._reservations, assembler, self._ray_tasks, post)
         self._store = StoreCalls(writer, config, assembler, post)
         self._attempt: Attempt | None = None
 
@@ -64,7 +64,7 @@ class Runtime:
         return None if connection.is_private() or self._config.resume == "never" else self._heirs.find(view)
 
     def run(self, policy: Policy) -> c.Exit:
-        self._ray_lane.submit(self._reservations.open)
+        self._ray_tasks.submit(self._reservations.open)
         state, tick_at = initial(policy, time.monotonic()), 0.0
         while True:
             try:
@@ -78,18 +78,18 @@ class Runtime:
             state, commands = step(state, event, time.monotonic())
             for command in commands:
                 if isinstance(command, c.Exit):
-                    self._ray_lane.submit(self._reservations.close)
-                    self._ray_lane.close(_RELEASE_SECONDS)
-                    self._store_lane.close(0 if command.store_is_away else _TIDY_SECONDS)
+                    self._ray_tasks.submit(self._reservations.close)
+                    self._ray_tasks.close(_RELEASE_SECONDS)
+                    self._store_tasks.close(0 if command.store_is_away else _TIDY_SECONDS)
                     return command
                 if isinstance(command, c.Emit):
                     self._observer.tell(command.notice)
                 elif isinstance(command, c.TakeOver):
-                    self._beacon.take_over()
+                    self._heartbeat.take_over()
                 elif isinstance(command, c.Store):
-                    self._store_lane.submit(self._store.call, command.request)
+                    self._store_tasks.submit(self._store.call, command.request)
                 else:
-                    self._ray_lane.submit(self._on_cluster, command)
+                    self._ray_tasks.submit(self._on_cluster, command)
 
     def _on_cluster(self, command: c.ClusterCommand) -> None:
         """The machine has one attempt at a time, and ends it before it starts another."""
@@ -100,7 +100,7 @@ class Runtime:
             case c.ReplaceKeeper(keeper):
                 self._reservations.replace_keeper(keeper)
             case c.StartWorkers():
-                self._attempt = Attempt(command, self._reservations, self._assignments, self._ray_lane, self._post)
+                self._attempt = Attempt(command, self._reservations, self._assignments, self._ray_tasks, self._post)
                 self._reservations.on_new_keeper = self._attempt.introduce_keeper
                 self._attempt.start()
             case c.Send(_, sequence, message):

@@ -19,7 +19,7 @@ from shardpoint_orchestrator.control.heartbeats import State
 from shardpoint_orchestrator.machine import commands as c
 from shardpoint_orchestrator.report.journal import Journal
 from shardpoint_orchestrator.runtime.display import Display, OnLog
-from shardpoint_orchestrator.runtime.heartbeat import Beacon
+from shardpoint_orchestrator.runtime.heartbeat import Heartbeat
 
 logger = logging.getLogger("shardpoint")
 
@@ -45,14 +45,14 @@ class Observer:
         self,
         store: Store,
         display: Display,
-        beacon: Beacon,
+        heartbeat: Heartbeat,
         on_log: OnLog,
         seed: int,
         params: dict[str, Any],
         began: float,
     ) -> None:
         """`began` is the time at which the command did."""
-        self._beacon, self._on_log = beacon, on_log
+        self._heartbeat, self._on_log = heartbeat, on_log
         self._display, self._journal, self._given = display, Journal(store), (seed, params)
         tags = {"run": redactor.text(store.url)}
         self._gauges = {
@@ -72,7 +72,7 @@ class Observer:
             self._journal.claim = None
         self._journal.close(patience=1 if end.store_is_away else 30 if end.outcome == "finished" else 5)
         state: State = "stopped" if end.outcome == "interrupted" else end.outcome
-        self._beacon.close(state, end.error, patience=1 if end.store_is_away else 5)
+        self._heartbeat.close(state, end.error, patience=1 if end.store_is_away else 5)
 
     def tick(self) -> None:
         self._gauges["step"].set(self._step)
@@ -98,9 +98,9 @@ class Observer:
             case c.Saved():
                 self._saved(notice)
             case c.Answered(name, step):
-                self._beacon.answer(name, step)
+                self._heartbeat.answer(name, step)
             case c.Recovering(cause, step, kind):
-                self._beacon.failed(cause)
+                self._heartbeat.failed(cause)
                 self._failed_at = self._failed_at or time.monotonic()
                 self._failures.inc()
                 line = cause.partition("\n")[0].removesuffix(", as the training function raised:")
@@ -111,7 +111,7 @@ class Observer:
                 self._journal.add("skip", step=step, cause=f"skipped {batch}")
             case c.Regrouping(cause):
                 logger.info("Regrouping: %s", cause)
-                self._beacon.tell(state="recovering", hosts=[])
+                self._heartbeat.tell(state="recovering", hosts=[])
                 self._journal.add("resize", step=self._step, cause=cause)
             case _:
                 assert_never(notice)
@@ -128,7 +128,7 @@ class Observer:
             source = f", from {start.where}" * bool(start.where)
             logger.info("Starting a new run on %s%s", _workers(workers), source)
         self._workers = workers
-        self._beacon.restart(self._step, list(start.hosts), start.claim)
+        self._heartbeat.restart(self._step, list(start.hosts), start.claim)
         self._reports.clear()
         self._display.restart(self._step, saved=start.source == "checkpoint")
         self._gauges["workers"].set(workers)
@@ -165,7 +165,7 @@ class Observer:
             self._gauges["recovery_seconds"].set(seconds)
             logger.info("Recovered in %.1f s", seconds)
         self._display.step(done.step, logs)
-        self._beacon.stepped(done.step)
+        self._heartbeat.stepped(done.step)
         times = {"seconds": round(done.seconds, 6), "waited": round(done.waited, 6)}
         self._journal.add("step", step=done.step, **times, logs=storable(logs))
 

@@ -20,8 +20,8 @@ from shardpoint.saving import sequence
 from shardpoint.saving.sequence import Save
 from shardpoint_orchestrator.machine.commands import Begin, Commit, Finish, Inherit, Probe, Resume, StoreRequest
 from shardpoint_orchestrator.machine.events import Begun, Head, Inherited, Order, Restorable, Resumed, StoreReplied
-from shardpoint_orchestrator.runtime.lanes import Post
 from shardpoint_orchestrator.runtime.preflight import refuse_resume
+from shardpoint_orchestrator.runtime.threads import Post
 
 logger = logging.getLogger("shardpoint")
 

@@ -29,9 +29,9 @@ class Heir(SnapshotKeeper):
         with self._lock:
             self._coordinators.append(pending[0])
             self._is_orphan.clear()
-        pending[0].future().add_done_callback(lambda _: self._bereaved(pending[0]))
+        pending[0].future().add_done_callback(lambda _: self._lose_coordinator(pending[0]))
 
-    def _bereaved(self, coordinator: Any) -> None:
+    def _lose_coordinator(self, coordinator: Any) -> None:
         with self._lock:
             self._coordinators.remove(coordinator)
             if not self._coordinators:
@@ -45,6 +45,6 @@ class Heir(SnapshotKeeper):
                 if not self._coordinators and time.monotonic() > self._ends_at:
                     os._exit(0)
 
-    def estate(self, patience: float) -> tuple[Site, list[Part]] | None:
+    def orphaned_snapshots(self, patience: float) -> tuple[Site, list[Part]] | None:
         """What it holds, or None if its coordinator is still alive after so many seconds."""
         return (self.site(), self.parts(0)) if self._is_orphan.wait(patience) else None

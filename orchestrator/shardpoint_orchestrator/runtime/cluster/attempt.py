@@ -14,20 +14,20 @@ from shardpoint_orchestrator.machine.commands import StartWorkers
 from shardpoint_orchestrator.machine.events import FromWorker, Request, RoutesChecked, WorkerLost
 from shardpoint_orchestrator.runtime.assignments import Assignments
 from shardpoint_orchestrator.runtime.cluster.reservations import Bundle, Reservations
-from shardpoint_orchestrator.runtime.lanes import Lane, Post, in_background
+from shardpoint_orchestrator.runtime.threads import Post, TaskQueue, in_background
 from shardpoint_workers.messages import Keepers
 from shardpoint_workers.routes import CONNECT_SECONDS
 
 
 class Attempt:
-    """Its methods run on the lane."""
+    """Its methods run in the task queue."""
 
     def __init__(
-        self, command: StartWorkers, reservations: Reservations, assignments: Assignments, lane: Lane, post: Post
+        self, command: StartWorkers, reservations: Reservations, assignments: Assignments, tasks: TaskQueue, post: Post
     ) -> None:
         self.number = command.attempt
         self._command, self._reservations, self._assignments = command, reservations, assignments
-        self._lane, self._post = lane, post
+        self._tasks, self._post = tasks, post
         self._nodes = [one.node for one in command.reservations]
         self._covering = {covered: rank for rank, covered in enumerate(cover(self._nodes)) if covered is not None}
         self._bundles: list[Bundle] = []
@@ -46,7 +46,7 @@ class Attempt:
             self._take_standby(rank, is_first=True)
 
     def _when_done(self, call: Any, task: Callable[..., None], *args: Any) -> None:
-        self._lane.when_done(call, lambda result: None if self._has_ended else task(result, *args))
+        self._tasks.when_done(call, lambda result: None if self._has_ended else task(result, *args))
 
     def _take_standby(self, rank: int, is_first: bool) -> None:
         self._workers[rank] = worker = self._reservations.take_standby(self._bundles[rank])

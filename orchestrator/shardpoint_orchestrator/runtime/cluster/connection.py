@@ -31,7 +31,7 @@ def connected(workers: Workers) -> Iterator[None]:
 
         from shardpoint_orchestrator.runtime.cluster import ray_private
 
-        ray_private.hush()
+        ray_private.silence_worker_deaths()
         address = next(started) if started else os.environ["RAY_ADDRESS"]
         try:
             with warnings.catch_warnings(action="ignore"):

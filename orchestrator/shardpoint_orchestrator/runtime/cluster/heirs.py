@@ -24,7 +24,7 @@ from shardpoint.runs.writer import Writer
 from shardpoint_orchestrator.machine.commands import ReleaseSnapshots
 from shardpoint_orchestrator.machine.events import HeirLost, Reservation
 from shardpoint_orchestrator.machine.state import Inheritance
-from shardpoint_orchestrator.runtime.lanes import Lane, Post
+from shardpoint_orchestrator.runtime.threads import Post, TaskQueue
 from shardpoint_workers.snapshots.heir import Heir
 from shardpoint_workers.snapshots.keeper import Site
 
@@ -44,10 +44,10 @@ class Holder(NamedTuple):
 
 
 class Heirs:
-    """Ray knows each by the run's URL and the name of its writer. After `find`, the methods run on the lane."""
+    """Ray knows each by the run's URL and the name of its writer. After `find`, the methods run in the task queue."""
 
-    def __init__(self, writer: Writer, keep_seconds: float | None, lane: Lane, post: Post) -> None:
-        self._writer, self._keep_seconds, self._lane, self._post = writer, keep_seconds, lane, post
+    def __init__(self, writer: Writer, keep_seconds: float | None, tasks: TaskQueue, post: Post) -> None:
+        self._writer, self._keep_seconds, self._tasks, self._post = writer, keep_seconds, tasks, post
         self._prefix = hashlib.sha256(writer.store.url.encode(errors="backslashreplace")).hexdigest()[:16]
         self._own: dict[str, Any] = {}  # by node
         self._numbers, self._losses = itertools.count(), Counter[str]()
@@ -63,18 +63,20 @@ class Heirs:
         for name in (name for name in names if name.startswith(f"{self._prefix}/")):
             with contextlib.suppress(ValueError):  # it has just ended
                 heir = ray.get_actor(name, _NAMESPACE)
-                calls[heir.estate.remote(_DYING_SECONDS)] = heir, name.split("/")[1]
+                calls[heir.orphaned_snapshots.remote(_DYING_SECONDS)] = heir, name.split("/")[1]
         reasons = set()
         for call in ray.wait(list(calls), num_returns=len(calls), timeout=_ANSWER_SECONDS)[0] if calls else ():
             with contextlib.suppress(ray.exceptions.RayError):
-                (heir, writer), estate = calls[call], ray.get(call)
-                if estate is None:
+                (heir, writer), orphaned_snapshots = calls[call], ray.get(call)
+                if orphaned_snapshots is None:
                     reasons.add("another coordinator of this run is still alive")
-                elif estate[1] and writer in view.last_writers():
-                    self._take(heir, writer, *estate)
+                elif orphaned_snapshots[1] and writer in view.last_writers():
+                    self._take(heir, writer, *orphaned_snapshots)
                 else:
                     ray.kill(heir)
-                    reasons.update(["the run has changed since its last coordinator died"] * bool(estate[1]))
+                    reasons.update(
+                        ["the run has changed since its last coordinator died"] * bool(orphaned_snapshots[1])
+                    )
         if not self.inherited:
             for reason in sorted(reasons):
                 logger.warning("%s, so its snapshots are not used", reason)
@@ -92,7 +94,7 @@ class Heirs:
     def _serve(self, heir: Any, on_death: Callable[[Any], None]) -> None:
         pending = heir.live.remote()
         heir.serve.remote([pending])
-        self._lane.when_done(pending, on_death)
+        self._tasks.when_done(pending, on_death)
 
     def of(self, node: str) -> Any:
         """This command's heir on a node, or None."""

@@ -13,8 +13,8 @@ from shardpoint.protocol.messages import Check, Uploaded
 from shardpoint_orchestrator.machine.commands import CopySnapshot, ListSnapshots, ReleaseSnapshots, Upload
 from shardpoint_orchestrator.machine.events import KeeperUploaded, Opened, Restorable, SnapshotOpened, SnapshotsFound
 from shardpoint_orchestrator.runtime.cluster.reservations import Reservations
-from shardpoint_orchestrator.runtime.lanes import Lane, Post, in_background
 from shardpoint_orchestrator.runtime.storing import Assembler, PendingSave
+from shardpoint_orchestrator.runtime.threads import Post, TaskQueue, in_background
 from shardpoint_workers.messages import FileToUpload, InMemory, MemoryFile
 from shardpoint_workers.snapshots.keeper import Destination
 from shardpoint_workers.snapshots.memory import unpack_report
@@ -23,10 +23,10 @@ _GONE = "a process that held a part of it is gone"
 
 
 class KeeperCalls:
-    """Its methods run on the lane. The machine hears of a dead keeper from the reservations."""
+    """Its methods run in the task queue. The machine hears of a dead keeper from the reservations."""
 
-    def __init__(self, reservations: Reservations, assembler: Assembler, lane: Lane, post: Post) -> None:
-        self._reservations, self._assembler, self._lane, self._post = reservations, assembler, lane, post
+    def __init__(self, reservations: Reservations, assembler: Assembler, tasks: TaskQueue, post: Post) -> None:
+        self._reservations, self._assembler, self._tasks, self._post = reservations, assembler, tasks, post
 
     def list(self, command: ListSnapshots) -> None:
         def answered(keeper: int, answer: Future[Any]) -> None:
@@ -35,7 +35,7 @@ class KeeperCalls:
 
         for keeper, holder in self._reservations.holders().items():
             if keeper in command.keepers:
-                self._lane.when_done(holder.keeper.parts.remote(command.ended), functools.partial(answered, keeper))
+                self._tasks.when_done(holder.keeper.parts.remote(command.ended), functools.partial(answered, keeper))
 
     def release(self, command: ReleaseSnapshots) -> None:
         for bundle in self._reservations.keepers().values():
@@ -117,4 +117,4 @@ class KeeperCalls:
         for keeper, holder in self._reservations.holders().items():
             if keeper in by_keeper:
                 call = holder.keeper.upload.remote(snapshot.id, by_keeper[keeper], destination)
-                self._lane.when_done(call, functools.partial(answered, keeper))
+                self._tasks.when_done(call, functools.partial(answered, keeper))

@@ -9,7 +9,7 @@ from ray.autoscaler.v2.sdk import get_cluster_status
 from ray.experimental.internal_kv import _internal_kv_get
 
 
-def hush() -> None:
+def silence_worker_deaths() -> None:
     """Ray tells the driver at length of each worker that dies, whatever log_to_driver says. We say it in a line."""
     assert callable(worker.print_to_stdstream)
     worker.print_to_stdstream = lambda *args, **kwargs: None

@@ -18,7 +18,7 @@ from shardpoint_orchestrator.machine.events import Draining, HeadSilent, Request
 from shardpoint_orchestrator.runtime.cluster import connection, ray_private
 from shardpoint_orchestrator.runtime.cluster.capacity import Capacity, Shortage
 from shardpoint_orchestrator.runtime.cluster.heirs import Heirs, Holder
-from shardpoint_orchestrator.runtime.lanes import Lane, Post, guarded, in_background
+from shardpoint_orchestrator.runtime.threads import Post, TaskQueue, guarded, in_background
 from shardpoint_workers.anchor import Anchor
 from shardpoint_workers.environment import Forwarded
 from shardpoint_workers.messages import Program
@@ -72,12 +72,12 @@ class Reservations:
     """Each has a placement group to itself, since Ray frees a group, and moves its lost bundles, only as a whole.
 
     The least that a run needs are first asked for as one group, the gang, so that they are packed and come together or
-    not at all. Then each takes the place of one of its bundles. The methods run on the lane.
+    not at all. Then each takes the place of one of its bundles. The methods run in the task queue.
     """
 
-    def __init__(self, workers: Workers, standbys: Standbys, heirs: Heirs, lane: Lane, post: Post) -> None:
+    def __init__(self, workers: Workers, standbys: Standbys, heirs: Heirs, tasks: TaskQueue, post: Post) -> None:
         self.heirs, heirs.on_loss = heirs, self._heir_lost
-        self._workers, self._standbys, self._lane, self._post = workers, standbys, lane, post
+        self._workers, self._standbys, self._tasks, self._post = workers, standbys, tasks, post
         self.bundles: dict[int, Bundle] = {}
         self.on_new_keeper: Callable[[Bundle], None] = lambda bundle: None
         self._numbers, self._keeper_numbers = itertools.count(), itertools.count()
@@ -146,7 +146,7 @@ class Reservations:
     def take_standby(self, bundle: Bundle) -> Any:
         self._start_standby(bundle)
         worker, bundle.standby, bundle.is_preparing, bundle.is_warm = bundle.standby, None, False, False
-        self._lane.submit(self._update)
+        self._tasks.submit(self._update)
         return worker
 
     def _start_standby(self, bundle: Bundle) -> None:
@@ -158,7 +158,7 @@ class Reservations:
         if bundle.site and not bundle.is_preparing:
             bundle.is_preparing = True
             call = bundle.standby.prepare.remote(self._standbys.program, bundle.site.accelerators)
-            self._lane.when_done(call, functools.partial(self._warmed, bundle, bundle.standby))
+            self._tasks.when_done(call, functools.partial(self._warmed, bundle, bundle.standby))
 
     def _warmed(self, bundle: Bundle, standby: Any, _: Future[Any]) -> None:
         """Even if it has died: whoever takes it then starts another."""
@@ -179,7 +179,7 @@ class Reservations:
         self._follow(bundle, bundle.keeper.site.remote())
 
     def _follow(self, bundle: Bundle, call: Any) -> None:
-        self._lane.when_done(call, functools.partial(self._keeper_answered, bundle, bundle.keeper_number))
+        self._tasks.when_done(call, functools.partial(self._keeper_answered, bundle, bundle.keeper_number))
 
     def _keeper_answered(self, bundle: Bundle, keeper: int, answer: Future[Site]) -> None:
         if bundle.keeper_number != keeper or bundle.number not in self.bundles or self._closed.is_set():
@@ -252,7 +252,7 @@ class Reservations:
                 draining = now
                 self._post(Draining(draining))
             self._silent_ticks = 0
-            self._lane.submit(self._looked, self._look_at_cluster(capacity))
+            self._tasks.submit(self._looked, self._look_at_cluster(capacity))
             if self._closed.wait(_QUICK_LOOK_SECONDS if self._are_coming() else _LOOK_SECONDS):
                 return
 

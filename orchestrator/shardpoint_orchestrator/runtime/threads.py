@@ -39,7 +39,7 @@ def in_background(work: Callable[[], T]) -> Future[T]:
     return future
 
 
-class Lane:
+class TaskQueue:
     """One thread that does its tasks in order."""
 
     def __init__(self, post: Post) -> None:
