@@ -93,7 +93,7 @@ def alternating(run: Any, out: str, block: int) -> None:
     """The example's own loop. Blocks of steps with and without saving alternate, so that both meet the same noise."""
     from examples import language_model
 
-    snapshot, batches = run._core.saving.snapshot, run.batches
+    snapshot, batches = run._loop._saving.snapshot, run.batches
 
     def is_on(step: int) -> bool:
         return bool(step // block % 2)
@@ -108,9 +108,7 @@ def alternating(run: Any, out: str, block: int) -> None:
             yield batch
         note(out, marks=marks)
 
-    run._core.saving.snapshot = lambda progress, logs, afresh=False: (
-        snapshot(progress, logs, afresh) if afresh or is_on(progress.step - 1) else None
-    )
+    run._loop._saving.snapshot = lambda afresh=False: snapshot(afresh) if afresh or is_on(run.step - 1) else None
     run.batches = timed_batches
     language_model.train(run)
 

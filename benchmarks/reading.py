@@ -17,6 +17,7 @@ from shardpoint.data.kinds import source_of
 from shardpoint.data.source import Consumer
 from shardpoint.format.manifest import Layout, Progress
 from shardpoint.group.rank import Rank
+from shardpoint.group.workers import Group
 from shardpoint.stores.store import open_store
 from tests.support.alone import train
 
@@ -63,7 +64,7 @@ def share(kind: str, urls: str, options: dict[str, str], run_url: str, rank: int
     own = Rank(rank, Layout(workers=workers, devices=1))
     tfrecords.current_run.set((open_store(run_url), own))
     data = examples(kind, urls, options)
-    source = source_of(data, BATCH, None, "blocks", Consumer(tf.distribute.OneDeviceStrategy("CPU:0"), own, 0))
+    source = source_of(data, BATCH, None, "blocks", Consumer(Group(tf.distribute.OneDeviceStrategy("CPU:0"), own), 0))
     return {"records": sum(batch.sizes[0] for batch in source.read(Progress(step=0), len(data) // BATCH))}
 
 

@@ -1,5 +1,8 @@
 """The errors that Shardpoint raises. Each takes one message, so that it survives a trip between processes."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class ShardpointError(Exception):
     """Base of every error that Shardpoint raises."""
@@ -67,3 +70,10 @@ def plain(error: BaseException) -> ShardpointError:
         if kind.__module__ == __name__:
             return kind(str(error))  # type: ignore[no-any-return]
     return ShardpointError(f"{type(error).__name__}: {error}")
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """Gives a sentence for a message about a name that does not exist."""
+    known = list(choices)
+    close = difflib.get_close_matches(word, known, n=1)
+    return f"Did you mean {close[0]}?" if close else f"There are: {', '.join(known) or 'none'}"

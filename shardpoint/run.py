@@ -1,43 +1,29 @@
 """The object that a training function is given."""
 
-import contextlib
-import dataclasses
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from shardpoint.adapters import tpu
-from shardpoint.data import tfrecords
-from shardpoint.data.kinds import require_batch_size, source_of, yields_batches
-from shardpoint.data.source import Batch, Transform, distribute, rows
+from shardpoint.data.source import Transform
 from shardpoint.errors import UsageError
 from shardpoint.fit.calls import FitCalls
 from shardpoint.fit.inputs import Arguments
-from shardpoint.fit.local_keras import LocalKeras
-from shardpoint.format.manifest import Layout
-from shardpoint.loop import elastic, statistics
-from shardpoint.loop.boundary import Leave, sums
-from shardpoint.loop.core import Core
-from shardpoint.objects.pages import Trimmer
-from shardpoint.objects.walk import walk
-from shardpoint.plan.logs import Sums, added
-from shardpoint.protocol.messages import Returned
-from shardpoint.protocol.worker import ENDLESS, Peers, Settings, is_in_job_copy
+from shardpoint.group.workers import Group
+from shardpoint.loop.boundary import Loop
+from shardpoint.loop.custom import CustomLoop
+from shardpoint.loop.export import Exporter
+from shardpoint.loop.logs import StepLogs
+from shardpoint.loop.position import Position
+from shardpoint.loop.tracking import Tracker
+from shardpoint.protocol.worker import Settings
 from shardpoint.restoring.status import RestoreStatus
-from shardpoint.runs import exports
-from shardpoint.saving import saved_model
-from shardpoint.stores.store import Options, open_store
-from shardpoint.stores.urls import Url, local_path
+from shardpoint.stores.store import Options
+from shardpoint.stores.urls import Url
 from shardpoint.updates import optimizers
-from shardpoint.updates.parts import Parts
-from shardpoint.updates.sharded_slots import Slots, shard_optimizer
-from shardpoint.updates.sharded_variables import ShardedVariables, of_users
-
-logger = logging.getLogger("shardpoint")
+from shardpoint.updates.sharded_slots import shard_optimizer
+from shardpoint.updates.sharded_variables import ShardedVariables
 
 T = TypeVar("T")
 
@@ -54,39 +40,40 @@ class Run:
         id: Text that is the same on all workers and over all restarts of this run, and differs between runs.
     """
 
-    def __init__(self, strategy: Any, peers: Peers, settings: Settings) -> None:
-        # The coordinator knows only the chips that a worker has, and some TPU chips have two cores.
-        layout = Layout(workers=settings.layout.workers, devices=len(strategy.extended.worker_devices))
-        settings = dataclasses.replace(settings, layout=layout)
-        if tpu.is_tpu(strategy):
-            tpu.accept_lambdas(strategy)
-        self.strategy = strategy
-        self.id = settings.run_id
-        self.rank = peers.rank
-        self.world_size = settings.layout.workers
-        self.seed = settings.seed
-        self.total_steps = None if settings.steps == ENDLESS else settings.steps
-        self._core = Core(strategy, peers, settings)
-        self._loop, self._settings = self._core.loop, settings
-        self._fits = FitCalls(self._core, self.log)
-        self._sharded = ShardedVariables(strategy, self._core.rank, settings.seed)
-        self._has_own_loop = False
+    def __init__(
+        self,
+        settings: Settings,
+        group: Group,
+        position: Position,
+        logs: StepLogs,
+        tracker: Tracker,
+        loop: Loop,
+        custom: CustomLoop,
+        fits: FitCalls,
+        sharded: ShardedVariables,
+        exporter: Exporter,
+    ) -> None:
+        self.strategy: tf.distribute.Strategy = group.strategy
+        self.rank, self.world_size = group.rank.number, settings.workers
+        self.id, self.seed, self.total_steps = settings.run_id, settings.config.seed, settings.config.steps
+        self._position, self._logs, self._tracker, self._loop = position, logs, tracker, loop
+        self._custom, self._fits, self._sharded, self._exporter = custom, fits, sharded, exporter
         self._rng: tuple[int, np.random.Generator] | None = None
 
     @property
     def resumed(self) -> bool:
         """Whether this run has earlier state to restore. It is known before `track`, and is false for a warm start."""
-        return self._core.resumed
+        return self._position.is_resumed
 
     @property
     def step(self) -> int:
         """The number of finished steps, over all restarts. A step finishes when the loop asks for the next."""
-        return self._loop.progress.step
+        return self._position.step
 
     @property
     def epoch(self) -> int:
         """The number of finished passes over the examples."""
-        progress = self._loop.progress
+        progress = self._position.progress
         return progress.position // progress.examples if progress.examples else progress.passes or 0
 
     @property
@@ -106,21 +93,12 @@ class Run:
         Returns:
             A status that tells what was restored.
         """
-        if not self._is_between_loops() or not objects or objects.keys() & self._core.root.keys():
-            raise UsageError("call run.track before the loop, with at least one object, and with each name once")
-        if self._loop.has_begun:
-            self._core.restored.start_over()
-        self._core.track(objects)
-        return RestoreStatus(self._core.root, self._core.restored.restore)
-
-    def _is_between_loops(self) -> bool:
-        return not self._has_own_loop and self._loop.has_ended == self._loop.has_begun
+        return self._tracker.track(objects)
 
     def steps(self) -> Iterator[int]:
         """The loop, for a function that draws its own batches. It yields `run.step` until the run's steps are done."""
-        self._claim_loop()
-        self._core.streams.begin(self.step)
-        return self._loop.steps()
+        self._fits.require_no_calls()
+        return self._custom.steps()
 
     def batches(
         self, examples: Any, batch_size: int | None = None, map: Transform | None = None, shuffle: bool | str = True
@@ -134,46 +112,8 @@ class Run:
             map: A function of an example and a seed, which runs in a thread ahead of the loop.
             shuffle: True, False or "blocks". The order follows from the config's seed alone.
         """
-        core, loop = self._core, self._loop
-        self._claim_loop()
-        if not yields_batches(examples):
-            elastic.warn_of_small_batch(require_batch_size(batch_size, core.rank.layout.replicas), self._settings)
-        source = source_of(examples, batch_size, map, shuffle, core.consumer())
-        if source.state:
-            core.keep_own({"input": source.state})
-            if core.restored.progress:
-                core.restored.take_in()
-        loop.progress = source.adopt(loop.progress)
-        batches = core.read(source) if loop.steps_left else iter(())
-        core.streams.begin(self.step)
-        return self._shares(batches)
-
-    def _shares(self, batches: Iterator[Batch]) -> Iterator[Any]:
-        """A short last batch may leave a replica no example, from which BatchNormalization would learn NaN."""
-        for _ in self._loop.steps():
-            for _ in self._core.skipped(batches):
-                pass
-            batch, held = next(batches), []
-            self._loop.after = batch.after
-            if empty := [device for device, size in enumerate(batch.sizes) if not size]:
-                live = walk(self._core.root)
-                held = statistics.hold(live, statistics.of_normalization(live), empty)
-            shares = [one if size else rows(one, 0, 0) for one, size in zip(batch.shares, batch.sizes, strict=True)]
-            yield distribute(self.strategy, shares)
-            statistics.put_back(held)
-
-    def _claim_loop(self) -> None:
-        if self._has_own_loop or self._fits.count:
-            raise UsageError(
-                "a run has one loop, which spans all epochs, or else calls of run.fit alone. For validation, use "
-                "run.evaluate"
-            )
-        if not self._core.root:
-            raise UsageError("call run.track(model=..., optimizer=...) before the loop, or nothing would be saved")
-        self._fits.require_all_calls()
-        self._has_own_loop = self._loop.has_begun = True
-        if self.total_steps is None and self._loop.steps_left and not self.rank:
-            logger.info("The config has no steps, so the loop goes on until a break or run.stop()")
+        self._fits.require_no_calls()
+        return self._custom.batches(examples, batch_size, map, shuffle)
 
     def minimize(
         self, optimizer: Any, losses: Any, variables: Sequence[Any], *, tape: Any, weights: Any = None
@@ -200,7 +140,7 @@ class Run:
             optimizer: A Keras 3 optimizer that is not built yet. From now on only `minimize` and `fit` can apply it.
         """
         shard_optimizer(optimizer)
-        self._loop.trimmer = Trimmer()
+        self._loop.trim_memory_between_steps()
         return optimizer
 
     def part(self, n: int) -> slice:
@@ -241,20 +181,7 @@ class Run:
             **values: Numbers, tensors, or what `strategy.run` returned. The mean of all elements over all replicas is
                 recorded.
         """
-        if not tf.executing_eagerly():
-            raise UsageError("call run.log outside tf.function, with what the step returns")
-        for name, value in values.items():
-            if isinstance(value, tf.Variable | keras.Variable):
-                value = tf.convert_to_tensor(value)
-            parts = (
-                self.strategy.experimental_local_results(value)
-                if isinstance(value, tf.distribute.DistributedValues)
-                else [value]
-            )
-            parts = [part if tf.is_tensor(part) else np.array(part) for part in parts]
-            if any(part.dtype == tf.string if tf.is_tensor(part) else part.dtype.kind in "OSU" for part in parts):
-                raise UsageError(f"run.log takes numbers and tensors, and {name} is a {type(value).__name__}")
-            self._loop.logged[name] = parts
+        self._logs.add(**values)
 
     def evaluate(
         self, function: Callable[[Any], Any], examples: Any, batch_size: int | None = None, map: Transform | None = None
@@ -271,22 +198,7 @@ class Run:
         Returns:
             The mean over all examples, or a dict of such means. It is the same on every worker.
         """
-        core, totals = self._core, list[Sums]()
-        if self.world_size > 1:
-            core.meet()
-        if isinstance(examples, tf.data.Dataset) and examples.cardinality() == tf.data.INFINITE_CARDINALITY:
-            raise UsageError("the data never ends, so it has no mean. Evaluate a part of it, with .take(n)")
-        source = source_of(examples, batch_size, map, False, core.consumer())
-        on_replicas = tpu.runner(self.strategy, function)
-        with core.with_mean_statistics(core.root):
-            for batch in core.evaluating(source.one_pass()):
-                results = on_replicas(distribute(self.strategy, batch.shares))
-                for result, size in zip(self.strategy.experimental_local_results(results), batch.sizes, strict=True):
-                    named = result if isinstance(result, Mapping) else {"": result}
-                    totals.append(sums({name: [_per_example(value, size)] for name, value in named.items()}))
-        self._loop.best_metric.is_due = self._loop.has_begun
-        found: dict[str, Any] = core.average(added(totals))
-        return found.get("", found)
+        return self._custom.evaluate(function, examples, batch_size, map)
 
     def every(self, n: int) -> bool:
         """Whether the step under way is the nth, the 2nth, and so on.
@@ -298,11 +210,11 @@ class Run:
 
     def save(self) -> None:
         """Asks for a checkpoint after this step. If only some workers ask, all save, but perhaps a step later."""
-        self._loop.wants_save = True
+        self._loop.ask_to_save()
 
     def stop(self) -> None:
         """Ends the loop after this step, and so finishes the run. If only some workers ask, it may be a step later."""
-        self._loop.wants_stop = True
+        self._loop.ask_to_stop()
 
     def fit(
         self,
@@ -349,8 +261,6 @@ class Run:
         Returns:
             Keras's History.
         """
-        if not self._is_between_loops():
-            raise UsageError("a run has one loop at a time. run.fit may only follow another that has returned")
         if examples is not None and x is not None:
             raise UsageError("x is another name for run.fit's examples, so give one of them")
         given = Arguments(
@@ -384,63 +294,4 @@ class Run:
             signatures: As for tf.saved_model.save.
             storage_options: For fsspec. By default they are the checkpoint's, if the scheme is the same.
         """
-        path = local_path(url, self._settings.folder)
-        if path and is_in_job_copy(path):
-            raise UsageError(
-                f"{url} lies in the job's temporary copy, which Ray deletes. Export to a bucket or a shared disk"
-            )
-        if storage_options is None and str(url).partition("://")[0] == self._settings.url.partition("://")[0]:
-            storage_options = self._settings.storage_options
-        self._core.loop.require_finite()
-        self._core.meet()
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self._core.with_mean_statistics(root))
-            live = walk(root)
-            # A layer may be unable to run on its part alone. Only reading a sync-on-read variable needs the others.
-            can_stay_out = of_users(live.objects) and not any(map(_is_summed_on_read, live.objects))
-            stack.enter_context(self._sharded.as_whole(live))
-            if not (self.rank and can_stay_out):
-                folder = stack.enter_context(saved_model.written(root, signatures))
-            if self.rank == 0:
-                exports.publish(folder, open_store(path or url, storage_options))
-        self._core.meet()  # so that it is there when any worker goes on
-
-
-def _is_summed_on_read(thing: Any) -> bool:
-    return isinstance(thing, tf.Variable) and thing.synchronization == tf.VariableSynchronization.ON_READ
-
-
-def _per_example(value: Any, size: int) -> Any:
-    """A scalar is taken for the mean of its batch. An empty share's stand-in does not count."""
-    return value if np.ndim(value) and size else np.full(size, value if size else 0)
-
-
-def enter(run: Run, function: Callable[..., Any], params: dict[str, Any]) -> None:
-    """Runs a training function to its end, or to a signal or a resize."""
-    keras.utils.set_random_seed(run.seed)
-    core = run._core
-    tfrecords.current_run.set((core.store, core.rank))
-    try:
-        with core.exits:
-            core.exits.enter_context(Slots(core.rank).installed())
-            if run.resumed:
-                core.exits.enter_context(core.postponed.installed())
-            parts = Parts(core.strategy, core.peers)
-            if core.rank.layout.workers > 1:
-                core.exits.enter_context(parts.installed())
-            if core.rank.layout.replicas > 1:
-                core.exits.enter_context(LocalKeras(parts, core.meet).installed())
-            function(run, **params)
-        run._fits.require_all_calls()
-        if not run._loop.has_begun:
-            raise UsageError("the training function returned without a loop over run.batches or run.steps, or run.fit")
-        if not run._loop.has_left:
-            run._loop.close()
-    except Leave:
-        pass
-    except BaseException:
-        with contextlib.suppress(Exception):
-            core.saving.finish_snapshot()  # it may be the last, and become the checkpoint
-        run._loop.explain_failure()
-        raise
-    core.peers.ask(Returned())
+        self._exporter.export(root, url, signatures, storage_options)

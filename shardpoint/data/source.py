@@ -14,11 +14,13 @@ from shardpoint.adapters import private
 from shardpoint.errors import UsageError
 from shardpoint.format.manifest import Progress
 from shardpoint.group.rank import Rank
+from shardpoint.group.workers import Group
 
 logger = logging.getLogger("shardpoint")
 
 T = TypeVar("T")
-Transform = Callable[[Any, int], Any]
+Nest = Any  # tensors or arrays, perhaps in tuples and dicts
+Transform = Callable[[Nest, int], Nest]
 
 _AHEAD = 2
 _ON_DEVICES = (tf.int64, tf.uint8, tf.bool)  # beside floats
@@ -29,16 +31,19 @@ _END: Any = object()
 class Consumer:
     """The worker that reads a source."""
 
-    strategy: Any
-    rank: Rank
+    group: Group
     seed: int
-    prepare: Callable[[Any], Any] = lambda share: share  # the last thing done to a share, ahead of the loop
-    afresh: tuple[str, ...] = ()  # recovery.afresh_on_resize
+    afresh: Sequence[str] = ()  # recovery.afresh_on_resize
     may_resize: bool = False
+    prepare: Callable[[Any], Any] = lambda share: share  # the last thing done to a share, ahead of the loop
+
+    @property
+    def rank(self) -> Rank:
+        return self.group.rank
 
     def deliver(self, shares: Sequence[Any]) -> list[Any]:
         """Prepares the share of each of this worker's replicas, and copies it to that replica's device."""
-        devices = self.strategy.extended.worker_devices
+        devices = self.group.strategy.extended.worker_devices
         return [_on_device(self.prepare(share), device) for share, device in zip(shares, devices, strict=False)]
 
     def warn(self, message: str, *values: Any) -> None:

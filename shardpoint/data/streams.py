@@ -13,7 +13,6 @@ from shardpoint.data.pipeline import Mark
 from shardpoint.data.source import Batch, Consumer, in_order_of, leaves, prefetched, replica_ranges, rows, tensors
 from shardpoint.errors import DivergedError, UsageError
 from shardpoint.format.manifest import Progress
-from shardpoint.group.collectives import gatherer
 
 _PARTS = 16  # fingerprints that are compared
 _UNPROVEN_BATCHES = 20
@@ -87,7 +86,7 @@ class Stream(abc.ABC):
 
     def __init__(self, passes: Passes, consumer: Consumer, order: str) -> None:
         self._passes, self._consumer, self._order = passes, consumer, order
-        self._gather = gatherer(consumer.strategy, consumer.rank)
+        self._gather = consumer.group.gather
         self.steps, self.state = passes.steps, passes.state
         self._evaluations = 0
 

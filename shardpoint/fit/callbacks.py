@@ -1,7 +1,6 @@
 """The callbacks of one call of run.fit. Every worker runs them, with the same logs."""
 
 import logging
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -9,7 +8,7 @@ from crc32c import crc32c
 
 from shardpoint.adapters import keras_callbacks
 from shardpoint.callbacks.state import CallbackState
-from shardpoint.format.dtypes import Array
+from shardpoint.group.workers import Group
 
 logger = logging.getLogger("shardpoint")
 
@@ -28,18 +27,18 @@ class LastEpoch(keras.callbacks.Callback):  # type: ignore[misc]
 
 
 class Callbacks:
-    def __init__(self, given: Any, rank: int, gather: Callable[[Sequence[int]], Array]) -> None:
+    def __init__(self, given: Any, group: Group) -> None:
         listed = given.callbacks if isinstance(given, keras.callbacks.CallbackList) else keras.tree.flatten(given or [])
         callbacks = [one for one in listed if not isinstance(one, keras.callbacks.BackupAndRestore)]
         if len(callbacks) < len(listed):
             logger.warning("BackupAndRestore is left out, as the run's own checkpoints do its work")
-        self._gather = gather
+        self._gather, rank = group.gather, group.rank.number
         places = [crc32c(place.encode()) + 1 if (place := keras_callbacks.destination(c)) else 0 for c in callbacks]
-        of_first = gather([*filter(None, places), *[0] * _WRITERS][:_WRITERS])[0]
+        of_first = self._gather([*filter(None, places), *[0] * _WRITERS][:_WRITERS])[0]
         callbacks = [
             c for c, place in zip(callbacks, places, strict=True) if not (rank and place and place in of_first)
         ]
-        wishes = gather(
+        wishes = self._gather(
             [
                 any(keras_callbacks.overrides(one, *hooks) for one in callbacks)
                 for hooks in (

@@ -20,7 +20,12 @@ from shardpoint.fit.epochs import Fit
 from shardpoint.fit.inputs import Arguments
 from shardpoint.format.graph import OWN_STATE
 from shardpoint.format.manifest import FitProgress, Progress
-from shardpoint.loop.core import Core
+from shardpoint.loop.boundary import Loop, Stage
+from shardpoint.loop.custom import ONE_LOOP
+from shardpoint.loop.position import Position
+from shardpoint.loop.restoring import Restored
+from shardpoint.loop.seeds import GlobalStreams
+from shardpoint.loop.tracking import Tracker
 from shardpoint.objects.walk import walk
 
 logger = logging.getLogger("shardpoint")
@@ -35,23 +40,33 @@ class _Ended(NamedTuple):
 
 
 class FitCalls:
-    def __init__(self, core: Core, log: Callable[..., None]) -> None:
-        self.count = 0
-        self._core, self._log = core, log
+    def __init__(
+        self,
+        new_fit: Callable[[keras.Model, Arguments, int], Fit],
+        tracker: Tracker,
+        position: Position,
+        restored: Restored,
+        loop: Loop,
+        streams: GlobalStreams,
+    ) -> None:
+        self._new_fit, self._tracker, self._position = new_fit, tracker, position
+        self._restored, self._loop, self._streams = restored, loop, streams
+        self._count = 0
         self._ended: list[_Ended] = []
         self._dropped: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers that a later `compile` replaced
 
-    def call(self, model: Any, given: Arguments) -> Any:
-        core, number = self._core, len(self._ended)
-        self.count += 1
-        core.streams.install()
-        fit = Fit(core, model, given, number, self._log)
-        with core.streams.lent(number):
-            if core.loop.has_begun and not core.loop.steps_left:
+    def call(self, model: keras.Model, given: Arguments) -> keras.callbacks.History:
+        if not self._loop.stage.may_begin_loop:
+            raise UsageError("a run has one loop at a time. run.fit may only follow another that has returned")
+        number, self._count = len(self._ended), self._count + 1
+        self._streams.install()
+        fit = self._new_fit(model, given, number)
+        with self._streams.lent(number):
+            if self._loop.stage.has_begun and not self._position.steps_left:
                 logger.warning(
-                    "call %d of run.fit trains nothing, as the run's steps are done or it was stopped", self.count
+                    "call %d of run.fit trains nothing, as the run's steps are done or it was stopped", self._count
                 )
-                fit.train(loops=False)
+                fit.train_nothing()
                 return fit.callbacks.history
             at = self._train_or_recall(fit, number)
         fit.callbacks.state.freeze()
@@ -59,61 +74,39 @@ class FitCalls:
         return fit.callbacks.history
 
     def _train_or_recall(self, fit: Fit, number: int) -> FitProgress:
-        core, loop, is_new = self._core, self._core.loop, self._core.loop.has_begun
+        tracker, position, restored, is_new = self._tracker, self._position, self._restored, self._loop.stage.has_begun
         if is_new and fit.is_done(Progress(step=0, fit=fit.start(Progress(step=0)))):
-            return fit.train(loops=False)
+            return fit.train_nothing()
         if is_new:
-            core.restored.start_over()
-            kept = {name: getattr(loop.progress, name) for name in ("step", "seed", "params", "skips")}
-            loop.progress = Progress(**kept, ended_fits=[ended.at for ended in self._ended])
+            restored.start_over()
+            position.leave_fits([ended.at for ended in self._ended])
         self._drop_replaced_optimizers(fit.model)
-        self._put_in_root(fit)
-        live = walk(core.root)
-        with core.taking_in(live):
+        holders = {str(n): ended.holder for n, ended in enumerate(self._ended)}
+        tracker.track_fit(fit.model, fit.callbacks.state, fit.source.state, holders)
+        live = walk(tracker.root)
+        with tracker.taking_in(live):
             given = learning_rates(live, restored_too=bool(number))
-            is_first = core.ask_for_state(live)
-            stored = loop.progress.ended_fits
+            if is_first := self._loop.stage is Stage.NEW:
+                self._loop.resume(live)
+            stored = position.progress.ended_fits
             if number < len(stored):
                 self._recall(fit, number, stored[number])
                 return stored[number]
             if stored and not is_new:
-                core.restored.restore_all()
+                restored.restore_all()
             elif not is_first:
-                core.restored.take_in()
-            core.note_rates({path: rate for path, rate in given.items() if not path.startswith(OWN_STATE)}, live)
-        if core.restored.progress is None:  # a warm start takes none of this
+                restored.take_in()
+            tracker.note_rates({path: rate for path, rate in given.items() if not path.startswith(OWN_STATE)}, live)
+        if restored.progress is None:  # a warm start takes none of this
             fit.callbacks.state.discard()
             if fit.source.state:
                 fit.source.state.mark = None
-        loop.update(fit=fit.start(loop.progress))
-        loop.progress = fit.source.adopt(loop.progress)
-        at = fit.train(loops=True)
-        if (
-            fit.given.epochs is not None
-            and not fit.is_done(loop.progress)
-            and loop.progress.step >= core.settings.steps
-        ):
-            logger.warning(
-                "the config's steps end the run in epoch %d of %d. Raise them, or leave them out",
-                at.epoch + 1,
-                at.epochs,
-            )
+        position.adopt(fit.source, fit.start(position.progress))
+        at = fit.train(is_resumed=restored.progress is not None)
+        if fit.given.epochs is not None and not fit.is_done(position.progress) and position.step >= position.last_step:
+            text = "the config's steps end the run in epoch %d of %d. Raise them, or leave them out"
+            logger.warning(text, at.epoch + 1, at.epochs)
         return at
-
-    def _put_in_root(self, fit: Fit) -> None:
-        core, model = self._core, fit.model
-        core.root.clear()
-        core.root.update(core.tracked)
-        if not core.tracked or id(model) not in walk(core.tracked).numbers:
-            core.root["fitted_model" if "model" in core.tracked else "model"] = model
-        if "callbacks" in core.tracked:
-            raise UsageError("run.fit tracks its callbacks under that name, so give run.track another")
-        core.root["callbacks"] = fit.callbacks.state
-        reached = walk(core.root).numbers
-        metrics = {str(n): metric for n, metric in enumerate(model.metrics) if id(metric) not in reached}
-        ended = {str(n): one.holder for n, one in enumerate(self._ended)}
-        own = {"metrics": metrics, "ended": ended}
-        core.keep_own({"input": fit.source.state, **{name: Holder(one) for name, one in own.items() if one}})
 
     def _keep(self, fit: Fit, at: FitProgress) -> _Ended:
         """By the paths that they have now, since the program may go on to change the model."""
@@ -131,7 +124,7 @@ class FitCalls:
         if not self._ended:
             return
         models = {id(one): one for one in (model, *(ended.model for ended in self._ended))}
-        live = walk({"models": list(models.values()), "tracked": dict(self._core.tracked)})
+        live = walk({"models": list(models.values()), "tracked": dict(self._tracker.tracked)})
         for optimizer in (optimizer for optimizer in self._dropped if id(optimizer) in live.numbers):
             raise UsageError(
                 f"the optimizer {optimizer.name} was replaced by a compile, and has not been saved since. To use it "
@@ -144,9 +137,9 @@ class FitCalls:
     def _recall(self, fit: Fit, number: int, at: FitProgress) -> None:
         """A call that had ended trains no more."""
         fit.introduce()
-        state, step = fit.callbacks.state, self._core.loop.progress.step
+        state, step = fit.callbacks.state, self._position.step
         ended = self._keep(fit, at)
-        restore = self._core.restored.restore_part({OWN_STATE: Holder({"ended": Holder({str(number): ended.holder})})})
+        restore = self._restored.restore_part({OWN_STATE: Holder({"ended": Holder({str(number): ended.holder})})})
         variables = {path: one for path, one in ended.weights.children.items() if isinstance(one, private.Trackable)}
         for path in (path for path, one in variables.items() if private.restored_at(one) != restore.uid):
             raise MismatchError(f"call {number + 1} of run.fit had ended, and its {path} has no stored value")
@@ -161,11 +154,17 @@ class FitCalls:
             "not those that it ended on", number + 1, edited, step,
         )  # fmt: skip
 
+    def require_no_calls(self) -> None:
+        """Raises unless a custom loop may begin."""
+        if self._count:
+            raise UsageError(ONE_LOOP)
+        self.require_all_calls()
+
     def require_all_calls(self) -> None:
-        """Of a program that ends, or begins a loop of its own."""
-        stored = len(self._core.loop.progress.ended_fits)
-        if stored and not self._core.loop.has_begun:
+        """Raises if the program has not got to the call that the run had reached."""
+        stored = len(self._position.progress.ended_fits)
+        if stored and not self._loop.stage.has_begun:
             raise MismatchError(
-                f"the run had reached call {stored + 1} of run.fit, and the program makes {self.count}. For another "
+                f"the run had reached call {stored + 1} of run.fit, and the program makes {self._count}. For another "
                 "program, give checkpoint.url a new place"
             )

@@ -1,8 +1,8 @@
 """The epochs of one call of run.fit, in the order of events that model.fit has."""
 
+import dataclasses
 import logging
 import math
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -12,51 +12,66 @@ import tensorflow as tf
 from shardpoint.adapters import keras_optimizers, keras_steps, tpu
 from shardpoint.data.indexed import Indexed
 from shardpoint.data.per_worker import PerWorker
-from shardpoint.data.source import Batch, Source
+from shardpoint.data.source import Batch, Consumer, Source
 from shardpoint.errors import UsageError
 from shardpoint.fit.callbacks import Callbacks
 from shardpoint.fit.inputs import Arguments, sources
 from shardpoint.fit.shares import Shares
 from shardpoint.fit.steps import Logs, Step
 from shardpoint.format.manifest import FitProgress, Progress
-from shardpoint.group.collectives import gatherer
 from shardpoint.loop import statistics
-from shardpoint.loop.core import Core
+from shardpoint.loop.boundary import Loop, Stage
+from shardpoint.loop.logs import StepLogs
+from shardpoint.loop.position import Position
+from shardpoint.loop.tracking import Tracker
 from shardpoint.objects.walk import walk
 
 logger = logging.getLogger("shardpoint")
 
 
 class Fit:
-    def __init__(self, core: Core, model: Any, given: Arguments, number: int, log: Callable[..., None]) -> None:
+    def __init__(
+        self,
+        consumer: Consumer,
+        tracker: Tracker,
+        position: Position,
+        logs: StepLogs,
+        loop: Loop,
+        model: keras.Model,
+        given: Arguments,
+        number: int,
+    ) -> None:
         """Builds the model, and trains nothing. `number` counts the calls before this one."""
         if not isinstance(model, keras.Model) or not model.compiled:
             raise UsageError("run.fit takes a Keras 3 model that was compiled in run.strategy.scope()")
         if model.optimizer is None and not keras_steps.has_own(model, "train_step"):
             raise UsageError("run.fit takes a model that was compiled with an optimizer")
-        self.model, self.given, self._core, self._log = model, given, core, log
-        self.source, self._validation = sources(model, given, core.consumer(number))
-        self.callbacks = Callbacks(given.callbacks, core.rank.number, gatherer(core.strategy, core.rank))
+        self.model, self.given, self._tracker, self._position, self._logs = model, given, tracker, position, logs
+        self._loop, self._group = loop, (group := consumer.group)
+        self.source, self._validation = sources(
+            model, given, dataclasses.replace(consumer, seed=consumer.seed + number)
+        )
+        self.callbacks = Callbacks(given.callbacks, group)
         is_sharded = any(map(keras_optimizers.is_sharded, keras_optimizers.innermost(model.optimizer)))
         if is_sharded and self.callbacks.has(keras.callbacks.SwapEMAWeights):
             raise UsageError("SwapEMAWeights needs the whole averages, so it cannot go with run.shard_optimizer")
-        if tpu.is_tpu(core.strategy) and model.run_eagerly:
+        if tpu.is_tpu(group.strategy) and model.run_eagerly:
             raise UsageError("a TPU runs only traced steps, so compile the model without run_eagerly")
-        if (core.rank.layout.replicas > 1 or tpu.is_tpu(core.strategy)) and model.jit_compile:
+        if (group.rank.layout.replicas > 1 or tpu.is_tpu(group.strategy)) and model.jit_compile:
             model.jit_compile = False  # as Keras does by itself from 3.16 on
-        shares = Shares(core.strategy)
+        shares = Shares(group.strategy)
         self._train, self._test = (
-            Step(model, name, core.tracked, core.strategy, core.rank, shares, not isinstance(source, PerWorker))
+            Step(model, name, tracker.tracked, group, shares, not isinstance(source, PerWorker))
             for name, source in (("train_step", self.source), ("test_step", self._validation))
         )
-        self._train.build(self.source.first(), resumes=core.resumed and not core.loop.has_begun)
+        self._train.build(self.source.first(), resumes=position.is_resumed and not loop.stage.has_begun)
         self._name_differences()
 
     def _name_differences(self) -> None:
-        if keras_steps.asks_for_jit(self.model) and not (self.model.jit_compile or tpu.is_tpu(self._core.strategy)):
+        if keras_steps.asks_for_jit(self.model) and not (self.model.jit_compile or tpu.is_tpu(self._group.strategy)):
             logger.warning("jit_compile is off, as Keras cannot compile this model, or a step on several replicas")
         layers = (thing for thing in walk(self.model).objects if isinstance(thing, keras.layers.BatchNormalization))
-        if self._core.rank.layout.replicas > 1 and any(one.trainable and not one.synchronized for one in layers):
+        if self._group.rank.layout.replicas > 1 and any(one.trainable and not one.synchronized for one in layers):
             logger.warning(
                 "BatchNormalization normalizes each replica's share of a batch by itself, where model.fit has the "
                 "whole batch. That matters little unless shares are small. synchronized=True uses the whole"
@@ -69,7 +84,7 @@ class Fit:
         return at is not None and epochs is not None and (at.is_stopped or at.epoch >= epochs)
 
     def start(self, progress: Progress) -> FitProgress:
-        """Where the call begins. A checkpoint may say no more than its position among the examples."""
+        """Where the call begins. A custom loop that came before has left only its position among the examples."""
         at = progress.fit or FitProgress(epoch=int(self.given.initial_epoch))
         if progress.fit is None and progress.examples and progress.batch_size:
             epoch, within = divmod(progress.position, progress.examples)
@@ -81,7 +96,7 @@ class Fit:
         given, steps = self.given, self.given.steps_per_epoch or self.source.steps
         self._epochs = given.epochs
         if given.epochs is None and steps:
-            self._epochs = math.ceil(self._core.settings.steps / (given.steps_per_epoch or _mean_steps(self.source)))
+            self._epochs = math.ceil(self._position.last_step / (given.steps_per_epoch or _mean_steps(self.source)))
         self.model.stop_training, self.model.history = False, self.callbacks.history
         self.callbacks.call("set_model", self.model)
         self.callbacks.call("set_params", {"verbose": given.verbose, "epochs": self._epochs, "steps": steps})
@@ -93,41 +108,45 @@ class Fit:
         if self._validation:
             self._validation.skip(at.validations)
 
-    def train(self, loops: bool) -> FitProgress:
-        """From the loop's progress on. Without `loops` there is no step to do, and nothing to save."""
-        core, loop, callbacks = self._core, self._core.loop, self.callbacks
-        at = (loop.progress.fit if loops else None) or FitProgress(epochs=self.given.epochs)
-        self._begin(is_resumed=loops and core.restored.progress is not None)
-        if loops and loop.steps_left and not self.is_done(loop.progress):
-            batches = core.read(self.source)
+    def train(self, is_resumed: bool) -> FitProgress:
+        """Trains from the run's position to the end of the call."""
+        position, at = self._position, self._position.progress.fit
+        assert at is not None
+        self._begin(is_resumed)
+        if position.steps_left and not self.is_done(position.progress):
+            batches = position.read(self.source)
             if self._validation:
                 self._validation.skip(at.validations)
-            core.streams.begin(loop.progress.step)
-        for _ in loop.steps(self.is_done) if loops else ():
-            for batch in core.skipped(batches):
+        for _ in self._loop.steps(Stage.AFTER_FIT, self.is_done):
+            for batch in position.skipped(batches):
                 at = self._step(batch, at, trains=False)
                 if self.is_done(Progress(step=0, fit=at)):
                     break
             else:
                 batch = next(batches)
                 at = self._step(batch, at)
-            loop.after = {**batch.after, "fit": at}
+            position.train_on(batch, at)
+        return self._end(at)
+
+    def train_nothing(self) -> FitProgress:
+        """Runs the callbacks of a call that has no step to do, and saves nothing."""
+        self._begin(is_resumed=False)
+        return self._end(FitProgress(epochs=self.given.epochs))
+
+    def _end(self, at: FitProgress) -> FitProgress:
+        callbacks, optimizer = self.callbacks, self.model.optimizer
         self.skip_data(at)
-        statistics.average(walk({"model": self.model}), core.strategy, core.rank)
-        if (
-            isinstance(self.model.optimizer, keras.optimizers.Optimizer)
-            and self.model.optimizer.built
-            and self.given.epochs != 0
-        ):
-            with core.strategy.scope():  # with use_ema, the weights become their average
-                self.model.optimizer.finalize_variable_values(self.model.trainable_weights)
+        statistics.average({"model": self.model}, self._group)
+        if isinstance(optimizer, keras.optimizers.Optimizer) and optimizer.built and self.given.epochs != 0:
+            with self._group.strategy.scope():  # with use_ema, the weights become their average
+                optimizer.finalize_variable_values(self.model.trainable_weights)
         callbacks.call("on_train_end", callbacks.last_logs())
         callbacks.on_any_worker(False)  # so that the files that worker 0 writes are there when any worker goes on
         return at
 
     def _begin(self, is_resumed: bool) -> None:
         """What on_train_begin does to variables, it did before they were saved."""
-        live, state = walk(self._core.root), self.callbacks.state
+        live, state = walk(self._tracker.root), self.callbacks.state
         held = statistics.hold(live, list(live.variables())) if is_resumed else []
         self.introduce()
         state.before_begin(live)
@@ -154,7 +173,7 @@ class Fit:
             at = self._end_epoch(at)
             stops = callbacks.on_any_worker(self.model.stop_training)
         if stops and self.given.epochs is None:
-            self._core.loop.wants_stop = True
+            self._loop.ask_to_stop()
         return at.model_copy(update={"is_stopped": True}) if stops and self.given.epochs is not None else at
 
     def _train_on(self, batch: Batch, number: int) -> None:
@@ -162,14 +181,14 @@ class Fit:
         if callbacks.has_train_batch_hooks:
             callbacks.call("on_train_batch_begin", number, {})
         if (loss := self._train(batch)) is not None:
-            self._log(loss=loss)
+            self._logs.add(loss=loss)
         if callbacks.has_train_batch_hooks:
             callbacks.call("on_train_batch_end", number, self._train.logs())
 
     def _end_epoch(self, at: FitProgress) -> FitProgress:
         logs = self._train.logs(at_end=True)
         validates = self._validation is not None and self.given.validates_after(at.epoch)
-        with self._core.with_mean_statistics({"model": self.model}):
+        with statistics.averaged({"model": self.model}, self._group):
             if validates:
                 logs |= {f"val_{name}": value for name, value in self._validate().items()}
             logs = keras_steps.plain_logs(logs)
@@ -178,10 +197,11 @@ class Fit:
             self._reset_metrics()
         self.callbacks.state.warn_of_losses()
         numbers = {name: value for name, value in logs.items() if _is_number(value)}
-        self._log(**{"epoch_loss" if name == "loss" else name: value for name, value in numbers.items()})
-        self._core.loop.best_metric.is_due = validates or self._validation is None
+        self._logs.add(**{"epoch_loss" if name == "loss" else name: value for name, value in numbers.items()})
+        if validates or self._validation is None:
+            self._logs.note_validation()
         is_verbose = self.given.epochs is not None if self.given.verbose == "auto" else self.given.verbose
-        if is_verbose and not self._core.rank.number:
+        if is_verbose and not self._group.rank.number:
             figures = "".join(f" - {name}: {np.mean(value):.4g}" for name, value in numbers.items())
             print(f"Epoch {at.epoch + 1}{f'/{self._epochs}' if self._epochs else ''}{figures}", flush=True)
         return at.model_copy(update={"epoch": at.epoch + 1, "step": 0, "validations": at.validations + validates})
@@ -191,7 +211,7 @@ class Fit:
         callbacks, self.model.stop_evaluating = self.callbacks, False
         callbacks.call("on_test_begin", {})
         self._reset_metrics()
-        for number, batch in enumerate(self._core.evaluating(self._validation.one_pass(self.given.validation_steps))):
+        for number, batch in enumerate(self._loop.evaluating(self._validation.one_pass(self.given.validation_steps))):
             self._test.usual = self._test.usual or batch.total
             if callbacks.has_test_batch_hooks:
                 callbacks.call("on_test_batch_begin", number, {})
@@ -205,7 +225,7 @@ class Fit:
         return logs
 
     def _reset_metrics(self) -> None:
-        with self._core.strategy.scope():
+        with self._group.strategy.scope():
             self.model.reset_metrics()
 
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -16,8 +16,8 @@ from shardpoint.adapters.handles import read_replica
 from shardpoint.data.source import Batch, distribute, each, rows
 from shardpoint.fit.coupling import coupling
 from shardpoint.fit.shares import Corrections, Shares
-from shardpoint.group.collectives import outside_scope, totals
-from shardpoint.group.rank import Rank
+from shardpoint.group.collectives import outside_scope
+from shardpoint.group.workers import Group
 from shardpoint.loop import statistics
 from shardpoint.objects.walk import ObjectGraph, walk
 
@@ -32,14 +32,14 @@ class Step:
     """Either of the two."""
 
     def __init__(
-        self, model: Any, name: str, tracked: Any, strategy: Any, rank: Rank, shares: Shares, is_one_batch: bool
+        self, model: Any, name: str, tracked: Mapping[str, object], group: Group, shares: Shares, is_one_batch: bool
     ) -> None:
         self.is_own = keras_steps.has_own(model, name)
         self.usual = 0  # the size of the first global batch
-        self._model, self._name, self._tracked, self._strategy, self._rank = model, name, tracked, strategy, rank
-        self._shares = shares
+        self._model, self._name, self._tracked, self._shares = model, name, tracked, shares
+        self._group, self._strategy, self._rank = group, group.strategy, group.rank
         is_stock = name == "train_step" and not self.is_own
-        self._corrections = Corrections(model, shares, rank.layout.replicas, is_one_batch, is_stock)
+        self._corrections = Corrections(model, shares, group.rank.layout.replicas, is_one_batch, is_stock)
         self._step, wants_autograph = keras_steps.python_step(model, name)
         self._traced: Callable[[], Any] = lambda: tf.function(
             self._on_replicas, autograph=wants_autograph, reduce_retracing=True, jit_compile=bool(model.jit_compile)
@@ -76,6 +76,7 @@ class Step:
         statistics.put_back(held)
         return self._outputs[1]
 
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def _live(self) -> ObjectGraph:
         return walk({"model": self._model, "metrics": list(self._model.metrics), "tracked": dict(self._tracked)})
 
@@ -125,7 +126,7 @@ class Step:
             return {}
         x = rows(keras.utils.unpack_x_y_sample_weight(share)[0], 0, 8)
         once, repeated = (outside_scope(functools.partial(self._added_losses, x, n)) for n in (1, _COPIES))
-        sums = totals(self._strategy, self._rank, [np.array([once[layer], repeated[layer]]) for layer in once])
+        sums = self._group.totals([np.array([once[layer], repeated[layer]]) for layer in once])
         return {layer: (b > 2 * a).tolist() for layer, (a, b) in zip(once, sums, strict=True) if a.all()}
 
     def _added_losses(self, x: Any, copies: int) -> dict[int, list[float]]:
@@ -148,7 +149,7 @@ class Step:
         parts = [list(map(read_replica, own)) for own in replicas]
         parts += map(self._strategy.experimental_local_results, self._outputs[0].values())
         own = [np.sum([private.host_view(part) for part in group], axis=0, dtype=np.float64) for group in parts]
-        summed = totals(self._strategy, self._rank, own)
+        summed = self._group.totals(own)
         logs = {name: np.float32(v) for name, v in zip(self._outputs[0], summed[len(variables) :], strict=True)}
         values = [(one, total.astype(one.dtype)) for one, total in zip(variables.values(), summed, strict=False)]
         with keras.StatelessScope(state_mapping=values):

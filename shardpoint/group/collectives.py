@@ -1,20 +1,15 @@
-"""Every collective that Shardpoint runs. All workers must make the same calls, from their training threads."""
+"""The collectives that run inside the replicas. All workers must make the same calls."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-import numpy as np
 import tensorflow as tf
 
 from shardpoint.adapters import private
 from shardpoint.errors import UsageError
-from shardpoint.format.dtypes import DTYPES, Array
 from shardpoint.format.placement import Sharded
-from shardpoint.format.slices import Slice
-from shardpoint.group.rank import Rank
-from shardpoint.objects.tensors import copy_slice
 from shardpoint.plan.weights import in_groups
 
 T = TypeVar("T")
@@ -23,10 +18,9 @@ GPU_DTYPES = (tf.float16, tf.float32, tf.float64, tf.int64)  # TensorFlow refuse
 _SUMMED_TOGETHER_BYTES = 25 << 20
 _GATHERED_TOGETHER_BYTES = 4 << 20
 _AT_ONCE = 2
-_GATHER_ELEMENTS = 8 << 20
 
 
-def _carried(value: Any) -> Any:
+def to_carried(value: Any) -> Any:
     """In a dtype that a GPU's collectives take, and that holds it exactly."""
     if value.dtype in GPU_DTYPES:
         return tf.identity(value)  # one tensor that several replicas give would count once
@@ -35,7 +29,7 @@ def _carried(value: Any) -> Any:
     return tf.cast(value, tf.float32 if value.dtype.is_floating else tf.int64)
 
 
-def _as(dtype: Any, value: Any) -> Any:
+def from_carried(value: Any, dtype: Any) -> Any:
     return tf.complex(value[..., 0], value[..., 1]) if dtype.is_complex else tf.cast(value, dtype)
 
 
@@ -51,9 +45,9 @@ def all_sum(values: Sequence[Any], keep: Callable[[int, Any], Any] = lambda _, t
     turns = _Turns()
     for numbers in reversed(in_groups(sizes, _SUMMED_TOGETHER_BYTES)):
         with turns.next():
-            carried = [_carried(values[number]) for number in numbers]
+            carried = [to_carried(values[number]) for number in numbers]
         for number, total in zip(numbers, context.all_reduce(tf.distribute.ReduceOp.SUM, carried), strict=True):
-            sums[number] = keep(number, _as(values[number].dtype, total))
+            sums[number] = keep(number, from_carried(total, values[number].dtype))
         turns.end([sums[number] for number in numbers])
     return sums
 
@@ -79,7 +73,7 @@ class _Turns:
 def all_gather(value: Any) -> Any:
     """In a replica: the rows of all replicas, in their order."""
     context = tf.distribute.get_replica_context()
-    return _as(value.dtype, context.all_gather(_carried(value), axis=0))
+    return from_carried(context.all_gather(to_carried(value), axis=0), value.dtype)
 
 
 def outside_scope(work: Callable[[], T]) -> T:
@@ -88,42 +82,6 @@ def outside_scope(work: Callable[[], T]) -> T:
         return work()
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(work).result()
-
-
-def adder(strategy: Any) -> Callable[[Array], Array]:
-    """Sums an array over the workers."""
-    devices = len(strategy.extended.worker_devices)
-
-    def add_up(array: Array) -> Array:
-        def share(context: Any) -> Any:
-            is_first = not context.replica_id_in_sync_group % devices
-            return _carried(tf.constant(array) if is_first else tf.zeros(array.shape, array.dtype))
-
-        shares = strategy.experimental_distribute_values_from_function(share)
-        total = strategy.reduce(tf.distribute.ReduceOp.SUM, shares, axis=None)
-        return private.host_view(_as(tf.as_dtype(array.dtype), total))
-
-    return add_up
-
-
-def gatherer(strategy: Any, rank: Rank) -> Callable[[Sequence[int]], Array]:
-    """Takes a few whole numbers from each worker, and gives all of them, with one row for each worker."""
-    add_up = adder(strategy)
-
-    def gather(numbers: Sequence[int]) -> Array:
-        rows = np.zeros((rank.layout.workers, len(numbers)), np.int64)
-        rows[rank.number] = numbers
-        return add_up(rows) if rank.layout.workers > 1 else rows
-
-    return gather
-
-
-def totals(strategy: Any, rank: Rank, arrays: Sequence[Any]) -> list[Array]:
-    """The sum of each array over the workers, in float64 and from one collective."""
-    flat = np.concatenate([np.zeros(0), *(np.asarray(array, np.float64).ravel() for array in arrays)])
-    flat = adder(strategy)(flat) if rank.layout.workers > 1 and flat.size else flat
-    parts = np.split(flat, np.cumsum([np.size(array) for array in arrays], dtype=np.int64))
-    return [part.reshape(np.shape(array)) for part, array in zip(parts, arrays, strict=False)]
 
 
 def local_sum(values: Sequence[Any]) -> list[Any]:
@@ -184,25 +142,10 @@ def _gather_together(boxes: list[Any], placements: list[Sharded]) -> list[Any]:
         gathered = all_gather(flat[:0] if private.local_replica() else flat)  # a worker's first replica sends all
     else:
         padded = flat if flat.shape[0] == sizes[0] else tf.pad(flat, [[0, sizes[0] - flat.shape[0]]])
-        gathered = _as(flat.dtype, private.gather_equal_rows(_carried(padded)))
+        gathered = from_carried(private.gather_equal_rows(to_carried(padded)), flat.dtype)
         if sizes[-1] < sizes[0]:
             gathered = tf.concat([gathered[rank * sizes[0] :][:size] for rank, size in enumerate(sizes)], 0)
     if len(boxes) == 1 and placements[0].axis == 0:
         return [tf.reshape(gathered, placements[0].shape)]
     parts = list(map(tf.reshape, tf.split(gathered, list(map(math.prod, shapes))), shapes))
     return [tf.concat(parts[number :: len(boxes)], one.axis) for number, one in enumerate(placements)]
-
-
-def gather_on_first(strategy: Any, rank: Rank, tensor: Any, placement: Sharded) -> Array | None:
-    """Outside the replicas: the whole tensor on worker 0, a part at a time, and None on the others."""
-    add_up, box, dtype = adder(strategy), placement.box(rank.number), DTYPES[tensor.dtype.name].numpy
-    everything = Slice.whole(placement.shape)
-    whole = None if rank.number else np.empty(placement.shape, dtype)
-    for piece in everything.cut(_GATHER_ELEMENTS):
-        values = np.zeros(piece.shape, dtype)
-        if common := piece.overlap(box):
-            copy_slice(tensor, common.relative_to(box), values[common.index_in(piece)])
-        values = add_up(values) if placement.workers > 1 else values
-        if whole is not None:
-            whole[piece.index_in(everything)] = values
-    return whole

@@ -1,221 +1,234 @@
 """The step boundary: where a worker reports, syncs with the others, saves, and leaves."""
 
-import functools
+import enum
 import logging
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
 
-import numpy as np
-
+from shardpoint.data.source import Batch
 from shardpoint.format.manifest import Progress
-from shardpoint.loop.best_metric import BestMetric
+from shardpoint.loop.logs import StepLogs
 from shardpoint.loop.nan_check import NanCheck
+from shardpoint.loop.position import Position
 from shardpoint.loop.restoring import Restored
-from shardpoint.loop.saving import Logs, Saving
+from shardpoint.loop.saving import Saving
+from shardpoint.loop.seeds import GlobalStreams
 from shardpoint.objects.pages import Trimmer
+from shardpoint.objects.walk import ObjectGraph
 from shardpoint.plan.logs import Sums
-from shardpoint.protocol.messages import (
-    Decision,
-    GoOn,
-    LoggedAfterLoop,
-    LoopExited,
-    Moment,
-    NotFinite,
-    Parked,
-    Returned,
-    StepDone,
-    SyncRequest,
-)
-from shardpoint.protocol.worker import ENDLESS, Peers, Settings
+from shardpoint.protocol import messages as m
+from shardpoint.protocol.config import Config
+from shardpoint.protocol.worker import ENDLESS, Peers
 from shardpoint.saving.copying import NotFiniteSnapshotError
 
 logger = logging.getLogger("shardpoint")
+
+
+class Stage(enum.Enum):
+    """A worker's life goes through these in order. Only another call of run.fit leads back, to FIRST_STEP."""
+
+    NEW = enum.auto()  # it has not asked the coordinator what to restore
+    BEFORE_LOOP = enum.auto()
+    FIRST_STEP = enum.auto()  # which may make variables that restored values wait for
+    TRAINING = enum.auto()  # also after a `break`, until the function returns
+    AFTER_FIT = enum.auto()
+    AFTER_LOOP = enum.auto()  # of the program's own, which no other may follow
+    LEFT = enum.auto()  # for a signal or a resize
+
+    @property
+    def has_begun(self) -> bool:
+        return self not in (Stage.NEW, Stage.BEFORE_LOOP)
+
+    @property
+    def is_in_loop(self) -> bool:
+        return self in (Stage.FIRST_STEP, Stage.TRAINING)
+
+    @property
+    def may_begin_loop(self) -> bool:
+        return not self.has_begun or self is Stage.AFTER_FIT
 
 
 class Leave(BaseException):
     """Ends the training function for a signal or a resize. Its state is safe."""
 
 
-def sums(logged: dict[str, list[Any]]) -> Sums:
-    """Fetching the values waits for the device."""
-    arrays = {name: [np.asarray(value, np.float64) for value in values] for name, values in logged.items()}
-    return {name: (sum(float(a.sum()) for a in parts), sum(a.size for a in parts)) for name, parts in arrays.items()}
-
-
 class Loop:
     def __init__(
         self,
-        progress: Progress,
+        config: Config,
         peers: Peers,
-        settings: Settings,
-        saving: Saving,
+        position: Position,
+        logs: StepLogs,
         restored: Restored,
+        saving: Saving,
         nan_check: NanCheck,
+        streams: GlobalStreams,
     ) -> None:
-        self.progress = progress
-        self.logged: dict[str, list[Any]] = {}
-        self.after: dict[str, Any] = {}  # the fields of `progress` that change when the step under way finishes
-        self.wants_save = self.wants_stop = False
-        self.has_begun = self.has_ended = self.has_left = self.has_batches = False
-        self.trimmer: Trimmer | None = None
-        self._nan_check = nan_check
-        self.best_metric = BestMetric(None if peers.rank else settings.best_metric)
-        self._peers, self._settings, self._saving, self._restored = peers, settings, saving, restored
-        self._logs: Logs = dict  # of the last step
-        self._score: Sums = {}
+        self._config, self._peers, self._position, self._logs = config, peers, position, logs
+        self._restored, self._saving, self._nan_check, self._streams = restored, saving, nan_check, streams
+        self._stage = Stage.NEW
+        self._wants_save = self._wants_stop = False
+        self._score: Sums = {}  # the metric of `keep.best`, until a sync point has told the coordinator
+        self._trimmer: Trimmer | None = None
         self._snapshot_every: int | None = None
         self._is_done: Callable[[Progress], bool] = lambda _: False
         self._failure: Exception | None = None
 
     @property
-    def steps_left(self) -> int:
-        """None after a stop, until `steps` is raised. Where there was no `steps`, any number counts as raised."""
-        steps, stopped_before = self._settings.steps, self.progress.stopped_before or 0
-        is_stopped = stopped_before == steps or steps < stopped_before < ENDLESS
-        return 0 if is_stopped else max(steps - self.progress.step, 0)
+    def stage(self) -> Stage:
+        return self._stage
 
-    def update(self, **fields: Any) -> None:
-        self.progress = self.progress.model_copy(update=fields)
+    def resume(self, live: ObjectGraph) -> None:
+        """Restores the first tracked objects, if the run has something to resume."""
+        self._stage = Stage.BEFORE_LOOP
+        order = self._restored.follow_orders(live, self._peers)
+        if order.progress and self._restored.restore:
+            self._saving.start_from(self._restored.restore.reader.catalog)
+        self._position.resume(order)
+        self._nan_check.suspect(order.suspects)
 
-    def _is_over(self) -> bool:
-        return not self.steps_left or self._is_done(self.progress)
+    def ask_to_save(self) -> None:
+        self._wants_save = True
 
-    def steps(self, is_done: Callable[[Progress], bool] = lambda _: False) -> Iterator[int]:
-        """`is_done` ends this loop and not the run, and must give the same on all workers."""
-        self._is_done, self.has_begun, self.has_ended = is_done, True, False
+    def ask_to_stop(self) -> None:
+        self._wants_stop = True
+
+    def trim_memory_between_steps(self) -> None:
+        self._trimmer = Trimmer()
+
+    def average(self, totals: Sums) -> dict[str, float]:
+        if self._stage is Stage.LEFT:
+            raise Leave
+        means: m.Means = self._peers.ask(m.Average(totals))
+        return means.values
+
+    def meet(self) -> None:
+        """Waits for all workers through the coordinator, which names one that stays away. A collective would hang."""
+        self.average({})
+
+    def evaluating(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Tells the coordinator of each batch, so that a long validation does not count as a hang."""
+        for batch in batches:
+            self._peers.tell(m.Evaluating)
+            yield batch
+
+    def steps(self, then: Stage, is_done: Callable[[Progress], bool] = lambda _: False) -> Iterator[int]:
+        """Begins a loop. `is_done` ends this loop and not the run, and must give the same on all workers."""
+        self._stage, self._is_done = Stage.FIRST_STEP, is_done
+        self._streams.begin(self._position.step)
+        return self._guarded_steps(then)
+
+    def _guarded_steps(self, then: Stage) -> Iterator[int]:
         try:
             yield from self._steps()
+            self._stage = then
         except GeneratorExit:  # a `break`, or an exception in the loop's body
-            self._peers.tell(LoopExited)
+            self._peers.tell(m.LoopExited)
             raise
         except NotFiniteSnapshotError as error:
-            self._halt_at(error)
+            self._halt(self._nan_check.check_all(self._position.step) or error.key, error.step)
         except Exception as error:
             self._failure = error  # the program may swallow it, and must not then pass for finished
             raise
 
+    def _is_over(self) -> bool:
+        return not self._position.steps_left or self._is_done(self._position.progress)
+
     def _steps(self) -> Iterator[int]:
-        first = self.progress.step
+        position, first = self._position, self._position.step
         waited = snapshot_seconds = 0.0
         if not self._is_over():
-            self.update(stopped_before=None)
-            self._nan_check.begin(first)
             self._begin()
-        elif self.progress.stopped_before == self._settings.steps == ENDLESS and not self._peers.rank:
+        elif position.progress.stopped_before == position.last_step == ENDLESS and not self._peers.rank:
             logger.info("The function ended its loop at step %d. To train on, give the config steps", first)
         while not self._is_over():
             began = time.perf_counter()
-            yield self.progress.step
-            if self.trimmer:
-                self.trimmer.after_step()
-            ended = time.perf_counter()
-            step = self.progress.step + 1
-            self.update(step=step, **self.after)
-            if live := self._restored.settle(has_stepped=True):
+            yield position.step
+            if self._trimmer:
+                self._trimmer.after_step()
+            seconds, step = time.perf_counter() - began, position.finish_step()
+            if live := self._settle(has_stepped=True):
                 self._nan_check.follow(live, step)
-            # This comes before the report, or the step would count as progress.
-            if name := self._nan_check.check(step, ended - began):
+            if name := self._nan_check.check(step, seconds):  # before the report, which would count as progress
                 self._halt(name, step)
-            looked = time.perf_counter()
-            self._report(ended - began, snapshot_seconds, waited)
-            snapshot = self._at_boundary(step, is_first=step == first + 1)
-            waited = time.perf_counter() - looked
-            snapshot_seconds = waited + self._saving.snapshot_seconds if snapshot else 0.0
+            checked, self._score = time.perf_counter(), self._logs.end_step() or self._score
+            self._report(step, seconds, snapshot_seconds, waited)
+            took_snapshot = self._at_boundary(step, is_first=step == first + 1)
+            waited = time.perf_counter() - checked
+            snapshot_seconds = waited + self._saving.snapshot_seconds if took_snapshot else 0.0
         self._park()
-        self.has_ended = True
-
-    def _halt(self, name: str, step: int) -> None:
-        """Never returns, so that none of the program goes on with such weights. The coordinator ends the process."""
-        finite_step = min(self._nan_check.finite_step(), step - 1)
-        try:
-            self._saving.finish_snapshot()  # it may be the last finite one
-        except NotFiniteSnapshotError as error:
-            step, finite_step = error.step, min(finite_step, error.step - 1)
-        self._peers.ask(NotFinite(name, step, finite_step, self.has_batches))
-
-    def _halt_at(self, error: NotFiniteSnapshotError) -> None:
-        self._halt(self._nan_check.check_all(self.progress.step) or error.key, error.step)
-
-    def explain_failure(self) -> None:
-        """An exception may follow from NaN, as that of TerminateOnNaN does. A rollback then cures both."""
-        if self._settings.on_nan == "rollback":
-            self.require_finite()
-
-    def require_finite(self) -> None:
-        """Within a step or after a `break`. The weights of a loop that has ended were checked when they were saved."""
-        step = self.progress.step + 1
-        if self.has_begun and not self.has_ended and (name := self._nan_check.check_all(step)):
-            self._halt(name, step)
 
     def _begin(self) -> None:
         """A save that is asked for before the loop waits for the first step if that is to make restored variables."""
-        is_too_early = self._restored.begin_loop()
-        wants_save, self.wants_save = self.wants_save, self.wants_save and not is_too_early
+        self._position.go_on()
+        self._nan_check.begin(self._position.step)
+        must_wait = self._restored.begin_loop() and self._wants_save
+        self._wants_save &= not must_wait
         self._act(self._sync(), saves=False)
-        self.wants_save = wants_save and is_too_early
+        self._wants_save = must_wait
 
-    def _report(self, seconds: float, snapshot_seconds: float, waited: float) -> None:
-        logged, self.logged, step = self.logged, {}, self.progress.step
-        self.best_metric.see(logged)
-        if self._settings.best_metric in logged:
-            self._score = sums({self._settings.best_metric: logged[self._settings.best_metric]})
-        self._logs = logs = functools.cache(lambda: sums(logged))
-        self._peers.tell(lambda: StepDone(step, logs(), seconds, snapshot_seconds, waited))
+    def _settle(self, has_stepped: bool) -> ObjectGraph | None:
+        """Ends the restore before a loop's first snapshot or save. Only that call gives the objects."""
+        if self._stage is not Stage.FIRST_STEP:
+            return None
+        live = self._restored.settle(has_stepped)
+        self._stage = Stage.TRAINING
+        return live
+
+    def _report(self, step: int, *times: float) -> None:
+        logs = self._logs.of_last_step
+        self._peers.tell(lambda: m.StepDone(step, logs(), *times))
 
     def _at_boundary(self, step: int, is_first: bool) -> bool:
-        """Gives whether it took a snapshot and no more."""
+        """Tells whether it took a snapshot and no more."""
         self._saving.check()
-        wanted = self.wants_save or self.wants_stop or bool(self._score)
-        decision = (
-            self._sync() if self._peers.must_sync(step, wanted) else Decision(snapshot_every=self._snapshot_every)
-        )
-        every = self._settings.save_every
-        if self._act(decision, saves=bool(every and step % every == 0)) or self._is_over():
+        must_sync = self._peers.must_sync(step, self._wants_save or self._wants_stop or bool(self._score))
+        decision = self._sync() if must_sync else m.Decision(snapshot_every=self._snapshot_every)
+        every = self._config.checkpoint.every
+        if self._act(decision, saves=isinstance(every, int) and step % every == 0) or self._is_over():
             return False
         if self._snapshot_every and (is_first or step % self._snapshot_every == 0):
-            self._saving.snapshot(self.progress, self._logs)
+            self._saving.snapshot()
             return True
         return False
 
-    def _sync(self) -> Decision:
-        request = SyncRequest(self.progress.step, self.wants_save, self.wants_stop, self._score)
-        self.wants_save, self.wants_stop, self._score = False, False, {}
-        decision: Decision = self._peers.ask(request)
+    def _sync(self) -> m.Decision:
+        request = m.SyncRequest(self._position.step, self._wants_save, self._wants_stop, self._score)
+        self._wants_save, self._wants_stop, self._score = False, False, {}
+        decision: m.Decision = self._peers.ask(request)
         return decision
 
-    def _act(self, decision: Decision, saves: bool) -> bool:
+    def _act(self, decision: m.Decision, saves: bool) -> bool:
         self._snapshot_every = decision.snapshot_every
         if decision.stop:
-            self.update(stopped_before=self._settings.steps)
+            self._position.stop()
         if self._is_over():
             return False
         if decision.leave:
             self._park(is_leaving=True)
         if saves or decision.save:
-            self._restored.settle(has_stepped=False)
-            if not self._saving.checkpoint(self.progress, self._logs) and self._snapshot_every:
-                self._saving.snapshot(self.progress, self._logs)  # as the other workers have just done
+            self._settle(has_stepped=False)
+            if not self._saving.checkpoint() and self._snapshot_every:
+                self._saving.snapshot()  # as the other workers have just done
         return saves or decision.save
 
     def _park(self, is_leaving: bool = False, has_returned: bool = False) -> None:
         """Waits until the state is safe. If the store stays away, the coordinator ends the run."""
-        restored = self._restored.unchanged_moment(Moment.of(self.progress))
-        has_snapshot = False
+        now = m.Moment.of(self._position.progress)
+        restored, has_snapshot = self._restored.unchanged_moment(now), False
         if restored is None:
-            self._restored.settle(has_stepped=False)
-            if self._snapshot_every:
-                self._saving.snapshot(self.progress, self._logs, afresh=True)
-                has_snapshot = True
-        parked = Parked(restored or Moment.of(self.progress), restored is None, is_leaving, has_returned)
+            self._settle(has_stepped=False)
+            if has_snapshot := bool(self._snapshot_every):
+                self._saving.snapshot(afresh=True)
+        parked = m.Parked(restored or now, restored is None, is_leaving, has_returned)
         self._saving.wait()
-        while not isinstance(reply := self._peers.ask(parked), GoOn):
-            has_snapshot |= self._saving.checkpoint(self.progress, self._logs, from_snapshot=has_snapshot)
+        while not isinstance(reply := self._peers.ask(parked), m.GoOn):
+            has_snapshot |= self._saving.checkpoint(from_snapshot=has_snapshot)
             self._saving.wait()
         if reply.leave:
-            self.has_left = True
+            self._stage = Stage.LEFT
             raise self._leave()
 
     def _leave(self) -> Leave:
@@ -224,20 +237,35 @@ class Loop:
 
         def stop_here() -> None:
             if threading.get_ident() == thread:
-                self._peers.ask(Returned())
+                self._peers.ask(m.Returned())
 
         weakref.finalize(leave, stop_here).atexit = False
         return leave
 
+    def _halt(self, name: str, step: int) -> None:
+        """Never returns, so that none of the program goes on with such weights. The coordinator ends the process."""
+        finite_step = min(self._nan_check.finite_step(), step - 1)
+        try:
+            self._saving.finish_snapshot()  # it may be the last finite one
+        except NotFiniteSnapshotError as error:
+            step, finite_step = error.step, min(finite_step, error.step - 1)
+        self._peers.ask(m.NotFinite(name, step, finite_step, self._position.has_batches))
+
+    def require_finite(self) -> None:
+        """Checks all weights within a step or after a `break`. Those of a loop that has ended were checked then."""
+        step = self._position.step + 1
+        if self._stage.is_in_loop and (name := self._nan_check.check_all(step)):
+            self._halt(name, step)
+
     def close(self) -> None:
-        """After the function has returned. A `break` may have left the state further on than the last save."""
+        """Saves what a `break` has left unsaved, once the function has returned."""
+        if self._stage is Stage.LEFT:
+            return
         if self._failure:
             raise self._failure
-        before, after = self._logs, sums(self.logged)
-        self._logs = lambda: {**before(), **after}
-        self._peers.send(LoggedAfterLoop(self.progress.step, after))
-        if not self.has_ended:
-            self.update(stopped_before=self._settings.steps)
+        self._peers.send(m.LoggedAfterLoop(self._position.step, self._logs.end_function()))
+        if self._stage.is_in_loop:
+            self._position.stop()
             try:
                 self._park(has_returned=True)
             except NotFiniteSnapshotError as error:

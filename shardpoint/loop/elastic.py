@@ -8,16 +8,16 @@ from shardpoint.format.graph import ATTRIBUTES
 from shardpoint.objects.resources import Hooked, Variable
 from shardpoint.objects.walk import ObjectGraph
 from shardpoint.plan.rules import resolve
-from shardpoint.protocol.worker import Settings
+from shardpoint.protocol.config import Config
 
 logger = logging.getLogger("shardpoint")
 
 
-def _bound_to_workers(live: ObjectGraph, settings: Settings) -> dict[int, bool]:
+def _bound_to_workers(live: ObjectGraph, config: Config) -> dict[int, bool]:
     """The nodes that a resize refuses if they differ by worker, each with whether it refuses them even if not."""
-    if settings.grows_to is None:
+    if not config.workers.may_resize:
         return {}
-    afresh = live.graph.below(node for path in settings.afresh for node in resolve(live.graph, path))
+    afresh = live.graph.below(node for path in config.recovery.afresh_on_resize for node in resolve(live.graph, path))
     owners = {
         node: resource.trackable if isinstance(resource, Hooked) else None
         for node, resource in live.resources.items()
@@ -26,14 +26,14 @@ def _bound_to_workers(live: ObjectGraph, settings: Settings) -> dict[int, bool]:
     return {node: isinstance(one, tf.data.Iterator) for node, one in owners.items()}
 
 
-def refused_if_differing(live: ObjectGraph, settings: Settings) -> dict[str, str]:
+def refused_if_differing(live: ObjectGraph, config: Config) -> dict[str, str]:
     """Names, by the start of their keys. Only the coordinator can see whether they differ."""
-    bound = _bound_to_workers(live, settings)
+    bound = _bound_to_workers(live, config)
     return {live.key_paths[node] + ATTRIBUTES: live.label(node) for node, is_refused in bound.items() if not is_refused}
 
 
-def warn_of_iterators(live: ObjectGraph, settings: Settings) -> None:
-    for node, is_refused in _bound_to_workers(live, settings).items():
+def warn_of_iterators(live: ObjectGraph, config: Config) -> None:
+    for node, is_refused in _bound_to_workers(live, config).items():
         if is_refused:
             logger.warning(
                 "%s is each worker's own, so the run will fail when its number of workers changes. To start it afresh "
@@ -42,11 +42,11 @@ def warn_of_iterators(live: ObjectGraph, settings: Settings) -> None:
             )  # fmt: skip
 
 
-def warn_of_small_batch(batch_size: int, settings: Settings) -> None:
-    devices = settings.layout.devices
-    if settings.grows_to and batch_size < settings.grows_to * devices:
+def warn_of_small_batch(batch_size: int, devices: int, config: Config) -> None:
+    most = config.workers.count.max * devices
+    if config.workers.may_resize and batch_size < most:
         logger.warning(
             "a batch of %d is too small for %d replicas, so the run will fail when it grows to that. Lower "
             "workers.count.max to %d, or raise batch_size",
-            batch_size, settings.grows_to * devices, batch_size // devices,
+            batch_size, most, batch_size // devices,
         )  # fmt: skip

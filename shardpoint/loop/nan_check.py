@@ -66,12 +66,16 @@ class NanCheck:
     """It watches trainable weights and optimizers' slots. One that is not finite to begin with is left alone."""
 
     def __init__(self, root: Any, is_on: bool) -> None:
-        self.suspects = range(0)  # the steps after each of which it looks at everything
+        self._suspects = range(0)
         self._root, self._is_on = root, is_on
         self._checks: dict[int, list[_Check]] = {}  # by variable: of all of it, and perhaps of a sample
         self._left_alone: dict[int, Variable] = {}
         self._turns: list[tuple[int, int, _Check]] = []  # a heap, by the step that each is due
         self._all_finite_step = 0
+
+    def suspect(self, steps: range) -> None:
+        """Has every weight checked after each of these steps."""
+        self._suspects = steps
 
     def begin(self, step: int) -> None:
         if self._is_on:
@@ -120,7 +124,7 @@ class NanCheck:
 
     def check(self, step: int, step_seconds: float) -> str | None:
         """After a step. Gives the name of a weight that is not finite."""
-        if step in self.suspects:
+        if step in self._suspects:
             return self.check_all(step)
         turns, budget = self._turns, _FREE_SECONDS + _TIME_SHARE * step_seconds
         while turns and turns[0][0] <= step:

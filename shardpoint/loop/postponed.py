@@ -15,15 +15,14 @@ import tensorflow as tf
 from crc32c import crc32c
 
 from shardpoint.adapters import handles, keras_first_values, keras_objects, private
-from shardpoint.group.collectives import gatherer
-from shardpoint.group.rank import Rank
+from shardpoint.group.workers import Group
 
 _LEAST_ELEMENTS = 1 << 18
 
 
 class Postponed:
-    def __init__(self, strategy: Any, rank: Rank) -> None:
-        self._strategy, self._rank = strategy, rank
+    def __init__(self, group: Group) -> None:
+        self._group, self._strategy = group, group.strategy
         self._replicas: dict[int, tuple[Any, tuple[Any, ...]]] = {}  # by id: a Keras variable, and its replicas
         self._watching = contextlib.ExitStack()
         self._is_on = False
@@ -56,9 +55,9 @@ class Postponed:
             return False
         seed = keras_first_values.seed_of(initializer)
         recipe = -1 if seed is None else crc32c(repr((type(initializer), initializer.get_config(), seed)).encode())
-        if self._rank.layout.workers == 1:
+        if self._group.rank.layout.workers == 1:
             return seed is not None
-        agree = private.broadcasts(self._strategy) and (gatherer(self._strategy, self._rank)([recipe]) == recipe).all()
+        agree = private.broadcasts(self._strategy) and (self._group.gather([recipe]) == recipe).all()
         return bool(agree) and seed is not None
 
     def _before_use(self, variable: Any) -> None:

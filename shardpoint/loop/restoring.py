@@ -1,7 +1,8 @@
 """A worker's part in a resume: it follows the coordinator's orders until all workers hold the same state."""
 
 import logging
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -9,15 +10,15 @@ from shardpoint.adapters.handles import read_replica
 from shardpoint.errors import ShardpointError, plain
 from shardpoint.format.manifest import Progress
 from shardpoint.format.values import encode
-from shardpoint.group.collectives import adder
-from shardpoint.group.rank import Rank
+from shardpoint.group.workers import Group
+from shardpoint.loop.postponed import Postponed
 from shardpoint.loop.seeds import fold_seeds
 from shardpoint.objects.resources import Hooked, Variable
 from shardpoint.objects.tensors import fingerprint
 from shardpoint.objects.walk import ObjectGraph, walk
 from shardpoint.plan.rules import Rules
 from shardpoint.protocol.messages import Check, InStore, Moment, Proceed, Ready
-from shardpoint.protocol.worker import Peers, Settings
+from shardpoint.protocol.worker import Peers
 from shardpoint.restoring.exchange import Exchange
 from shardpoint.restoring.loading import Loader
 from shardpoint.restoring.restore import Restore
@@ -29,19 +30,32 @@ from shardpoint.stores.store import Store, open_store
 logger = logging.getLogger("shardpoint")
 
 
-class Restored:
-    """What a run's objects were restored from, until its first step has made the variables that come late."""
+class Roots(NamedTuple):
+    """Holds the objects of a run, by their names."""
 
-    def __init__(self, root: dict[str, Any], own: dict[str, Any], rank: Rank, settings: Settings) -> None:
-        """`own` is what the program itself has tracked, without what run.fit adds to the root."""
+    everything: dict[str, object]  # with what its loop adds
+    tracked: dict[str, object]  # by the program itself
+
+
+class Restored:
+    """Holds what a run's objects were restored from, until its first step has made the variables that come late."""
+
+    def __init__(self, roots: Roots, group: Group, store: Store, postponed: Postponed, afresh: Sequence[str]) -> None:
         self.restore: Restore | None = None
         self.progress: Progress | None = None  # None in a new run, and after a warm start
-        self._root, self._own, self._rank, self._settings = root, own, rank, settings
+        self._root, self._own = roots
+        self._group, self._rank, self._store, self._postponed, self._afresh = (
+            group,
+            group.rank,
+            store,
+            postponed,
+            afresh,
+        )
         self._whole: Loader | None = None  # of a checkpoint from a later call of run.fit than the first
-        self._before_loop: list[Any] | None = None
-        self._is_settled = False
+        self._unsettled: Restore | None = None
+        self._before_loop: list[int] | None = None  # fingerprints, while stored values wait for their variables
 
-    def follow_orders(self, live: ObjectGraph, strategy: Any, peers: Peers, store: Store) -> Proceed:
+    def follow_orders(self, live: ObjectGraph, peers: Peers) -> Proceed:
         rank, restore, warm, failure = self._rank, None, False, None
         while not isinstance(order := peers.ask(Ready(failure)), Proceed):
             failure = None
@@ -54,21 +68,22 @@ class Restored:
                 else:
                     assert restore is not None
                     is_shared = restore.reader.files.remote and rank.layout.workers > 1
-                    exchange = Exchange(rank.number, rank.layout.workers, adder(strategy)) if is_shared else None
+                    exchange = Exchange(rank.number, rank.layout.workers, self._group.add_up) if is_shared else None
                     if self._whole:
                         self._whole.hold_the_rest(exchange, {})
                     restore.load(not (warm or self._whole), exchange)
             except ShardpointError as error:
                 failure = plain(error)
         if order.claim:
-            require_visible(store, order.claim)
-        self.restore, self.progress = restore if order.restored else None, order.progress
-        self._whole = self._whole if order.progress else None
+            require_visible(self._store, order.claim)
+        self.restore = self._unsettled = restore if order.restored else None
+        self.progress, self._whole = order.progress, self._whole if order.progress else None
+        self._postponed.end()
         return order
 
     def _check(self, order: Check, reader: CheckpointReader, live: ObjectGraph) -> Restore:
         """The objects of a later call of run.fit may not exist yet, so they are checked when the program gets there."""
-        self._whole, afresh = None, self._settings.afresh
+        self._whole, afresh = None, self._afresh
         if order.rules is not None or not (reader.manifest and reader.manifest.progress.ended_fits):
             return Restore(self._root, live, reader, self._rank, order.rules or Rules(), afresh)
         self._whole = Loader(reader, self._rank)
@@ -88,22 +103,23 @@ class Restored:
         """For the call of run.fit that was under way. It undoes what the code between the calls has done again."""
         assert self._whole is not None and self.restore is not None
         self._whole.is_for_several, self.restore.cancelled = False, True
-        self.restore, self._whole = self._again(self._root, Rules()), None
+        self.restore = self._unsettled = self._again(self._root, Rules())
+        self._whole = None
 
     def _again(self, root: dict[str, Any], rules: Rules) -> Restore:
         assert self.restore is not None
-        restore = Restore(root, walk(root), self.restore.reader, self._rank, rules, self._settings.afresh, self._whole)
+        restore = Restore(root, walk(root), self.restore.reader, self._rank, rules, self._afresh, self._whole)
         restore.load()
         restore.cancelled = rules.partial
         return restore
 
     def start_over(self) -> None:
         """Before a loop that follows the restored one. What it makes is new."""
-        self.settle(has_stepped=False)
+        if self._unsettled:
+            self.settle(has_stepped=False)
         if self.restore:
             self.restore.cancelled = True
-        self.restore = self.progress = self._before_loop = None
-        self._is_settled = False
+        self.restore = self.progress = None
 
     def begin_loop(self) -> bool:
         """Gives whether stored values still wait for their variables, so that a save would drop them."""
@@ -116,19 +132,17 @@ class Restored:
         restored = Moment.of(self.progress) if self.progress else None
         if restored is None or restored == now:
             return restored
-        is_in_doubt = not self._is_settled and self._before_loop is not None
-        return restored if is_in_doubt and self._before_loop == _fingerprints(walk(self._root)) else None
+        is_same = self._before_loop is not None and self._before_loop == _fingerprints(walk(self._root))
+        return restored if is_same else None
 
-    def settle(self, has_stepped: bool) -> ObjectGraph | None:
-        """Before the first snapshot. Gives the objects as they are then, and None when it is called again."""
-        if self._is_settled:
-            return None
-        restore = self.restore
+    def settle(self, has_stepped: bool) -> ObjectGraph:
+        """Ends the wait for variables that come late, and gives the objects as they are now."""
+        restore = self._unsettled
         live = restore.settle(self._root, has_stepped, lossless=not has_stepped) if restore else walk(self._root)
         if restore and self.progress is None and not self._rank.number:
             logger.info("Warm start: %s", RestoreStatus(self._root, restore))
         fold_seeds(live, self._rank)
-        self._is_settled = True
+        self._unsettled = self._before_loop = None
         return live
 
 

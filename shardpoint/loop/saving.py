@@ -3,19 +3,19 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable
-from typing import Any
 
 from shardpoint.errors import ShardpointError, plain
-from shardpoint.format.manifest import Catalog, Progress
+from shardpoint.format.manifest import Catalog
 from shardpoint.group.rank import Rank
 from shardpoint.loop import elastic
+from shardpoint.loop.logs import StepLogs
 from shardpoint.loop.nan_check import NanCheck
+from shardpoint.loop.position import Position
 from shardpoint.objects.walk import walk
 from shardpoint.objects.watch import Watch
-from shardpoint.plan.logs import Sums
+from shardpoint.protocol.config import Config
 from shardpoint.protocol.messages import Moment, Offer, Uploaded, UploadStalled
-from shardpoint.protocol.worker import Peers, Settings, Ticket
+from shardpoint.protocol.worker import Peers, Ticket
 from shardpoint.runs.log import record_path, require_visible
 from shardpoint.saving.capture import Capture, Plan
 from shardpoint.saving.saver import Saver
@@ -23,18 +23,24 @@ from shardpoint.saving.snapshot import PrivateBuffer, Snapshot
 from shardpoint.saving.upload import files_of, upload
 from shardpoint.stores.store import Store
 
-Logs = Callable[[], Sums]
-
 _ANSWER_SECONDS = 5.0  # for the store to answer a small request during an upload
 _AGAIN_SECONDS = 1.0  # between two such requests, and for one to be answered after an upload has failed
 
 
 class Saving:
     def __init__(
-        self, root: Any, rank: Rank, peers: Peers, settings: Settings, store: Store, nan_check: NanCheck
+        self,
+        root: object,
+        config: Config,
+        rank: Rank,
+        peers: Peers,
+        store: Store,
+        position: Position,
+        logs: StepLogs,
+        nan_check: NanCheck,
     ) -> None:
-        self._nan_check, self._watched = nan_check, set[str]()
-        self._root, self._rank, self._peers, self._settings, self._store = root, rank, peers, settings, store
+        self._root, self._config, self._rank, self._peers, self._store = root, config, rank, peers, store
+        self._position, self._logs, self._nan_check, self._watched = position, logs, nan_check, set[str]()
         self._saver = Saver(peers.buffers() or [PrivateBuffer()])
         self._planned: tuple[Plan, Watch] | None = None
         self._ticket: Ticket | None = None
@@ -47,21 +53,21 @@ class Saving:
     def start_from(self, restored: Catalog) -> None:
         self._saver.start_from(restored)
 
-    def snapshot(self, progress: Progress, logs: Logs, afresh: bool = False) -> None:
-        self._saver.save(functools.partial(self._capture, progress.step, logs, afresh), progress)
+    def snapshot(self, afresh: bool = False) -> None:
+        self._saver.save(functools.partial(self._capture, afresh), self._position.progress)
 
-    def checkpoint(self, progress: Progress, logs: Logs, from_snapshot: bool = False) -> bool:
+    def checkpoint(self, from_snapshot: bool = False) -> bool:
         """Offers a new snapshot, or the last. False if it cannot, as the writes of an earlier save are stuck."""
         self.wait()
         self._ticket = self._peers.new_ticket()
         offer = functools.partial(self._offer, self._ticket)
         if self._is_writing:
-            self._peers.send(Offer(Moment.of(progress), None))
+            self._peers.send(Offer(Moment.of(self._position.progress), None))
             return False
         if from_snapshot:
             self._saver.upload_last(offer)
         else:
-            self._saver.save(functools.partial(self._capture, progress.step, logs, afresh=True), progress, offer)
+            self._saver.save(functools.partial(self._capture, afresh=True), self._position.progress, offer)
         return True
 
     def finish_snapshot(self) -> None:
@@ -77,16 +83,16 @@ class Saving:
         """Raises what the background has failed with."""
         self._saver.poll()
 
-    def _capture(self, step: int, logs: Logs, afresh: bool) -> Capture:
+    def _capture(self, afresh: bool) -> Capture:
         """A snapshot, which may come every step, walks the objects again only if one of them has changed."""
         if afresh or self._planned is None or self._planned[1].has_changed():
             live = walk(self._root)
             self._planned = Plan(live, self._rank), Watch(live)
             if outline := self._planned[0].outline:
-                outline.bound.update(elastic.refused_if_differing(live, self._settings))
-            self._nan_check.follow(live, step)
+                outline.bound.update(elastic.refused_if_differing(live, self._config))
+            self._nan_check.follow(live, self._position.step)
             self._watched = {key for key, one in self._planned[0].variables.items() if self._nan_check.watches(one)}
-        capture = self._planned[0].capture(self._settings.compare_replicas, logs)
+        capture = self._planned[0].capture(self._config.checkpoint.replica_check != "off", self._logs.of_last_step)
         capture.must_be_finite = self._watched
         return capture
 

@@ -17,6 +17,7 @@ from shardpoint.format.replicas import fold
 from shardpoint.format.values import Value
 from shardpoint.group.collectives import outside_scope
 from shardpoint.group.rank import Rank
+from shardpoint.group.workers import Group
 from shardpoint.objects.randomness import python_held
 from shardpoint.objects.tensors import to_tensor
 from shardpoint.objects.walk import ObjectGraph
@@ -41,8 +42,8 @@ def _derived(*parts: object) -> int:
 class GlobalStreams:
     """The streams that no tracked object holds. A program seeds them alike on every worker, and again at each start."""
 
-    def __init__(self, strategy: Any, rank: Rank, exits: contextlib.ExitStack) -> None:
-        self._strategy, self._rank, self._exits = strategy, rank, exits
+    def __init__(self, group: Group, exits: contextlib.ExitStack) -> None:
+        self._strategy, self._rank, self._exits = group.strategy, group.rank, exits
         self._generators: tuple[Any, Any] | None = None  # Keras's: for the replicas, and for code outside them
 
     def install(self) -> None:

@@ -12,35 +12,35 @@ from shardpoint.adapters.handles import assign, read_replica
 from shardpoint.format.dtypes import is_real
 from shardpoint.format.placement import MEAN
 from shardpoint.format.values import Value
-from shardpoint.group.collectives import totals
-from shardpoint.group.rank import Rank
+from shardpoint.group.workers import Group
 from shardpoint.objects.tensors import to_tensor
-from shardpoint.objects.walk import ObjectGraph
+from shardpoint.objects.walk import ObjectGraph, walk
 
 
-def average(live: ObjectGraph, strategy: Any, rank: Rank) -> list[tuple[Any, Any, Any]]:
+def average(root: object, group: Group) -> list[tuple[Any, Any, Any]]:
     """Gives each replica of the layers' statistics the mean that a checkpoint stores. Every worker must call it.
 
     Returns each replica, with what it held and what it now holds.
     """
-    if rank.layout.replicas == 1:
+    if group.rank.layout.replicas == 1:
         return []
+    live = walk(root)
     in_layers = live.graph.below(node for node, thing in enumerate(live.objects) if keras_objects.is_layer(thing))
     variables = [v for n, v in live.variables().items() if n in in_layers and v.placement == MEAN and is_real(v.dtype)]
     held = [[read_replica(replica) for replica in variable.parts[0].replicas] for variable in variables]
     own = [np.sum([private.host_view(one) for one in tensors], axis=0, dtype=np.float64) for tensors in held]
     changes = []
-    for variable, tensors, total in zip(variables, held, totals(strategy, rank, own), strict=True):
-        mean = np.asarray(total / rank.layout.replicas).astype(private.host_view(tensors[0]).dtype)
+    for variable, tensors, total in zip(variables, held, group.totals(own), strict=True):
+        mean = np.asarray(total / group.rank.layout.replicas).astype(private.host_view(tensors[0]).dtype)
         assign(variable.parts[0].replicas, to_tensor(Value(variable.dtype, mean)))
         changes += [(one, before, mean) for one, before in zip(variable.parts[0].replicas, tensors, strict=True)]
     return changes
 
 
 @contextlib.contextmanager
-def averaged(live: ObjectGraph, strategy: Any, rank: Rank) -> Iterator[None]:
+def averaged(root: object, group: Group) -> Iterator[None]:
     """Only meanwhile, so that a validation does not change how training goes on. What is assigned meanwhile stays."""
-    changes = average(live, strategy, rank)
+    changes = average(root, group)
     try:
         yield
     finally:

@@ -144,6 +144,10 @@ class Workers(Section):
         return self
 
     @property
+    def may_resize(self) -> bool:
+        return self.count.max > self.count.min
+
+    @property
     def bundle(self) -> dict[str, float]:
         asked = {"CPU": self.cpus, "GPU": self.gpus, "TPU": self.tpus, **self.resources}
         return {name: amount for name, amount in asked.items() if amount}
@@ -167,6 +171,10 @@ class Keep(Section):
     """Also keep the first checkpoint at or after each multiple of this many steps."""
     best: KeepBest | None = None
 
+    @property
+    def best_metric(self) -> str | None:
+        return self.best.metric if self.best else None
+
     def retention(self) -> Retention:
         return Retention(self.last, self.every, Best(**self.best.model_dump()) if self.best else None)
 
@@ -182,6 +190,10 @@ class Checkpoint(Section):
         "error"
     )
     fencing: Switch = True
+
+    def options_for(self, url: str) -> dict[str, Any]:
+        """Gives another URL these storage options, if it has the same scheme."""
+        return self.storage_options if url.partition("://")[0] == self.url.partition("://")[0] else {}
 
 
 class InitFrom(Section):
@@ -223,6 +235,10 @@ class Recovery(Section):
     """How long a shared cluster holds the snapshots after the coordinator has died. 0 turns that off."""
     afresh_on_resize: Names = []
     """Tracked paths, such as a stream's, that start afresh on another number of workers."""
+
+    @property
+    def takes_snapshots(self) -> bool:
+        return self.snapshot_every != "never"
 
 
 class Job(Section):

@@ -22,7 +22,7 @@ _BLOCK_ROWS = 4096  # drawn from one seed, so that first values do not depend on
 _tables_made: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()
 
 
-class Group(Protocol):
+class RunLike(Protocol):
     """What a table needs of a Run."""
 
     rank: int
@@ -46,7 +46,7 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
         **kwargs: As for any Keras layer.
     """
 
-    def __init__(self, run: Group | None, rows: int, width: int, **kwargs: Any) -> None:
+    def __init__(self, run: RunLike | None, rows: int, width: int, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "autocast": False})
         if rows < 1 or width < 1:
             raise UsageError(f"a table needs at least one row and one column, not {rows} by {width}")
@@ -62,7 +62,7 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
         general = {"name": self.name, "trainable": self.trainable, "dtype": self.dtype_policy.name}
         return {"run": None, "rows": self.rows, "width": self.width, **general}
 
-    def _spread(self, run: Group) -> None:
+    def _spread(self, run: RunLike) -> None:
         self._strategy, self._is_alone = run.strategy, run.world_size == 1
         placement = Sharded((self.rows, self.width), 0, run.world_size)
         self._first, self._count = (part[0] for part in placement.box(run.rank))

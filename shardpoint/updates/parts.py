@@ -20,7 +20,7 @@ from shardpoint.format.slices import Slice
 from shardpoint.objects.resources import Shard, named_parts, shard_of
 from shardpoint.objects.tensors import RestoreBuffer, copy_slice
 from shardpoint.protocol.messages import PartWanted
-from shardpoint.protocol.worker import Peers
+from shardpoint.protocol.worker import PartAnswer, Peers
 
 _PIECE_ELEMENTS = 8 << 20
 _POLL_SECONDS = 0.02
@@ -86,8 +86,8 @@ class Parts:
             )
         return found
 
-    def _answer(self, wanted: PartWanted) -> Array | str | None:
-        """Gives the values, or the reason why it never can, or None for now. It runs on any thread."""
+    def _answer(self, wanted: PartWanted) -> PartAnswer:
+        """Answers another worker's request, on any thread."""
         meetings = self._meetings()
         is_beside = self._is_reading and self._writes_since(wanted.name, meetings) >= wanted.writes
         if not (meetings > wanted.meetings or (meetings == wanted.meetings and is_beside)):

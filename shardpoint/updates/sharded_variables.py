@@ -16,8 +16,8 @@ from shardpoint.adapters.handles import read_replica
 from shardpoint.errors import UsageError
 from shardpoint.format.dtypes import DTYPES, ENCODED
 from shardpoint.format.placement import Sharded, part
-from shardpoint.group.collectives import gather_on_first, outside_scope
-from shardpoint.group.rank import Rank
+from shardpoint.group.collectives import outside_scope
+from shardpoint.group.workers import Group
 from shardpoint.objects.resources import Shard, mark, shard_of
 from shardpoint.objects.tensors import RestoreBuffer
 from shardpoint.objects.walk import ObjectGraph
@@ -25,8 +25,8 @@ from shardpoint.updates import first_values
 
 
 class ShardedVariables:
-    def __init__(self, strategy: Any, rank: Rank, seed: int) -> None:
-        self._strategy, self._rank, self._seed = strategy, rank, seed
+    def __init__(self, group: Group, seed: int) -> None:
+        self._group, self._strategy, self._rank, self._seed = group, group.strategy, group.rank, seed
         self._numbers = itertools.count()
         self._is_whole = False
 
@@ -64,7 +64,7 @@ class ShardedVariables:
             for node, variable in enumerate(live.objects):
                 if isinstance(variable, keras.Variable) and node not in in_optimizers and (shard := shard_of(variable)):
                     own = read_replica(private.components(keras_objects.backend_variable(variable))[0])
-                    whole = gather_on_first(self._strategy, self._rank, own, shard.placement)
+                    whole = self._group.gather_on_first(own, shard.placement)
                     if whole is not None or shard.is_table:  # any rows will do for a table's graph that is thrown away
                         value = own[:1] if whole is None else whole
                         plain = outside_scope(

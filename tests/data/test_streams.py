@@ -131,7 +131,7 @@ def test_a_pipeline_on_each_worker_resumes_on_its_layout_and_starts_afresh_on_an
     assert seen(tmp_path / "run", lambda: own, [(2, 2), (5, 2), (10, 2)]) == whole
     with pytest.raises(MismatchError, match=r"afresh_on_resize: \[input\]"):
         seen(tmp_path / "run", lambda: own, [(14, 3)])
-    afresh = seen(tmp_path / "run", lambda: own, [(14, 3)], afresh=("input",))
+    afresh = seen(tmp_path / "run", lambda: own, [(14, 3)], recovery={"afresh_on_resize": "input"})
     assert sorted(n for step in afresh for share in step for n in share) == list(range(22))
 
 

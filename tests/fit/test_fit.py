@@ -173,5 +173,5 @@ def test_a_best_metric_that_is_not_logged_is_named_after_the_first_validation(tm
     train(
         lambda run: run.fit(compiled(run), X, Y, epochs=2, batch_size=8, validation_data=(X, Y), callbacks=callbacks),
         tmp_path,
-        best_metric=metric,
+        checkpoint={"keep": {"best": {"metric": metric}}},
     )

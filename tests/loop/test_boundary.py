@@ -68,8 +68,11 @@ def test_an_error_of_the_loop_that_the_program_swallows_still_fails_the_run(tmp_
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({"grows_to": 8}, ["recovery.afresh_on_resize: [stream]", "Lower workers.count.max to 6"]),
-        ({"grows_to": 6, "afresh": ("stream",)}, []),
+        (
+            {"workers": {"count": {"min": 1, "max": 8}}},
+            ["recovery.afresh_on_resize: [stream]", "Lower workers.count.max to 6"],
+        ),
+        ({"workers": {"count": {"min": 1, "max": 6}}, "recovery": {"afresh_on_resize": "stream"}}, []),
         ({}, []),
     ],
 )

@@ -40,7 +40,7 @@ def spoiling(value, at, dtype="float32", size=10, is_late=False):
 )
 def test_it_is_named_and_never_saved(tmp_path, value, dtype, at, is_late):
     with pytest.raises(NotFiniteError) as raised:
-        train(spoiling(value, at, dtype, is_late=is_late), tmp_path, 9, save_every=2)
+        train(spoiling(value, at, dtype, is_late=is_late), tmp_path, 9, checkpoint={"every": 2})
     (found,) = raised.value.args
     assert found.name == "module/weight" and found.finite_step < at <= found.step
     assert [info.step for info in shardpoint.checkpoints(tmp_path)] == list(range(2, at, 2))
@@ -49,17 +49,17 @@ def test_it_is_named_and_never_saved(tmp_path, value, dtype, at, is_late):
 def test_a_save_finds_what_the_turns_have_not_reached(tmp_path, monkeypatch):
     monkeypatch.setattr(nan_check.NanCheck, "check", lambda *args: None)
     with pytest.raises(NotFiniteError) as raised:
-        train(spoiling(np.nan, 5, size=100_000), tmp_path, 20, save_every=3)
+        train(spoiling(np.nan, 5, size=100_000), tmp_path, 20, checkpoint={"every": 3})
     assert (raised.value.args[0].name, raised.value.args[0].step) == ("module/weight", 6)
     assert [info.step for info in shardpoint.checkpoints(tmp_path)] == [3]
 
 
 @pytest.mark.parametrize("is_late", [False, True])
 def test_what_never_was_finite_or_is_no_weight_is_left_alone(tmp_path, is_late, caplog):
-    train(spoiling(1.0, 2, is_late=is_late), tmp_path, 4, save_every=1)
+    train(spoiling(1.0, 2, is_late=is_late), tmp_path, 4, checkpoint={"every": 1})
     assert ("module/best is infinite after the step that made it" in caplog.text) == is_late
     assert "module/placeholder holds NaN" in caplog.text
-    train(spoiling(np.nan, 6, is_late=is_late), tmp_path, 8, on_nan="continue")
+    train(spoiling(np.nan, 6, is_late=is_late), tmp_path, 8, recovery={"on_nan": "continue"})
     assert shardpoint.checkpoints(tmp_path)[-1].step == 8
 
 
@@ -73,7 +73,7 @@ def test_an_overflow_that_a_loss_scale_skips_is_no_nan(tmp_path):
             model.compile(optimizers[0], "mse")
         run.fit(model, np.ones((8, 1)), np.full((8, 1), 9.0), batch_size=2)
 
-    train(function, tmp_path, 4, replicas=2, save_every=1)
+    train(function, tmp_path, 4, replicas=2, checkpoint={"every": 1})
     assert optimizers[0].dynamic_scale.numpy() == 2.0**16
 
 
@@ -114,7 +114,7 @@ def test_a_weight_that_an_optimizer_updates_is_watched_though_it_is_late_or_froz
             layer.trainable = is_late
 
     with pytest.raises(NotFiniteError, match="kernel"):
-        train(function, tmp_path, 4, save_every=1)
+        train(function, tmp_path, 4, checkpoint={"every": 1})
     assert [info.step for info in shardpoint.checkpoints(tmp_path)] == ([] if is_late else [1, 2])
 
 

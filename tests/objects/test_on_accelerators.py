@@ -13,7 +13,10 @@ import pytest
 import shardpoint
 from shardpoint.adapters import private
 from shardpoint.adapters.handles import read_replica
+from shardpoint.format.manifest import Layout
 from shardpoint.group import collectives
+from shardpoint.group.rank import Rank
+from shardpoint.group.workers import Group
 from shardpoint.objects.tensors import RestoreBuffer, fingerprint, is_on_host
 from shardpoint.saving import copying, device_room
 from shardpoint.updates.optimizers import minimize
@@ -208,7 +211,10 @@ def test_collectives_carry_only_what_a_gpu_takes(dtype, monkeypatch):
         private.replacing(type(strategy), "reduce", noting),
     ):
         on_replicas = strategy.run(lambda: [*collectives.all_sum([value]), collectives.all_gather(value)])
-        results = [*strategy.experimental_local_results(on_replicas)[0], collectives.adder(strategy)(value.numpy())]
+        results = [
+            *strategy.experimental_local_results(on_replicas)[0],
+            Group(strategy, Rank(0, Layout(workers=2, devices=3))).add_up(value.numpy()),
+        ]
     assert [np.asarray(one).tolist() for one in results] == [[3, 6], [1, 2] * 3, [1, 2]]
     assert {tf.as_dtype(one.dtype) for one in results} == {value.dtype}
     assert len(carried) == 9

@@ -206,9 +206,9 @@ def test_the_frozen_part_of_a_callbacks_best_weights_is_not_sent_again(tmp_path)
         found.append(stopping.best_weights)
 
     found = []
-    train(lambda run: function(run, 8), tmp_path / "whole", save_every=1)
-    train(lambda run: function(run, 6), tmp_path / "resumed", save_every=1)
-    train(lambda run: function(run, 8), tmp_path / "resumed", save_every=1)
+    train(lambda run: function(run, 8), tmp_path / "whole", checkpoint={"every": 1})
+    train(lambda run: function(run, 6), tmp_path / "resumed", checkpoint={"every": 1})
+    train(lambda run: function(run, 8), tmp_path / "resumed", checkpoint={"every": 1})
     assert all((one == other).all() for one, other in zip(found[0], found[2], strict=True))
     for checkpoint in shardpoint.checkpoints(tmp_path / "resumed")[4:]:
         assert checkpoint.size > 2 * 640_000

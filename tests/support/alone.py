@@ -3,13 +3,14 @@
 import contextvars
 import threading
 
+from shardpoint.entry import enter
 from shardpoint.errors import NotFiniteError
-from shardpoint.format.manifest import PREFIX, Layout
+from shardpoint.format.manifest import PREFIX
 from shardpoint.format.records import storable
 from shardpoint.plan.logs import means
 from shardpoint.protocol import messages as m
-from shardpoint.protocol.worker import ENDLESS, Settings, Ticket
-from shardpoint.run import Run, enter
+from shardpoint.protocol.config import Config
+from shardpoint.protocol.worker import Settings, Ticket
 from shardpoint.runs.reader import open_folder
 from shardpoint.runs.retention import Retention
 from shardpoint.runs.writer import Writer
@@ -80,14 +81,13 @@ class Alone:
         return []
 
 
-def train(function, url, steps=None, replicas=1, strategy=None, **settings):
-    """Gives what was logged."""
-    peers, steps = Alone(str(url)), steps or ENDLESS
-    settings = {"resumes": bool(peers.writer.record.lineage()), **settings}
-    layout = Layout(workers=1, devices=replicas)
-    run = Run(strategy or mirrored(replicas), peers, Settings(layout, str(url), {}, steps, **settings))
+def train(function, url, steps=None, replicas=1, strategy=None, folder="", checkpoint=(), **config):
+    """Gives what was logged. The further arguments are keys of the config."""
+    peers = Alone(str(url))
+    config = Config(train="a:b", steps=steps, checkpoint={"url": str(url), **dict(checkpoint)}, **config)
+    settings = Settings(config, folder=folder, resumes=bool(peers.writer.record.lineage()))
     try:
-        contextvars.copy_context().run(enter, run, function, {})
+        contextvars.copy_context().run(enter, function, strategy or mirrored(replicas), peers, settings)
     finally:
         tf.random.set_seed(None)
     return peers.logs

@@ -8,16 +8,14 @@ import multiprocessing
 import subprocess
 import sys
 from multiprocessing.connection import wait
-from types import SimpleNamespace
 
-from shardpoint.format.manifest import Layout
+from shardpoint.entry import enter
+from shardpoint.group.strategy import make_strategy
 from shardpoint.protocol import messages as m
-from shardpoint.protocol.worker import ENDLESS, Settings
-from shardpoint.run import Run, enter
+from shardpoint.protocol.config import Config
+from shardpoint.protocol.worker import Settings
 from shardpoint_workers.function import load_function
-from shardpoint_workers.messages import Devices
 from shardpoint_workers.ports import ReservedPort
-from shardpoint_workers.strategy import make_strategy
 from tests.support.servers import ROOT
 
 
@@ -46,11 +44,14 @@ class Uncoordinated:
 def work(function, rank, ports, devices, barrier, out):
     ports[rank].admit_server()
     addresses = [f"127.0.0.1:{port.number}" for port in ports]
-    strategy = make_strategy(
-        SimpleNamespace(devices=Devices(devices, threads=1), addresses=addresses, rank=rank, peer_timeout=99)
-    )
-    settings = Settings(Layout(workers=len(ports), devices=devices), f"{out}/run", {}, ENDLESS)
-    enter(Run(strategy, Uncoordinated(rank, barrier), settings), function, {"out": out})
+    keys = {
+        "checkpoint": {"url": f"{out}/run"},
+        "workers": {"cpu_devices": devices},
+        "recovery": {"peer_timeout": "99s"},
+    }
+    config = Config(train="a:b", **keys)
+    strategy = make_strategy(config, addresses, rank, threads=1)
+    enter(lambda run: function(run, out), strategy, Uncoordinated(rank, barrier), Settings(config, len(ports)))
 
 
 def main(reference, count, devices, out):

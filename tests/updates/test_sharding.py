@@ -15,6 +15,7 @@ from shardpoint.format.manifest import Layout, Progress
 from shardpoint.format.placement import Sharded
 from shardpoint.format.slices import Slice
 from shardpoint.group.rank import Rank
+from shardpoint.group.workers import Group
 from shardpoint.objects import pages
 from shardpoint.objects.resources import shard_of
 from shardpoint.objects.walk import walk
@@ -45,7 +46,7 @@ def ranks(workers):
 
 
 def variable_of(rank, shape, axis, initializer="zeros", seed=0):
-    return ShardedVariables(mirrored(1), rank, seed).make(shape, axis, initializer, "float32", True)
+    return ShardedVariables(Group(mirrored(1), rank), seed).make(shape, axis, initializer, "float32", True)
 
 
 def objects_of(rank, shape, axis, shards_slots):

@@ -7,12 +7,11 @@ from shardpoint_workers.snapshots.keeper import SnapshotKeeper
 from tests.support.servers import wait_until
 
 WITH_A_LISTED_GPU = """
-from types import SimpleNamespace
 from unittest.mock import MagicMock
 import tensorflow as tf
 from tensorflow.python.eager import context
-from shardpoint_workers.messages import Devices
-from shardpoint_workers.strategy import make_strategy
+from shardpoint.protocol.config import Config
+from shardpoint.group.strategy import make_strategy
 
 if not tf.config.list_physical_devices("GPU"):
     gpu = context.PhysicalDevice("/physical_device:GPU:0", "GPU")
@@ -20,7 +19,7 @@ if not tf.config.list_physical_devices("GPU"):
     context.context()._memory_growth_map[gpu] = None
     tf.distribute.MultiWorkerMirroredStrategy = lambda **options: (context.ensure_initialized(), MagicMock())[1]
 gpus = tf.config.list_physical_devices("GPU")
-make_strategy(SimpleNamespace(devices=Devices(gpus=len(gpus)), addresses=[""], peer_timeout=10))
+make_strategy(Config(train="a:b", checkpoint={"url": "run"}, workers={"gpus": len(gpus)}), [""], 0, None)
 for gpu in gpus:
     tf.config.experimental.set_memory_growth(gpu, True)
 """

@@ -1,7 +1,6 @@
 """Finding the user's training function, and checking the config's params against it."""
 
 import contextlib
-import difflib
 import importlib
 import inspect
 import sys
@@ -12,15 +11,9 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from shardpoint.errors import ConfigKeyError
+from shardpoint.errors import ConfigKeyError, suggestion
 
 _SIMPLE = {int, float, bool, str, type(None)}
-
-
-def suggestion(word: str, choices: typing.Iterable[str]) -> str:
-    known = list(choices)
-    close = difflib.get_close_matches(word, known, n=1)
-    return f"Did you mean {close[0]}?" if close else f"There are: {', '.join(known) or 'none'}"
 
 
 def load_function(reference: str, folder: str) -> Callable[..., Any]:

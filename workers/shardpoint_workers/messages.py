@@ -1,20 +1,12 @@
 """What the coordinator gives its actors, beyond the library's own messages."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shardpoint.plan.reports import Digest
 from shardpoint.plan.writes import Target, WriteItem
 from shardpoint.protocol.worker import Settings
 from shardpoint_workers.accelerators import Environment
-
-
-@dataclass(frozen=True)
-class Devices:
-    cpu_devices: int = 1
-    gpus: int = 0
-    tpus: int = 0
-    threads: int | None = None
 
 
 class Program(NamedTuple):
@@ -35,15 +27,11 @@ class Assignment:
     attempt: int
     rank: int
     addresses: list[str]
-    peer_timeout: float  # seconds
-    devices: Devices
+    threads: int | None  # of each op
     accelerators: Environment
     neighbours: int  # workers on this node, itself included
     keepers: Keepers
-    function: str
-    retry_on: list[str]
-    params: dict[str, Any] = field(repr=False)
-    settings: Settings = field(repr=False)
+    settings: Settings
     workers: Any = None  # a reference to the list of all workers' actors, which few programs need
 
 

@@ -14,10 +14,11 @@ from typing import Any
 import tensorflow as tf
 
 import shardpoint
+from shardpoint.entry import enter
 from shardpoint.errors import ShardpointError, TrainingError, plain
+from shardpoint.group.strategy import make_strategy
 from shardpoint.protocol.messages import Failed
 from shardpoint.protocol.worker import Peers
-from shardpoint.run import Run, enter
 from shardpoint_workers.ahead import Pause
 from shardpoint_workers.function import bind_params, load_function
 from shardpoint_workers.hints import with_hint
@@ -25,7 +26,6 @@ from shardpoint_workers.imports import Imports
 from shardpoint_workers.messages import Assignment, Program
 from shardpoint_workers.retries import Kinds, kinds_named, reason_to_retry
 from shardpoint_workers.sources import Sources
-from shardpoint_workers.strategy import make_strategy
 
 _FROM_A_LOST_PEER = (
     tf.errors.UnavailableError,
@@ -47,7 +47,10 @@ class Entry:
         if not self._made.done():
             with self._imports.interrupted():
                 try:
-                    self._made.set_result(make_strategy(self._assignment()))
+                    given = self._assignment()
+                    self._made.set_result(
+                        make_strategy(given.settings.config, given.addresses, given.rank, given.threads)
+                    )
                 except BaseException as error:
                     self._made.set_exception(error)
         return self._made.result()
@@ -68,15 +71,17 @@ class Entry:
         retried: Kinds = ()
         try:
             self._pause.end()
-            assignment = self._assignment()
-            settings = dataclasses.replace(assignment.settings, folder=self._program.folder)
+            settings = dataclasses.replace(self._assignment().settings, folder=self._program.folder)
             strategy = self._strategy()  # first, as importing the user's module may run an op
             with self._imports.timed():
                 function = load_function(*self._program)
-            retried = kinds_named(assignment.retry_on, sys.modules.get(assignment.function.partition(":")[0]))
+            retried = kinds_named(
+                settings.config.recovery.retry_on, sys.modules.get(settings.config.train.partition(":")[0])
+            )
             peers.send(sources.newly_imported())
             peers.send(self._imports.message())
-            enter(Run(strategy, peers, settings), function, bind_params(function, assignment.params))
+            params = bind_params(function, settings.config.params)
+            enter(lambda run: function(run, **params), strategy, peers, settings)
         except ShardpointError as error:
             return Failed(plain(error))
         except BaseException as error:

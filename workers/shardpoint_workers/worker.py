@@ -94,11 +94,12 @@ class Worker:
 
     def start(self, assignment: Assignment) -> None:
         self._peers.rank, self._peers.workers = assignment.rank, assignment.workers
-        self._peers.memory = SharedMemory(assignment, self._peers) if assignment.settings.snapshots else None
+        config = assignment.settings.config
+        self._peers.memory = SharedMemory(assignment, self._peers) if config.recovery.takes_snapshots else None
         self._port.admit_server()
         self._started.set()
         self._assignment.set_result(assignment)
-        self._begin(Program(assignment.function, assignment.settings.folder), assignment.accelerators, is_ahead=False)
+        self._begin(Program(config.train, assignment.settings.folder), assignment.accelerators, is_ahead=False)
 
     def _begin(self, program: Program, environment: accelerators.Environment, is_ahead: bool) -> bool:
         """One thread imports the module and runs the function, since Keras keeps its settings by thread."""
@@ -131,7 +132,7 @@ class Worker:
             self._peers.sources.note()
             self._is_idle.set()
         assignment = self._assignment.result()
-        if assignment.devices.gpus or assignment.devices.tpus:
+        if assignment.settings.config.workers.gpus or assignment.settings.config.workers.tpus:
             _outlast_earlier_workers(assignment)
         return assignment
 

@@ -10,13 +10,12 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from shardpoint.errors import UsageError
+from shardpoint.errors import UsageError, suggestion
 from shardpoint.protocol.config import Checkpoint, Config
 from shardpoint.stores.urls import local_path
 from shardpoint_orchestrator.config.options import option_value
 from shardpoint_orchestrator.config.secrets import is_secret_name, redactor, secrets_in
 from shardpoint_orchestrator.config.yaml_tree import Item, parse
-from shardpoint_workers.function import suggestion
 
 Key = tuple[str | int, ...]
 

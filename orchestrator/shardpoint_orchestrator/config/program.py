@@ -8,7 +8,7 @@ import sys
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 
-from shardpoint_workers.function import suggestion
+from shardpoint.errors import suggestion
 
 
 def doubt_about(reference: str, folder: Path) -> str | None:

@@ -4,16 +4,15 @@ import os
 from collections.abc import Sequence
 from datetime import timedelta
 
-from shardpoint.format.manifest import Layout
 from shardpoint.plan.snapshots import cover
 from shardpoint.protocol.config import Config
 from shardpoint.protocol.messages import Check
-from shardpoint.protocol.worker import ENDLESS, Settings, is_in_job_copy
+from shardpoint.protocol.worker import Settings, is_in_job_copy
 from shardpoint_orchestrator.config.file import ConfigFile
 from shardpoint_orchestrator.machine.commands import StartWorkers
 from shardpoint_orchestrator.machine.state import Inheritance, Policy
 from shardpoint_orchestrator.runtime.cluster import connection
-from shardpoint_workers.messages import Assignment, Devices, Keepers, Program
+from shardpoint_workers.messages import Assignment, Keepers, Program
 from shardpoint_workers.snapshots.keeper import Site
 
 
@@ -51,46 +50,23 @@ class Assignments:
         self, command: StartWorkers, sites: Sequence[Site], addresses: list[str], keepers: Sequence[Keepers]
     ) -> list[Assignment]:
         workers, nodes = self._config.workers, [site.node for site in sites]
-        settings, threads = self._settings(nodes, command.resumes), None
+        covers = cover(nodes) if self._config.recovery.takes_snapshots else ()
+        settings = Settings(
+            self._config, len(nodes), self._run_id, self.program.folder, command.resumes, self._params, covers
+        )
+        threads = None
         if not (workers.gpus or workers.tpus):  # a private cluster has the machine to itself
             threads = max(int(workers.cpus), (os.cpu_count() or 1) // len(sites) if connection.is_private() else 0, 1)
         return [
             Assignment(
-                attempt=command.attempt,
-                rank=rank,
-                addresses=addresses,
-                peer_timeout=self._config.recovery.peer_timeout.total_seconds(),
-                devices=Devices(workers.cpu_devices, workers.gpus, workers.tpus, threads),
-                accelerators=site.accelerators,
-                neighbours=nodes.count(site.node),
-                keepers=keepers[rank],
-                function=self._config.train,
-                retry_on=self._config.recovery.retry_on,
-                params=self._config.params,
-                settings=settings,
+                command.attempt,
+                rank,
+                addresses,
+                threads,
+                site.accelerators,
+                nodes.count(site.node),
+                keepers[rank],
+                settings,
             )
             for rank, site in enumerate(sites)
         ]
-
-    def _settings(self, nodes: list[str], resumes: bool) -> Settings:
-        config, workers = self._config, self._config.workers
-        snapshots = config.recovery.snapshot_every != "never"
-        return Settings(
-            layout=Layout(workers=len(nodes), devices=workers.gpus or workers.tpus or workers.cpu_devices),
-            url=config.checkpoint.url,
-            storage_options=config.checkpoint.storage_options,
-            steps=config.steps or ENDLESS,
-            run_id=self._run_id,
-            folder=self.program.folder,
-            resumes=resumes,
-            seed=config.seed,
-            params=self._params,
-            save_every=config.checkpoint.every if isinstance(config.checkpoint.every, int) else None,
-            snapshots=snapshots,
-            best_metric=config.checkpoint.keep.best.metric if config.checkpoint.keep.best else None,
-            compare_replicas=config.checkpoint.replica_check != "off",
-            on_nan=config.recovery.on_nan,
-            afresh=tuple(config.recovery.afresh_on_resize),
-            covers=cover(nodes) if snapshots else (),
-            grows_to=workers.count.max if workers.count.max > workers.count.min else None,
-        )

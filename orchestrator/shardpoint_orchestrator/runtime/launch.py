@@ -9,7 +9,7 @@ from concurrent.futures import wait
 from pathlib import Path
 from typing import TypeVar
 
-from shardpoint.errors import ConfigKeyError, ReplacedError, ShardpointError, StorageError, UsageError
+from shardpoint.errors import ConfigKeyError, ReplacedError, ShardpointError, StorageError, UsageError, suggestion
 from shardpoint.protocol.config import Config
 from shardpoint.runs.identity import run_id
 from shardpoint.runs.writer import Writer
@@ -25,7 +25,6 @@ from shardpoint_orchestrator.runtime.heartbeat import Heartbeat
 from shardpoint_orchestrator.runtime.signals import InterruptedRunError, Signals
 from shardpoint_orchestrator.runtime.threads import in_background
 from shardpoint_workers.environment import Forwarded
-from shardpoint_workers.function import suggestion
 
 logger = logging.getLogger("shardpoint")
 

@@ -51,7 +51,7 @@ class Runtime:
         assembler = Assembler(config)
         self._assignments = assignments
         keep = config.recovery.keep_snapshots
-        has_heirs = config.recovery.snapshot_every != "never" and not connection.is_private()
+        has_heirs = config.recovery.takes_snapshots and not connection.is_private()
         self._heirs = Heirs(writer, keep.total_seconds() if keep and has_heirs else None, self._ray_tasks, post)
         standbys = Standbys(environment, preload, assignments.program)
         self._reservations = Reservations(config.workers, standbys, self._heirs, self._ray_tasks, post)

@@ -52,10 +52,7 @@ def warm_start(config: Config) -> Check | None:
     source = config.init_from
     if source is None:
         return None
-    options = source.storage_options
-    if options is None:
-        same_scheme = source.url.partition("://")[0] == config.checkpoint.url.partition("://")[0]
-        options = config.checkpoint.storage_options if same_scheme else {}
+    options = config.checkpoint.options_for(source.url) if source.storage_options is None else source.storage_options
     located = locate(source.url, options)
     return Check(
         located.reader.catalog,

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from shardpoint.adapters import gather_order, private
 from shardpoint.errors import UsageError
-from shardpoint_workers.messages import Assignment
+from shardpoint.protocol.config import Config
 
 
 def _tpu_strategy() -> Any:
@@ -24,17 +24,17 @@ def _tpu_strategy() -> Any:
     return tf.distribute.TPUStrategy(resolver)
 
 
-def make_strategy(assignment: Assignment) -> Any:
+def make_strategy(config: Config, addresses: list[str], rank: int, threads: int | None) -> Any:
     """Must come before TensorFlow's first op in this process."""
-    devices = assignment.devices
+    devices = config.workers
     os.environ.pop("TF_CONFIG", None)
-    if devices.threads:
-        tf.config.threading.set_intra_op_parallelism_threads(devices.threads)
+    if threads:
+        tf.config.threading.set_intra_op_parallelism_threads(threads)
     if devices.tpus:
         return _tpu_strategy()
-    if len(assignment.addresses) > 1:
-        task = {"type": "worker", "index": assignment.rank}
-        os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": assignment.addresses}, "task": task})
+    if len(addresses) > 1:
+        task = {"type": "worker", "index": rank}
+        os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": addresses}, "task": task})
     gpus = tf.config.list_physical_devices("GPU")
     if len(gpus) != devices.gpus:
         raise UsageError(
@@ -49,7 +49,7 @@ def make_strategy(assignment: Assignment) -> Any:
         logical = [tf.config.LogicalDeviceConfiguration()] * devices.cpu_devices
         tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], logical)
 
-    with private.cpu_replicas(devices.cpu_devices), private.peers_waiting(assignment.peer_timeout):
+    with private.cpu_replicas(devices.cpu_devices), private.peers_waiting(config.recovery.peer_timeout.total_seconds()):
         strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
     private.broadcast_bfloat16_too(strategy)
     gather_order.follow_replicas(strategy)

@@ -1,0 +1,90 @@
+"""Putting the parts of a worker together, and running a training function on them."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+
+import keras
+import tensorflow as tf
+
+from shardpoint.adapters import tpu
+from shardpoint.data import tfrecords
+from shardpoint.data.source import Consumer
+from shardpoint.errors import UsageError
+from shardpoint.fit.calls import FitCalls
+from shardpoint.fit.epochs import Fit
+from shardpoint.fit.local_keras import LocalKeras
+from shardpoint.format.manifest import Layout
+from shardpoint.group.rank import Rank
+from shardpoint.group.workers import Group
+from shardpoint.loop.boundary import Leave, Loop
+from shardpoint.loop.custom import CustomLoop
+from shardpoint.loop.export import Exporter
+from shardpoint.loop.logs import StepLogs
+from shardpoint.loop.nan_check import NanCheck
+from shardpoint.loop.position import Position
+from shardpoint.loop.postponed import Postponed
+from shardpoint.loop.restoring import Restored, Roots
+from shardpoint.loop.saving import Saving
+from shardpoint.loop.seeds import GlobalStreams
+from shardpoint.loop.tracking import Tracker
+from shardpoint.protocol.messages import Returned
+from shardpoint.protocol.worker import Peers, Settings
+from shardpoint.run import Run
+from shardpoint.stores.store import open_store
+from shardpoint.updates.parts import Parts
+from shardpoint.updates.sharded_slots import Slots
+from shardpoint.updates.sharded_variables import ShardedVariables
+
+
+def enter(
+    function: Callable[[Run], object], strategy: tf.distribute.Strategy, peers: Peers, settings: Settings
+) -> None:
+    """Runs a training function to its end, or to a signal or a resize."""
+    config, patches, roots = settings.config, contextlib.ExitStack(), Roots({}, {})
+    # The coordinator knows only the chips that a worker has, and some TPU chips have two cores.
+    layout = Layout(workers=settings.workers, devices=len(strategy.extended.worker_devices))
+    group = Group(strategy, Rank(peers.rank, layout, settings.covers[peers.rank] if settings.covers else None))
+    store = open_store(config.checkpoint.url, config.checkpoint.storage_options)
+    consumer = Consumer(group, config.seed, config.recovery.afresh_on_resize, config.workers.may_resize)
+    position, logs = Position(settings, peers), StepLogs(group, config.checkpoint.keep.best_metric)
+    postponed, streams, parts = Postponed(group), GlobalStreams(group, patches), Parts(strategy, peers)
+    restored = Restored(roots, group, store, postponed, config.recovery.afresh_on_resize)
+    nan_check = NanCheck(roots.everything, is_on=config.recovery.on_nan != "continue")
+    saving = Saving(roots.everything, config, group.rank, peers, store, position, logs, nan_check)
+    loop = Loop(config, peers, position, logs, restored, saving, nan_check, streams)
+    tracker, sharded = Tracker(roots, config, group, position, restored, loop), ShardedVariables(group, config.seed)
+    new_fit = functools.partial(Fit, consumer, tracker, position, logs, loop)
+    fits = FitCalls(new_fit, tracker, position, restored, loop, streams)
+    custom, exporter = (
+        CustomLoop(config, consumer, tracker, position, logs, loop),
+        Exporter(settings, group, loop, sharded),
+    )
+
+    if tpu.is_tpu(strategy):
+        tpu.accept_lambdas(strategy)
+    keras.utils.set_random_seed(config.seed)
+    tfrecords.current_run.set((store, group.rank))
+    try:
+        with patches:
+            patches.enter_context(Slots(group.rank).installed())
+            if settings.resumes:
+                patches.enter_context(postponed.installed())
+            if layout.workers > 1:
+                patches.enter_context(parts.installed())
+            if layout.replicas > 1:
+                patches.enter_context(LocalKeras(parts, loop.meet).installed())
+            function(Run(settings, group, position, logs, tracker, loop, custom, fits, sharded, exporter))
+        fits.require_all_calls()
+        if not loop.stage.has_begun:
+            raise UsageError("the training function returned without a loop over run.batches or run.steps, or run.fit")
+        loop.close()
+    except Leave:
+        pass
+    except BaseException:
+        with contextlib.suppress(Exception):
+            saving.finish_snapshot()  # it may be the last, and become the checkpoint
+        if config.recovery.on_nan == "rollback":
+            loop.require_finite()  # the exception may follow from NaN, as TerminateOnNaN's does. A rollback cures both
+        raise
+    peers.ask(Returned())

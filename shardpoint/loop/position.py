@@ -1,0 +1,81 @@
+"""Where a run stands: its step, its place in the data, and its call of run.fit. Only this module changes that."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+
+from shardpoint.data.source import Batch, Source
+from shardpoint.format.manifest import FitProgress, Progress
+from shardpoint.protocol.messages import Proceed, Skipped
+from shardpoint.protocol.worker import ENDLESS, Peers, Settings
+
+
+class Position:
+    def __init__(self, settings: Settings, peers: Peers) -> None:
+        self.last_step, self._peers = settings.steps, peers
+        self.is_resumed = settings.resumes
+        self.has_batches = False  # that a rollback could skip
+        self._given = {"seed": settings.config.seed, "params": settings.stored_params}
+        self._progress = Progress(step=0).model_copy(update=self._given)
+        self._after_step: dict[str, object] = {}
+
+    @property
+    def progress(self) -> Progress:
+        return self._progress
+
+    @property
+    def step(self) -> int:
+        return self._progress.step
+
+    @property
+    def steps_left(self) -> int:
+        """A run that was stopped has 0, until `steps` is raised. Where it had none, any number counts as raised."""
+        stopped_before = self._progress.stopped_before or 0
+        is_stopped = stopped_before == self.last_step or self.last_step < stopped_before < ENDLESS
+        return 0 if is_stopped else max(self.last_step - self.step, 0)
+
+    def _update(self, **fields: object) -> None:
+        self._progress = self._progress.model_copy(update=fields)
+
+    def resume(self, order: Proceed) -> None:
+        self.is_resumed, self._progress = order.progress is not None, order.progress or self._progress
+        self._update(**self._given, skips=list(order.skips))
+
+    def note_first_rates(self, rates: Mapping[str, float]) -> None:
+        self._update(rates={**(self._progress.rates or {}), **rates} or None)
+
+    def leave_fits(self, ended: list[FitProgress]) -> None:
+        """Forgets the data and the rates of the last call of run.fit, as another follows."""
+        kept = {name: getattr(self._progress, name) for name in ("step", "seed", "params", "skips")}
+        self._progress = Progress(**kept, ended_fits=ended)
+
+    def adopt(self, source: Source, fit: FitProgress | None = None) -> None:
+        """Carries the stored place in the data over to this source."""
+        if fit:
+            self._update(fit=fit)
+        self._progress = source.adopt(self._progress)
+
+    def read(self, source: Source) -> Iterator[Batch]:
+        """Gives the batches of the remaining steps, among them those that must be skipped."""
+        self.has_batches = True
+        return source.read(self._progress, self.steps_left + sum(step > self.step for step in self._progress.skips))
+
+    def skipped(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Takes the batches that must not be trained on before the step under way."""
+        for batch in itertools.islice(batches, self._progress.skips.count(self.step + 1)):
+            if not self._peers.rank:
+                self._peers.send(Skipped(self.step + 1, batch.describe()))
+            yield batch
+
+    def train_on(self, batch: Batch, fit: FitProgress | None = None) -> None:
+        """Says where the run will stand once the step under way has finished."""
+        self._after_step = {**batch.after, "fit": fit} if fit else batch.after
+
+    def finish_step(self) -> int:
+        self._update(step=self.step + 1, **self._after_step)
+        return self.step
+
+    def stop(self) -> None:
+        self._update(stopped_before=self.last_step)
+
+    def go_on(self) -> None:
+        self._update(stopped_before=None)

@@ -1,0 +1,104 @@
+"""The objects that a run saves. The root is a dict of those that the program tracks, and those that its loop adds."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+import keras
+
+from shardpoint.adapters.datasets import is_distributed_iterator, savable_iterator
+from shardpoint.adapters.keras_objects import Holder
+from shardpoint.adapters.keras_preprocessing import Vocabulary
+from shardpoint.callbacks.rates import Rates, learning_rates, warn_of_edits
+from shardpoint.errors import DivergedError, UsageError
+from shardpoint.format.graph import OWN_STATE
+from shardpoint.format.values import encode
+from shardpoint.group.workers import Group
+from shardpoint.loop import elastic
+from shardpoint.loop.boundary import Loop, Stage
+from shardpoint.loop.position import Position
+from shardpoint.loop.restoring import Restored, Roots
+from shardpoint.loop.seeds import fold_seeds
+from shardpoint.objects.randomness import python_held
+from shardpoint.objects.walk import ObjectGraph, walk
+from shardpoint.protocol.config import Config
+from shardpoint.restoring.status import RestoreStatus
+from shardpoint.saving.capture import check_savable
+
+
+class Tracker:
+    """Only this class changes the two dicts. The other parts of a worker read them."""
+
+    def __init__(
+        self, roots: Roots, config: Config, group: Group, position: Position, restored: Restored, loop: Loop
+    ) -> None:
+        self.root, self.tracked = roots
+        self._config, self._group, self._position, self._restored, self._loop = config, group, position, restored, loop
+
+    def track(self, objects: Mapping[str, object]) -> RestoreStatus:
+        if not self._loop.stage.may_begin_loop or not objects or objects.keys() & self.root.keys():
+            raise UsageError("call run.track before the loop, with at least one object, and with each name once")
+        if self._loop.stage.has_begun:
+            self._restored.start_over()
+        objects = {
+            name: savable_iterator(one) if is_distributed_iterator(one) else one for name, one in objects.items()
+        }
+        live = walk({**self.root, **objects})
+        given = learning_rates(live, restored_too=False)
+        with self.taking_in(live):
+            elastic.warn_of_iterators(live, self._config)
+            self.tracked.update(objects)
+            self.root.update(objects)
+            if self._loop.stage is Stage.NEW:
+                self._loop.resume(live)
+            else:
+                self._restored.take_in()
+        self.note_rates(given, live)
+        return RestoreStatus(self.root, self._restored.restore)
+
+    def track_input(self, state: object) -> None:
+        """Adds the state of the data that a loop of the program's own reads."""
+        self.root[OWN_STATE] = Holder({"input": state})
+        if self._restored.progress:
+            self._restored.take_in()
+
+    def track_fit(self, model: keras.Model, callbacks: object, state: object, ended: Mapping[str, Holder]) -> None:
+        """Replaces what the last call of run.fit added to the root. `state` is that of the data."""
+        self.root.clear()
+        self.root.update(self.tracked)
+        if not self.tracked or id(model) not in walk(self.tracked).numbers:
+            self.root["fitted_model" if "model" in self.tracked else "model"] = model
+        if "callbacks" in self.tracked:
+            raise UsageError("run.fit tracks its callbacks under that name, so give run.track another")
+        self.root["callbacks"] = callbacks
+        reached = walk(self.root).numbers
+        metrics = {str(n): metric for n, metric in enumerate(model.metrics) if id(metric) not in reached}
+        own = {"input": state, "metrics": metrics and Holder(metrics), "ended": ended and Holder(ended)}
+        if any(own.values()):
+            self.root[OWN_STATE] = Holder({name: thing for name, thing in own.items() if thing})
+
+    @contextlib.contextmanager
+    def taking_in(self, live: ObjectGraph) -> Iterator[None]:
+        """Checks objects that are new in the root, before and after the block restores them."""
+        check_savable(live, self._group.rank)
+        with python_held():
+            yield
+        fold_seeds(live, self._group.rank)
+        self._require_same_vocabularies(live)
+
+    def _require_same_vocabularies(self, live: ObjectGraph) -> None:
+        """The order of a Python set of strings differs from process to process."""
+        found = {node: one for node, one in live.resources.items() if isinstance(one, Vocabulary)}
+        if found and self._group.rank.layout.workers > 1:
+            prints = self._group.gather([encode(one.read()["tokens"]).crc for one in found.values()])
+            for node, same in zip(found, (prints == prints[0]).all(axis=0), strict=True):
+                if not same:
+                    raise DivergedError(
+                        f"{live.label(node)} differs between the workers, so they would train other rows for one "
+                        "token. Sort it, or adapt it on the same data"
+                    )
+
+    def note_rates(self, given: Rates, live: ObjectGraph) -> None:
+        now = learning_rates(live)
+        if not self._group.rank.number:
+            warn_of_edits(given, self._position.progress.rates or {}, now, "after run.track")
+        self._position.note_first_rates({name: rate for name, rate in given.items() if now[name] == rate})
