@@ -40,8 +40,8 @@ class StepLogs:
             if isinstance(value, tf.Variable | keras.Variable):
                 value = tf.convert_to_tensor(value)
             is_distributed = isinstance(value, tf.distribute.DistributedValues)
-            parts = self._strategy.experimental_local_results(value) if is_distributed else [value]
-            parts = [part if tf.is_tensor(part) else np.array(part) for part in parts]
+            given = self._strategy.experimental_local_results(value) if is_distributed else [value]
+            parts: list[tf.Tensor] = [part if tf.is_tensor(part) else np.array(part) for part in given]
             if any(part.dtype == tf.string if tf.is_tensor(part) else part.dtype.kind in "OSU" for part in parts):
                 raise UsageError(f"run.log takes numbers and tensors, and {name} is a {type(value).__name__}")
             self._logged[name] = parts

@@ -13,6 +13,7 @@ from shardpoint.protocol.messages import Entered, Handle, Moment, Printed, Skipp
 from shardpoint_orchestrator.machine.events import Reservation
 
 Source = Literal["new", "warm start", "checkpoint", "snapshot"]
+Outcome = Literal["finished", "interrupted", "failed"]
 Setback = Literal["failure", "retry", "rollback", "search"]  # a search is the second pass of a rollback
 
 
@@ -225,7 +226,7 @@ class Emit:
 
 @dataclass(frozen=True)
 class Exit:
-    outcome: Literal["finished", "interrupted", "failed"]
+    outcome: Outcome
     error: ShardpointError | None
     saved: int | None  # the step of the head, if this command has claimed the run
     store_is_away: bool

@@ -1,4 +1,4 @@
-"""All that the coordinator knows. It is frozen data, and every phase and save state has a deadline."""
+"""All that the coordinator knows. Each part is frozen data, and every phase and save state has a deadline."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from shardpoint.errors import ShardpointError
 from shardpoint.plan.snapshots import Held, Whole
 from shardpoint.protocol.messages import Failed, Handle, Moment, Offer, Request, Uploaded
 from shardpoint.runs.retention import Retention
-from shardpoint_orchestrator.machine.commands import Place, ReleaseSnapshots, Source, StoreRequest
+from shardpoint_orchestrator.machine.commands import Outcome, Place, ReleaseSnapshots, Source, StoreRequest
 from shardpoint_orchestrator.machine.events import Head, Opened, Reservation, ReservationsChanged
 from shardpoint_orchestrator.machine.rules.pace import Pace
 
@@ -105,9 +105,10 @@ class Stopping:
     """It ends the workers, has the keepers save what is unsaved, and records a finish."""
 
     deadline: float
-    outcome: Literal["finished", "interrupted", "failed"]
+    outcome: Outcome
     error: ShardpointError | None = None
     awaited: Moment | None = None  # a snapshot that one worker has taken, and the others may be about to
+    has_halted: bool = False  # the others were told not to train beyond it
 
 
 @dataclass(frozen=True)
@@ -219,78 +220,56 @@ class Suspicion(NamedTuple):
     failed: Failed
 
 
-class Group(NamedTuple):
-    """The workers of one attempt. Each tuple is by rank."""
-
-    attempt: int
-    reservations: tuple[Reservation, ...]
-    takes_snapshots: bool
-    heard: tuple[float, ...]
-    sequences: tuple[int, ...]  # of the last batch from each
-    requests: tuple[Request | None, ...]
-    boundaries: tuple[int | None, ...]
-    offers: tuple[Offer | None, ...]
-    steps: tuple[int, ...]
-    sent: int = 0
-    is_syncing: bool = True  # workers sync at the start of their loop without being asked
-    offers_due: float | None = None
-    period: int | None = None  # of snapshots, as the workers were told
-    pace: Pace = Pace()
-    snapshot_seconds: float = 0.0  # the most that a worker has reported since the last step of all
-    exited: frozenset[int] = frozenset()  # from their loops
-    leaving: str | None = None  # why they are to regroup
-    has_left: bool = False  # they are unwinding their functions
-    is_halted: bool = False  # they were told to stop at a step, as one has failed
-    suspicion: Suspicion | None = None
-    whole: Moment | None = None  # their newest whole snapshot, when the keepers were last asked
-    listed_at: float = -1.0  # when that was
-    parked_at: float = 0.0
-    is_checking_routes: bool = False
-    routes_checked_at: float = -math.inf  # when the last check began
-    cut_since: float | None = None  # when the first of the checks in a row that found a route cut began
-
-
 class Wait(NamedTuple):
-    """For how long the run has been where it is."""
+    """Says for how long the run has been where it is."""
 
     what: object = None  # anything that changes when the run gets on
     since: float = 0.0
     said_at: float = 0.0
 
 
-class State(NamedTuple):
-    policy: Policy
-    phase: Phase
-    save: SaveState
-    wall: float  # the runtime's clock at the last event
-    now: float = 0.0  # the machine's own, which leaves out the time for which the coordinator was paused
-    counter: int = 0  # numbers the listings and the saves
-    is_interrupted: bool = False
-
-    cluster: ReservationsChanged = ReservationsChanged()
-    heirs: tuple[Reservation, ...] = ()  # those of the inheritance that are still of use
-    has_inherited: bool = False  # the claim has shown that their snapshots descend from the head
+class Cluster(NamedTuple):
+    reservations: ReservationsChanged = ReservationsChanged()
     draining: frozenset[str] = frozenset()
-    strikes: tuple[tuple[str, float], ...] = ()  # the node and time of recent failures
+    failures: tuple[tuple[str, float], ...] = ()  # the node and time of recent ones
     avoided: tuple[tuple[str, float], ...] = ()  # nodes, and until when
     placed: Place = Place()
-
     takeover: Literal["no", "asked", "done", "saved"] = "no"  # saved: the run now has a checkpoint
-    wait: Wait = Wait()
     attempts: int = 0
     hosts: tuple[str, ...] = ()  # of the last attempt, by rank
-    group: Group | None = None
+    leaving: str | None = None  # why its workers are to regroup
+
+
+class RunProgress(NamedTuple):
     restarts: int = 0  # in a row, with no progress
     trained: int = 0  # the last attempt that completed its restore
     last: int = 0  # the step that was finished, or restored, most recently
     furthest: int = -1
     sources: tuple[tuple[str, int], ...] = ()  # of the program, as last imported
 
-    is_spoilt: bool = False  # the last workers ended with weights that were not finite
-    skips: tuple[int, ...] = ()  # a step for each batch that is left out before it
-    suspects: range = range(0)  # the steps after each of which the workers check all weights
-    is_searching: bool = False  # for the one among them that spoils the weights
 
+class Wanted(NamedTuple):
+    is_interrupted: bool = False
+    owed: Moment | None = None  # a checkpoint of this moment or a later one is wanted
+    asked: tuple[tuple[str, int], ...] = ()  # requests to save, each with the step that was done when it came
+    scores: tuple[tuple[int, dict[str, float]], ...] = ()  # by step: the best values, not yet in a checkpoint
+
+
+class StoreState(NamedTuple):
+    head: Head = Head()
+    call: Call | None = None
+
+
+class Saves(NamedTuple):
+    current: SaveState = Idle(0.0)
+    began_at: float = 0.0  # when the last save did
+    in_doubt: Moment | None = None  # of a commit whose result is not known
+    trouble: Trouble | None = None
+
+
+class Snapshots(NamedTuple):
+    heirs: tuple[Reservation, ...] = ()  # those of the inheritance that are still of use
+    has_inherited: bool = False  # the claim has shown that their snapshots descend from the head
     listing: Listing | None = None
     has_chosen: bool = True  # `kept` is up to date, as it must be before workers start
     kept: tuple[Kept, ...] = ()  # oldest first. An attempt starts from the last
@@ -298,32 +277,115 @@ class State(NamedTuple):
     why_older: str = ""  # than the last step, the chosen state may be
     copied: frozenset[Held] = frozenset()
     released: ReleaseSnapshots = ReleaseSnapshots(0, frozenset())
+    has_room: bool = True  # for the running workers' snapshots
+    whole: Moment | None = None  # their newest whole one, when the keepers were last asked
+    listed_at: float = -1.0  # when that was
 
-    head: Head = Head()
-    call: Call | None = None
-    in_doubt: Moment | None = None  # of a commit whose result is not known
-    trouble: Trouble | None = None
-    owed: Moment | None = None  # a checkpoint of this moment or a later one is wanted
-    asked: tuple[tuple[str, int], ...] = ()  # requests to save, each with the step that was done when it came
-    saved_at: float = 0.0  # when the last save was begun
-    scores: tuple[tuple[int, dict[str, float]], ...] = ()  # by step: the best values, not yet in a checkpoint
+
+class NanState(NamedTuple):
+    has_ended_attempt: bool = False  # the last workers ended with weights that were not finite
+    skips: tuple[int, ...] = ()  # a step for each batch that is left out before it
+    suspects: range = range(0)  # the steps after each of which the workers check all weights
+    is_searching: bool = False  # for the one among them that leads to NaN
+
+
+class Group(NamedTuple):
+    """Holds the workers of one attempt. Here and below, each tuple is by rank."""
+
+    attempt: int
+    reservations: tuple[Reservation, ...]
+    heard: tuple[float, ...]
+    sequences: tuple[int, ...]  # of the last batch from each
+    requests: tuple[Request | None, ...]
+    asked_at: float = 0.0  # when the last of those came
+    sent: int = 0
+
+
+class Loops(NamedTuple):
+    boundaries: tuple[int | None, ...] = ()
+    steps: tuple[int, ...] = ()
+    is_syncing: bool = True  # workers sync at the start of their loop without being asked
+    period: int | None = None  # of snapshots, as the workers were told
+    pace: Pace = Pace()
+    snapshot_seconds: float = 0.0  # the most that a worker has reported since the last step of all
+    exited: frozenset[int] = frozenset()  # from their loops
+    has_left: bool = False  # they are unwinding their functions
+
+
+class Offers(NamedTuple):
+    made: tuple[Offer | None, ...] = ()
+    due: float | None = None
+
+
+class Routes(NamedTuple):
+    is_checking: bool = False
+    checked_at: float = -math.inf  # when the last check began
+    cut_since: float | None = None  # when the first of the checks in a row that found a route cut began
+
+
+@dataclass
+class State:
+    """Each part is replaced only by the module that its comment names."""
+
+    policy: Policy
+    wall: float  # the runtime's clock at the last event
+    phase: Phase  # phases.py
+    cluster: Cluster  # placing.py
+    snapshots: Snapshots  # snapshots.py
+    progress: RunProgress = RunProgress()  # progress.py
+    wanted: Wanted = Wanted()  # requests.py
+    store: StoreState = StoreState()  # store.py
+    saves: Saves = Saves()  # saving.py
+    nan: NanState = NanState()  # not_finite.py
+    wait: Wait = Wait()  # waiting.py
+    group: Group | None = None  # workers.py
+    # These are about the running attempt, and begin anew with each.
+    loops: Loops = Loops()  # training.py
+    offers: Offers = Offers()  # saving.py
+    routes: Routes = Routes()  # routes.py
+    suspicion: Suspicion | None = None  # failures.py
+    now: float = 0.0  # the machine's own clock, which leaves out the time for which the coordinator was paused
+    counter: int = 0  # numbers the listings and the saves
 
     @property
     def holders(self) -> tuple[Reservation, ...]:
-        """All that may have snapshots."""
-        return (*self.cluster.ready, *self.heirs)
+        """Gives all that may have snapshots."""
+        return (*self.cluster.reservations.ready, *self.snapshots.heirs)
+
+    @property
+    def takes_snapshots(self) -> bool:
+        return self.policy.snapshot_every != "never" and self.snapshots.has_room
+
+    @property
+    def is_failing(self) -> bool:
+        return isinstance(self.phase, Stopping) and self.phase.error is not None
+
+    @property
+    def is_store_free(self) -> bool:
+        return isinstance(self.saves.current, Idle) and self.store.call is None
+
+    @property
+    def can_begin_save(self) -> bool:
+        return self.is_store_free and self.now >= self.saves.current.deadline
+
+    @property
+    def is_saving(self) -> bool:
+        """Tells whether a save is in flight that there is no reason to doubt."""
+        return isinstance(self.saves.current, Asked | Uploading | Committing) and not self.saves.current.save.is_overdue
 
     def holds(self, moment: Moment) -> bool:
-        """Whether the head is from this moment or a later one."""
-        return self.head.moment is not None and self.head.moment >= moment
+        """Tells whether the head is from this moment or a later one."""
+        return self.store.head.moment is not None and self.store.head.moment >= moment
 
     def must_upload(self, kept: Kept) -> bool:
-        """Whether a snapshot is owed as a checkpoint, or is of a best step, and is not saved yet."""
-        is_owed = kept is self.kept[-1] and self.owed is not None and self.owed <= kept.moment
-        return kept.can_upload and not self.holds(kept.moment) and (is_owed or kept.moment.step in dict(self.scores))
+        """Tells whether a snapshot is owed as a checkpoint, or is of a best step, and is not saved yet."""
+        owed, is_best = self.wanted.owed, kept.moment.step in dict(self.wanted.scores)
+        is_owed = kept is self.snapshots.kept[-1] and owed is not None and owed <= kept.moment
+        return kept.can_upload and not self.holds(kept.moment) and (is_owed or is_best)
 
 
 def initial(policy: Policy, now: float) -> State:
-    state = State(policy, Placing(policy.start_timeout, 0.0, 0.0, 5.0), Idle(0.0), now)
-    left = policy.inheritance
-    return state._replace(heirs=left.heirs, attempts=left.attempt, has_chosen=False) if left else state
+    phase, left = Placing(policy.start_timeout, 0.0, 0.0, 5.0), policy.inheritance
+    if left is None:
+        return State(policy, now, phase, Cluster(), Snapshots())
+    return State(policy, now, phase, Cluster(attempts=left.attempt), Snapshots(left.heirs, has_chosen=False))

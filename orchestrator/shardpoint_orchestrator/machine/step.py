@@ -1,118 +1,111 @@
 """The machine's one entry."""
 
+import contextlib
+import operator
+
 from shardpoint.protocol import messages as m
+from shardpoint_orchestrator.machine import events as e
+from shardpoint_orchestrator.machine import phases
 from shardpoint_orchestrator.machine.commands import Command, Inherit, Reported, Resume, Say
-from shardpoint_orchestrator.machine.events import (
-    Draining,
-    Event,
-    FromWorker,
-    HeadSilent,
-    HeirLost,
-    KeeperUploaded,
-    Request,
-    ReservationsChanged,
-    RoutesChecked,
-    SaveWanted,
-    SnapshotOpened,
-    SnapshotsFound,
-    StoreReplied,
-    TookOver,
-    WorkerLost,
-)
 from shardpoint_orchestrator.machine.rules import (
     failures,
     not_finite,
     placing,
+    progress,
     requests,
     restoring,
     routes,
     saving,
     snapshots,
     stopping,
+    store,
     training,
     waiting,
+    workers,
 )
 from shardpoint_orchestrator.machine.state import Ended, State
-from shardpoint_orchestrator.machine.turn import Turn, with_item
+from shardpoint_orchestrator.machine.turn import Turn
 
 _LONGEST_GAP = 1.0  # between two events. After a longer one the coordinator was paused, and nobody else is to blame
 _WARNING = 30  # logging's level
 
+# These look at every worker, which is too dear for each one's message.
+_WATCHES = routes.watch, failures.watch, waiting.remind, placing.follow_cluster
+# These run in turn after every event, until none changes anything.
+_ADVANCES = (
+    *(snapshots.advance, failures.require_snapshot, requests.advance, saving.advance, placing.advance),
+    *(restoring.advance, training.advance, stopping.advance),
+)
 
-def step(state: State, event: Event, now: float) -> tuple[State, list[Command]]:
+
+def step(state: State, event: e.Event, now: float) -> tuple[State, list[Command]]:
     if isinstance(state.phase, Ended):
         return state, []
-    turn = Turn(state._replace(wall=now, now=state.now + min(now - state.wall, _LONGEST_GAP)))
-    _record(turn, event)
-    if not isinstance(event, FromWorker):  # these look at every worker, which is too dear for each one's message
-        routes.watch(turn)
-        failures.watch(turn)
-        waiting.remind(turn)
-        placing.follow_cluster(turn)
-    before = None
-    while turn.state is not before and not isinstance(turn.state.phase, Ended):
-        before = turn.state
-        for part in (snapshots, requests, saving, placing, restoring, training, stopping):
-            part.advance(turn)
-    return turn.state, turn.commands
+    turn = Turn(**vars(state))
+    turn.wall, turn.now = now, state.now + min(now - state.wall, _LONGEST_GAP)
+    with contextlib.suppress(phases.Exited):
+        _record(turn, event)
+        for watch in () if isinstance(event, e.FromWorker) else _WATCHES:
+            watch(turn)
+        before = None
+        while before is None or not all(map(operator.is_, before, vars(turn).values())):
+            before = tuple(vars(turn).values())
+            for advance in _ADVANCES:
+                advance(turn)
+    commands = vars(turn).pop("commands")
+    return State(**vars(turn)), commands
 
 
-def _record(turn: Turn, event: Event) -> None:
-    state = turn.state
+def _record(turn: Turn, event: e.Event) -> None:
     match event:
-        case FromWorker() | WorkerLost() | RoutesChecked() if (
-            state.group is None or event.attempt != state.group.attempt
+        case e.FromWorker() | e.WorkerLost() | e.RoutesChecked() if (
+            turn.group is None or event.attempt != turn.group.attempt
         ):
             pass
-        case FromWorker():
+        case e.FromWorker():
             _from_worker(turn, event)
-        case WorkerLost():
+        case e.WorkerLost():
             failures.lose(turn, f"{turn.name(event.rank)} died: {event.cause}", event.rank)
-        case RoutesChecked():
+        case e.RoutesChecked():
             routes.checked(turn, event)
-        case TookOver(has_checkpoints):
-            turn.set(takeover="saved" if has_checkpoints else "done")
-        case Request(None):
+        case e.TookOver(has_checkpoints):
+            placing.took_over(turn, has_checkpoints)
+        case e.Request(None):
             requests.stop(turn, event.reason)
-        case SaveWanted(name):
+        case e.SaveWanted(name):
             requests.save(turn, name)
-        case Request(error) if error:
-            turn.fail(error)
-        case ReservationsChanged():
-            turn.set(cluster=event)
-        case Draining(nodes):
-            turn.set(draining=nodes)
-        case HeadSilent():
+        case e.Request(error) if error:
+            phases.become_failing(turn, error)
+        case e.ReservationsChanged() | e.Draining():
+            placing.cluster_changed(turn, event)
+        case e.HeadSilent():
             requests.save_before_head_is_missed(turn)
-        case HeirLost(keeper):
+        case e.HeirLost(keeper):
             snapshots.lose_heir(turn, keeper)
-        case SnapshotsFound():
+        case e.SnapshotsFound():
             snapshots.found(turn, event)
-        case SnapshotOpened():
+        case e.SnapshotOpened():
             snapshots.opened(turn, event)
-        case KeeperUploaded():
+        case e.KeeperUploaded():
             saving.keeper_uploaded(turn, event)
-        case StoreReplied():
-            assert state.call is not None
-            turn.set(call=None, head=event.head)
-            if isinstance(state.call.request, Resume):
-                restoring.store_replied(turn, state.call, event.result)
-            elif isinstance(state.call.request, Inherit):
+        case e.StoreReplied():
+            call = store.replied(turn, event.head)
+            if isinstance(call.request, Resume):
+                restoring.store_replied(turn, call, event.result)
+            elif isinstance(call.request, Inherit):
                 restoring.inherited(turn, event.result)
             else:
-                saving.store_replied(turn, state.call, event.result)
+                saving.store_replied(turn, call, event.result)
 
 
-def _from_worker(turn: Turn, event: FromWorker) -> None:
-    rank, group = event.rank, turn.group
+def _from_worker(turn: Turn, event: e.FromWorker) -> None:
+    rank, group = event.rank, turn.running
     if event.sequence <= group.sequences[rank]:
         return
     if event.sequence > group.sequences[rank] + 1:
         failures.lose(turn, f"a message from {turn.name(rank)} was lost", rank)
         return
-    turn.set_group(
-        heard=with_item(group.heard, rank, turn.now), sequences=with_item(group.sequences, rank, event.sequence)
-    )
+    workers.heard(turn, rank, event.sequence)
     for message in event.messages:
         match message:
             case m.Printed(text, to_stderr):
@@ -121,7 +114,7 @@ def _from_worker(turn: Turn, event: FromWorker) -> None:
                 turn.emit(Say(text, is_warning=level >= _WARNING, once=True))
             case m.LoggedAfterLoop(at, logs):
                 turn.emit(Reported(at, logs, None))
-            case _ if turn.state.group is None:  # an earlier message has ended the attempt
+            case _ if turn.group is None:  # an earlier message has ended the attempt
                 pass
             case m.StepDone():
                 training.step_done(turn, rank, message)
@@ -138,7 +131,7 @@ def _from_worker(turn: Turn, event: FromWorker) -> None:
             case m.Skipped() | m.Entered():
                 turn.emit(message)
             case m.Imported(sources):
-                restoring.imported(turn, sources)
+                progress.imported(turn, sources)
             case m.NoRoom(reason):
                 snapshots.no_room(turn, rank, reason)
             case _:

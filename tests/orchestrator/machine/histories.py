@@ -143,7 +143,7 @@ class Observer:
         if world.workers and any(isinstance(command, c.KillWorkers) for command in commands):
             self._note_whole(world)
         if isinstance(event, e.SaveWanted) and not world.exit:
-            self.asked[event.name] = state.last
+            self.asked[event.name] = state.progress.last
 
     def told(self, world, notice):
         self.notices.append(notice)
@@ -156,7 +156,7 @@ class Observer:
         elif isinstance(notice, c.Started):
             step = notice.progress.step if notice.progress else 0
             # A step whose report died with its workers is lost unawares, but the run says which snapshot it took.
-            known = world.state.last if notice.source == "snapshot" else self.done
+            known = world.state.progress.last if notice.source == "snapshot" else self.done
             if step < max(known, self.done - 1 if not self.kinds & KEEPER_FAULTS else 0):
                 assert self.went_back and self.went_back.step == step, "it went back to older state without a word"
             if not self.kinds & KEEPER_FAULTS and self.best_whole:
@@ -222,7 +222,7 @@ def _check_end(world, observer):
     if kinds <= HARMLESS and not is_poisoned:
         assert end.outcome == "finished", "it failed for no reason"
         assert not any(isinstance(notice, c.Recovering | c.WentBack) for notice in observer.notices), "a false alarm"
-    has_resumed = world.state.trained  # a start that has not leaves a dead coordinator's snapshots to the next
+    has_resumed = world.state.progress.trained  # a start that has not leaves a dead coordinator's snapshots to the next
     if end.outcome != "finished" and observer.best_whole and has_resumed and not kinds & (STORE_FAULTS | KEEPER_FAULTS):
         assert head and head >= observer.best_whole, "the newest whole snapshot did not become a checkpoint"
     if end.outcome == "failed" and has_resumed and (world.policy.rolls_back or not is_poisoned):

@@ -32,7 +32,9 @@ class Scripted(World):
             self.advance()
 
     def trains(self, workers=None, attempt=1):
-        self.until(lambda: self.attempt >= attempt and isinstance(self.state.phase, Training) and self.state.last > 3)
+        self.until(
+            lambda: self.attempt >= attempt and isinstance(self.state.phase, Training) and self.state.progress.last > 3
+        )
         assert workers in (None, len(self.workers))
 
     def suffer(self, kind, target=0, seconds=1000.0):
@@ -109,7 +111,7 @@ def test_a_best_step_whose_save_is_cut_short_is_saved_without_going_back():
     world = Scripted(Program(1000, scores_at=5))
     world.trains()
     world.suffer("writes block", seconds=3.0)
-    world.until(lambda: world.state.last == 8)
+    world.until(lambda: world.state.progress.last == 8)
     world.workers[0].die()
     world.trains(attempt=2)
     world.until(lambda: world.head)
@@ -118,7 +120,7 @@ def test_a_best_step_whose_save_is_cut_short_is_saved_without_going_back():
 
 def test_a_signal_after_a_break_waits_for_the_save_that_follows_if_no_snapshot_has_the_steps():
     world = Scripted(Program(1000, breaks_at=5), snapshot_every="never")
-    world.until(lambda: world.state.group and len(world.state.group.exited) == 2)
+    world.until(lambda: world.state.group and len(world.state.loops.exited) == 2)
     world.suffer("signal")
     assert (world.ends().outcome, world.head.moment) == ("interrupted", Moment(5, 1000))
 
@@ -133,7 +135,7 @@ def test_an_upload_may_take_longer_than_any_other_wait(snapshot_every):
 def test_a_commit_that_seemed_to_fail_and_arrived_ends_the_outage():
     world = Scripted(every=100)
     world.refusal = StorageError("the reply was lost")
-    world.until(lambda: world.state.last == 199)
+    world.until(lambda: world.state.progress.last == 199)
     world.suffer("store fails", seconds=2.0)
     world.until(lambda: len(world.observer.commits) == 2)
     assert world.observer.commits[0] == 100
@@ -181,8 +183,8 @@ def test_a_second_loop_is_watched_and_stopped_as_the_first_is():
 
 def test_a_request_gets_its_save_though_one_that_the_head_holds_was_still_owed():
     world = Scripted(every=300)
-    world.until(lambda: world.head and world.state.last == 305)
-    world.state = world.state._replace(owed=world.head.moment)
+    world.until(lambda: world.head and world.state.progress.last == 305)
+    world.state.wanted = world.state.wanted._replace(owed=world.head.moment)
     world.suffer("ask to save")
     world.until(lambda: world.told(c.Answered))
     assert 305 <= world.head.moment.step < 400
@@ -226,7 +228,7 @@ def test_a_run_that_stands_still_says_for_what_it_waits_twice_a_minute():
     world.until(lambda: world.now > began + 121)
     said = [one.text for one in world.told(c.Say)]
     assert len(said) == 4
-    assert all(text.endswith(f"worker 1 on node 1 to finish step {world.state.last + 1}") for text in said)
+    assert all(text.endswith(f"worker 1 on node 1 to finish step {world.state.progress.last + 1}") for text in said)
 
 
 def test_a_start_that_lacks_workers_takes_over_and_claims_only_after_the_earlier_command_has_left():
@@ -243,5 +245,5 @@ def test_a_silent_head_brings_a_save_and_training_goes_on():
     world = Scripted()
     world.trains()
     world.post("cluster", e.HeadSilent())
-    world.until(lambda: world.head and world.state.last > world.head.moment.step)
+    world.until(lambda: world.head and world.state.progress.last > world.head.moment.step)
     assert (world.head.moment.step < 20, world.attempt) == (True, 1)

@@ -48,13 +48,13 @@ def drawn_transitions():
 
 
 def test_no_history_breaks_a_promise_and_the_manual_draws_every_change_of_phase(monkeypatch):
-    seen, stock = set(), Turn.set
+    def noting(turn, name, value):
+        if name == "phase" and hasattr(turn, name):
+            seen.add((type(turn.phase).__name__, type(value).__name__))
+        vars(turn)[name] = value
 
-    def noting(turn, **changes):
-        seen.add((type(turn.state.phase).__name__, type(changes.get("phase", turn.state.phase)).__name__))
-        stock(turn, **changes)
-
-    monkeypatch.setattr(Turn, "set", noting)
+    seen = set()
+    monkeypatch.setattr(Turn, "__setattr__", noting)
     outcomes, drawn = simulate(QUICK), drawn_transitions()
     assert {(start, end) for start, end in seen if start != end} - set().union(*drawn) == set()
     assert [arrow for arrow in drawn if not arrow & seen] == []
@@ -69,14 +69,14 @@ def test_nor_do_200_000(number):
 
 
 BREAKS = {
-    "the loop ends without a save": (training, "if state.holds(moment):", "if True:"),
+    "the loop ends without a save": (training, "if turn.holds(moment):", "if True:"),
     "workers save before a step": (training, "if not parked.can_save:", "if False:"),
     "no phase has a deadline": (failures, "elif turn.now > phase.deadline:", "elif False:"),
     "going back is not reported": (restoring, "turn.emit(WentBack(", "(WentBack("),
     "a bad end saves nothing": (stopping, "and not unsaved and", "and"),
     "a pause counts against the workers": (step, "_LONGEST_GAP = 1.0", "_LONGEST_GAP = 1e9"),
     "the oldest snapshot is chosen": (snapshots, "*candidates[:1], *", "*candidates[-1:], *"),
-    "a request is answered by any checkpoint": (requests, "state.holds(Moment(one[1]))", "state.head.moment"),
+    "a request is answered by any checkpoint": (requests, "turn.holds(Moment(one[1]))", "turn.store.head.moment"),
     "a rollback skips two batches": (not_finite, "found.step), found.step))", "found.step), *[found.step] * 2))"),
     "another writer goes unnoticed": (restoring, "result.is_next and ", ""),
 }

@@ -2,11 +2,17 @@
 
 from shardpoint.errors import ConfigKeyError, NotFiniteError, ShardpointError, StorageError, TrainingError
 from shardpoint.protocol.messages import Failed
+from shardpoint_orchestrator.machine import phases
 from shardpoint_orchestrator.machine.commands import Recovering, Setback
+from shardpoint_orchestrator.machine.rules import (
+    placing,
+    progress,
+    snapshots,
+    workers,
+)
 from shardpoint_orchestrator.machine.state import (
     AfterLoop,
     FirstStep,
-    Placing,
     Restoring,
     Starting,
     Stopping,
@@ -19,8 +25,6 @@ from shardpoint_orchestrator.machine.turn import Turn, span
 _SILENCE_SECONDS = 3.0  # after which a worker counts as frozen, once its peers have failed or its upload is overdue
 _BLAME_SECONDS = 1.5  # for the true cause to show, after a worker has reported a failed collective
 _MAX_BACKOFF_SECONDS = 60.0
-_STRIKE_SECONDS = 600.0  # for which a failure counts against its node
-_AVOID_SECONDS = 3600.0
 
 _ERRORS = {"failure": ShardpointError, "retry": TrainingError, "rollback": NotFiniteError}
 _UNFINISHED = {
@@ -33,61 +37,56 @@ _UNFINISHED = {
 
 def start_over(turn: Turn, pause: float = 0.0) -> None:
     """Ends the workers. Others follow, unless a signal has come."""
-    turn.end_workers()
-    turn.set(phase=Placing(turn.now + turn.policy.return_timeout, turn.now, turn.now + pause, turn.now + 5.0))
+    workers.end(turn)
+    phases.become_placing(turn, pause)
 
 
 def lose(turn: Turn, cause: str, rank: int | None = None, kind: Setback = "failure") -> None:
     """For a failure that new workers may not meet. `rank` is the worker to blame, if one is."""
-    state, group = turn.state, turn.group
-    if isinstance(state.phase, Stopping):
-        turn.end_workers()
+    group = turn.running
+    if isinstance(turn.phase, Stopping):
+        workers.end(turn)
         return
-    if group.has_left:  # their state was safe, and they were about to be ended
+    if turn.loops.has_left:  # their state was safe, and they were about to be ended
         start_over(turn)
         return
-    restarts = state.restarts + 1
-    turn.set(restarts=restarts)
-    if state.is_interrupted:
+    restarts = progress.count_restart(turn)
+    if turn.wanted.is_interrupted:
         turn.warn(cause)
         start_over(turn)
     elif restarts > turn.policy.max_restarts:
-        after = f" after step {state.last}" if state.furthest >= 0 else ""
-        turn.end_workers()
-        turn.fail(_ERRORS[kind](f"giving up{after}, after {restarts - 1} restarts with no progress: {cause}"))
+        after = f" after step {turn.progress.last}" if turn.progress.furthest >= 0 else ""
+        workers.end(turn)
+        phases.become_failing(
+            turn, _ERRORS[kind](f"giving up{after}, after {restarts - 1} restarts with no progress: {cause}")
+        )
     else:
-        turn.emit(Recovering(cause, state.last, kind))
+        turn.emit(Recovering(cause, turn.progress.last, kind))
         doublings = restarts - (1 if kind == "retry" else 2)  # what was flaky needs a moment even the first time
         pause = min(2.0 ** min(doublings, 10), _MAX_BACKOFF_SECONDS) if doublings >= 0 and kind != "rollback" else 0.0
         if pause and restarts > 1:
             turn.warn(f"that is {restarts} failures with no progress, so the next start waits {pause:.0f} s")
         if rank is not None:
-            _strike(turn, *group.reservations[rank][2:4])
+            placing.count_failure(turn, group.reservations[rank])
         start_over(turn, pause)
 
 
-def _strike(turn: Turn, node: str, host: str) -> None:
-    """A node is avoided after two failures with no progress between them, or three in ten minutes."""
-    state = turn.state
-    strikes = (*(strike for strike in state.strikes if turn.now - strike[1] < _STRIKE_SECONDS), (node, turn.now))
-    nodes = [name for name, _ in strikes]
-    turn.set(strikes=strikes)
-    is_repeated = nodes.count(node) > 2 or (state.restarts > 1 and nodes[-2:] == [node, node])
-    if is_repeated and node not in dict(state.avoided):
-        turn.set(avoided=(*state.avoided, (node, turn.now + _AVOID_SECONDS)))
-        turn.warn(f"workers keep failing on {host}. For an hour the run uses other nodes, if it can get enough")
+def require_snapshot(turn: Turn) -> None:
+    """Workers cannot go on with their start if the snapshot that it is from has lost a part."""
+    chosen = turn.snapshots.kept[-1:] if turn.snapshots.has_chosen and not turn.snapshots.listing else ()
+    if chosen and turn.group and isinstance(turn.phase, Starting | Restoring) and not snapshots.is_held(turn, *chosen):
+        lose(turn, f"a process that held a part of the snapshot of step {chosen[0].moment.step} was lost")
 
 
 def reported(turn: Turn, rank: int, failed: Failed) -> None:
-    group = turn.group
-    if isinstance(turn.state.phase, Stopping):
+    if isinstance(turn.phase, Stopping):
         return
     if failed.retry:
         lose(turn, f"{turn.name(rank)} raised {failed.retry}\n{failed.error}", kind="retry")
     elif failed.may_be_a_peer:
-        if group.suspicion is None or (group.suspicion.failed.is_passing and not failed.is_passing):
-            turn.set_group(suspicion=Suspicion(turn.now, rank, failed))
-    elif isinstance(failed.error, StorageError) and turn.state.furthest >= 0:
+        if turn.suspicion is None or (turn.suspicion.failed.is_passing and not failed.is_passing):
+            turn.suspicion = Suspicion(turn.now, rank, failed)
+    elif isinstance(failed.error, StorageError) and turn.progress.furthest >= 0:
         lose(turn, f"{turn.name(rank)}: {failed.error}", rank)
     else:
         _blame(turn, rank, failed)
@@ -95,23 +94,25 @@ def reported(turn: Turn, rank: int, failed: Failed) -> None:
 
 def _blame(turn: Turn, rank: int, failed: Failed) -> None:
     error = failed.error
-    turn.fail(
-        error if isinstance(error, ConfigKeyError) else type(error)(f"{turn.name(rank)}: {error}"), failed.snapshot
+    phases.become_failing(
+        turn,
+        error if isinstance(error, ConfigKeyError) else type(error)(f"{turn.name(rank)}: {error}"),
+        failed.snapshot,
     )
 
 
 def watch(turn: Turn) -> None:
     """The deadlines of the phases in which workers run."""
-    phase, group, limit = turn.state.phase, turn.state.group, turn.policy.hang_timeout
+    phase, group, limit = turn.phase, turn.group, turn.policy.hang_timeout
     if group is None or isinstance(phase, Stopping):
         return
     heard = min(group.heard)
-    silence, suspicion = turn.now - heard, group.suspicion
+    silence, suspicion = turn.now - heard, turn.suspicion
     if isinstance(phase, Starting) and not all(group.sequences):  # a process that is still importing says nothing
         silence = 0.0
-    save = turn.state.save
+    save = turn.saves.current
     is_missed = isinstance(save, Uploading) and save.save.attempt == group.attempt and turn.now > save.deadline
-    if suspicion and group.is_checking_routes:  # the cause may lie between two hosts, and the check has a deadline
+    if suspicion and turn.routes.is_checking:  # the cause may lie between two hosts, and the check has a deadline
         return
     if silence > limit or ((suspicion or is_missed) and silence > _SILENCE_SECONDS):
         silent = group.heard.index(heard)
@@ -121,18 +122,18 @@ def watch(turn: Turn) -> None:
             lose(turn, f"{turn.name(suspicion.rank)} lost touch with the others, as {suspicion.failed.error}")
         else:
             _blame(turn, suspicion.rank, suspicion.failed)
-    elif group.offers_due is not None and turn.now > group.offers_due and None in group.offers:
-        late = group.offers.index(None)
+    elif turn.offers.due is not None and turn.now > turn.offers.due and None in turn.offers.made:
+        late = turn.offers.made.index(None)
         lose(turn, f"{turn.name(late)} has not joined a save within {span(turn.policy.start_limit)}", late)
     elif turn.now > phase.deadline:
         _time_out(turn)
 
 
 def _time_out(turn: Turn) -> None:
-    phase, group = turn.state.phase, turn.group
+    phase, group = turn.phase, turn.running
     if isinstance(phase, Training):
-        behind = [rank for rank, step in enumerate(group.steps) if step == min(group.steps)]
-        what = f"step {min(group.steps) + 1} has taken longer than recovery.hang_timeout"
+        behind = [rank for rank, step in enumerate(turn.loops.steps) if step == min(turn.loops.steps)]
+        what = f"step {min(turn.loops.steps) + 1} has taken longer than recovery.hang_timeout"
         what += f" ({span(turn.policy.hang_timeout)})"
     else:
         behind = [rank for rank, request in enumerate(group.requests) if request is None]

@@ -1,20 +1,52 @@
 """Which reservations the workers run on, when they start, and when they move to others."""
 
 import math
+from dataclasses import replace
 
 from shardpoint.errors import ShardpointError
+from shardpoint_orchestrator.machine import phases
 from shardpoint_orchestrator.machine.commands import Place, StartWorkers, TakeOver
-from shardpoint_orchestrator.machine.events import Reservation
-from shardpoint_orchestrator.machine.state import Group, Placing, Starting, State, Training
+from shardpoint_orchestrator.machine.events import Draining, Reservation, ReservationsChanged
+from shardpoint_orchestrator.machine.rules import (
+    requests,
+    workers,
+)
+from shardpoint_orchestrator.machine.state import Placing, State, Training
 from shardpoint_orchestrator.machine.turn import Turn, span
 
 _STRAGGLER_SECONDS = 20.0  # for a reservation that is coming, in a recovery
+_FAILURE_SECONDS = 600.0  # for which a failure counts against its node
+_AVOID_SECONDS = 3600.0
+
+
+def cluster_changed(turn: Turn, event: ReservationsChanged | Draining) -> None:
+    if isinstance(event, Draining):
+        turn.cluster = turn.cluster._replace(draining=event.nodes)
+    else:
+        turn.cluster = turn.cluster._replace(reservations=event)
+
+
+def took_over(turn: Turn, has_checkpoints: bool) -> None:
+    turn.cluster = turn.cluster._replace(takeover="saved" if has_checkpoints else "done")
+
+
+def count_failure(turn: Turn, reservation: Reservation) -> None:
+    """A node is avoided after two failures with no progress between them, or three in ten minutes."""
+    node, recent = reservation.node, [one for one in turn.cluster.failures if turn.now - one[1] < _FAILURE_SECONDS]
+    turn.cluster = turn.cluster._replace(failures=(*recent, (node, turn.now)))
+    nodes = [name for name, _ in turn.cluster.failures]
+    is_repeated = nodes.count(node) > 2 or (turn.progress.restarts > 1 and nodes[-2:] == [node, node])
+    if is_repeated and node not in dict(turn.cluster.avoided):
+        turn.cluster = turn.cluster._replace(avoided=(*turn.cluster.avoided, (node, turn.now + _AVOID_SECONDS)))
+        turn.warn(
+            f"workers keep failing on {reservation.host}. For an hour the run uses other nodes, if it can get enough"
+        )
 
 
 def _wanted(state: State) -> list[Reservation]:
     """None on a draining node, and those on an avoided one only if the others are too few."""
-    avoided = dict(state.avoided)
-    usable = sorted(one for one in state.cluster.ready if one.node not in state.draining)
+    avoided = dict(state.cluster.avoided)
+    usable = sorted(one for one in state.cluster.reservations.ready if one.node not in state.cluster.draining)
     good = [one for one in usable if one.node not in avoided]
     if len(good) < state.policy.least:
         good += [one for one in usable if one.node in avoided]
@@ -23,83 +55,86 @@ def _wanted(state: State) -> list[Reservation]:
 
 def follow_cluster(turn: Turn) -> None:
     """Has running workers regroup where that is due, and says which reservations are needed."""
-    if any(until < turn.now for _, until in turn.state.avoided):
-        turn.set(avoided=tuple(item for item in turn.state.avoided if item[1] >= turn.now))
-    state, group = turn.state, turn.state.group
-    wanted = _wanted(state)
-    if group is None or not isinstance(state.phase, Training) or group.leaving:
-        _place(turn, wanted, is_warm=bool(group and group.leaving))
+    if any(until < turn.now for _, until in turn.cluster.avoided):
+        turn.cluster = turn.cluster._replace(
+            avoided=tuple(item for item in turn.cluster.avoided if item[1] >= turn.now)
+        )
+    group = turn.group
+    wanted = _wanted(turn)
+    if group is None or not isinstance(turn.phase, Training) or turn.cluster.leaving:
+        _place(turn, wanted, is_warm=bool(group and turn.cluster.leaving))
         return
     running = {one.number for one in group.reservations}
     # A reservation whose keeper is being replaced is not ready for a moment, which is no reason to move.
-    has_better = running <= {one.number for one in state.cluster.ready} and not running >= {w.number for w in wanted}
-    has_better = has_better and len(wanted) >= turn.policy.least and (group.takes_snapshots or not state.trouble)
-    if any(one.node in state.draining for one in group.reservations):
-        turn.set_group(leaving="a node is draining")
+    has_better = running <= {one.number for one in turn.cluster.reservations.ready} and not running >= {
+        w.number for w in wanted
+    }
+    has_better = has_better and len(wanted) >= turn.policy.least and (turn.takes_snapshots or not turn.saves.trouble)
+    if any(one.node in turn.cluster.draining for one in group.reservations):
+        turn.cluster = turn.cluster._replace(leaving="a node is draining")
     elif has_better and all(one.is_warm for one in wanted):  # it trains on until all have done their imports
         is_more = len(wanted) > len(running)
-        turn.set_group(leaving="more workers are available" if is_more else "better nodes are available")
+        turn.cluster = turn.cluster._replace(leaving=f"{'more workers' if is_more else 'better nodes'} are available")
     _place(turn, wanted, is_warm=turn.policy.standby or has_better)
 
 
 def _place(turn: Turn, wanted: list[Reservation], is_warm: bool) -> None:
-    state = turn.state
     numbers = frozenset(one.number for one in wanted)
-    keep = set(numbers).union(one.number for one in (state.group.reservations if state.group else ()))
-    holders = {keeper for kept in state.kept for keeper in kept.snapshot.keepers}
-    keep.update(one.number for one in state.cluster.ready if one.keeper in holders or not state.has_chosen)
-    place = Place(state.draining.union(dict(state.avoided)), frozenset(keep), numbers if is_warm else frozenset())
-    if place != state.placed:
-        turn.set(placed=place)
+    keep = set(numbers).union(one.number for one in (turn.group.reservations if turn.group else ()))
+    holders = {keeper for kept in turn.snapshots.kept for keeper in kept.snapshot.keepers}
+    keep.update(
+        one.number for one in turn.cluster.reservations.ready if one.keeper in holders or not turn.snapshots.has_chosen
+    )
+    place = Place(
+        turn.cluster.draining.union(dict(turn.cluster.avoided)), frozenset(keep), numbers if is_warm else frozenset()
+    )
+    if place != turn.cluster.placed:
+        turn.cluster = turn.cluster._replace(placed=place)
         turn.do(place)
 
 
 def advance(turn: Turn) -> None:
-    state, phase, cluster = turn.state, turn.state.phase, turn.state.cluster
-    if not isinstance(phase, Placing) or state.is_interrupted or not state.has_chosen:
+    phase, cluster = turn.phase, turn.cluster.reservations
+    if not isinstance(phase, Placing) or turn.wanted.is_interrupted or not turn.snapshots.has_chosen:
         return
-    wanted, waited = _wanted(state), turn.now - phase.began
-    is_first = state.attempts == (turn.policy.inheritance.attempt if turn.policy.inheritance else 0)
-    if state.takeover == "asked":  # a claim would keep the earlier command from saving
+    wanted, waited = _wanted(turn), turn.now - phase.began
+    is_first = turn.cluster.attempts == (turn.policy.inheritance.attempt if turn.policy.inheritance else 0)
+    if turn.cluster.takeover == "asked":  # a claim would keep the earlier command from saving
         if turn.now > phase.deadline:
-            turn.set(takeover="done")
+            took_over(turn, has_checkpoints=False)
         return
     if len(wanted) >= turn.policy.least:
         patience = turn.policy.start_timeout if is_first else _STRAGGLER_SECONDS
-        avoided = dict(state.avoided)
+        avoided = dict(turn.cluster.avoided)
         is_complete = len(wanted) == turn.policy.most and not any(one.node in avoided for one in wanted)
         if turn.now >= phase.not_before and (is_complete or not cluster.are_coming or waited > patience):
             _start(turn, wanted)
         return
     is_hopeless = is_first and not cluster.are_coming and cluster.hopeless_after is not None
-    if is_first and state.takeover == "no" and not (cluster.are_coming or is_hopeless):  # it may hold our resources
-        turn.set(takeover="asked")
+    if (
+        is_first and turn.cluster.takeover == "no" and not (cluster.are_coming or is_hopeless)
+    ):  # it may hold our resources
+        turn.cluster = turn.cluster._replace(takeover="asked")
         turn.do(TakeOver())
     elif turn.now > phase.deadline or (is_hopeless and waited > (cluster.hopeless_after or 0)):
         within = "" if is_first else f" within workers.return_timeout ({span(turn.policy.return_timeout)})"
-        turn.fail(ShardpointError(f"too few workers{within}: {cluster.shortage}. Lower workers.count, or add nodes"))
+        phases.become_failing(
+            turn, ShardpointError(f"too few workers{within}: {cluster.shortage}. Lower workers.count, or add nodes")
+        )
     elif not cluster.are_coming and turn.now > phase.warn_at:
         turn.warn(f"waiting for workers: {cluster.shortage}")
-        turn.set_phase(warn_at=math.inf)
-        if state.kept:  # the wait may be long, and the remaining nodes may go too
-            turn.set(owed=state.kept[-1].moment)
+        phases.amend(turn, replace(phase, warn_at=math.inf))
+        if turn.snapshots.kept:  # the wait may be long, and the remaining nodes may go too
+            requests.owe(turn, turn.snapshots.kept[-1].moment)
 
 
 def _start(turn: Turn, reservations: list[Reservation]) -> None:
-    state, count = turn.state, len(reservations)
-    resumes = bool(state.kept or state.head.moment or turn.policy.has_checkpoints or state.takeover == "saved")
-    group = Group(
-        attempt=state.attempts + 1,
-        reservations=tuple(reservations),
-        takes_snapshots=turn.policy.snapshot_every != "never",
-        heard=(turn.now,) * count,
-        sequences=(0,) * count,
-        requests=(None,) * count,
-        boundaries=(None,) * count,
-        offers=(None,) * count,
-        steps=(0,) * count,
+    resumes = bool(
+        turn.snapshots.kept or turn.store.head.moment or turn.policy.has_checkpoints or turn.cluster.takeover == "saved"
     )
-    turn.set(hosts=tuple(one.host for one in reservations))
-    turn.set(attempts=group.attempt, group=group, phase=Starting(turn.now + turn.policy.start_limit))
+    hosts = tuple(one.host for one in reservations)
+    turn.cluster = turn.cluster._replace(attempts=turn.cluster.attempts + 1, hosts=hosts, leaving=None)
+    workers.begin_attempt(turn, reservations)
+    phases.become_starting(turn)
     _place(turn, reservations, is_warm=False)  # new standbys would slow the start down
-    turn.do(StartWorkers(group.attempt, group.reservations, resumes))
+    turn.do(StartWorkers(turn.cluster.attempts, tuple(reservations), resumes))

@@ -4,7 +4,9 @@ from collections import Counter
 
 from shardpoint_orchestrator.machine.commands import CheckRoutes
 from shardpoint_orchestrator.machine.events import RoutesChecked
-from shardpoint_orchestrator.machine.rules import failures
+from shardpoint_orchestrator.machine.rules import (
+    failures,
+)
 from shardpoint_orchestrator.machine.state import Stopping
 from shardpoint_orchestrator.machine.turn import Turn
 
@@ -14,33 +16,33 @@ _NAMED = 4  # routes, in a message
 
 
 def watch(turn: Turn) -> None:
-    state, group = turn.state, turn.state.group
-    if group is None or isinstance(state.phase, Stopping):
+    group = turn.group
+    if group is None or isinstance(turn.phase, Stopping):
         return
-    if group.is_checking_routes:
-        if turn.now - group.routes_checked_at > _ANSWER_SECONDS:
-            turn.set_group(is_checking_routes=False)
+    if turn.routes.is_checking:
+        if turn.now - turn.routes.checked_at > _ANSWER_SECONDS:
+            turn.routes = turn.routes._replace(is_checking=False)
         return
-    if group.suspicion:
-        is_due = group.routes_checked_at < group.suspicion.since
+    if turn.suspicion:
+        is_due = turn.routes.checked_at < turn.suspicion.since
     else:  # ever more rarely, since a step may be long
-        still = turn.now - state.wait.since
-        pause = _STILL_SECONDS if group.cut_since else min(still / 2, 60.0)
-        is_due = still > _STILL_SECONDS and turn.now - group.routes_checked_at > pause
+        still = turn.now - turn.wait.since
+        pause = _STILL_SECONDS if turn.routes.cut_since else min(still / 2, 60.0)
+        is_due = still > _STILL_SECONDS and turn.now - turn.routes.checked_at > pause
     if is_due and len({one.node for one in group.reservations}) > 1:
-        turn.set_group(is_checking_routes=True, routes_checked_at=turn.now)
+        turn.routes = turn.routes._replace(is_checking=True, checked_at=turn.now)
         turn.do(CheckRoutes(group.attempt))
 
 
 def checked(turn: Turn, event: RoutesChecked) -> None:
-    group, cuts = turn.group, _cuts(event)
-    goes_on = group.cut_since is not None and group.cut_since >= turn.state.wait.since
-    since = (group.cut_since if goes_on else group.routes_checked_at) if cuts else None
-    turn.set_group(is_checking_routes=False, cut_since=since)
-    if since is None or isinstance(turn.state.phase, Stopping):
+    cuts = _cuts(event)
+    goes_on = turn.routes.cut_since is not None and turn.routes.cut_since >= turn.wait.since
+    since = (turn.routes.cut_since if goes_on else turn.routes.checked_at) if cuts else None
+    turn.routes = turn.routes._replace(is_checking=False, cut_since=since)
+    if since is None or isinstance(turn.phase, Stopping):
         return
-    if group.suspicion or turn.now - since > turn.policy.peer_timeout:
-        hosts = turn.state.hosts
+    if turn.suspicion or turn.now - since > turn.policy.peer_timeout:
+        hosts = turn.cluster.hosts
         texts = {
             (hosts[a], hosts[b]): f"{turn.name(a)} cannot reach {turn.name(b)} at {event.addresses[b]} ({why})"
             for a, b, why in cuts

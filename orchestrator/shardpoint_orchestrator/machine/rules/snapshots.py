@@ -5,6 +5,7 @@ from itertools import cycle
 from shardpoint.errors import DivergedError, ShardpointError
 from shardpoint.plan.snapshots import COPY, Held, Whole, whole_snapshots
 from shardpoint.protocol.messages import Moment
+from shardpoint_orchestrator.machine import phases
 from shardpoint_orchestrator.machine.commands import (
     CopySnapshot,
     ListSnapshots,
@@ -13,7 +14,10 @@ from shardpoint_orchestrator.machine.commands import (
     ReplaceKeeper,
 )
 from shardpoint_orchestrator.machine.events import Opened, SnapshotOpened, SnapshotsFound
-from shardpoint_orchestrator.machine.rules import failures
+from shardpoint_orchestrator.machine.rules import (
+    progress,
+    requests,
+)
 from shardpoint_orchestrator.machine.state import (
     Kept,
     Listing,
@@ -33,34 +37,70 @@ _OPEN_SECONDS = 120.0
 
 
 def _ask(turn: Turn) -> None:
-    state = turn.state
-    keepers = frozenset(_keepers(state))
-    listing = Listing(turn.number(), turn.now, keepers)
-    turn.set(listing=listing)
-    turn.do(ListSnapshots(listing.number, keepers, state.group.attempt - 1 if state.group else state.attempts))
+    keepers = frozenset(_keepers(turn))
+    listing = Listing(turn.next_number(), turn.now, keepers)
+    turn.snapshots = turn.snapshots._replace(listing=listing)
+    turn.do(ListSnapshots(listing.number, keepers, turn.group.attempt - 1 if turn.group else turn.cluster.attempts))
 
 
 def poll(turn: Turn) -> None:
     """Brings the running group's `whole` up to date, soon."""
-    if turn.state.listing is None and turn.now - turn.group.listed_at > _POLL_SECONDS:
+    if turn.snapshots.listing is None and turn.now - turn.snapshots.listed_at > _POLL_SECONDS:
         _ask(turn)
 
 
 def found(turn: Turn, event: SnapshotsFound) -> None:
-    listing = turn.state.listing
+    listing = turn.snapshots.listing
     if listing and listing.number == event.number and event.keeper in listing.missing:
         holdings = (*listing.holdings, *(Held(event.keeper, part) for part in event.parts))
-        turn.set(listing=listing._replace(missing=listing.missing - {event.keeper}, holdings=holdings))
+        turn.snapshots = turn.snapshots._replace(
+            listing=listing._replace(missing=listing.missing - {event.keeper}, holdings=holdings)
+        )
 
 
 def lose_heir(turn: Turn, keeper: int) -> None:
-    turn.set(heirs=tuple(one for one in turn.state.heirs if one.keeper != keeper))
+    turn.snapshots = turn.snapshots._replace(heirs=tuple(one for one in turn.snapshots.heirs if one.keeper != keeper))
+
+
+def workers_ended(turn: Turn) -> None:
+    """What they have left in the keepers must now be looked at."""
+    has_chosen = not (turn.progress.trained or turn.policy.inheritance)
+    turn.snapshots = turn.snapshots._replace(
+        listing=None, has_chosen=has_chosen, has_room=True, whole=None, listed_at=-1.0
+    )
+
+
+def inherit(turn: Turn) -> None:
+    kept = tuple(one._replace(can_upload=True) for one in turn.snapshots.kept)
+    turn.snapshots = turn.snapshots._replace(has_inherited=True, kept=kept)
+    requests.owe(turn, kept[-1].moment if kept else None)
+
+
+def disinherit(turn: Turn) -> None:
+    turn.snapshots = turn.snapshots._replace(heirs=(), kept=(), listing=None, has_chosen=True)
+
+
+def mark_unusable(turn: Turn, snapshot: Whole) -> None:
+    turn.snapshots = turn.snapshots._replace(listing=None, unusable=(*turn.snapshots.unusable, snapshot))
+
+
+def forget_unusable(turn: Turn) -> None:
+    turn.snapshots = turn.snapshots._replace(unusable=())
+
+
+def give_up_upload(turn: Turn, snapshot: Whole | None) -> None:
+    kept = tuple(one._replace(can_upload=False) if one.snapshot == snapshot else one for one in turn.snapshots.kept)
+    turn.snapshots = turn.snapshots._replace(kept=kept)
+
+
+def is_held(state: State, kept: Kept) -> bool:
+    return _keepers(state) >= kept.snapshot.keepers
 
 
 def no_room(turn: Turn, rank: int, reason: str) -> None:
-    if not turn.group.takes_snapshots:
+    if not turn.takes_snapshots:
         return
-    turn.set_group(takes_snapshots=False)
+    turn.snapshots = turn.snapshots._replace(has_room=False)
     turn.warn(
         f"no snapshots in memory ({reason}), for {turn.name(rank)}. A failure will go back to the last checkpoint",
         once=True,
@@ -68,42 +108,40 @@ def no_room(turn: Turn, rank: int, reason: str) -> None:
 
 
 def advance(turn: Turn) -> None:
-    state = turn.state
-    if state.listing:
-        _follow_listing(turn, state.listing)
-    elif not state.has_chosen:
+    if turn.snapshots.listing:
+        _follow_listing(turn, turn.snapshots.listing)
+    elif not turn.snapshots.has_chosen:
         _ask(turn)
-    elif state.kept:
+    elif turn.snapshots.kept:
         _look_after_kept(turn)
-    state = turn.state
-    if state.has_chosen and state.trained:
-        before = state.group.attempt if state.group else state.attempts + 1
-        release = ReleaseSnapshots(before, frozenset(kept.snapshot.id for kept in state.kept))
-        if release != state.released:
-            turn.set(released=release)
+    if turn.snapshots.has_chosen and turn.progress.trained:
+        before = turn.group.attempt if turn.group else turn.cluster.attempts + 1
+        release = ReleaseSnapshots(before, frozenset(kept.snapshot.id for kept in turn.snapshots.kept))
+        if release != turn.snapshots.released:
+            turn.snapshots = turn.snapshots._replace(released=release)
             turn.do(release)
 
 
 def _follow_listing(turn: Turn, listing: Listing) -> None:
-    state, waited = turn.state, turn.now - listing.began
+    waited = turn.now - listing.began
     if listing.opening:
         if waited > _OPEN_SECONDS:
             _reject(turn, listing.opening[0], "the processes that hold it did not answer in time")
         return
-    if listing.missing and waited < _KEEPER_SECONDS and _keepers(state) >= listing.missing:
+    if listing.missing and waited < _KEEPER_SECONDS and _keepers(turn) >= listing.missing:
         return
-    silent = listing.missing & _keepers(state)
-    if state.group:
+    silent = listing.missing & _keepers(turn)
+    if turn.group:
         if not silent or waited >= _KEEPER_SECONDS:
-            ours = [one for one in _whole(state, listing) if one.id.attempt == state.group.attempt]
-            turn.set_group(whole=moment_of(ours[0]) if ours else None, listed_at=listing.began)
-            turn.set(listing=None)
-    elif not silent or waited >= (_KEEPER_SECONDS if _candidates(state, listing) else _LAST_KEEPER_SECONDS):
+            ours = [one for one in _whole(turn, listing) if one.id.attempt == turn.group.attempt]
+            whole = moment_of(ours[0]) if ours else None
+            turn.snapshots = turn.snapshots._replace(listing=None, whole=whole, listed_at=listing.began)
+    elif not silent or waited >= (_KEEPER_SECONDS if _candidates(turn, listing) else _LAST_KEEPER_SECONDS):
         for keeper in sorted(silent):
             turn.do(ReplaceKeeper(keeper))
             lose_heir(turn, keeper)
         if listing.missing:
-            turn.set(listing=listing._replace(missing=frozenset()))
+            turn.snapshots = turn.snapshots._replace(listing=listing._replace(missing=frozenset()))
         _choose(turn)
 
 
@@ -112,7 +150,7 @@ def _keepers(state: State) -> set[int]:
 
 
 def _whole(state: State, listing: Listing) -> list[Whole]:
-    is_draining = {one.keeper: one.node in state.draining for one in state.holders}
+    is_draining = {one.keeper: one.node in state.cluster.draining for one in state.holders}
     alive = [held for held in listing.holdings if held.keeper in is_draining]
     return whole_snapshots(
         sorted(alive, key=lambda held: (is_draining[held.keeper], held.part.name.endswith(COPY), held))
@@ -121,89 +159,95 @@ def _whole(state: State, listing: Listing) -> list[Whole]:
 
 def _candidates(state: State, listing: Listing) -> list[Whole]:
     """Newest first. One from before the last restore may hold steps that have since been done otherwise."""
-    kept = {kept.snapshot.id for kept in state.kept}
-    floor = max(filter(None, (state.head.moment, state.in_doubt)), default=Moment(0))
-    whole = [one for one in _whole(state, listing) if moment_of(one) >= floor and one not in state.unusable]
-    if state.trained or not (state.policy.inheritance and state.heirs):
-        return [one for one in whole if one.id.attempt == state.trained or one.id in kept]
+    kept = {kept.snapshot.id for kept in state.snapshots.kept}
+    floor = max(filter(None, (state.store.head.moment, state.saves.in_doubt)), default=Moment(0))
+    whole = [one for one in _whole(state, listing) if moment_of(one) >= floor and one not in state.snapshots.unusable]
+    if state.progress.trained or not (state.policy.inheritance and state.snapshots.heirs):
+        return [one for one in whole if one.id.attempt == state.progress.trained or one.id in kept]
     later = [one for one in whole if moment_of(one) >= state.policy.inheritance.floor]
     return sorted(later, key=lambda one: -one.id.attempt)
 
 
 def _choose(turn: Turn) -> None:
     """The newest, and any of a best step whose save was cut short."""
-    state, listing = turn.state, turn.state.listing
+    listing = turn.snapshots.listing
     assert listing is not None
-    candidates, scored = _candidates(state, listing), dict(state.scores)
+    candidates, scored = _candidates(turn, listing), dict(turn.wanted.scores)
     chosen = (*candidates[:1], *(one for one in candidates[1:] if one.id.step in scored))
     if chosen:
-        turn.set(listing=listing._replace(began=turn.now, opening=chosen, opened=()))
+        turn.snapshots = turn.snapshots._replace(listing=listing._replace(began=turn.now, opening=chosen, opened=()))
         for snapshot in chosen:
             turn.do(OpenSnapshot(snapshot))
-    elif not state.in_doubt:  # else the head may turn out to be older than a snapshot
-        _mourn(turn, listing)
+    elif not turn.saves.in_doubt:  # else the head may turn out to be older than a snapshot
+        _warn_if_incomplete(turn, listing)
         _keep(turn, listing, ())
 
 
-def _mourn(turn: Turn, listing: Listing) -> None:
-    state, inheritance = turn.state, turn.policy.inheritance
+def _warn_if_incomplete(turn: Turn, listing: Listing) -> None:
+    inheritance = turn.policy.inheritance
     newest = max((held.part.snapshot.step for held in listing.holdings), default=0)
-    if inheritance and not state.trained and not state.unusable and newest >= inheritance.floor.step:
+    if inheritance and not turn.progress.trained and not turn.snapshots.unusable and newest >= inheritance.floor.step:
         turn.warn(
             f"the snapshot of step {newest} that the last coordinator left lacks a part, and is not used", once=True
         )
 
 
 def opened(turn: Turn, event: SnapshotOpened) -> None:
-    listing = turn.state.listing
+    listing = turn.snapshots.listing
     if listing is None or event.snapshot not in listing.opening:
         return
     if not isinstance(event.result, Opened):
         _failed_to_open(turn, event.snapshot, event.result)
         return
     opening = tuple(one for one in listing.opening if one != event.snapshot)
-    kept = Kept(event.snapshot, event.result, can_upload=bool(turn.state.trained or turn.state.has_inherited))
+    kept = Kept(event.snapshot, event.result, can_upload=bool(turn.progress.trained or turn.snapshots.has_inherited))
     listing = listing._replace(opening=opening, opened=(*listing.opened, kept))
-    turn.set(listing=listing)
+    turn.snapshots = turn.snapshots._replace(listing=listing)
     if not opening:
         _keep(turn, listing, tuple(sorted(listing.opened, key=lambda kept: kept.snapshot.id)))
 
 
 def _failed_to_open(turn: Turn, snapshot: Whole, error: ShardpointError) -> None:
-    if (
-        isinstance(error, DivergedError) and turn.state.trained
-    ):  # older snapshots are no better, and a recovery would hide the fault
-        turn.set(listing=None, has_chosen=True, kept=(), why_older="the replicas differ")
-        turn.fail(error)
+    # Where replicas differ, older snapshots are no better, and a recovery would hide the fault.
+    if isinstance(error, DivergedError) and turn.progress.trained:
+        turn.snapshots = turn.snapshots._replace(
+            listing=None, has_chosen=True, kept=(), why_older="the replicas differ"
+        )
+        phases.become_failing(turn, error)
     else:
         _reject(turn, snapshot, str(error))
 
 
 def _reject(turn: Turn, snapshot: Whole, reason: str) -> None:
     turn.warn(f"the snapshot of step {snapshot.id.step} is unusable: {reason}")
-    turn.set(listing=None, unusable=(*turn.state.unusable, snapshot))
+    mark_unusable(turn, snapshot)
 
 
 def _keep(turn: Turn, listing: Listing, kept: tuple[Kept, ...]) -> None:
-    state, every = turn.state, turn.policy.save_steps
-    # Workers report steps with a delay, and their snapshots may tell of later ones.
-    steps = [held.part.snapshot.step for held in listing.holdings if held.part.snapshot.attempt == state.trained]
-    last, owed = max([state.last, *steps]), None
+    every = turn.policy.save_steps
+    steps = [
+        held.part.snapshot.step for held in listing.holdings if held.part.snapshot.attempt == turn.progress.trained
+    ]
+    owed = None
     if kept:
-        newest, saved = kept[-1].moment, state.head.moment.step if state.head.moment else 0
-        if state.owed or (every and newest.step // every > saved // every):
+        newest, saved = kept[-1].moment, turn.store.head.moment.step if turn.store.head.moment else 0
+        if turn.wanted.owed or (every and newest.step // every > saved // every):
             owed = newest
-    scores = tuple(item for item in state.scores if any(one.moment.step == item[0] for one in kept))
-    turn.set(listing=None, has_chosen=True, kept=kept, owed=owed, scores=scores, last=last, copied=frozenset())
-    turn.set(why_older=_why_older(state, kept, steps))
+    requests.owe(turn, owed)
+    requests.keep_scores(turn, lambda step: any(one.moment.step == step for one in kept))
+    progress.found_snapshot(turn, max(steps, default=0))
+    why = _why_older(turn, kept, steps)
+    turn.snapshots = turn.snapshots._replace(
+        listing=None, has_chosen=True, kept=kept, copied=frozenset(), why_older=why
+    )
 
 
 def _why_older(state: State, kept: tuple[Kept, ...], steps: list[int]) -> str:
-    if state.is_spoilt:
+    if state.nan.has_ended_attempt:
         return "that is the newest state that is finite and was kept"
     if state.policy.snapshot_every == "never":
         return "snapshots are off"
-    if state.unusable:
+    if state.snapshots.unusable:
         return "a snapshot in memory was unusable"
     if kept:
         return "that is the newest snapshot that every worker completed"
@@ -213,35 +257,39 @@ def _why_older(state: State, kept: tuple[Kept, ...], steps: list[int]) -> str:
 
 
 def _look_after_kept(turn: Turn) -> None:
-    state, phase = turn.state, turn.state.phase
-    newest, group = state.kept[-1], state.group
+    phase = turn.phase
+    newest, group = turn.snapshots.kept[-1], turn.group
     if isinstance(phase, Placing | Starting | Restoring) or group is None:
-        if _keepers(state) >= newest.snapshot.keepers:
+        if is_held(turn, newest):
             _evacuate(turn, newest.snapshot)
         elif group is None:
-            turn.set(has_chosen=False)
-        else:
-            failures.lose(turn, f"a process that held a part of the snapshot of step {newest.moment.step} was lost")
+            turn.snapshots = turn.snapshots._replace(has_chosen=False)
         return
-    is_passed = state.head.moment is not None and state.head.moment > newest.moment
+    is_passed = turn.store.head.moment is not None and turn.store.head.moment > newest.moment
 
     def is_needed(kept: Kept) -> bool:
-        return state.must_upload(kept) or (kept is newest and not is_passed and group.whole is None)
+        return turn.must_upload(kept) or (kept is newest and not is_passed and turn.snapshots.whole is None)
 
-    if not all(map(is_needed, state.kept)):
-        turn.set(kept=tuple(filter(is_needed, state.kept)))
-    elif group.whole is None and group.period and not isinstance(phase, Stopping) and state.last > newest.moment.step:
+    if not all(map(is_needed, turn.snapshots.kept)):
+        turn.snapshots = turn.snapshots._replace(kept=tuple(filter(is_needed, turn.snapshots.kept)))
+    elif (
+        turn.snapshots.whole is None
+        and turn.loops.period
+        and not isinstance(phase, Stopping)
+        and turn.progress.last > newest.moment.step
+    ):
         poll(turn)
 
 
 def _evacuate(turn: Turn, snapshot: Whole) -> None:
     """Copies the parts that lie on draining nodes, which may be gone before they are restored or uploaded."""
-    state = turn.state
-    if not state.draining:
+    if not turn.cluster.draining:
         return
-    safe = [one.keeper for one in state.cluster.ready if one.node not in state.draining]
-    parts = {held for held in (*snapshot.descriptions, *snapshot.data) if held.keeper not in safe} - state.copied
+    safe = [one.keeper for one in turn.cluster.reservations.ready if one.node not in turn.cluster.draining]
+    parts = {
+        held for held in (*snapshot.descriptions, *snapshot.data) if held.keeper not in safe
+    } - turn.snapshots.copied
     if safe and parts:
-        turn.set(copied=state.copied | parts)
+        turn.snapshots = turn.snapshots._replace(copied=turn.snapshots.copied | parts)
         for held, keeper in zip(sorted(parts), cycle(safe)):
             turn.do(CopySnapshot(held, keeper))

@@ -16,43 +16,47 @@ from shardpoint_orchestrator.machine.turn import Turn, span
 _REMINDER_SECONDS = 25.0
 
 
+def got_on(turn: Turn) -> None:
+    turn.wait = turn.wait._replace(what=None)
+
+
 def remind(turn: Turn) -> None:
-    state, wait = turn.state, turn.state.wait
-    where = type(state.phase), state.attempts, state.last
+    wait = turn.wait
+    where = type(turn.phase), turn.cluster.attempts, turn.progress.last
     if where != wait.what:
-        turn.set(wait=Wait(where, turn.now, turn.now))
+        turn.wait = Wait(where, turn.now, turn.now)
     elif turn.now - wait.said_at >= _REMINDER_SECONDS:
-        turn.set(wait=wait._replace(said_at=turn.now))
+        turn.wait = wait._replace(said_at=turn.now)
         turn.emit(Say(f"Waiting {span(turn.now - wait.since)} so far for {_awaited(turn)}"))
 
 
 def _awaited(turn: Turn) -> str:
-    state, phase, group, save = turn.state, turn.state.phase, turn.state.group, turn.state.save
+    phase, group, save = turn.phase, turn.group, turn.saves.current
     is_stepping = isinstance(phase, FirstStep | Training) and group is not None and not any(group.requests)
-    if isinstance(phase, Placing) and state.takeover == "asked":
+    if isinstance(phase, Placing) and turn.cluster.takeover == "asked":
         return "the earlier command of this run to save and leave"
-    if not state.has_chosen:
+    if not turn.snapshots.has_chosen:
         return "the snapshot keepers to say what they hold"
     if isinstance(phase, Placing):
         return "the pause before the next start to end" if turn.now < phase.not_before else _workers(turn)
     if isinstance(save, Uploading) and not (is_stepping and save.save.is_overdue):
         ranks = turn.names(sorted(save.missing)) if save.save.attempt else "the snapshot keepers"
         return f"{ranks} to upload step {save.save.moment.step}"
-    if state.call or (state.trouble and not is_stepping):
-        return "the store" + (f": {state.trouble.cause}" if state.trouble else "")
+    if turn.store.call or (turn.saves.trouble and not is_stepping):
+        return "the store" + (f": {turn.saves.trouble.cause}" if turn.saves.trouble else "")
     if group is None or not isinstance(phase, Starting | Restoring | FirstStep | Training | AfterLoop):
         return "the last save"
     behind = [rank for rank, request in enumerate(group.requests) if request is None]
     if isinstance(phase, FirstStep | Training):
-        behind = [rank for rank in behind if group.steps[rank] == min(group.steps)] or behind
+        behind = [rank for rank in behind if turn.loops.steps[rank] == min(turn.loops.steps)] or behind
     doing = {
         Starting: "start, and reach run.track",
         Restoring: "restore",
         AfterLoop: "finish the code after the loop",
-    }.get(type(phase), f"finish step {state.last + 1}")
+    }.get(type(phase), f"finish step {turn.progress.last + 1}")
     return f"{turn.names(behind) or 'the workers'} to {doing}"
 
 
 def _workers(turn: Turn) -> str:
-    cluster = turn.state.cluster
+    cluster = turn.cluster.reservations
     return "the workers' processes to start" if cluster.are_coming else f"workers: {cluster.shortage}"

@@ -23,6 +23,7 @@ from shardpoint.runs.log import View
 from shardpoint.runs.writer import Writer
 from shardpoint_orchestrator.machine.commands import ReleaseSnapshots
 from shardpoint_orchestrator.machine.events import HeirLost, Reservation
+from shardpoint_orchestrator.machine.rules.restoring import RUN_HAS_CHANGED
 from shardpoint_orchestrator.machine.state import Inheritance
 from shardpoint_orchestrator.runtime.threads import Post, TaskQueue
 from shardpoint_workers.snapshots.heir import Heir
@@ -74,9 +75,7 @@ class Heirs:
                     self._take(heir, writer, *orphaned_snapshots)
                 else:
                     ray.kill(heir)
-                    reasons.update(
-                        ["the run has changed since its last coordinator died"] * bool(orphaned_snapshots[1])
-                    )
+                    reasons.update([RUN_HAS_CHANGED] * bool(orphaned_snapshots[1]))
         if not self.inherited:
             for reason in sorted(reasons):
                 logger.warning("%s, so its snapshots are not used", reason)

@@ -1,0 +1,36 @@
+"""How far the run has come, and with which code."""
+
+from shardpoint_orchestrator.machine.turn import Turn
+
+
+def stepped(turn: Turn, step: int) -> None:
+    old = turn.progress
+    restarts = 0 if step > old.furthest else old.restarts
+    turn.progress = old._replace(last=step, furthest=max(step, old.furthest), restarts=restarts)
+
+
+def found_snapshot(turn: Turn, step: int) -> None:
+    """Workers report steps with a delay, so their snapshots may tell of later ones."""
+    turn.progress = turn.progress._replace(last=max(turn.progress.last, step))
+
+
+def restored(turn: Turn, step: int, is_snapshot: bool) -> None:
+    old = turn.progress
+    turn.progress = old._replace(trained=turn.running.attempt, last=step)
+    if old.trained and is_snapshot and step > max(old.furthest, 0):  # steps whose reports never came
+        turn.progress = turn.progress._replace(furthest=step, restarts=1)
+
+
+def count_restart(turn: Turn) -> int:
+    turn.progress = turn.progress._replace(restarts=turn.progress.restarts + 1)
+    return turn.progress.restarts
+
+
+def imported(turn: Turn, sources: dict[str, int]) -> None:
+    known = dict(turn.progress.sources)
+    for path in sorted(path for path, checksum in sources.items() if known.get(path, checksum) != checksum):
+        turn.warn(
+            f"{path} has changed since the workers last started, and the new workers run the new code. To keep edits "
+            "out of a run, start it from a copy, as `shardpoint submit` does"
+        )
+    turn.progress = turn.progress._replace(sources=tuple({**known, **sources}.items()))
