@@ -1,11 +1,22 @@
-"""The errors that Shardpoint raises. Each takes one message, so that it survives a trip between processes."""
+"""The errors that Shardpoint raises.
+
+Each is made from one message, which is how pickle and AutoGraph make it again. What code needs to know of an error is
+in its attributes, and never taken from that message.
+"""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Self
 
 
 class ShardpointError(Exception):
     """Base of every error that Shardpoint raises."""
+
+    def reworded(self, message: str) -> Self:
+        """Gives the same error with another message."""
+        error = type(self)(message)
+        vars(error).update(vars(self))
+        return error
 
 
 class UsageError(ShardpointError):
@@ -13,7 +24,15 @@ class UsageError(ShardpointError):
 
 
 class ConfigKeyError(ShardpointError):
-    """The training function and the config do not fit. The text begins with the key and a colon."""
+    """The training function and the config do not fit."""
+
+    key: tuple[str, ...] = ()
+
+    @classmethod
+    def at(cls, key: tuple[str, ...], problem: str) -> Self:
+        error = cls(f"{'.'.join(key)}: {problem}")
+        error.key = key
+        return error
 
 
 class StorageError(ShardpointError):
@@ -26,6 +45,14 @@ class MissingError(StorageError):
 
 class DamagedError(ShardpointError):
     """Stored bytes are not the ones that were written."""
+
+    file: str | None = None  # the URL of the data file, where one is to blame
+
+    @classmethod
+    def of(cls, file: str, problem: str) -> Self:
+        error = cls(f"{file} {problem}")
+        error.file = file
+        return error
 
 
 class PeerError(ShardpointError):
@@ -51,6 +78,14 @@ class MismatchError(ShardpointError, AssertionError):
 class DivergedError(ShardpointError):
     """Replicas that must be equal are not."""
 
+    ranks: Sequence[int] = ()  # of the workers that the message names
+
+    @classmethod
+    def among(cls, ranks: Iterable[int], message: str) -> Self:
+        error = cls(message)
+        error.ranks = sorted(set(ranks))
+        return error
+
 
 class TrainingError(ShardpointError):
     """The training function raised. The text has the worker's traceback."""
@@ -65,10 +100,12 @@ class TimedOutError(ShardpointError, TimeoutError):
 
 
 def plain(error: BaseException) -> ShardpointError:
-    """Without its cause, and as one of these classes: AutoGraph raises subclasses that no other process has."""
+    """Copies an error without its cause, for another process, which lacks the subclasses that AutoGraph raises."""
     for kind in type(error).__mro__:
-        if kind.__module__ == __name__:
-            return kind(str(error))  # type: ignore[no-any-return]
+        if issubclass(kind, ShardpointError) and kind.__module__ == __name__:
+            copy = kind(str(error))
+            vars(copy).update({name: value for name, value in vars(error).items() if hasattr(kind, name)})
+            return copy
     return ShardpointError(f"{type(error).__name__}: {error}")
 
 

@@ -111,8 +111,8 @@ def assemble(reports: Sequence[WorkerReport]) -> Assembly:
     assert first.outline is not None
     for rank, report in enumerate(reports):
         if (report.structure, report.progress.step) != (first.structure, first.progress.step):
-            raise DivergedError(
-                f"worker 0 and worker {rank} track other variables, shapes or dtypes, or are at other steps"
+            raise DivergedError.among(
+                (0, rank), f"worker 0 and worker {rank} track other variables, shapes or dtypes, or are at other steps"
             )
     small = {GRAPH_KEY: encode(Value("string", of_bytes([first.outline.graph], ())))}
     large: list[tuple[int, WriteItem]] = []
@@ -194,23 +194,18 @@ def _tensors(items: list[WriteItem]) -> dict[str, Tensor]:
     return tensors
 
 
-def disagreement(reports: Sequence[WorkerReport]) -> str | None:
+def disagreement(reports: Sequence[WorkerReport]) -> DivergedError | None:
     """Names the first replicated variable whose replicas differ, and who holds which value."""
     outline = reports[0].outline
     assert outline is not None
-    for key in reports[0].fingerprints:
-        holders: dict[int, list[str]] = {}
+    for key, of_first in reports[0].fingerprints.items():
+        holders: dict[int, list[tuple[int, str]]] = {}
         for rank, report in enumerate(reports):
-            prints = report.fingerprints[key]
-            for device, fingerprint in enumerate(prints):
-                holders.setdefault(fingerprint, []).append(f"worker {rank}" + f" device {device}" * (len(prints) > 1))
-        if len(holders) > 1:
-            sides = " | ".join(
-                ", ".join(names[:4]) + ", ..." * (len(names) > 4) for names in list(holders.values())[:4]
-            )
-            return (
-                f"the replicas of {outline.names.get(key, key)} differ: {sides}. Every replica must apply the same "
-                "update to it. To save them as they are, set checkpoint.replica_check to warn, or give a Checkpointer "
-                'replica_check="warn"'
-            )
+            for device, fingerprint in enumerate(report.fingerprints[key]):
+                name = f"worker {rank}" + f" device {device}" * (len(of_first) > 1)
+                holders.setdefault(fingerprint, []).append((rank, name))
+        if len(sides := list(holders.values())[:4]) > 1:
+            text = " | ".join(", ".join(name for _, name in side[:4]) + ", ..." * (len(side) > 4) for side in sides)
+            ranks = (rank for side in sides for rank, _ in side[:4])
+            return DivergedError.among(ranks, f"the replicas of {outline.names.get(key, key)} differ: {text}")
     return None

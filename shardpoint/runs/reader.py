@@ -73,7 +73,7 @@ def _expecting(store: Store, path: str) -> Iterator[None]:
         record = read_log(store).record if Folder.parse(folder) else None
         if record and all(entry.folder != folder for entry in record.checkpoints):
             raise RemovedError(f"{store.url_of(folder)} was removed by the run's writer. Open a newer one") from None
-        raise DamagedError(f"{store.url_of(path)} is missing") from None
+        raise DamagedError.of(store.url_of(path), "is missing") from None
 
 
 @contextlib.contextmanager
@@ -81,7 +81,7 @@ def _blaming(name: str) -> Iterator[None]:
     try:
         yield
     except DamagedError as error:
-        raise DamagedError(f"{name} is damaged: {error}") from None
+        raise DamagedError.of(name, f"is damaged: {error}") from None
     except VersionError as error:
         raise VersionError(f"cannot read {name}: {error}") from None
 
@@ -146,7 +146,7 @@ class CheckpointReader:
         self._sizes.update(zip(unknown, in_parallel(self.files.size, unknown, REMOTE_THREADS), strict=True))
         for piece in pieces:
             if piece.offset + piece.size > self._sizes[piece.file]:
-                raise DamagedError(f"{self.files.name(piece.file)} is cut short")
+                raise DamagedError.of(self.files.name(piece.file), "is cut short")
 
     def read(self, key: str, part: Slice | None = None) -> Array:
         tensor = self.tensors[key]
@@ -254,8 +254,8 @@ class CheckpointReader:
         def consume(stream: Readable) -> None:
             for read in reads:
                 if not _receive(stream, read):
-                    name = self.catalog.name(read.key)
-                    raise DamagedError(f"{self.files.name(read.file)} is damaged: {name} does not match its checksum")
+                    problem = f"is damaged: {self.catalog.name(read.key)} does not match its checksum"
+                    raise DamagedError.of(self.files.name(read.file), problem)
 
         first, last = reads[0], reads[-1]
         self.files.stream(first.file, first.offset, last.offset + last.size - first.offset, consume)

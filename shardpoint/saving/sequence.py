@@ -6,7 +6,6 @@ In a run the coordinator takes these steps, and workers or keepers do the upload
 import logging
 from collections.abc import Sequence
 
-from shardpoint.errors import DivergedError
 from shardpoint.format.manifest import Metrics
 from shardpoint.format.records import CheckpointEntry
 from shardpoint.plan.reports import Assembly, Sent, WorkerReport, assemble, disagreement
@@ -28,10 +27,14 @@ class Assembler:
     def assemble(self, reports: Sequence[WorkerReport]) -> Assembly:
         assembly, problem = assemble(reports), disagreement(reports)
         if problem and self._must_agree:
-            raise DivergedError(f"step {reports[0].progress.step} was not saved: {problem}")
+            raise problem.reworded(
+                f"step {reports[0].progress.step} was not saved: {problem}. Every replica must apply the same update "
+                "to it. To save them as they are, set checkpoint.replica_check to warn, or give a Checkpointer "
+                'replica_check="warn"'
+            )
         if problem and not self._has_warned:
             self._has_warned = True
-            logger.warning("%s. Each worker's share is saved from its own copy", problem.partition(". Every")[0])
+            logger.warning("%s. Each worker's share is saved from its own copy", problem)
         return assembly
 
 

@@ -127,7 +127,7 @@ class Store:
                 try:
                     return consume(stream)
                 except EOFError:
-                    raise DamagedError(f"{self.url_of(path)} is cut short") from None
+                    raise DamagedError.of(self.url_of(path), "is cut short") from None
 
         return self.retry("read", path, once)
 

@@ -25,14 +25,15 @@ def load_function(reference: str, folder: str) -> Callable[..., Any]:
     except ModuleNotFoundError as error:
         if not f"{module_name}.".startswith(f"{error.name}."):
             raise
-        raise ConfigKeyError(
-            f"train: there is no module {module_name} in {folder} or among the installed packages. If this node does "
-            "not share that folder, use `shardpoint submit`"
+        raise ConfigKeyError.at(
+            ("train",),
+            f"there is no module {module_name} in {folder} or among the installed packages. If this node does "
+            "not share that folder, use `shardpoint submit`",
         ) from None
     function = getattr(module, name, None)
     if not callable(function):
         functions = (key for key, value in vars(module).items() if inspect.isfunction(value))
-        raise ConfigKeyError(f"train: {module.__file__} has no function {name}. {suggestion(name, functions)}")
+        raise ConfigKeyError.at(("train",), f"{module.__file__} has no function {name}. {suggestion(name, functions)}")
     return function  # type: ignore[no-any-return]
 
 
@@ -40,15 +41,17 @@ def bind_params(function: Callable[..., Any], params: dict[str, Any]) -> dict[st
     """The params as the function wants them: "100" or 1e2 for an int is 100."""
     parameters = list(inspect.signature(function).parameters.values())
     if not parameters:
-        raise ConfigKeyError("train: the function must take the run as its first argument")
+        raise ConfigKeyError.at(("train",), "the function must take the run as its first argument")
     named = {p.name: p for p in parameters[1:] if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
     for name in params:
         if name not in named and not takes_any:
-            raise ConfigKeyError(f"params.{name}: the training function does not take it. {suggestion(name, named)}")
+            raise ConfigKeyError.at(
+                ("params", name), f"the training function does not take it. {suggestion(name, named)}"
+            )
     for name, parameter in named.items():
         if name not in params and parameter.default is parameter.empty:
-            raise ConfigKeyError(f"params: the training function needs {name}")
+            raise ConfigKeyError.at(("params",), f"the training function needs {name}")
     hints: dict[str, Any] = {}
     with contextlib.suppress(NameError, TypeError):
         hints = typing.get_type_hints(function)
@@ -65,5 +68,5 @@ def _converted(name: str, value: Any, hint: Any, parameter: inspect.Parameter | 
         return TypeAdapter(kind, config=ConfigDict(coerce_numbers_to_str=True)).validate_python(value)
     except ValidationError as error:
         if is_declared:
-            raise ConfigKeyError(f"params.{name}: {error.errors()[0]['msg']}") from None
+            raise ConfigKeyError.at(("params", name), error.errors()[0]["msg"]) from None
         return value  # a default only hints at the type

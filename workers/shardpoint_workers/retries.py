@@ -31,9 +31,10 @@ def _kind_named(name: str, module: ModuleType | None) -> type[BaseException]:
         except (ImportError, AttributeError, ValueError):
             kind = None
     if not (isinstance(kind, type) and issubclass(kind, BaseException)):
-        raise ConfigKeyError(
-            f"recovery.retry_on: {name} is no exception that the training module knows. Give another module's by its "
-            "full name, such as requests.exceptions.ConnectionError"
+        raise ConfigKeyError.at(
+            ("recovery", "retry_on"),
+            f"{name} is no exception that the training module knows. Give another module's by its "
+            "full name, such as requests.exceptions.ConnectionError",
         )
     return kind
 

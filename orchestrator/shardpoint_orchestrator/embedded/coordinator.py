@@ -51,7 +51,7 @@ def main() -> None:
     try:
         end = _run(file, lambda step, metrics: sender.submit(line.send, (step, metrics)))
     except ShardpointError as error:
-        end = type(plain(error))(redactor.text(str(error)))
+        end = plain(error).reworded(redactor.text(str(error)))
     sender.submit(line.send, end).exception()
     output.end(0)
 

@@ -209,6 +209,7 @@ class Recovering:
     cause: str
     step: int
     kind: Setback = "failure"
+    details: str = ""  # follow the cause, and may have many lines
 
 
 @dataclass(frozen=True)

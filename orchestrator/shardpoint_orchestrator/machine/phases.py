@@ -1,6 +1,5 @@
 """Every change of the machine's phase."""
 
-import re
 from dataclasses import replace
 from typing import NoReturn
 
@@ -49,9 +48,8 @@ def become_stopping(turn: Turn, outcome: Outcome) -> None:
 def become_failing(turn: Turn, error: ShardpointError, awaited: Moment | None = None) -> None:
     """The first error is the one that the run ends with."""
     if isinstance(error, DivergedError):  # what compares the workers' reports knows only their ranks
-        ranks = {int(rank) for rank in re.findall(r"\bworker (\d+)\b(?! on )", str(error))}
-        known = sorted(ranks.intersection(range(len(turn.cluster.hosts))))
-        error = DivergedError(f"{error}\nThat is {turn.names(known)}") if known else error
+        known = [rank for rank in error.ranks if rank < len(turn.cluster.hosts)]
+        error = error.reworded(f"{error}\nThat is {turn.names(known)}") if known else error
     if turn.is_failing:
         turn.warn(str(error))
     else:

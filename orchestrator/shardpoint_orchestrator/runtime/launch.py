@@ -102,8 +102,7 @@ def _conclude(end: Exit, file: ConfigFile, config: Config, writer: Writer, was_a
         logger.info("Interrupted. %s; the same command resumes", saved)
         raise InterruptedRunError(was_asked)
     if isinstance(end.error, ConfigKeyError):
-        key = str(end.error).partition(":")[0]
-        raise UsageError(f"{file.origin(tuple(key.split('.', 1)))}: {end.error}")
+        raise UsageError(f"{file.origin(end.error.key)}: {end.error}")
     if end.error:
         if end.saved is not None and not isinstance(end.error, ReplacedError):
             logger.info("The newest checkpoint is of step %d", end.saved)

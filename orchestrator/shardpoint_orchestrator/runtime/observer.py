@@ -99,13 +99,12 @@ class Observer:
                 self._saved(notice)
             case c.Answered(name, step):
                 self._heartbeat.answer(name, step)
-            case c.Recovering(cause, step, kind):
-                self._heartbeat.failed(cause)
+            case c.Recovering(cause, step, kind, details):
+                self._heartbeat.failed(cause + details)
                 self._failed_at = self._failed_at or time.monotonic()
                 self._failures.inc()
-                line = cause.partition("\n")[0].removesuffix(", as the training function raised:")
-                logger.warning("%s. %s", line, "Rolling back" if kind in ("rollback", "search") else "Recovering")
-                self._journal.add(kind, step=step, cause=redactor.text(cause)[:2000])
+                logger.warning("%s. %s", cause, "Rolling back" if kind in ("rollback", "search") else "Recovering")
+                self._journal.add(kind, step=step, cause=redactor.text(cause + details)[:2000])
             case Skipped(step, batch):
                 logger.warning("skipping a batch before step %d, as it led to NaN or infinity: %s", step, batch)
                 self._journal.add("skip", step=step, cause=f"skipped {batch}")

@@ -142,7 +142,8 @@ class StoreCalls:
             return StorageError(f"{request.who}: {failure}")
         if not isinstance(failure, DamagedError | RemovedError):
             return failure
-        named = [file for file in range(reader.catalog.index.file_count) if reader.files.name(file) in str(failure)]
+        blamed = failure.file if isinstance(failure, DamagedError) else None
+        named = [file for file in range(reader.catalog.index.file_count) if reader.files.name(file) == blamed]
         try:
             if problems := reader.verify(lambda size: None, named or None):
                 return failure if isinstance(failure, DamagedError) else DamagedError(problems[0])

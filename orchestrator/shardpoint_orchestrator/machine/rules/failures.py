@@ -41,8 +41,11 @@ def start_over(turn: Turn, pause: float = 0.0) -> None:
     phases.become_placing(turn, pause)
 
 
-def lose(turn: Turn, cause: str, rank: int | None = None, kind: Setback = "failure") -> None:
-    """For a failure that new workers may not meet. `rank` is the worker to blame, if one is."""
+def lose(turn: Turn, cause: str, rank: int | None = None, kind: Setback = "failure", details: str = "") -> None:
+    """For a failure that new workers may not meet. `rank` is the worker to blame, if one is.
+
+    `details` follow the cause wherever there is room for a traceback.
+    """
     group = turn.running
     if isinstance(turn.phase, Stopping):
         workers.end(turn)
@@ -52,16 +55,16 @@ def lose(turn: Turn, cause: str, rank: int | None = None, kind: Setback = "failu
         return
     restarts = progress.count_restart(turn)
     if turn.wanted.is_interrupted:
-        turn.warn(cause)
+        turn.warn(cause + details)
         start_over(turn)
     elif restarts > turn.policy.max_restarts:
         after = f" after step {turn.progress.last}" if turn.progress.furthest >= 0 else ""
         workers.end(turn)
         phases.become_failing(
-            turn, _ERRORS[kind](f"giving up{after}, after {restarts - 1} restarts with no progress: {cause}")
+            turn, _ERRORS[kind](f"giving up{after}, after {restarts - 1} restarts with no progress: {cause}{details}")
         )
     else:
-        turn.emit(Recovering(cause, turn.progress.last, kind))
+        turn.emit(Recovering(cause, turn.progress.last, kind, details))
         doublings = restarts - (1 if kind == "retry" else 2)  # what was flaky needs a moment even the first time
         pause = min(2.0 ** min(doublings, 10), _MAX_BACKOFF_SECONDS) if doublings >= 0 and kind != "rollback" else 0.0
         if pause and restarts > 1:
@@ -82,7 +85,7 @@ def reported(turn: Turn, rank: int, failed: Failed) -> None:
     if isinstance(turn.phase, Stopping):
         return
     if failed.retry:
-        lose(turn, f"{turn.name(rank)} raised {failed.retry}\n{failed.error}", kind="retry")
+        lose(turn, f"{turn.name(rank)} raised {failed.retry}", kind="retry", details=f"\n{failed.error}")
     elif failed.may_be_a_peer:
         if turn.suspicion is None or (turn.suspicion.failed.is_passing and not failed.is_passing):
             turn.suspicion = Suspicion(turn.now, rank, failed)
@@ -96,7 +99,7 @@ def _blame(turn: Turn, rank: int, failed: Failed) -> None:
     error = failed.error
     phases.become_failing(
         turn,
-        error if isinstance(error, ConfigKeyError) else type(error)(f"{turn.name(rank)}: {error}"),
+        error if isinstance(error, ConfigKeyError) else error.reworded(f"{turn.name(rank)}: {error}"),
         failed.snapshot,
     )
 
@@ -119,7 +122,11 @@ def watch(turn: Turn) -> None:
         lose(turn, f"{turn.name(silent)} has not answered for {silence:.0f} s", silent)
     elif suspicion and turn.now - suspicion.since > _BLAME_SECONDS and silence < _BLAME_SECONDS:
         if suspicion.failed.is_passing:
-            lose(turn, f"{turn.name(suspicion.rank)} lost touch with the others, as {suspicion.failed.error}")
+            lose(
+                turn,
+                f"{turn.name(suspicion.rank)} lost touch with the others",
+                details=f", as {suspicion.failed.error}",
+            )
         else:
             _blame(turn, suspicion.rank, suspicion.failed)
     elif turn.offers.due is not None and turn.now > turn.offers.due and None in turn.offers.made:

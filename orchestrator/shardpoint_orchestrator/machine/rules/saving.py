@@ -172,7 +172,7 @@ def _who(turn: Turn, save: Save, uploader: int) -> str:
 def _uploaded(turn: Turn, uploading: Uploading, uploader: int, outcome: Uploaded) -> None:
     save = uploading.save
     if outcome.error:
-        outcome = replace(outcome, error=type(outcome.error)(f"{_who(turn, save, uploader)}: {outcome.error}"))
+        outcome = replace(outcome, error=outcome.error.reworded(f"{_who(turn, save, uploader)}: {outcome.error}"))
     uploading = replace(uploading, missing=uploading.missing - {uploader}, outcomes=(*uploading.outcomes, outcome))
     _become(turn, uploading)
     if uploading.missing:
