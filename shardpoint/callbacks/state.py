@@ -2,8 +2,7 @@
 
 It is stored as `values`, a JSON list with [callback, attribute, tree, places] for each attribute. values.py
 defines the trees. `places` has [pack, size] for each array of the tree. Pack 0 is the string `arrays`, and packs 1 and
-2 are the children `steady` and `changing`. Checkpoints may also have one size in place of `places`, for pack 0; or a
-JSON object of plain values by callback and attribute, beside an .npz file of their lists of arrays.
+2 are the children `steady` and `changing`.
 """
 
 import io
@@ -16,13 +15,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
-import numpy as np
 import tensorflow as tf
 from crc32c import crc32c
 
 from shardpoint.adapters import keras_callbacks, private
 from shardpoint.callbacks.arrays import Key, Packs
 from shardpoint.callbacks.values import Decoder, Encoder, LostError
+from shardpoint.format import migrations
 from shardpoint.objects.resources import Dispensable, Portable
 from shardpoint.objects.walk import ObjectGraph
 
@@ -90,11 +89,7 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
 
     def apply(self) -> None:
         """Gives the callbacks the restored state."""
-        values = json.loads(self._values.numpy())
-        if isinstance(values, dict):
-            self._apply_untyped(values, self._packs.small.numpy())
-            return
-        for name, attribute, tree, _ in values:
+        for name, attribute, tree, _ in json.loads(self._values.numpy()):
             callback = self._callbacks.get(name)
             try:
                 if callback is not None:
@@ -102,16 +97,6 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
                     self._set(callback, attribute, decoder(tree, vars(callback).get(attribute)))
             except LostError as error:
                 logger.warning("%s of the callback %s starts afresh, as %s", attribute, type(callback).__name__, error)
-
-    def _apply_untyped(self, values: dict[str, dict[str, Any]], data: bytes) -> None:
-        """Checkpoints may also hold plain JSON values, and lists of arrays in an .npz file."""
-        with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
-            for key in arrays.files:
-                name, attribute, _ = key.split("/")
-                values.setdefault(name, {}).setdefault(attribute, []).append(arrays[key])
-        for name, callback in self._callbacks.items():
-            for attribute, value in values.get(name, {}).items():
-                self._set(callback, attribute, value)
 
     def _set(self, callback: Any, attribute: str, value: Any) -> None:
         if attribute == keras_callbacks.WRITTEN:
@@ -155,12 +140,9 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
         return {"values": self._values, "arrays": self._packs.small}
 
     def _restore_from_tensors(self, tensors: dict[str, Any]) -> None:
-        self._values, self._packs.small = tensors["values"], tensors["arrays"]
-        entries = json.loads(self._values.numpy())
-        self._packs.places = {  # an entry may also give just a size, and then has no large arrays apart
-            (name, attribute): [[0, places]] if isinstance(places, int) else places
-            for name, attribute, _, places in (entries if isinstance(entries, list) else ())
-        }
+        entries, arrays = migrations.callback_state(tensors["values"].numpy(), tensors["arrays"].numpy())
+        self._values, self._packs.small = tf.constant(json.dumps(entries, separators=(",", ":"))), tf.constant(arrays)
+        self._packs.places = {(name, attribute): places for name, attribute, _, places in entries}
 
 
 def _likeness(thing: Any) -> object:

@@ -85,6 +85,7 @@ class Manifest(Stored):
     files: list[DataFile]
     graph: Extension = Extension()
     names: dict[str, str] = {}  # by key: what to show people
+    details: dict[str, str] | None = None  # by key: what its name ends with in brackets, such as a weight's Keras path
     sharded: list[str] = []
     non_finite: str | None = None  # the first weight that holds NaN or infinity
     foreign: bool = False  # a copy of a checkpoint that TensorFlow wrote
@@ -100,9 +101,12 @@ class Catalog:
     def name(self, key: str) -> str:
         return self.names.get(key, key)
 
+    def detail(self, key: str) -> str:
+        return (self.manifest.details or {}).get(key, "") if self.manifest else ""
+
     @functools.cached_property
     def names(self) -> dict[str, str]:
-        """What to show people for each key. A stored manifest may have one name for several."""
+        """Gives what to show people for each key, and no name twice."""
         return unique(self.manifest.names) if self.manifest else {}
 
 

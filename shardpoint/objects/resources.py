@@ -104,7 +104,7 @@ class Dispensable:
 
 
 def is_dispensable(thing: Any) -> bool:
-    """Format 1 does not require a Discretization's bins, or a vocabulary that the program gives."""
+    """A restore does not require a Discretization's bins, or a vocabulary that the program gives."""
     is_given = isinstance(thing, keras_preprocessing.Vocabulary) and thing.is_given
     return is_given or isinstance(thing, Dispensable | keras_preprocessing.Bins)
 

@@ -34,8 +34,10 @@ class ObjectGraph:
     def label(self, node: int, within: str = "") -> str:
         """Its path from the root, and Keras's name for it where it has one."""
         path = "/".join(filter(None, [within, self.paths[node]])) or "the root"
-        thing = self.objects[node]
-        return f"{path} ({thing.path})" if isinstance(thing, keras.Variable) else path
+        return f"{path} ({name})" if (name := self.keras_name(node)) else path
+
+    def keras_name(self, node: int) -> str:
+        return str(self.objects[node].path) if isinstance(self.objects[node], keras.Variable) else ""
 
     def variables(self) -> dict[int, Variable]:
         return {node: resource for node, resource in self.resources.items() if isinstance(resource, Variable)}

@@ -29,6 +29,7 @@ class Outline:
     extension: Extension
     names: dict[str, str]
     sharded: list[str]
+    details: dict[str, str] = field(default_factory=dict)
     bound: dict[str, str] = field(default_factory=dict)  # by the start of its keys: what a resize refuses if it differs
 
 
@@ -157,6 +158,7 @@ def assemble(reports: Sequence[WorkerReport]) -> Assembly:
         files=list_files(index, [*(reports[rank].files[file] for rank, file in origins), offset], digests),
         graph=first.outline.extension,
         names=first.outline.names,
+        details=first.outline.details,
         sharded=first.outline.sharded,
     )
     last_file, non_finite = b"".join(one.data for one in small.values()), [k for r in reports for k in r.non_finite]

@@ -30,7 +30,7 @@ def weights_of(catalog: Catalog, graph: Graph | None, include: tuple[str, ...]) 
     chosen -= others - graph.below(named & others)
     keys = {node: key for node in paths if node in chosen and (key := graph.nodes[node].values.get(VARIABLE_VALUE))}
     # Names that Keras gave have the layer in them, but two models may share them. Paths are unique.
-    given = {node: _given_name(graph.nodes[node], catalog.name(key), paths[node]) for node, key in keys.items()}
+    given = {node: catalog.detail(key) or graph.nodes[node].full_name for node, key in keys.items()}
     uses = Counter([*given.values(), *(paths[node] for node in keys)])
     return {
         given[node] if "/" in given[node] and uses[given[node]] == 1 else paths[node] or "root": key
@@ -53,10 +53,6 @@ def _is_bookkeeping(node: Node, path: str) -> bool:
     is_metric = children == {"variables", "metrics"} or path.endswith("keras_api/metrics")
     is_seed = "_state_var" in children or node.extra == {"state"} or node.full_name.endswith("seed_generator_state")
     return is_metric or is_seed or path == SAVE_COUNTER
-
-
-def _given_name(node: Node, label: str, path: str) -> str:
-    return label[len(path) + 2 : -1] if label.startswith(f"{path} (") else node.full_name
 
 
 def _by_name(catalog: Catalog, include: tuple[str, ...]) -> dict[str, str]:

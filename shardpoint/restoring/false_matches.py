@@ -39,8 +39,7 @@ def _given(names: set[str]) -> set[str]:
 
 def _stored_scopes(graph: Graph, node: int, catalog: Catalog) -> list[str]:
     """A weight's Keras path has the names of the layers that it was built in."""
-    label = catalog.name(graph.nodes[node].values.get(VARIABLE_VALUE, ""))
-    path = label[:-1].rpartition(" (")[2] if label.endswith(")") else graph.nodes[node].full_name
+    path = catalog.detail(graph.nodes[node].values.get(VARIABLE_VALUE, "")) or graph.nodes[node].full_name
     return path.split("/")[:-1]
 
 

@@ -9,7 +9,7 @@ from crc32c import crc32c
 
 from shardpoint.errors import DamagedError, MissingError, RemovedError, VersionError
 from shardpoint.format import manifest as manifests
-from shardpoint.format import table
+from shardpoint.format import migrations, table
 from shardpoint.format.dtypes import DTYPES, ENCODED, Array, raw_bytes
 from shardpoint.format.graph import Graph, read_graph
 from shardpoint.format.index import Piece, data_name, read_index
@@ -103,7 +103,7 @@ def read_manifest(store: Store, folder: str) -> Manifest:
     path = f"{folder}/{MANIFEST}".lstrip("/")
     data = _read(store, path, manifests.MAX_BYTES)
     with _blaming(store.url_of(path)):
-        return unseal(data, Manifest)
+        return migrations.manifest(unseal(data, Manifest))
 
 
 def open_folder(store: Store, folder: str) -> "CheckpointReader":

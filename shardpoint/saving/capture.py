@@ -59,7 +59,7 @@ class Plan:
         self.variables: dict[str, Variable] = {}
         self._opaque: list[tuple[str, Opaque]] = []
         self._just_read: dict[str, Value] | None = {}  # serves the first capture, which follows at once
-        names, updated = {}, live.graph.updated_by_optimizers()
+        names, details, updated = {}, {}, live.graph.updated_by_optimizers()
         self.frozen: set[str] = set()
         for number, resource in live.resources.items():
             node, prefix = live.graph.nodes[number], live.key_paths[number] + ATTRIBUTES
@@ -75,7 +75,10 @@ class Plan:
                 attributes = resource.attributes if isinstance(resource, Hooked) else endings
                 node.values = {name: prefix + (name if name in endings else escape(name)) for name in attributes}
                 names.update({prefix + end: live.label(number) + f" ({end})" * (len(endings) > 1) for end in endings})
+                details.update({prefix + end: end for end in endings if len(endings) > 1})
                 self._opaque.append((prefix, resource))
+            if keras_name := live.keras_name(number):
+                details[prefix + VARIABLE_VALUE] = keras_name
         self._adds_counter = SAVE_COUNTER not in live.graph.nodes[0].children
         names.update({_COUNTER_KEY: SAVE_COUNTER} if self._adds_counter else {})
         per_replica = {
@@ -105,7 +108,7 @@ class Plan:
         self._per_replica = Reader(per_replica)
         self.structure = crc32c(repr((self._specs, list(per_replica), list(names))).encode())
         graph = _with_counter(live.graph) if self._adds_counter else live.graph
-        self.outline = None if rank.number else Outline(*write_graph(graph), names, sharded)
+        self.outline = None if rank.number else Outline(*write_graph(graph), names, sharded, details)
 
     @collector.paused()
     def capture(self, compare: bool, logs: Callable[[], Sums] = dict) -> Capture:

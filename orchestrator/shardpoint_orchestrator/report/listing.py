@@ -39,37 +39,34 @@ def checkpoint_table(checkpoints: list[dict[str, Any]]) -> str:
     return table(rows, right=(0, 2, 3))
 
 
-def _variable_names(reader: CheckpointReader) -> dict[str, str]:
-    """Ours are in the manifest. TensorFlow's have their path in the graph, and the variable's name."""
-    graph = reader.graph() if reader.is_foreign else None
-    if graph is None:
-        return reader.catalog.names
-    return {
-        key: path + f" ({graph.nodes[node].full_name or attribute})"
-        for node, path in graph.paths().items()
-        for attribute, key in graph.nodes[node].values.items()
-    }
+def _described(reader: CheckpointReader) -> dict[str, tuple[str, str]]:
+    """Gives each key's name, and the detail in it. TensorFlow's checkpoints have those in their graph alone."""
+    graph, catalog = reader.graph() if reader.is_foreign else None, reader.catalog
+    known = {key: (name, catalog.detail(key)) for key, name in catalog.names.items()}
+    for node, path in ((graph.nodes[number], path) for number, path in graph.paths().items()) if graph else ():
+        for attribute, key in node.values.items():
+            known[key] = f"{path} ({node.full_name or attribute})", node.full_name or attribute
+
+    def describe(key: str) -> tuple[str, str]:
+        _, whose, plain = key.split("/", 2) if key.startswith(EXTRA) and key.count("/") > 1 else ("", "", key)
+        if key not in known and plain in known:
+            return f"{known[plain][0]} [{'each replica' if whose == 'replicas' else whose}]", known[plain][1]
+        return known.get(key, (key.replace(ATTRIBUTES, "/"), ""))
+
+    return {key: describe(key) for key in reader.tensors}
 
 
 def names(reader: CheckpointReader) -> dict[str, str]:
-    """What to call each key."""
-    known = _variable_names(reader)
-
-    def name(key: str) -> str:
-        _, whose, plain = key.split("/", 2) if key.startswith(EXTRA) and key.count("/") > 1 else ("", "", key)
-        if key not in known and plain in known:
-            return f"{known[plain]} [{'each replica' if whose == 'replicas' else whose}]"
-        return known.get(key, key.replace(ATTRIBUTES, "/"))
-
-    return {key: name(key) for key in reader.tensors}
+    return {key: name for key, (name, _) in _described(reader).items()}
 
 
 def contents(reader: CheckpointReader) -> dict[str, Any]:
-    called, manifest = names(reader), reader.manifest
+    described, manifest = _described(reader), reader.manifest
     tensors = [
         {
             "key": key,
-            "name": called[key],
+            "name": described[key][0],
+            "detail": described[key][1],
             "dtype": tensor.dtype,
             "shape": list(tensor.shape),
             "size": tensor.nbytes,
@@ -99,12 +96,11 @@ def contents(reader: CheckpointReader) -> dict[str, Any]:
 def tree(contents: dict[str, Any]) -> str:
     root: dict[str, Any] = {}
     for tensor in contents["tensors"]:
-        path, bracket, label = tensor["name"].partition(" (")
-        *parents, leaf = path.split("/", 64)
+        *parents, leaf = tensor["name"].split("/", min(tensor["name"].count("/") - tensor["detail"].count("/"), 64))
         branch = root
         for parent in parents:
             branch = branch.setdefault(f"{parent}/", {})
-        branch[leaf + bracket + label] = tensor["dtype"], str(tensor["shape"]), tensor["size"]
+        branch[leaf] = tensor["dtype"], str(tensor["shape"]), tensor["size"]
     heading = [contents["prefix"], f"{len(contents['tensors'])} tensors, {size(contents['size'])}"]
     if "step" in contents:
         heading[1] = (
