@@ -11,6 +11,7 @@ from shardpoint.data.source import Consumer, rows
 from shardpoint.data.streams import Item, Stream, as_batch, fingerprints
 from shardpoint.errors import MismatchError, UsageError
 from shardpoint.format.manifest import Progress
+from shardpoint.protocol.config import resize_warning
 
 NAME = "input"  # in recovery.afresh_on_resize
 _ORDER = "a pipeline on each of"
@@ -37,10 +38,7 @@ class PerWorker(Stream):
     def adopt(self, progress: Progress) -> Progress:
         may_start_afresh = not {NAME, "*"}.isdisjoint(self._consumer.afresh)
         if self._consumer.may_resize and not may_start_afresh:
-            self._consumer.warn(
-                "each worker has a pipeline of its own, so the run will fail when its number of workers changes. To "
-                "start the pass afresh then, set recovery.afresh_on_resize: [%s]", NAME,
-            )  # fmt: skip
+            self._consumer.warn("%s", resize_warning("each worker has a pipeline of its own", NAME))
         if (progress.order or "").startswith(_ORDER) and progress.order != self._order:
             if progress.position and not may_start_afresh:
                 raise MismatchError(

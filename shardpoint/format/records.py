@@ -148,5 +148,9 @@ def without(checkpoints: list[CheckpointEntry], records: Collection[int]) -> lis
     return rest
 
 
+def as_numbers(metrics: Metrics) -> dict[str, float]:
+    return {name: math.nan if value is None else value for name, value in metrics.items()}
+
+
 def storable(metrics: Mapping[str, float]) -> Metrics:
     return {name: float(value) if math.isfinite(value) else None for name, value in metrics.items()}

@@ -8,7 +8,7 @@ from shardpoint.format.graph import ATTRIBUTES
 from shardpoint.objects.resources import Hooked, Variable
 from shardpoint.objects.walk import ObjectGraph
 from shardpoint.plan.rules import resolve
-from shardpoint.protocol.config import Config
+from shardpoint.protocol.config import Config, resize_warning
 
 logger = logging.getLogger("shardpoint")
 
@@ -35,11 +35,7 @@ def refused_if_differing(live: ObjectGraph, config: Config) -> dict[str, str]:
 def warn_of_iterators(live: ObjectGraph, config: Config) -> None:
     for node, is_refused in _bound_to_workers(live, config).items():
         if is_refused:
-            logger.warning(
-                "%s is each worker's own, so the run will fail when its number of workers changes. To start it afresh "
-                "then, set recovery.afresh_on_resize: [%s]. Or give workers.count one number",
-                live.label(node), live.label(node),
-            )  # fmt: skip
+            logger.warning("%s", resize_warning(f"{live.label(node)} is each worker's own", live.label(node)))
 
 
 def warn_of_small_batch(batch_size: int, devices: int, config: Config) -> None:

@@ -1,10 +1,11 @@
 """A worker's part in saves and snapshots."""
 
-import contextlib
 import functools
 import threading
+import time
+from concurrent.futures import wait
 
-from shardpoint.errors import ShardpointError, plain
+from shardpoint.errors import plain
 from shardpoint.format.manifest import Catalog
 from shardpoint.group.rank import Rank
 from shardpoint.loop import elastic
@@ -22,6 +23,7 @@ from shardpoint.saving.saver import Saver
 from shardpoint.saving.snapshot import PrivateBuffer, Snapshot
 from shardpoint.saving.upload import files_of, upload
 from shardpoint.stores.store import Store
+from shardpoint.stores.threads import in_background
 
 _ANSWER_SECONDS = 5.0  # for the store to answer a small request during an upload
 _AGAIN_SECONDS = 1.0  # between two such requests, and for one to be answered after an upload has failed
@@ -103,7 +105,7 @@ class Saving:
         if order is None:
             return
         self._is_writing, has_ended = True, threading.Event()
-        threading.Thread(target=self._watch_store, args=(moment, order.claim, has_ended), daemon=True).start()
+        in_background(lambda: self._watch_store(moment, order.claim, has_ended))
         try:
             if not self._has_seen_claim:
                 require_visible(self._store, order.claim)
@@ -119,14 +121,9 @@ class Saving:
         """Tells an upload that is slow from one that is cut off, which a deadline that suits the first cannot."""
         patience = _AGAIN_SECONDS if self._has_failed else _ANSWER_SECONDS
         while not has_ended.wait(_AGAIN_SECONDS):
-            answered = threading.Event()
-
-            def ask(answered: threading.Event = answered) -> None:
-                with contextlib.suppress(ShardpointError):
-                    self._store.exists(record_path(claim))
-                    answered.set()
-
-            threading.Thread(target=ask, daemon=True).start()
-            if not answered.wait(patience) and not has_ended.is_set():
+            asked = in_background(lambda: self._store.exists(record_path(claim)))
+            deadline = time.monotonic() + patience
+            is_answered = wait([asked], patience).done and not asked.exception()
+            if not is_answered and not has_ended.wait(max(deadline - time.monotonic(), 0)):
                 self._peers.send(UploadStalled(moment))
                 return

@@ -241,6 +241,13 @@ class Recovery(Section):
         return self.snapshot_every != "never"
 
 
+def resize_warning(cause: str, path: str) -> str:
+    return (
+        f"{cause}, so the run will fail when its number of workers changes. To start it afresh then, set "
+        f"recovery.afresh_on_resize: [{path}]. Or give workers.count one number"
+    )
+
+
 class Job(Section):
     pip: Names = []
     env_vars: dict[str, str] = {}

@@ -48,7 +48,7 @@ def differences(
             )
         else:
             whole, differing, largest = Slice.whole(left.shape), 0, 0.0
-            for part in [whole] if left.dtype in ENCODED else _chunks(whole):
+            for part in [whole] if left.dtype in ENCODED else whole.cut(_CHUNK_ELEMENTS):
                 count, distance = _compare(a.peek(key, part), b.peek(key, part))
                 differing, largest = differing + count, max(largest, distance)
             if differing:
@@ -56,15 +56,6 @@ def differences(
                     key, name, "values", "", differing, whole.size, largest if largest < math.inf else None
                 )
         advance(left.nbytes if left else 0)
-
-
-def _chunks(part: Slice, axis: int = 0) -> Iterator[Slice]:
-    if part.size <= _CHUNK_ELEMENTS:
-        yield part
-        return
-    rows = max(_CHUNK_ELEMENTS // (part.size // part.shape[axis]), 1)
-    for start in range(0, part.shape[axis], rows):
-        yield from _chunks(part.along(axis, start, min(rows, part.shape[axis] - start)), axis + 1)
 
 
 def _compare(a: Array, b: Array) -> tuple[int, float]:

@@ -1,7 +1,6 @@
 """Copying a capture into a reused buffer and into steady files, laid out as the data files that it will become."""
 
 from collections.abc import Container
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,6 @@ from shardpoint.format.placement import PerReplica
 from shardpoint.format.slices import Slice
 from shardpoint.format.values import encode
 from shardpoint.objects.pages import are_equal
-from shardpoint.objects.resources import Part
 from shardpoint.objects.tensors import copy_slice, fingerprint, is_on_host
 from shardpoint.plan.arrangement import Arrangement
 from shardpoint.plan.changes import ChangeHistory, ItemId
@@ -81,8 +79,18 @@ class _Copying:
         if item.key in self._large:
             out[:] = self._large[item.key][1]
         else:
-            _copy(self._plan.variables[item.key].parts, self._capture.reads[item.key], item.slice, item.dtype, out, 0)
+            self._copy(item.key, item.slice, out, 0)
         return out
+
+    def _copy(self, key: str, wanted: Slice, memory: Array, start: int) -> None:
+        """Every byte of a variable goes this way, whether into the buffer, into a steady file or to be compared."""
+        variable = self._plan.variables[key]
+        out: Array = np.ndarray(wanted.shape, DTYPES[variable.dtype].numpy, memory.data, start)
+        for (part, _), tensor in zip(variable.parts, self._capture.reads[key], strict=True) if out.size else ():
+            if part == wanted and private.shape_of(tensor) == part.shape:  # the usual case, without the geometry
+                out[...] = private.host_view(tensor).view(out.dtype)
+            elif common := part.overlap(wanted):
+                copy_slice(tensor, common.relative_to(part), out[common.index_in(wanted)])
 
     def _is_same(self, item: ItemId, known: Array) -> bool:
         """Only the bytes can tell, since Python code may write to a variable's memory without TensorFlow's knowing."""
@@ -131,11 +139,11 @@ class _Copying:
     def _copy_variables(self, arranged: Arrangement, memory: Array) -> None:
         capture, fingerprints = self._capture, self._report.fingerprints
         for key in dict.fromkeys([*capture.compared, *capture.reads]):
-            parts, tensors = self._plan.variables[key].parts, capture.reads.pop(key, [])
             for item, start in arranged.by_key.get(key, ()):
-                _copy(parts, tensors, item.piece.slice, item.dtype, memory, start)
+                self._copy(key, item.piece.slice, memory, start)
+            capture.reads.pop(key, None)
             if tensors := capture.compared.pop(key, []):
-                prints, replicas = list(map(fingerprint, tensors)), len(parts[0].replicas)
+                prints, replicas = list(map(fingerprint, tensors)), len(self._plan.variables[key].parts[0].replicas)
                 fingerprints[key] = [hash(tuple(prints[device::replicas])) for device in range(replicas)]
 
     def _check_buffer(self, arranged: Arrangement, memory: Array) -> None:
@@ -178,12 +186,3 @@ def _require_finite(snapshot: Snapshot, keys: Container[str]) -> None:
     for key, (_, dtype, values) in report.per_replica.items():
         if key in keys and not all(all_finite(raw_bytes(value), dtype) for value in values):
             raise NotFiniteSnapshotError(key, report.progress.step)
-
-
-def _copy(parts: list[Part], tensors: list[Any], wanted: Slice, dtype: str, memory: Array, start: int) -> None:
-    out: Array = np.ndarray(wanted.shape, DTYPES[dtype].numpy, memory.data, start)
-    for (part, _), tensor in zip(parts, tensors, strict=True) if out.size else ():
-        if part == wanted and private.shape_of(tensor) == part.shape:
-            out[...] = private.host_view(tensor).view(out.dtype)
-        elif common := part.overlap(wanted):
-            copy_slice(tensor, common.relative_to(part), out[common.index_in(wanted)])

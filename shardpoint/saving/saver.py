@@ -1,10 +1,8 @@
 """The background half of a save: one copy and one upload at a time, in bounded memory."""
 
-import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import TypeVar
 
 from shardpoint.adapters import python_ops
 from shardpoint.format.manifest import Catalog, Progress
@@ -14,21 +12,7 @@ from shardpoint.saving.capture import Capture
 from shardpoint.saving.copying import take_snapshot
 from shardpoint.saving.snapshot import Buffer, Snapshot
 from shardpoint.saving.steady import Steady
-
-T = TypeVar("T")
-
-
-def _in_background(work: Callable[[], T]) -> Future[T]:
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="shardpoint-save").start()
-    return future
+from shardpoint.stores.threads import in_background
 
 
 class Saver:
@@ -63,7 +47,9 @@ class Saver:
         must_wait = bool(held) and not (self._has_saved and device_room.has_room(held))
         self._has_saved = True
         release = python_ops.hold_back(captured.tensors())
-        self._copy = self._last = copy = _in_background(lambda: self._take(captured, progress, buffer))
+        self._copy = self._last = copy = in_background(
+            lambda: self._take(captured, progress, buffer), "shardpoint-save", daemon=False
+        )
         copy.add_done_callback(lambda _: release())
         if upload:
             self._start_upload(copy, upload)
@@ -78,7 +64,9 @@ class Saver:
 
     def _start_upload(self, copy: Future[Snapshot], upload: Callable[[Snapshot], None]) -> None:
         self._uploading = self._buffers[-1]
-        self._upload = _in_background(lambda: None if copy.exception() else upload(copy.result()))
+        self._upload = in_background(
+            lambda: None if copy.exception() else upload(copy.result()), "shardpoint-save", daemon=False
+        )
 
     def _take(self, capture: Capture, progress: Progress, buffer: Buffer) -> Snapshot:
         snapshot = take_snapshot(capture, progress, buffer, self._steady)

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -37,3 +37,17 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T], threads: int) ->
         return list(results)
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def in_background(work: Callable[[], R], name: str = "shardpoint-work", daemon: bool = True) -> Future[R]:
+    """Unlike a pool's thread, a daemon that is stuck on a store does not keep the process from ending."""
+    future: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=daemon).start()
+    return future

@@ -76,8 +76,9 @@ def run(
     from shardpoint_orchestrator.runtime.launch import launch
 
     submitted = json.loads(set_from.read_bytes()) if set_from else []
+    file = ConfigFile.read(config, [*submitted, *(overrides or ())])
     try:
-        launch(ConfigFile.read(config, [*submitted, *(overrides or ())]))
+        launch(file, file.resolve())
     except InterruptedRunError as interruption:
         if not (exit_zero_on_stop and interruption.was_asked):
             raise

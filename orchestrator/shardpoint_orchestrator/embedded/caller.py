@@ -57,7 +57,6 @@ def launch(
         `metrics`, and the newest `checkpoint`.
     """
     file = _read(config, overrides or {})
-    file.resolve()
     metrics: dict[str, float] = {}
     with _coordinator(file) as receive:
         while not isinstance(news := receive(), LaunchResult | ShardpointError):

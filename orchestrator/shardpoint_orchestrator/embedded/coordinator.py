@@ -9,7 +9,9 @@ from multiprocessing.connection import Connection
 from typing import Literal
 
 from shardpoint.errors import ShardpointError, plain
+from shardpoint.format.records import as_numbers
 from shardpoint.runs.reading import checkpoints
+from shardpoint.stores.threads import in_background
 from shardpoint_orchestrator import output
 from shardpoint_orchestrator.config.file import ConfigFile
 from shardpoint_orchestrator.config.secrets import redactor, secrets_in
@@ -17,19 +19,19 @@ from shardpoint_orchestrator.embedded.caller import LaunchResult
 from shardpoint_orchestrator.runtime.display import OnLog
 from shardpoint_orchestrator.runtime.launch import launch
 from shardpoint_orchestrator.runtime.signals import InterruptedRunError
-from shardpoint_orchestrator.runtime.threads import in_background
 
 
 def _run(file: ConfigFile, on_log: OnLog) -> LaunchResult:
     """The head is read here, where `job.env_vars` may have given the store's keys."""
-    store = file.resolve().checkpoint
+    config = file.resolve()
+    store = config.checkpoint
     state: Literal["finished", "stopped"] = "finished"
     try:
-        launch(file, on_log)
+        launch(file, config, on_log)
     except InterruptedRunError:
         state = "stopped"
     head = next(reversed(checkpoints(store.url, storage_options=store.storage_options)), None)
-    metrics = {name: float("nan" if value is None else value) for name, value in head.metrics.items()} if head else {}
+    metrics = as_numbers(head.metrics) if head else {}
     return LaunchResult(state, head.step if head else 0, metrics, head)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shardpoint.format.graph import ATTRIBUTES
+from shardpoint.format.records import as_numbers
 from shardpoint.format.replicas import EXTRA
 from shardpoint.plan.reports import GRAPH_KEY
 from shardpoint.runs.comparing import Difference
@@ -23,19 +24,9 @@ def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:
 def checkpoint_table(checkpoints: list[dict[str, Any]]) -> str:
     rows = [["STEP", "SAVED (UTC)", "SIZE", "WORKERS", "STATE", "METRICS"]]
     for info in checkpoints:
-        metrics = "  ".join(
-            f"{name} {float('nan' if value is None else value):.4f}" for name, value in sorted(info["metrics"].items())
-        )
-        rows.append(
-            [
-                str(info["step"]),
-                f"{info['time']:%Y-%m-%d %H:%M:%S}",
-                size(info["size"]),
-                str(info["workers"]),
-                info["state"] + ", best" * info["best"],
-                metrics,
-            ]
-        )
+        metrics = "  ".join(f"{name} {value:.4f}" for name, value in sorted(as_numbers(info["metrics"]).items()))
+        saved, state = f"{info['time']:%Y-%m-%d %H:%M:%S}", info["state"] + ", best" * info["best"]
+        rows.append([str(info["step"]), saved, size(info["size"]), str(info["workers"]), state, metrics])
     return table(rows, right=(0, 2, 3))
 
 

@@ -15,11 +15,12 @@ from shardpoint.errors import DamagedError, MismatchError, ReplacedError, Shardp
 from shardpoint.format.sealed import seal
 from shardpoint.runs.log import read_log
 from shardpoint.stores.store import Store
+from shardpoint.stores.threads import in_background
 from shardpoint_orchestrator.config.secrets import redactor
 from shardpoint_orchestrator.control import heartbeats, requests
 from shardpoint_orchestrator.control.heartbeats import BEAT_SECONDS, CommandStatus, Failure, State
 from shardpoint_orchestrator.machine.events import Request, SaveWanted, TookOver
-from shardpoint_orchestrator.runtime.threads import Post, in_background
+from shardpoint_orchestrator.runtime.threads import Post
 
 logger = logging.getLogger("shardpoint")
 

@@ -14,6 +14,7 @@ from shardpoint.protocol.config import Config
 from shardpoint.runs.identity import run_id
 from shardpoint.runs.writer import Writer
 from shardpoint.stores.store import open_store
+from shardpoint.stores.threads import in_background
 from shardpoint_orchestrator import output
 from shardpoint_orchestrator.config.file import ConfigFile
 from shardpoint_orchestrator.machine.commands import Exit
@@ -23,7 +24,6 @@ from shardpoint_orchestrator.runtime.cluster import connection
 from shardpoint_orchestrator.runtime.display import Display, OnLog
 from shardpoint_orchestrator.runtime.heartbeat import Heartbeat
 from shardpoint_orchestrator.runtime.signals import InterruptedRunError, Signals
-from shardpoint_orchestrator.runtime.threads import in_background
 from shardpoint_workers.environment import Forwarded
 
 logger = logging.getLogger("shardpoint")
@@ -33,12 +33,11 @@ T = TypeVar("T")
 _SLOW_SECONDS = 15
 
 
-def launch(file: ConfigFile, on_log: OnLog = lambda step, metrics: None) -> None:
+def launch(file: ConfigFile, config: Config, on_log: OnLog = lambda step, metrics: None) -> None:
     began = time.time()
     output.print_in_background()
     signals = Signals()
     signals.install()
-    config = file.resolve()
     os.environ.update(config.job.env_vars)
     for folder in (file.folder, Path.cwd()):
         preflight.refuse_shadowing(folder)

@@ -9,7 +9,7 @@ from ray.util.metrics import Counter, Gauge
 
 from shardpoint.errors import ReplacedError
 from shardpoint.format.manifest import Progress
-from shardpoint.format.records import storable
+from shardpoint.format.records import as_numbers, storable
 from shardpoint.plan.logs import means
 from shardpoint.protocol.messages import Entered, Printed, Skipped, StepDone
 from shardpoint.stores.store import Store
@@ -172,9 +172,10 @@ class Observer:
         entry, seconds = saved.entry, saved.seconds
         for name, value in (("saved_step", entry.step), ("save_seconds", seconds), ("save_bytes", entry.size)):
             self._gauges[name].set(value)
-        metrics = {name: float("nan" if value is None else value) for name, value in entry.metrics.items()}
         sent = f" ({output.size(entry.size - entry.reused)} of it new)" * bool(entry.reused)
-        self._display.checkpoint(entry.step, metrics, f"{output.size(entry.size)}{sent} in {seconds:.2f} s")
+        self._display.checkpoint(
+            entry.step, as_numbers(entry.metrics), f"{output.size(entry.size)}{sent} in {seconds:.2f} s"
+        )
         self._journal.add("checkpoint", step=entry.step, seconds=round(seconds, 4), size=entry.size)
         self._journal.flush()  # so that a kill leaves no gap in the curves before the step that resumes
 

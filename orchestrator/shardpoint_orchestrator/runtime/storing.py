@@ -10,7 +10,7 @@ from shardpoint.format.records import CheckpointEntry, storable
 from shardpoint.plan.logs import means
 from shardpoint.plan.reports import Assembly, WorkerReport, differing
 from shardpoint.plan.snapshots import Whole
-from shardpoint.protocol.config import Config
+from shardpoint.protocol.config import Config, resize_warning
 from shardpoint.protocol.messages import Check, InStore, Load, Moment
 from shardpoint.runs.log import record_path
 from shardpoint.runs.reader import CheckpointReader
@@ -49,10 +49,7 @@ class Assembler:
         assembly = self._checking.assemble(reports)
         for name in sorted(differing(reports) - self._differing):
             self._differing.add(name)
-            logger.warning(
-                "%s differs by worker, so the run will fail when its number of workers changes. To start it afresh "
-                "then, set recovery.afresh_on_resize: [%s]. Or give workers.count one number", name, name,
-            )  # fmt: skip
+            logger.warning("%s", resize_warning(f"{name} differs by worker", name))
         return Assembled(assembly, reports)
 
 

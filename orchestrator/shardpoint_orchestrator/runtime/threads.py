@@ -2,16 +2,15 @@
 
 import functools
 import queue
-import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import Any, TypeVar
+from typing import Any
 
 from shardpoint.errors import ShardpointError
+from shardpoint.stores.threads import in_background
 from shardpoint_orchestrator.machine.events import Event, Request
 
-T = TypeVar("T")
 Post = Callable[[Event], None]
 
 
@@ -23,20 +22,6 @@ def guarded(post: Post, work: Callable[[], object]) -> None:
         post(Request(error))
     except Exception:
         post(Request(ShardpointError(f"the coordinator met an unexpected error:\n{traceback.format_exc()}")))
-
-
-def in_background(work: Callable[[], T]) -> Future[T]:
-    """Unlike a pool's thread, one that is stuck on a store does not keep the process from ending."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="shardpoint-work", daemon=True).start()
-    return future
 
 
 class TaskQueue:

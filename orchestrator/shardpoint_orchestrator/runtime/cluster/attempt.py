@@ -10,11 +10,12 @@ import ray
 from shardpoint.errors import ShardpointError
 from shardpoint.plan.snapshots import cover
 from shardpoint.protocol.messages import Check
+from shardpoint.stores.threads import in_background
 from shardpoint_orchestrator.machine.commands import StartWorkers
 from shardpoint_orchestrator.machine.events import FromWorker, Request, RoutesChecked, WorkerLost
 from shardpoint_orchestrator.runtime.assignments import Assignments
 from shardpoint_orchestrator.runtime.cluster.reservations import Bundle, Reservations
-from shardpoint_orchestrator.runtime.threads import Post, TaskQueue, in_background
+from shardpoint_orchestrator.runtime.threads import Post, TaskQueue
 from shardpoint_workers.messages import Keepers
 from shardpoint_workers.routes import CONNECT_SECONDS
 

@@ -10,11 +10,12 @@ import ray
 from shardpoint.errors import DamagedError, ShardpointError, plain
 from shardpoint.plan.snapshots import Whole
 from shardpoint.protocol.messages import Check, Uploaded
+from shardpoint.stores.threads import in_background
 from shardpoint_orchestrator.machine.commands import CopySnapshot, ListSnapshots, ReleaseSnapshots, Upload
 from shardpoint_orchestrator.machine.events import KeeperUploaded, Opened, Restorable, SnapshotOpened, SnapshotsFound
 from shardpoint_orchestrator.runtime.cluster.reservations import Reservations
 from shardpoint_orchestrator.runtime.storing import Assembler, PendingSave
-from shardpoint_orchestrator.runtime.threads import Post, TaskQueue, in_background
+from shardpoint_orchestrator.runtime.threads import Post, TaskQueue
 from shardpoint_workers.messages import FileToUpload, InMemory, MemoryFile
 from shardpoint_workers.snapshots.keeper import Destination
 from shardpoint_workers.snapshots.memory import unpack_report
