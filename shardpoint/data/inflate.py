@@ -3,6 +3,7 @@
 A first read of the whole file notes access points. Each is the boundary of two deflate blocks, with the 32 kB of output
 before it, which is all that the decoder needs to go on from there. Python's zlib module can neither find such a
 boundary nor start on one, since it may lie within a byte. So this calls the C library.
+indexed_gzip will not do: it loads all windows of a file at once, where a worker fetches only those that it needs.
 """
 
 import ctypes

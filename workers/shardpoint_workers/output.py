@@ -1,32 +1,38 @@
 """Sending what the training function prints to the coordinator. TensorFlow's own noise stays in Ray's logs."""
 
+import contextlib
 import io
 import logging
 import sys
+from typing import Any
 
 from shardpoint.protocol.messages import Logged, Printed
 from shardpoint_workers.mailbox import Mailbox
 
 
-class _Lines(io.TextIOBase):
-    encoding = "utf-8"
+class _Lines(io.RawIOBase):
+    """Sends each line as soon as it has ended. It stays open, so that a script may wrap it in a stream of its own."""
 
-    def __init__(self, mailbox: Mailbox, to_stderr: bool) -> None:
-        self._mailbox, self._to_stderr, self._partial = mailbox, to_stderr, ""
+    def __init__(self, mailbox: Mailbox, descriptor: int) -> None:
+        self._mailbox, self._descriptor, self._partial = mailbox, descriptor, b""
+        self.name = "<stderr>" if descriptor == 2 else "<stdout>"
 
     def writable(self) -> bool:
         return True
 
     def fileno(self) -> int:
-        return 2 if self._to_stderr else 1
+        return self._descriptor
 
-    def write(self, text: str) -> int:
-        self._mailbox.has_printed = True
-        *lines, partial = (self._partial + text).split("\n")
-        self._partial = partial.rpartition("\r")[2]  # a progress bar that redraws itself
+    def close(self) -> None:
+        pass
+
+    def write(self, data: Any) -> int:
+        self._mailbox.has_printed, data = True, bytes(data)
+        *lines, partial = (self._partial + data).split(b"\n")
+        self._partial = partial.rpartition(b"\r")[2]  # a progress bar that redraws itself
         for line in lines:
-            self._mailbox.send(Printed(line, self._to_stderr))
-        return len(text)
+            self._mailbox.send(Printed(line.decode(errors="replace"), to_stderr=self._descriptor == 2))
+        return len(data)
 
 
 class _Forward(logging.Handler):
@@ -45,4 +51,14 @@ def forward_output(mailbox: Mailbox) -> None:
     ours = logging.getLogger("shardpoint")
     ours.handlers, ours.propagate = [_Forward(mailbox)], False
     ours.setLevel(logging.INFO)
-    sys.stdout, sys.stderr = _Lines(mailbox, to_stderr=False), _Lines(mailbox, to_stderr=True)
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(_Lines(mailbox, descriptor), "utf-8", "backslashreplace", write_through=True)
+        for descriptor in (1, 2)
+    )
+
+
+def flush_output() -> None:
+    """Sends what a stream of the script's own still holds. The process is killed, so Python's exit does not."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()

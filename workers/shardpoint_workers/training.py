@@ -5,36 +5,22 @@ import functools
 import gc
 import os
 import sys
-import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any
 
-import tensorflow as tf
-
-import shardpoint
 from shardpoint.entry import enter
-from shardpoint.errors import ShardpointError, TrainingError, plain
+from shardpoint.errors import ShardpointError
 from shardpoint.group.strategy import make_strategy
 from shardpoint.protocol.messages import Failed
 from shardpoint.protocol.worker import Peers
 from shardpoint_workers.ahead import Pause
+from shardpoint_workers.failures import failure_of
 from shardpoint_workers.function import bind_params, load_function
-from shardpoint_workers.hints import with_hint
 from shardpoint_workers.imports import Imports
 from shardpoint_workers.messages import Assignment, Program
-from shardpoint_workers.retries import Kinds, kinds_named, reason_to_retry
+from shardpoint_workers.retries import Kinds, kinds_named
 from shardpoint_workers.sources import Sources
-
-_FROM_A_LOST_PEER = (
-    tf.errors.UnavailableError,
-    tf.errors.AbortedError,
-    tf.errors.CancelledError,
-    tf.errors.DeadlineExceededError,
-    tf.errors.InternalError,
-    tf.errors.UnknownError,
-)
 
 
 class Entry:
@@ -82,22 +68,6 @@ class Entry:
             peers.send(self._imports.message())
             params = bind_params(function, settings.config.params)
             enter(lambda run: function(run, **params), strategy, peers, settings)
-        except ShardpointError as error:
-            return Failed(plain(error))
         except BaseException as error:
-            in_python = "Traceback (most recent call last)" in getattr(error, "message", "")  # from a py_function
-            from_op = isinstance(error, tf.errors.OpError) and len(self._assignment().addresses) > 1
-            is_refused = "does not support datatype" in str(error)  # by a GPU's all-reduce, as an InternalError
-            is_passing = isinstance(error, _FROM_A_LOST_PEER) and not (in_python or is_refused)
-            text = f"the training function raised:\n{with_hint(_traceback(error))}"
-            return Failed(TrainingError(text), from_op, is_passing, retry=reason_to_retry(error, retried))
+            return failure_of(error, retried, has_peers=len(self._assignment().addresses) > 1)
         return Failed(ShardpointError("the coordinator answered a worker that had ended"))
-
-
-def _traceback(error: BaseException) -> str:
-    """From the user's first frame on."""
-    ours = (str(Path(__file__).parent) + os.sep, str(Path(shardpoint.__file__).parent) + os.sep, "<frozen")
-    frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(ours):
-        frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()

@@ -22,7 +22,7 @@ from shardpoint_workers.environment import Forwarded
 from shardpoint_workers.imports import Imports
 from shardpoint_workers.mailbox import Mailbox
 from shardpoint_workers.messages import Assignment, InMemory, Keepers, Program
-from shardpoint_workers.output import forward_output
+from shardpoint_workers.output import flush_output, forward_output
 from shardpoint_workers.ports import ReservedPort
 from shardpoint_workers.snapshots.memory import SharedMemory, SnapshotFiles
 from shardpoint_workers.sources import Sources
@@ -51,6 +51,7 @@ class _Peers(Mailbox):
         self.answer = answer
 
     def ask(self, request: Request) -> Any:
+        flush_output()
         if isinstance(request, Ready):  # the function may have imported more on its way here
             self.send(self.sources.newly_imported())
         if isinstance(request, NotFinite) and self.memory:
@@ -144,6 +145,7 @@ class Worker:
             entry = importlib.import_module(TRAINING).Entry(program, self._wait_for_assignment, self._imports)
         self._has_failed_ahead = is_ahead and not entry.import_ahead()
         failed, memory = entry.train(self._peers, self._peers.sources), self._peers.memory
+        flush_output()
         self._peers.send(dataclasses.replace(failed, snapshot=memory.newest if memory else None))
 
 

@@ -1,6 +1,7 @@
 """Linux's process descriptors. Unlike a process id, one can never come to mean another process.
 
 The system calls are made by number, since conda's builds of Python lack `os.pidfd_open` and `signal.pidfd_send_signal`.
+psutil will not do: it calls a process dead once its main thread is, while the others may still hold a GPU.
 """
 
 import ctypes

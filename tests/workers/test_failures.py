@@ -1,12 +1,10 @@
 """The mistakes are made for real, so that a release which rewords its error fails here."""
 
-import traceback
-
 import keras
 import numpy as np
 import pytest
 
-from shardpoint_workers.hints import with_hint
+from shardpoint_workers.failures import failure_of
 from tests.support.alone import train
 
 X = np.ones((8, 2), np.float32)
@@ -27,4 +25,4 @@ def compiled():
 def test_a_common_mistake_is_answered_with_its_cure(tmp_path, mistake, hint):
     with pytest.raises((RuntimeError, TypeError, ValueError)) as raised:
         train(mistake, tmp_path, steps=1, replicas=2)
-    assert hint in with_hint("".join(traceback.format_exception(raised.value))).splitlines()[-1]
+    assert hint in str(failure_of(raised.value, (), has_peers=False).error).splitlines()[-1]
