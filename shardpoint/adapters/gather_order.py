@@ -5,12 +5,15 @@ comes before worker 2, and it has a worker's GPUs sorted by their links. Every k
 replica's launcher, so the rows are put in order there.
 """
 
+import functools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+
+from shardpoint.adapters.patches import Function, Patch
 
 
 def follow_replicas(strategy: Any) -> None:
@@ -26,7 +29,9 @@ def follow_replicas(strategy: Any) -> None:
             rings = list(pool.map(_ring, launchers, numbers))
         for launcher, ring in zip(launchers, rings, strict=True):
             if ring != sorted(ring):
-                _reorder(launcher, np.argsort(ring).tolist())
+                Patch.GATHER.keep(
+                    functools.partial(_reordering, launcher._device, np.argsort(ring).tolist()), on=launcher
+                )
 
 
 def _ring(launcher: Any, number: int) -> list[int]:
@@ -34,13 +39,11 @@ def _ring(launcher: Any, number: int) -> list[int]:
     return list(launcher._all_gather(tf.constant([number], tf.int64), None).numpy())
 
 
-def _reorder(launcher: Any, places: Sequence[int]) -> None:
-    stock = launcher._all_gather
-
+def _reordering(device: str, places: Sequence[int], stock: Function) -> object:
     def all_gather(rows: Any, options: Any) -> Any:
         gathered = stock(rows, options)
-        with tf.device(launcher._device):
+        with tf.device(device):
             parts = tf.split(gathered, len(places))
             return tf.concat([parts[place] for place in places], 0)
 
-    launcher._all_gather = tf.autograph.experimental.do_not_convert(all_gather)
+    return tf.autograph.experimental.do_not_convert(all_gather)

@@ -9,8 +9,7 @@ import tensorflow as tf
 
 from shardpoint.adapters import keras_objects, private
 from shardpoint.adapters.handles import assign, read_replica
-
-METHODS = ("evaluate", "predict", "test_on_batch", "predict_on_batch", "save", "save_weights", "export")
+from shardpoint.adapters.patches import Function, Patch
 
 
 def is_distributed(variable: Any) -> bool:
@@ -47,7 +46,7 @@ def as_local(model: Any, variables: Sequence[Any], totals: Sequence[Any], wholes
             held = wholes.get(id(variable), private.components(variable._value)[0])
             localized.enter_context(keras_objects.holding(variable, held))
 
-    def build(iterator: Any = None, data_batch: Any = None) -> None:
+    def build(_: Function, iterator: Any = None, data_batch: Any = None) -> None:
         parts = (*model._flatten_layers(), model._compile_metrics, model._compile_loss)
         if not all(part.built for part in parts if part is not None):
             batch = data_batch if iterator is None else next(next(iter(iterator))[2])
@@ -58,7 +57,7 @@ def as_local(model: Any, variables: Sequence[Any], totals: Sequence[Any], wholes
 
     vars(model)["_distribute_strategy"] = None
     try:
-        with localized, private.overriding(model, "_maybe_symbolic_build", build):
+        with localized, Patch.SYMBOLIC_BUILD.around(build, on=model):
             localize([*variables, *totals], totals)
             yield
     finally:

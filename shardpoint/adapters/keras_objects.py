@@ -14,6 +14,7 @@ from keras.src.backend.common import global_state
 from keras.src.initializers import random_initializers
 
 from shardpoint.adapters import private
+from shardpoint.adapters.patches import Function, Patch, require
 from shardpoint.format.graph import ALL_SLOTS, OWNERS, UNBUILT
 
 T = TypeVar("T")
@@ -184,7 +185,7 @@ def is_layer(thing: Any) -> bool:
     return _family(type(thing)) == "layer"
 
 
-def build_method(thing: Any) -> str | None:
+def build_method(thing: Any) -> Patch | None:
     """For an object that has yet to make its variables: the method after which it has."""
     if _family(type(thing)) is None:
         return None
@@ -192,16 +193,13 @@ def build_method(thing: Any) -> str | None:
     if attributes.get("built", attributes.get("_built", not is_optimizer(thing))):
         return None
     if isinstance(thing, keras.layers.Layer):
-        return "_post_build"
-    return "_build" if hasattr(thing, "_build") else "build"
+        return Patch.LAYER_BUILT
+    return Patch.TF_KERAS_BUILD if hasattr(thing, "_build") else Patch.BUILD
 
 
 def is_unborn(variable: Any) -> bool:
     """Whether it is a Keras variable from a symbolic build, which gets its memory when that ends."""
     return isinstance(variable, keras.Variable) and backend_variable(variable) is None
-
-
-BIRTH_METHOD = "_deferred_initialize"
 
 
 def backend_variable(variable: Any) -> Any:
@@ -219,6 +217,25 @@ def born_at_once() -> Iterator[None]:
             yield
     finally:
         global_state.set_global_attribute("stateless_scope", scope)
+
+
+@contextlib.contextmanager
+def before_any_use(call: Callable[[keras.Variable], None]) -> Iterator[None]:
+    """Within the block, each Keras variable is handed to `call` before it is read, written or copied."""
+
+    def get(variable: keras.Variable) -> object:
+        call(variable)
+        if "_value" not in vars(variable):
+            raise AttributeError("_value")
+        return backend_variable(variable)
+
+    def copy(stock: Function, variable: keras.Variable, protocol: int) -> object:
+        call(variable)
+        return stock(variable, protocol)
+
+    watched = property(get, lambda variable, value: vars(variable).update(_value=value))
+    with Patch.VALUE.wrapped(lambda _: watched), Patch.PICKLE.around(copy):
+        yield
 
 
 def fans(initializer: Any, shape: tuple[int, ...]) -> tuple[int, int]:
@@ -269,4 +286,5 @@ def build_optimizer(optimizer: Any, weights: list[Any]) -> None:
 
 def set_initial_epoch(model: Any, epoch: int | None) -> None:
     """Where a `fit` that has begun will start."""
+    require(model, "_initial_epoch")
     model._initial_epoch = epoch

@@ -1,24 +1,14 @@
 """The private methods of Keras 3's optimizers that Shardpoint calls or replaces."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from shardpoint.adapters import private
+from shardpoint.adapters.patches import Function, Patch, Scope, around_each
 
-Wrap = Callable[..., Any]  # takes the stock method, and then that method's arguments
 _SHARDING = "_shardpoint_sharding"
-_PRIVATE = {
-    "sum": "_all_reduce_sum_gradients",
-    "clip": "_clip_gradients",
-    "apply": "_backend_apply_gradients",
-    "update": "_backend_update_step",
-    "average": "_update_model_variables_moving_average",
-    "overwrite": "_overwrite_model_variables_with_average_value",
-}
 
 
 def trained_by(optimizer: Any) -> list[Any]:
@@ -52,33 +42,12 @@ def is_sharded(optimizer: Any) -> bool:
     return _SHARDING in getattr(optimizer, "__dict__", ())
 
 
-def wrapping(optimizer: Any, step: str, wrap: Wrap) -> contextlib.AbstractContextManager[None]:
-    """One step of one optimizer's work meanwhile: a key of _PRIVATE, or a public method."""
-    name = _PRIVATE.get(step, step)
-    stock = getattr(optimizer, name)
-    return private.overriding(optimizer, name, lambda *args, **kwargs: wrap(stock, *args, **kwargs))
-
-
-def wrapping_all(step: str, wrap: Wrap) -> contextlib.AbstractContextManager[None]:
-    """The same for every optimizer, which comes second among the arguments."""
-
-    def wrapper(stock: Any) -> Any:
-        def method(*args: Any, **kwargs: Any) -> Any:
-            return wrap(stock, *args, **kwargs)
-
-        return tf.autograph.experimental.do_not_convert(method)
-
-    return private.replacing(keras.optimizers.Optimizer, _PRIVATE.get(step, step), wrapper)
-
-
-@contextlib.contextmanager
-def taking_summed_gradients(optimizer: Any) -> Iterator[None]:
+def taking_summed_gradients(optimizer: Any) -> Scope:
     """Meanwhile the optimizer does not sum over replicas, and branches only where all replicas can."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(wrapping(optimizer, "sum", lambda _, pairs: list(pairs)))
-        if optimizer.gradient_accumulation_steps or (optimizer.use_ema and optimizer.ema_overwrite_frequency):
-            stack.enter_context(wrapping(optimizer, "apply", lambda _, *args: _apply(optimizer, *args)))
-        yield
+    calls: dict[Patch, Function] = {Patch.GRADIENT_SUM: lambda _, pairs: list(pairs)}
+    if optimizer.gradient_accumulation_steps or (optimizer.use_ema and optimizer.ema_overwrite_frequency):
+        calls[Patch.BACKEND_APPLY] = lambda _, *args: _apply(optimizer, *args)
+    return around_each(calls, on=optimizer)
 
 
 def _apply(optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:

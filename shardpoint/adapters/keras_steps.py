@@ -12,9 +12,7 @@ from keras.src.losses import loss as losses
 from keras.src.models.functional import Functional
 from keras.src.utils.python_utils import pythonify_logs
 
-from shardpoint.adapters import private
-
-Wrap = Callable[[Any], Any]  # from the stock function to its replacement
+from shardpoint.adapters.patches import Function, Patch
 
 mask_of, set_mask = get_keras_mask, set_keras_mask
 plain_logs = pythonify_logs
@@ -76,14 +74,11 @@ def asks_for_jit(model: Any) -> bool:
 def making_variables_eagerly() -> Any:
     """Several replicas cannot make a variable inside a trace, as a layer or a metric does at its first call."""
 
-    def wrap(stock: Any) -> Any:
-        def make(*args: Any, **kwargs: Any) -> None:
-            with tf.init_scope():
-                stock(*args, **kwargs)
+    def make(stock: Function, *args: object) -> None:
+        with tf.init_scope():
+            stock(*args)
 
-        return tf.autograph.experimental.do_not_convert(make)
-
-    return private.replacing(keras.Variable, "_initialize_with_initializer", wrap)
+    return Patch.INITIALIZE.around(make)
 
 
 def output_trackers(model: Any) -> list[Any]:
@@ -113,46 +108,21 @@ def may_add_losses(model: Any) -> bool:
 
 
 @contextlib.contextmanager
-def unscaled() -> Iterator[None]:
-    """Meanwhile Keras does not divide its losses by the number of replicas."""
-    with (
-        private.replacing(losses, "scale_loss_for_distribution", lambda _: lambda value: value),
-        private.replacing(losses, "unscale_loss_for_distribution", lambda _: lambda value: value),
-    ):
-        yield
-
-
-def wrapping_reduction(wrap: Wrap) -> Any:
-    """Of every Loss: (values, sample_weight, mask, reduction, dtype)."""
-    return private.replacing(losses, "reduce_weighted_values", wrap)
-
-
-@contextlib.contextmanager
-def wrapping_compiled_loss(model: Any, wrap: Wrap) -> Iterator[None]:
-    """Of each output: (loss, y, predicted, sample_weight)."""
-    compiled, call = model._compile_loss, wrap(lambda loss, *args: loss(*args))
+def around_compiled_losses(model: keras.Model, call: Function) -> Iterator[None]:
+    """Within the block, `call` takes each output's loss, and then that loss's arguments."""
+    compiled, plain = model._compile_loss, tf.autograph.experimental.do_not_convert(call)
     with contextlib.ExitStack() as stack:
 
         def swap() -> None:
-            entries = [entry._replace(loss=functools.partial(call, entry.loss)) for entry in compiled._flat_losses]
-            stack.enter_context(private.overriding(compiled, "_flat_losses", entries))
+            entries = [entry._replace(loss=functools.partial(plain, entry.loss)) for entry in compiled._flat_losses]
+            stack.enter_context(Patch.OUTPUT_LOSSES.wrapped(lambda _: entries, on=compiled))
 
-        def build(*args: Any) -> None:
-            type(compiled).build(compiled, *args)
+        def build(stock: Function, *args: object) -> None:
+            stock(*args)
             swap()
 
         if compiled and compiled.built:
             swap()
         elif compiled:
-            stack.enter_context(private.overriding(compiled, "build", tf.autograph.experimental.do_not_convert(build)))
+            stack.enter_context(Patch.LOSSES_BUILT.around(build, on=compiled))
         yield
-
-
-def wrapping_added_loss(model: Any, wrap: Wrap) -> Any:
-    """Where the model sums up what one call of add_loss gave."""
-    return private.overriding(model, "_aggregate_additional_loss", wrap(model._aggregate_additional_loss))
-
-
-def wrapping_gradient_sum(wrap: Wrap) -> Any:
-    """Only an optimizer whose gradients have not been summed for it gets there."""
-    return private.replacing(keras.optimizers.Optimizer, "_all_reduce_sum_gradients", wrap)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.checkpoint import saveable_compat
 from tensorflow.python.client import device_lib
-from tensorflow.python.distribute import collective_all_reduce_strategy, ps_values, sharded_variable, values
+from tensorflow.python.distribute import ps_values, sharded_variable, values
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import control_flow_util, gen_resource_variable_ops, resource_variable_ops
@@ -19,6 +19,7 @@ from tensorflow.python.saved_model import registration
 from tensorflow.python.trackable import base, base_delegate, converter, data_structures
 from tensorflow.python.training.saving import saveable_object_util
 
+from shardpoint.adapters.patches import Function, Patch, Scope
 from shardpoint.format.dtypes import Array
 from shardpoint.format.slices import Slice
 
@@ -228,67 +229,34 @@ def make_slot(optimizer: Any, owner: Any, name: str, position: Position) -> None
             position.restore(slot)
 
 
-@contextlib.contextmanager
-def overriding(thing: Any, method: str, replacement: Any) -> Iterator[None]:
-    """Replaces a method of one object meanwhile, past any tracking of its attributes."""
-    getattr(thing, method)  # if a release has renamed it, the replacement would silently never be called
-    before = vars(thing).get(method)
-    vars(thing)[method] = replacement
-    try:
-        yield
-    finally:
-        del vars(thing)[method]
-        if before is not None:
-            vars(thing)[method] = before
-
-
-@contextlib.contextmanager
-def replacing(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """Wraps a function of a module or a class meanwhile, for all threads."""
-    stock, is_own = getattr(owner, name), name in vars(owner)
-    setattr(owner, name, wrap(stock))
-    try:
-        yield
-    finally:
-        setattr(owner, name, stock) if is_own else delattr(owner, name)
-
-
 def exporting_children(trackable: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
     """Changes which children a SavedModel gives an object."""
-    original = trackable._trackable_children
 
-    def changed(save_type: Any = base.SaveType.CHECKPOINT, **kwargs: Any) -> dict[str, Any]:
-        found: dict[str, Any] = original(save_type, **kwargs)
+    def changed(stock: Function, save_type: Any = base.SaveType.CHECKPOINT, **kwargs: Any) -> dict[str, Any]:
+        found: dict[str, Any] = stock(save_type, **kwargs)
         return change(found) if save_type == base.SaveType.SAVEDMODEL else found
 
-    return overriding(trackable, "_trackable_children", changed)
+    return Patch.EXPORTED_CHILDREN.around(changed, on=trackable)
 
 
 def exporting_as(wrapper: Any, variable: Any) -> Any:
     """Makes a wrapper the same variable in an exported graph as the one that it wraps."""
 
-    def export(object_map: Any, tensor_map: Any, options: Any, **kwargs: Any) -> Any:
+    def export(_: Function, object_map: Any, tensor_map: Any, options: Any, **kwargs: Any) -> Any:
         resources = variable._export_to_saved_model_graph(object_map, tensor_map, options, **kwargs)
         object_map[wrapper] = object_map[variable]
         return resources
 
-    return overriding(wrapper, "_export_to_saved_model_graph", export)
+    return Patch.EXPORTED_VARIABLE.around(export, on=wrapper)
 
 
-@contextlib.contextmanager
-def cpu_replicas(count: int) -> Iterator[None]:
+def cpu_replicas(count: int) -> Scope:
     """A MultiWorkerMirroredStrategy made meanwhile uses so many CPU devices. By itself it uses one."""
-    extended = collective_all_reduce_strategy.CollectiveAllReduceExtended
-    stock = extended._initialize_local_devices
 
     def devices(_: Any, cluster_resolver: Any, worker_device: str) -> tuple[tuple[str, ...], str]:
         return tuple(f"{worker_device}/device:CPU:{number}" for number in range(count)), "CPU"
 
-    extended._initialize_local_devices = devices if count > 1 else stock
-    try:
-        yield
-    finally:
-        extended._initialize_local_devices = stock
+    return Patch.LOCAL_DEVICES.wrapped(lambda stock: devices if count > 1 else stock)
 
 
 def _own_first_value(replica_id: int, device: str, primary_var: Any, **kwargs: Any) -> Any:
@@ -299,7 +267,7 @@ def without_broadcast(strategy: Any) -> Any:
     """Variables made meanwhile keep this worker's first value. Receiving worker 0's takes several copies of it."""
     if not spans_workers(strategy):
         return contextlib.nullcontext()
-    return replacing(strategy.extended, "_get_variable_creator_initial_value", lambda _: _own_first_value)
+    return Patch.FIRST_VALUE.wrapped(lambda _: _own_first_value, on=strategy.extended)
 
 
 def broadcasts(strategy: Any) -> bool:
@@ -309,9 +277,8 @@ def broadcasts(strategy: Any) -> bool:
 
 def broadcast_bfloat16_too(strategy: Any) -> None:
     """TensorFlow cannot send worker 0's first value of such a variable, so it travels as float32."""
-    stock = strategy.extended._get_variable_creator_initial_value
 
-    def first_value(replica_id: int, device: str, primary_var: Any, **kwargs: Any) -> Any:
+    def first_value(stock: Function, replica_id: int, device: str, primary_var: Any, **kwargs: Any) -> Any:
         given = kwargs["initial_value"]
         if replica_id or tf.bfloat16 != (kwargs.get("dtype") or getattr(given, "dtype", None)):
             return stock(replica_id, device, primary_var, **kwargs)
@@ -322,40 +289,16 @@ def broadcast_bfloat16_too(strategy: Any) -> None:
         received = stock(replica_id, device, primary_var, **{**kwargs, "initial_value": wide, "dtype": tf.float32})
         return lambda: tf.cast(received(), tf.bfloat16)
 
-    vars(strategy.extended)["_get_variable_creator_initial_value"] = first_value
+    Patch.FIRST_VALUE.keep(lambda stock: functools.partial(first_value, stock), on=strategy.extended)
 
 
-def peers_waiting(seconds: float) -> contextlib.AbstractContextManager[None]:
+def peers_waiting(seconds: float) -> Scope:
     """A MultiWorkerMirroredStrategy made meanwhile bears a worker's silence for so long, and for at most twice that.
 
     TensorFlow counts from the last heartbeat, and sends two in each time-out.
     """
     timeout = {"heartbeat_timeout_in_ms": math.ceil(2000 * seconds)}
-    return replacing(context.context(), "configure_coordination_service", lambda f: functools.partial(f, **timeout))
-
-
-@contextlib.contextmanager
-def before_setting_up(call: Callable[[], None]) -> Iterator[None]:
-    """Meanwhile, whoever would start TensorFlow's runtime, or touch its devices or threads, calls this first."""
-
-    def after_call(stock: Callable[..., None]) -> Callable[..., None]:
-        def method(*args: Any, **kwargs: Any) -> None:
-            call()
-            stock(*args, **kwargs)
-
-        return method
-
-    def setter(stock: property) -> property:
-        assert stock.fset is not None
-        return stock.setter(after_call(stock.fset))
-
-    with (
-        replacing(context.Context, "ensure_initialized", after_call),
-        replacing(context.Context, "_initialize_physical_devices", after_call),
-        replacing(context.Context, "intra_op_parallelism_threads", setter),
-        replacing(context.Context, "inter_op_parallelism_threads", setter),
-    ):
-        yield
+    return Patch.PEER_TIMEOUT.wrapped(lambda stock: functools.partial(stock, **timeout), on=context.context())
 
 
 def is_compiled() -> bool:
@@ -363,38 +306,22 @@ def is_compiled() -> bool:
     return not tf.executing_eagerly() and control_flow_util.GraphOrParentsInXlaContext(ops.get_default_graph())
 
 
-def assigning_own_values() -> contextlib.AbstractContextManager[None]:
+def assigning_own_values() -> Scope:
     """Meanwhile a replica without merge_call takes its own value for the first replica's, which must be the same.
 
     TensorFlow would fetch that with a merge_call all the same, which fails or lets the next replica run in between.
     """
 
-    def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
-        def aggregate(value: Any, aggregation: Any, destinations: Any) -> Any:
-            is_first = aggregation == tf.VariableAggregation.ONLY_FIRST_REPLICA
-            return value if is_first else stock(value, aggregation, destinations)
+    def aggregate(stock: Function, value: tf.Tensor, how: tf.VariableAggregation, destinations: object) -> tf.Tensor:
+        return value if how == tf.VariableAggregation.ONLY_FIRST_REPLICA else stock(value, how, destinations)
 
-        return aggregate
-
-    return replacing(values, "apply_aggregation_replica_context", wrap)
+    return Patch.AGGREGATION.around(aggregate)
 
 
 def collectives_begun(strategy: Any) -> int:
     """Gives a number that grows alike on all workers, as soon as one calls a function that has a collective."""
     table = strategy.extended._collective_keys._instance_key_table
     return sum(next(iter(by_device.values())) for by_device in table.values())
-
-
-def before_direct_writes(strategy: Any, call: Callable[[Any], None]) -> contextlib.AbstractContextManager[None]:
-    """Meanwhile `call` gets each distributed variable that is about to be changed outside a tf.function."""
-    stock = strategy.extended._update
-
-    def update(variable: Any, *args: Any, **kwargs: Any) -> Any:
-        if tf.executing_eagerly():
-            call(variable)
-        return stock(variable, *args, **kwargs)
-
-    return overriding(strategy.extended, "_update", update)
 
 
 def local_replica() -> int:

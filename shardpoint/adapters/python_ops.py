@@ -14,6 +14,7 @@ import numpy as np
 from tensorflow.python.ops import script_ops
 
 from shardpoint.adapters import private
+from shardpoint.adapters.patches import Function, Patch
 
 # By the event that ends each copy: where its tensors begin and end, or None if that was not worth finding out.
 _copies: dict[threading.Event, list[tuple[int, int]] | None] = {}
@@ -36,16 +37,18 @@ def _span(array: Any) -> tuple[int, int]:
     return array.ctypes.data, array.ctypes.data + array.nbytes
 
 
-@functools.cache
-def _install() -> None:
-    stock = script_ops.FuncRegistry.__call__
-
-    def call(registry: Any, token: Any, device: Any, args: Any) -> Any:
+def _waiting(stock: Function) -> Function:
+    def call(registry: object, token: bytes, device: str, args: list[object]) -> object:
         for ended, spans in list(_copies.items()):
             given = [one.ctypes.data for one in args if isinstance(one, np.ndarray)]
             if spans is None or any(start <= address < end for address in given for start, end in spans):
                 ended.wait()
         return stock(registry, token, device, args)
 
-    script_ops.FuncRegistry.__call__ = call
+    return call
+
+
+@functools.cache
+def _install() -> None:
+    Patch.PYTHON_OP.keep(_waiting)
     os.register_at_fork(after_in_child=_copies.clear)  # a child has none of the threads that would end them

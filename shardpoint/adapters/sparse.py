@@ -4,14 +4,13 @@ A GPU adds them with atomics, in no fixed order, both when it scatters and when 
 be merged beforehand: Keras squares each row by itself, and the result must be that of `model.fit`.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
 from typing import Any
 
+import keras
 import tensorflow as tf
-from tensorflow.python.ops import gen_math_ops
 
 from shardpoint.adapters import private
+from shardpoint.adapters.patches import Function, Patch, Scope
 
 
 def merged(gradient: Any) -> Any:
@@ -27,34 +26,27 @@ def merged(gradient: Any) -> Any:
     return tf.IndexedSlices(tf.ensure_shape(sums, [None, *values.shape[1:]]), ids, gradient.dense_shape)
 
 
-def densifying_in_order() -> contextlib.AbstractContextManager[None]:
-    def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
-        def in_order(data: Any, segment_ids: Any, num_segments: Any, name: str | None = None) -> Any:
-            if not (tf.is_tensor(segment_ids) and segment_ids.shape.rank == 1 and data.dtype.is_floating):
-                return stock(data, segment_ids, num_segments, name)
-            once = merged(tf.IndexedSlices(data, segment_ids))
-            return stock(once.values, once.indices, num_segments, name)
+def densifying_in_order() -> Scope:
+    def add_up(
+        stock: Function, data: tf.Tensor, segment_ids: tf.Tensor, num_segments: int, name: str | None = None
+    ) -> tf.Tensor:
+        if not (tf.is_tensor(segment_ids) and segment_ids.shape.rank == 1 and data.dtype.is_floating):
+            return stock(data, segment_ids, num_segments, name)
+        once = merged(tf.IndexedSlices(data, segment_ids))
+        return stock(once.values, once.indices, num_segments, name)
 
-        return in_order
-
-    return private.replacing(gen_math_ops, "unsorted_segment_sum", wrap)
+    return Patch.DENSIFY.around(add_up)
 
 
-@contextlib.contextmanager
-def scattering_in_order(optimizer: Any) -> Iterator[None]:
-    def in_order(name: str) -> contextlib.AbstractContextManager[None]:
-        stock = getattr(optimizer, name)
-        return private.overriding(optimizer, name, lambda variable, value: stock(variable, merged(value)))
-
-    with in_order("assign_add"), in_order("assign_sub"):
-        yield
+def scattering_in_order(optimizer: keras.Optimizer) -> Scope:
+    return Patch.SCATTER.around(lambda stock, variable, value: stock(variable, merged(value)), on=optimizer)
 
 
 def merge_in_order(optimizer: Any) -> None:
     """For one of tf-keras, from now on. It merges rows after it has clipped them."""
-    own, kind = vars(optimizer), type(optimizer)
+    kind = type(optimizer)
     if hasattr(kind, "_deduplicate_sparse_grad"):
-        own["_deduplicate_sparse_grad"] = lambda gradients: list(map(merged, gradients))
+        Patch.TF_KERAS_MERGE.keep(lambda _: lambda gradients: list(map(merged, gradients)), on=optimizer)
     elif hasattr(kind, "_resource_apply_sparse_duplicate_indices"):
 
         def apply(values: Any, variable: Any, indices: Any, **kwargs: Any) -> Any:
@@ -63,14 +55,13 @@ def merge_in_order(optimizer: Any) -> None:
                 optimizer, once.values, variable, once.indices, **kwargs
             )
 
-        own["_resource_apply_sparse_duplicate_indices"] = apply
+        Patch.LEGACY_MERGE.keep(lambda _: apply, on=optimizer)
 
 
-def checking_every_row(optimizer: Any) -> contextlib.AbstractContextManager[None]:
+def checking_every_row(optimizer: Any) -> Scope:
     """For a LossScaleOptimizer, which would look at one of each repeated row, and on a GPU at any one."""
-    stock = optimizer.check_finite
 
-    def check(gradients: list[Any]) -> Any:
+    def check(stock: Function, gradients: list[Any]) -> Any:
         return stock([one.values if isinstance(one, tf.IndexedSlices) else one for one in gradients])
 
-    return private.overriding(optimizer, "check_finite", check)
+    return Patch.CHECK_FINITE.around(check, on=optimizer)

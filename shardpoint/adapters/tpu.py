@@ -7,6 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from shardpoint.adapters.patches import Patch
+
 
 def is_tpu(strategy: Any) -> bool:
     return isinstance(strategy, tf.distribute.TPUStrategy)
@@ -15,13 +17,13 @@ def is_tpu(strategy: Any) -> bool:
 def accept_lambdas(strategy: Any) -> None:
     """The strategy names an op after the tf.function that calls it, and "<lambda>" is no valid name for an op."""
 
-    def run(fn: Any, args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
+    def run(*args: object, **kwargs: object) -> object:
         if not tf.executing_eagerly():
             graph = tf.compat.v1.get_default_graph()
             graph.name = re.sub(r"[^\w.-]", "_", graph.name, flags=re.ASCII)
-        return type(strategy).run(strategy, fn, args, kwargs, options)
+        return type(strategy).run(strategy, *args, **kwargs)
 
-    strategy.run = run
+    Patch.TPU_RUN.keep(lambda _: run, on=strategy)
 
 
 def runner(strategy: Any, function: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -5,8 +5,7 @@ Here each worker that calls one uses its own replica alone, and sees sharded var
 """
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -14,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from shardpoint.adapters import keras_local, keras_objects, private
+from shardpoint.adapters.patches import Function, Patch, Scope, around_each
 from shardpoint.errors import UsageError
 from shardpoint.format.slices import Slice
 from shardpoint.group.collectives import outside_scope
@@ -29,18 +29,9 @@ class LocalKeras:
         """`meet` returns when every worker has called it."""
         self._parts, self._meet = parts, meet
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        methods: list[tuple[type, str, Callable[..., Any]]] = [
-            *((keras.Model, name, self._alone) for name in keras_local.METHODS),
-            (keras.Model, "load_weights", self._load_weights),
-            (keras.layers.Layer, "get_weights", self._get_weights),
-            (keras.layers.Layer, "set_weights", self._set_weights),
-        ]
-        with contextlib.ExitStack() as stack:
-            for owner, name, method in methods:
-                stack.enter_context(private.replacing(owner, name, functools.partial(_wrapped, method)))
-            yield
+    def installed(self) -> Scope:
+        of_models: dict[Patch, Function] = {Patch.MODEL_METHODS: self._alone, Patch.LOAD_WEIGHTS: self._load_weights}
+        return around_each({**of_models, Patch.GET_WEIGHTS: self._get_weights, Patch.SET_WEIGHTS: self._set_weights})
 
     def _alone(self, stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
         if stock.__name__ not in _STORING and (sharded := of_users(model.weights)):
@@ -82,10 +73,6 @@ class LocalKeras:
             outside_scope(lambda: stock(model, *args, **kwargs)) if spread else stock(model, *args, **kwargs)
         for variable, whole in zip(spread, wholes, strict=True):
             variable.assign(_own_part(variable, private.host_view(whole.read_value())))
-
-
-def _wrapped(method: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.wraps(stock)(lambda *args, **kwargs: method(stock, *args, **kwargs))
 
 
 def _variables(model: Any) -> list[Any]:

@@ -10,7 +10,7 @@ import functools
 import itertools
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -19,6 +19,7 @@ import tensorflow as tf
 
 from shardpoint.adapters import keras_objects, keras_optimizers, keras_steps, private
 from shardpoint.adapters.handles import assign
+from shardpoint.adapters.patches import Function, Patch, around_each
 from shardpoint.data.source import Batch
 from shardpoint.errors import UsageError
 from shardpoint.group.collectives import all_gather, all_sum
@@ -81,39 +82,26 @@ class Corrections:
     @contextlib.contextmanager
     def applied(self, known_optimizers: Sequence[Any], usual: int) -> Iterator[None]:
         self.exact, self.differentiated, self._losses, self._usual = [], [], {}, usual
-        model, plain = self._model, tf.autograph.experimental.do_not_convert
-
-        def wrap(method: Callable[..., Any]) -> Callable[[Any], Any]:
-            return lambda stock: plain(lambda *args, **kwargs: method(stock, *args, **kwargs))
-
+        model = self._model
         with contextlib.ExitStack() as stack:
             enter = stack.enter_context
-
-            def wrap_own(thing: Any, name: str, method: Callable[..., Any]) -> None:
-                enter(private.overriding(thing, name, wrap(method)(getattr(thing, name))))
-
             enter(optimizers.differentiating())
             enter(keras_steps.making_variables_eagerly())
-            enter(private.replacing(keras.metrics.Mean, "update_state", wrap(self._update_mean)))
+            enter(around_each({Patch.MEAN: self._update_mean, Patch.GRADIENT_SUM: _refuse_optimizer}))
             for optimizer in known_optimizers:
-                wrap_own(optimizer, "apply", functools.partial(self._apply, optimizer))
+                enter(Patch.APPLY.around(functools.partial(self._apply, optimizer), on=optimizer))
             if self._is_stock:
-                wrap_own(
-                    model.optimizer, "scale_loss", lambda stock, loss: stock(_times(loss, self._own().mean_weight))
-                )
-            enter(keras_steps.wrapping_gradient_sum(wrap(_refuse_optimizer)))
+                enter(Patch.SCALE_LOSS.around(self._scale_loss, on=model.optimizer))
             if self._replicas > 1:
                 self._calls: dict[tuple[int, int], Iterator[int]] = defaultdict(itertools.count)
                 self._to_sum: list[Any] = []
-                enter(keras_steps.unscaled())
-                enter(keras_steps.wrapping_reduction(wrap(self._reduce)))
-                enter(keras_steps.wrapping_compiled_loss(model, wrap(self._compiled_loss)))
-                enter(keras_steps.wrapping_added_loss(model, wrap(self._sum_added)))
-                enter(private.replacing(keras.layers.Layer, "add_loss", wrap(self._add_loss)))
-                enter(private.replacing(tf.GradientTape, "gradient", wrap(self._gradient)))
+                enter(around_each({Patch.LOSS_SCALING: lambda _, loss: loss, Patch.REDUCTION: self._reduce}))
+                enter(around_each({Patch.ADD_LOSS: self._add_loss, Patch.GRADIENT: self._gradient}))
+                enter(keras_steps.around_compiled_losses(model, self._compiled_loss))
+                enter(Patch.ADDED_LOSS.around(self._sum_added, on=model))
                 for metric in keras_steps.compiled_metrics(model):
                     if not keras_steps.is_per_example(metric):
-                        wrap_own(metric, "update_state", functools.partial(self._update_own_metric, metric))
+                        enter(Patch.METRIC.around(functools.partial(self._update_own_metric, metric), on=metric))
             yield
 
     def loss(self, otherwise: Any) -> Any:
@@ -127,6 +115,9 @@ class Corrections:
         return value
 
     # Gradients.
+
+    def _scale_loss(self, stock: Function, loss: Any) -> Any:
+        return stock(_times(loss, self._own().mean_weight))
 
     def _apply(self, optimizer: Any, stock: Any, grads: Any, trainable_variables: Any = None) -> None:
         if optimizers.is_applying():
@@ -170,13 +161,13 @@ class Corrections:
         total = all_sum([tf.stop_gradient(count)])[0]
         return self._as_sum(loss, tf.math.divide_no_nan(count, total))
 
-    def _compiled_loss(self, stock: Any, loss: Any, y: Any, predicted: Any, weights: Any) -> Any:
+    def _compiled_loss(self, loss: Any, y: Any, predicted: Any, weights: Any) -> Any:
         """A loss of the user's own may compare examples with each other, so it gets the global batch."""
         is_reduced = loss.reduction not in (None, "none")
         if keras_steps.is_per_example(loss) or not is_reduced or not self._can_gather(loss, (y, predicted, weights)):
-            return stock(loss, y, predicted, weights)
+            return loss(y, predicted, weights)
         with self._whole((y, predicted, weights)) as whole:
-            self.exact.append(stock(loss, *whole))
+            self.exact.append(loss(*whole))
         return self.exact[-1]
 
     def _add_loss(self, stock: Any, layer: Any, loss: Any) -> None:

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from shardpoint.adapters import keras_local, keras_objects, keras_steps, private
 from shardpoint.adapters.handles import read_replica
+from shardpoint.adapters.patches import Function, Patch
 from shardpoint.data.source import Batch, distribute, each, rows
 from shardpoint.fit.coupling import coupling
 from shardpoint.fit.shares import Corrections, Shares
@@ -132,10 +133,10 @@ class Step:
     def _added_losses(self, x: Any, copies: int) -> dict[int, list[float]]:
         found: dict[int, list[float]] = defaultdict(list)
 
-        def note(layer: Any, loss: Any) -> None:
+        def note(_: Function, layer: Any, loss: Any) -> None:
             found[id(layer)] += [abs(float(tf.reduce_sum(one))) for one in tf.nest.flatten(loss)]
 
-        with keras.StatelessScope(), private.replacing(keras.layers.Layer, "add_loss", lambda _: note):
+        with keras.StatelessScope(), Patch.ADD_LOSS.around(note):
             keras_steps.call(
                 self._model, each(lambda part: tf.concat([part] * copies, 0), x), self._name == "train_step"
             )
@@ -172,16 +173,13 @@ def _recording_results(metrics: list[Any]) -> Iterator[dict[int, Any]]:
     """By the id of each value that a metric gives meanwhile: that value, the metric, and its key if it gives a dict."""
     results: dict[int, Any] = {}
 
-    def recording(metric: Any, stock: Callable[[], Any]) -> Any:
-        def result() -> Any:
-            found = stock()
-            for key, value in found.items() if isinstance(found, dict) else [(None, found)]:
-                results[id(value)] = value, metric, key
-            return found
-
-        return tf.autograph.experimental.do_not_convert(result)
+    def result(metric: keras.Metric, stock: Function) -> object:
+        found = stock()
+        for key, value in found.items() if isinstance(found, dict) else [(None, found)]:
+            results[id(value)] = value, metric, key
+        return found
 
     with contextlib.ExitStack() as stack:
         for metric in metrics:
-            stack.enter_context(private.overriding(metric, "result", recording(metric, metric.result)))
+            stack.enter_context(Patch.RESULT.around(functools.partial(result, metric), on=metric))
         yield results

@@ -8,13 +8,14 @@ import contextlib
 import copy
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 from crc32c import crc32c
 
-from shardpoint.adapters import handles, keras_first_values, keras_objects, private
+from shardpoint.adapters import handles, keras_objects, private
+from shardpoint.adapters.patches import Function, Patch
 from shardpoint.group.workers import Group
 
 _LEAST_ELEMENTS = 1 << 18
@@ -29,15 +30,15 @@ class Postponed:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        with keras_first_values.initializing(self._initialize), self._watching:
-            self._watching.enter_context(keras_first_values.before_any_use(self._before_use))
+        with Patch.INITIALIZE.around(self._initialize), self._watching:
+            self._watching.enter_context(keras_objects.before_any_use(self._before_use))
             self._is_on = True
             try:
                 yield
             finally:
                 handles.postponed.clear()
 
-    def _initialize(self, stock: Callable[[Any, Any], None], variable: Any, initializer: Any) -> None:
+    def _initialize(self, stock: Function, variable: Any, initializer: Any) -> None:
         if not self._can_wait(variable, initializer):
             stock(variable, initializer)
             return
@@ -53,7 +54,9 @@ class Postponed:
         in_scope = tf.distribute.get_strategy() is self._strategy and tf.distribute.in_cross_replica_context()
         if not (self._is_on and in_scope and tf.executing_eagerly() and math.prod(variable.shape) >= _LEAST_ELEMENTS):
             return False
-        seed = keras_first_values.seed_of(initializer)
+        # With a seed, one of Keras's own initializers gives the same numbers whenever it is called.
+        seed = getattr(initializer, "seed", None) if type(initializer).__module__.startswith("keras.") else None
+        seed = seed if isinstance(seed, int) else None
         recipe = -1 if seed is None else crc32c(repr((type(initializer), initializer.get_config(), seed)).encode())
         if self._group.rank.layout.workers == 1:
             return seed is not None

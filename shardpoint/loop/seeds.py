@@ -10,8 +10,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from shardpoint.adapters import keras_objects, keras_random, private
+from shardpoint.adapters import keras_objects, private
 from shardpoint.adapters.handles import assign, read_replica
+from shardpoint.adapters.patches import Patch
 from shardpoint.format.placement import PerReplica, Reduction
 from shardpoint.format.replicas import fold
 from shardpoint.format.values import Value
@@ -58,7 +59,7 @@ class GlobalStreams:
                 is_in_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
                 return in_replicas if is_in_replica else outside
 
-            self._exits.enter_context(keras_random.drawing_from(choose))
+            self._exits.enter_context(Patch.GLOBAL_SEEDS.wrapped(lambda _: choose))
             self._seed_keras(_base(), "before the loop")
 
     def begin(self, step: int) -> None:

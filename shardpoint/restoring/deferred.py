@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from shardpoint.adapters import private
+from shardpoint.adapters.patches import Patch
 
 
 class Pending(Protocol):
@@ -70,8 +71,8 @@ class _Hook:
         return result
 
 
-def after_call(owner: Any, method: str, restore: Pending, arrived: Callable[[Any, bool], None]) -> None:
-    hook = vars(owner).get(method)
-    if not isinstance(hook, _Hook):
-        hook = vars(owner)[method] = _Hook(owner, method)
-    hook.waiters.add(_Waiter(restore, arrived))
+def after_call(owner: Any, method: Patch, restore: Pending, arrived: Callable[[Any, bool], None]) -> None:
+    (name,) = method.names
+    if not isinstance(vars(owner).get(name), _Hook):
+        method.keep(lambda _: _Hook(owner, name), on=owner)
+    vars(owner)[name].waiters.add(_Waiter(restore, arrived))

@@ -12,6 +12,7 @@ import keras
 import tensorflow as tf
 
 from shardpoint.adapters import keras_objects, keras_preprocessing, private
+from shardpoint.adapters.patches import Patch
 from shardpoint.format.graph import UNBUILT, VARIABLE_VALUE
 from shardpoint.format.placement import Placement
 from shardpoint.group.rank import Rank
@@ -214,7 +215,7 @@ class Restore:
                 ]
                 stored, task = matched.tasks[node]
                 born = functools.partial(self._born, stored, placement_of(task.resource), derived)
-                deferred.after_call(thing, keras_objects.BIRTH_METHOD, self, born)
+                deferred.after_call(thing, Patch.VARIABLE_MADE, self, born)
             if self.ledger.matcher.by_name and node not in live.resources and isinstance(thing, private.Trackable):
                 deferred.on_child(thing, None, self, arrival(None, node))
         positional = live.graph.below(optimizers)  # their slots wait until all are made, and the owners can be checked

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from shardpoint.adapters import keras_objects, private
 from shardpoint.adapters.handles import read_replica
+from shardpoint.adapters.patches import Function, Patch
 from shardpoint.errors import UsageError
 from shardpoint.format.dtypes import DTYPES, Array
 from shardpoint.format.slices import Slice
@@ -44,7 +45,7 @@ class Parts:
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         self._peers.answer_with(self._answer)
-        with private.before_direct_writes(self._strategy, self._note_write):
+        with Patch.DIRECT_WRITE.around(self._write, on=self._strategy.extended):
             yield
 
     def _meetings(self) -> int:
@@ -55,10 +56,12 @@ class Parts:
         before, count = self._writes.get(name, (-1, 0))
         return count if before == meetings else 0
 
-    def _note_write(self, variable: Any) -> None:
-        if shard := spread_shard(variable):
+    def _write(self, stock: Function, variable: tf.Variable, *args: object, **kwargs: object) -> object:
+        """Counts the writes to a sharded variable that are made outside a tf.function."""
+        if tf.executing_eagerly() and (shard := spread_shard(variable)):
             meetings = self._meetings()
             self._writes[shard.name] = meetings, self._writes_since(shard.name, meetings) + 1
+        return stock(variable, *args, **kwargs)
 
     def read(self, variable: Any) -> Any:
         """Gives the whole value of a Keras variable, as a tensor on the host."""

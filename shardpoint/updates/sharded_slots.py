@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from shardpoint.adapters import keras_objects, keras_optimizers, private
+from shardpoint.adapters.patches import Function, Patch, around_each
 from shardpoint.errors import UsageError
 from shardpoint.group.collectives import gather_boxes, outside_scope
 from shardpoint.group.rank import Rank
@@ -96,19 +97,20 @@ class Slots:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        hooks: dict[str, keras_optimizers.Wrap] = {
-            "build": self._build,
-            "add_variable": self._add_variable,
-            "add_variable_from_reference": self._add_slot,
-            "sum": self._sum_as_keras_does,
-            "overwrite": self._overwrite,
-            "save_own_variables": self._save,
+        calls: dict[Patch, Function] = {
+            Patch.BUILD: self._build,
+            Patch.ADD_VARIABLE: self._add_variable,
+            Patch.ADD_SLOT: self._add_slot,
+            Patch.GRADIENT_SUM: self._sum_as_keras_does,
+            Patch.OVERWRITE: self._overwrite,
+            Patch.SAVE_SLOTS: self._save,
         }
-        with contextlib.ExitStack() as stack:
-            for step, hook in hooks.items():
-                stack.enter_context(keras_optimizers.wrapping_all(step, hook))
-            stack.enter_context(private.replacing(Slots, "current", lambda _: self))
-            yield
+        Slots.current = self
+        try:
+            with around_each(calls):
+                yield
+        finally:
+            Slots.current = None
 
     current: "Slots | None" = None  # of the run in this process
 
@@ -131,7 +133,7 @@ class Slots:
                     return add(**{**given, "shape": gathered.box.shape})
 
                 stack.enter_context(keras_objects.born_at_once())
-                stack.enter_context(keras_optimizers.wrapping(optimizer, "add_variable", of_box))
+                stack.enter_context(Patch.ADD_VARIABLE.around(of_box, on=optimizer))
             slot = stock(optimizer, reference_variable, *args, **kwargs)
         if (shard := gathered or shard_of(reference_variable)) and not keras_objects.is_unborn(slot):
             self._made[shard.name] += 1

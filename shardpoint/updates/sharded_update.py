@@ -4,13 +4,13 @@ Keras's own code does the update. What it would get wrong on a box is replaced m
 overflow, and, for a sharded optimizer, writing to the weights.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from shardpoint.adapters import keras_optimizers, private, sparse
+from shardpoint.adapters.patches import Function, Patch, Scope, around_each
 from shardpoint.errors import UsageError
 from shardpoint.format.slices import Slice
 from shardpoint.group.collectives import all_sum, local_sum
@@ -76,13 +76,13 @@ def _box_of(value: Any, box: Slice, dense_shape: tuple[int, ...]) -> Any:
     return tf.IndexedSlices(values, tf.boolean_mask(rows, is_mine), tf.constant(dense_shape, rows.dtype))
 
 
-def agreeing_on_overflow(optimizer: Any) -> contextlib.AbstractContextManager[None]:
+def agreeing_on_overflow(optimizer: Any) -> Scope:
     """For a LossScaleOptimizer, of which each worker sees other gradients."""
 
     def check(stock: Any, gradients: list[Any]) -> Any:
         return tf.equal(all_sum([tf.cast(~stock(gradients), tf.float32)])[0], 0)
 
-    return keras_optimizers.wrapping(optimizer, "check_finite", check)
+    return Patch.CHECK_FINITE.around(check, on=optimizer)
 
 
 class Update:
@@ -103,15 +103,11 @@ class Update:
     def _key(self, variable: Any) -> Any:
         return keras_optimizers.key_of(self._optimizer, variable)
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        hooks: dict[str, keras_optimizers.Wrap] = {"apply": self._apply, "clip": self._clip}
+    def installed(self) -> Scope:
+        calls: dict[Patch, Function] = {Patch.BACKEND_APPLY: self._apply, Patch.CLIP: self._clip}
         if self._gathered:
-            hooks |= {"update": self._update, "update_step": self._update_one, "average": self._average}
-        with contextlib.ExitStack() as stack:
-            for step, hook in hooks.items():
-                stack.enter_context(keras_optimizers.wrapping(self._optimizer, step, hook))
-            yield
+            calls |= {Patch.UPDATE_ALL: self._update, Patch.UPDATE_ONE: self._update_one, Patch.AVERAGE: self._average}
+        return around_each(calls, on=self._optimizer)
 
     def _apply(self, stock: Any, gradients: list[Any], variables: list[Any]) -> None:
         self._variables = list(variables)

@@ -5,14 +5,16 @@ import contextlib
 import keras
 import pytest
 
-from shardpoint.adapters import keras_objects, keras_optimizers, private
+from shardpoint.adapters import keras_objects, keras_optimizers, patches
 from tests.support.tensorflow import mirrored, tf
 
 
 @contextlib.contextmanager
 def counting(thing, method):
-    calls, original = [], getattr(thing, method)
-    with private.overriding(thing, method, lambda *args, **kwargs: (calls.append(1), original(*args, **kwargs))[1]):
+    calls = []
+    with patches._replacing(
+        thing, method, lambda stock: lambda *args, **more: (calls.append(1), stock(*args, **more))[1]
+    ):
         yield calls
 
 
@@ -58,17 +60,12 @@ def test_keras_accumulates_with_the_methods_that_we_call_in_its_place(method):
 
 def test_a_layer_and_a_variable_are_made_by_the_methods_that_a_restore_hooks():
     layer = keras.layers.Dense(1)
-    with counting(layer, keras_objects.build_method(layer)) as calls:
+    with counting(layer, keras_objects.build_method(layer).names[0]) as calls:
         layer(tf.ones((1, 1)))
     assert calls == [1]
     with contextlib.ExitStack() as stack:
         with keras.StatelessScope():
             variable = keras.Variable("ones", shape=(1,))
             assert keras_objects.is_unborn(variable)
-            calls = stack.enter_context(counting(variable, keras_objects.BIRTH_METHOD))
+            calls = stack.enter_context(counting(variable, *patches.Patch.VARIABLE_MADE.names))
         assert calls == [1]
-
-
-def test_a_method_that_is_gone_cannot_be_replaced():
-    with pytest.raises(AttributeError, match="_renamed"), private.overriding(keras.optimizers.SGD(), "_renamed", list):
-        pass

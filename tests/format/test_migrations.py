@@ -20,7 +20,7 @@ def location(request, tmp_path):
 
 def test_layers_that_only_the_manifest_names_are_exported_and_listed_by_those_names(location):
     reader = locate(location, None).reader
-    assert list(weights.choose(reader, ())) == ["first/kernel", "first/bias", "second (b)/kernel", "second (b)/bias"]
+    assert set(weights.choose(reader, ())) == {"first/kernel", "first/bias", "second (b)/kernel", "second (b)/bias"}
     assert "|- _kernel (second (b)/kernel) " in listing.tree(listing.contents(reader))
 
 

@@ -22,7 +22,7 @@ from shardpoint.saving import copying, device_room
 from shardpoint.updates.optimizers import minimize
 from tests.support.alone import train
 from tests.support.servers import ROOT
-from tests.support.tensorflow import ON_EVERY_DEVICE, bits, default_device, mirrored, saved, tf, variables_on
+from tests.support.tensorflow import ON_EVERY_DEVICE, bits, default_device, mirrored, replacing, saved, tf, variables_on
 
 
 @pytest.fixture
@@ -206,9 +206,9 @@ def test_collectives_carry_only_what_a_gpu_takes(dtype, monkeypatch):
 
     value = tf.cast(tf.constant([1, 2]), dtype)
     with (
-        private.replacing(tf.distribute.ReplicaContext, "all_reduce", noting),
-        private.replacing(tf.distribute.ReplicaContext, "all_gather", noting),
-        private.replacing(type(strategy), "reduce", noting),
+        replacing(tf.distribute.ReplicaContext, "all_reduce", noting),
+        replacing(tf.distribute.ReplicaContext, "all_gather", noting),
+        replacing(type(strategy), "reduce", noting),
     ):
         on_replicas = strategy.run(lambda: [*collectives.all_sum([value]), collectives.all_gather(value)])
         results = [

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tensorflow.python.distribute import collective_all_reduce_strategy, mirrored_run
 from tensorflow.python.eager.polymorphic_function import atomic_function
 
-from shardpoint.adapters import private
+from tests.support.tensorflow import replacing
 
 
 @contextlib.contextmanager
@@ -21,9 +21,9 @@ def xla_on_gpus():
         return make
 
     with (
-        private.replacing(collective_all_reduce_strategy, "_is_gpu_device", lambda _: lambda device: True),
-        private.replacing(mirrored_run, "_is_gpu_device", lambda _: lambda device: True),
-        private.replacing(atomic_function, "from_func_graph", uncompiled),
+        replacing(collective_all_reduce_strategy, "_is_gpu_device", lambda _: lambda device: True),
+        replacing(mirrored_run, "_is_gpu_device", lambda _: lambda device: True),
+        replacing(atomic_function, "from_func_graph", uncompiled),
     ):
         yield
 
@@ -57,7 +57,7 @@ def tpus(cores):
 
     strategy = tf.distribute.TPUStrategy(Resolver(cores))
     strategy._enable_packed_variable_in_eager_mode = False
-    with private.replacing(atomic_function.AtomicFunction, "call_flat", skipping):
+    with replacing(atomic_function.AtomicFunction, "call_flat", skipping):
         yield strategy, graphs
 
 

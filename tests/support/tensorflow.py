@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -41,6 +42,10 @@ def _asks_to_be_compiled(function_name):
     return context.context().get_function_def(function_name).attr["_XlaMustCompile"].b
 
 
+def replacing(owner, name, wrap):
+    return mock.patch.object(owner, name, wrap(getattr(owner, name)))
+
+
 @contextlib.contextmanager
 def default_device(device):
     """As beside a GPU: on every thread, variables and ops that name no device are placed on this one."""
@@ -70,10 +75,10 @@ def default_device(device):
         return lambda own, options=None: stock(own, options or tf.distribute.InputOptions(False))
 
     with (
-        private.replacing(tf.random, "stateless_uniform", on_host),
-        private.replacing(MirroredExtended, "_input_workers_with_options", fetching_to_host),
-        private.replacing(threading.Thread, "run", on_device),
-        private.replacing(context.Context, "call_function", op_by_op),
+        replacing(tf.random, "stateless_uniform", on_host),
+        replacing(MirroredExtended, "_input_workers_with_options", fetching_to_host),
+        replacing(threading.Thread, "run", on_device),
+        replacing(context.Context, "call_function", op_by_op),
         tf.device(device),
     ):
         _default_devices.append(device)

@@ -10,6 +10,7 @@ WITH_A_LISTED_GPU = """
 from unittest.mock import MagicMock
 import tensorflow as tf
 from tensorflow.python.eager import context
+from shardpoint.adapters import gather_order
 from shardpoint.protocol.config import Config
 from shardpoint.group.strategy import make_strategy
 
@@ -18,6 +19,7 @@ if not tf.config.list_physical_devices("GPU"):
     context.context()._physical_devices.append(gpu)
     context.context()._memory_growth_map[gpu] = None
     tf.distribute.MultiWorkerMirroredStrategy = lambda **options: (context.ensure_initialized(), MagicMock())[1]
+    gather_order.follow_replicas = print
 gpus = tf.config.list_physical_devices("GPU")
 make_strategy(Config(train="a:b", checkpoint={"url": "run"}, workers={"gpus": len(gpus)}), [""], 0, None)
 for gpu in gpus:

@@ -6,13 +6,11 @@ any other worker.
 """
 
 import contextlib
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
-from shardpoint.adapters import private
+from shardpoint.adapters.patches import Function, Patch
 
 _RESUMING = "shardpoint-strategy"  # how the name of that thread begins
 
@@ -25,17 +23,20 @@ class Pause:
         self._is_armed = False
 
     def begin(self) -> None:
-        def looking_up(stock: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-            def getitem(environment: Any, name: Any) -> Any:
-                if name == "TF_CONFIG":
-                    self.end()
-                return stock(environment, name)
+        def after_pause(stock: Function) -> Function:
+            def call(*args: object, **kwargs: object) -> object:
+                self.end()
+                return stock(*args, **kwargs)
 
-            return getitem
+            return call
+
+        def look_up(stock: Function, environment: object, name: str) -> object:
+            return (after_pause(stock) if name == "TF_CONFIG" else stock)(environment, name)
 
         self._is_armed = True
-        self._hooks.enter_context(private.before_setting_up(self.end))
-        self._hooks.enter_context(private.replacing(type(os.environ), "__getitem__", looking_up))
+        self._hooks.enter_context(Patch.SET_UP.wrapped(after_pause))
+        self._hooks.enter_context(Patch.THREADS.wrapped(lambda stock: stock.setter(after_pause(stock.fset))))
+        self._hooks.enter_context(Patch.ENVIRONMENT.around(look_up))
 
     def end(self) -> None:
         """On any thread, as the module may have started some."""
