@@ -4,8 +4,6 @@ The next update copies each variable that is still held, so the device needs roo
 """
 
 import functools
-import os
-import resource
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -32,15 +30,15 @@ def has_room(sizes: Counter[str]) -> bool:
 
 
 def _spare_bytes(device: str) -> float:
+    """Only a GPU has any. TensorFlow does not tell a TPU's memory, and no XLA device can fetch beside training.
+
+    There, two threads that run the same op at once may each get the slice that the other asked for.
+    """
     spec = tf.DeviceSpec.from_string(device)
-    if spec.device_type == "GPU":
-        name = f"GPU:{spec.device_index}"
-        limit, peak = _limits().get(f"/device:{name}", 0), tf.config.experimental.get_memory_info(name)["peak"]
-    elif spec.device_type == "XLA_CPU":  # which takes its memory from the host
-        limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    else:  # TensorFlow does not tell how much memory a TPU has
+    if spec.device_type != "GPU":
         return 0.0
+    name = f"GPU:{spec.device_index}"
+    limit, peak = _limits().get(f"/device:{name}", 0), tf.config.experimental.get_memory_info(name)["peak"]
     return float(_USABLE_SHARE * limit - peak)
 
 

@@ -88,9 +88,8 @@ def test_a_read_after_sparse_updates_is_no_copy_and_still_fixes_the_value(monkey
 @pytest.mark.parametrize("has_room", [True, False])
 def test_training_goes_on_during_the_fetch_if_the_device_has_room(device, tmp_path, monkeypatch, has_room):
     with variables_on(device):
-        variable, released, copy = tf.Variable(tf.zeros(1000)), threading.Event(), copying._copy
-    if not has_room:
-        monkeypatch.setattr("shardpoint.saving.device_room._USABLE_SHARE", 1e-9)
+        variable, released, copy = tf.Variable(tf.zeros(1000)), threading.Event(), copying._Copying._copy
+    monkeypatch.setattr(device_room, "_spare_bytes", lambda device: 4000 if has_room else 3999)
 
     def save_and_train():
         checkpointer.save(2, {"v": variable})
@@ -100,7 +99,7 @@ def test_training_goes_on_during_the_fetch_if_the_device_has_room(device, tmp_pa
         checkpointer.save(1, {"v": variable})
         variable.assign_add(tf.ones(1000))
         checkpointer.wait()
-        monkeypatch.setattr(copying, "_copy", lambda *args: (released.wait(), copy(*args)))
+        monkeypatch.setattr(copying._Copying, "_copy", lambda *args: (released.wait(), copy(*args)))
         (training := threading.Thread(target=save_and_train)).start()
         training.join(60 if has_room else 0.5)
         went_on = not training.is_alive()
@@ -114,8 +113,8 @@ def test_a_gpus_room_is_its_limit_less_its_peak(monkeypatch):
     assert private.memory_limits()["/device:CPU:0"] > 0
     monkeypatch.setattr(device_room, "_limits", lambda: {"/device:GPU:1": 1000})
     monkeypatch.setattr(tf.config.experimental, "get_memory_info", lambda name: {"GPU:1": {"peak": 500}}[name])
-    gpu, tpu = (f"/job:worker/replica:0/task:3/device:{kind}:1" for kind in ("GPU", "TPU"))
-    assert [device_room.has_room(held) for held in ({gpu: 300}, {gpu: 301}, {tpu: 1})] == [True, False, False]
+    gpu, tpu, xla = (f"/job:worker/replica:0/task:3/device:{kind}:1" for kind in ("GPU", "TPU", "XLA_CPU"))
+    assert [device_room.has_room(held) for held in ({gpu: 300}, {gpu: 301}, {tpu: 1}, {xla: 1})] == [True, *[False] * 3]
 
 
 @pytest.mark.parametrize("kind", ["arrays", "pipeline", "pipeline of each worker"])
