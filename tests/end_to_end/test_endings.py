@@ -36,7 +36,7 @@ def test_a_death_after_the_loop_keeps_the_weights_that_the_first_step_made_and_a
     log = run.run()
     assert "Resumed at step 5 from memory" in log
     assert [info.step for info in run.checkpoints()] == [head(run)] == [5]
-    assert log.count("programs.py has changed since the workers last started") == 1
+    assert log.count("programs/notes.py has changed since the workers last started") == 1
 
 
 @pytest.mark.soak

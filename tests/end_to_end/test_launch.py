@@ -40,7 +40,7 @@ def test_on_log_stops_a_run_which_then_fails_with_its_traceback_and_finishes(
     config = json.loads(run.config.read_text())
     overrides = {"steps": np.int64(stopped + 2), "checkpoint.every": timedelta(hours=1), "params.out": run.out}
     run.order({stopped + 2: ["raise", 0]})  # after the loop
-    with pytest.raises(shardpoint.TrainingError, match=r"(?s)worker 0.*programs.py.*in counting.*ValueError: a bug"):
+    with pytest.raises(shardpoint.TrainingError, match=r"(?s)worker 0.*endings.py.*in counting.*ValueError: a bug"):
         shardpoint.launch(config, overrides)
     for _ in range(2):
         result = shardpoint.launch(config, overrides)

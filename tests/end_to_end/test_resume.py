@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import shardpoint
-from tests.programs.programs import digest
+from tests.programs.notes import digest
 from tests.support import cli
 from tests.support.runs import Project, descendants, is_alive
 from tests.support.servers import SECRET, wait_until

@@ -6,8 +6,8 @@ import keras
 import numpy as np
 import pytest
 
+from tests.programs import whole
 from tests.support.alone import train
-from tests.support.servers import ROOT
 
 
 def predictions(model):
@@ -15,9 +15,6 @@ def predictions(model):
 
 
 def test_files_predictions_and_the_best_weights_are_a_lone_workers_through_a_resize(project, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "tests/programs")
-    import whole
-
     expected = {}
     notes = SimpleNamespace(write=lambda kind, values: expected.update({kind: values}))
     monkeypatch.setattr(whole, "Notes", lambda run, out: notes)

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import shardpoint
-from tests.programs.programs import poisoned, stored_fit, stored_frozen
+from tests.programs.setbacks import poisoned
+from tests.programs.stored import stored_fit, stored_frozen
 from tests.support.alone import train
 from tests.support.servers import ROOT
 

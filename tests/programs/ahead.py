@@ -6,20 +6,21 @@ import time
 from pathlib import Path
 
 import keras
-import programs
 import tensorflow as tf
+
+from .notes import Notes
 
 BEGAN = time.time()
 keras.mixed_precision.set_global_policy("float64")  # which Keras keeps by thread
-Path(__file__).with_name(f"imported-{os.getpid()}").touch()
-if Path(__file__).with_name("op").exists():
+Path(__file__).parent.with_name(f"imported-{os.getpid()}").touch()
+if Path(__file__).parent.with_name("op").exists():
     CONSTANT = tf.constant(1.0) + 1
 INDEX = json.loads(os.environ["TF_CONFIG"])["task"]["index"]
 ENDED = time.time()
 
 
 def train(run, out):
-    notes = programs.Notes(run, out)
+    notes = Notes(run, out)
     with run.strategy.scope():
         frozen, trained = tf.Variable(tf.range(1e6), trainable=False), tf.Variable(0.0)
     run.track(frozen=frozen, trained=trained)

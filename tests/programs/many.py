@@ -3,9 +3,10 @@
 import keras
 import numpy as np
 import tensorflow as tf
-from programs import Notes, local
 
 import shardpoint
+
+from .notes import Notes, local
 
 IDS = np.random.default_rng(0).integers(0, 29, 54)
 TARGETS = np.random.default_rng(1).normal(size=(54, 1)).astype(np.float32)

@@ -3,7 +3,8 @@
 import keras
 import numpy as np
 import tensorflow as tf
-from programs import Notes, digest, local
+
+from .notes import Notes, digest, local
 
 RULES = {
     "SGD": lambda **options: keras.optimizers.SGD(0.05, momentum=0.9, **options),

@@ -1,6 +1,56 @@
 """The programs that wrote tests/stored."""
 
 import keras
+import numpy as np
+import tensorflow as tf
+
+import shardpoint
+
+
+def stored(run):
+    """What tests/stored holds."""
+    with run.strategy.scope():
+        layer = keras.Sequential([keras.Input((3,)), keras.layers.Dense(700), keras.layers.Dropout(0.5)])
+        total = keras.metrics.Sum()
+    notes = shardpoint.State()
+    run.track(layer=layer, notes=notes, total=total)
+    for step in run.steps():
+        layer.weights[0].assign(np.arange(2100.0).reshape(3, 700) + step + 1)
+        run.strategy.run(lambda: total.update_state(run.rank + 1.0))
+        notes["step"] = step + 1
+
+
+def stored_fit(run, calls=1):
+    """What tests/stored holds of run.fit. It returns each History."""
+    x = np.arange(80, dtype=np.float32).reshape(20, 4) % 7 / 7
+    with run.strategy.scope():
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, kernel_initializer="ones")])
+    histories = []
+    for _ in range(calls):
+        with run.strategy.scope():
+            model.compile(keras.optimizers.SGD(0.1, momentum=0.5), "mse", metrics=["mae"])
+        callbacks = [
+            keras.callbacks.ReduceLROnPlateau("loss", factor=0.5, patience=2, min_delta=99.0),
+            keras.callbacks.EarlyStopping("mae", mode="min", patience=9, restore_best_weights=True),
+        ]
+        if calls == 1:
+            history = run.fit(model, (x, x[:, :1]), batch_size=7, callbacks=callbacks)
+        else:
+            data = tf.data.Dataset.from_tensor_slices((x, x[:, :1])).shuffle(9, seed=1).batch(7)
+            history = run.fit(model, data, epochs=4, callbacks=callbacks)
+        histories.append(history.history)
+    return histories
+
+
+def stored_frozen(run, epochs):
+    """What tests/stored holds of a frozen layer. It returns the best weights, which are those of the first epoch."""
+    with run.strategy.scope():
+        base = keras.layers.Dense(130, kernel_initializer="identity", trainable=False)
+        model = keras.Sequential([keras.Input((130,)), base, keras.layers.Dense(1, kernel_initializer="ones")])
+        model.compile(keras.optimizers.SGD(1e-3), "mse")
+    stopping = keras.callbacks.EarlyStopping("loss", mode="max", patience=9, restore_best_weights=True)
+    run.fit(model, np.ones((4, 130), np.float32), np.ones(4, np.float32), epochs=epochs, callbacks=[stopping])
+    return stopping.best_weights
 
 
 def listed_layers(names=("first", "second (b)")):

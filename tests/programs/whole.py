@@ -4,9 +4,10 @@ import time
 
 import keras
 import numpy as np
-from programs import Notes
 
 import shardpoint
+
+from .notes import Notes
 
 IDS = np.random.default_rng(0).integers(0, 11, 24)
 TARGETS = np.random.default_rng(1).normal(size=(24, 1)).astype(np.float32)

@@ -95,8 +95,8 @@ def test_a_change_through_memory_that_numpy_function_shares_is_saved(tmp_path):
 
 def test_numpy_function_cannot_write_to_what_a_save_is_still_copying(tmp_path, monkeypatch):
     with tf.device("CPU:0"):
-        frozen, released, copy = tf.Variable(values(0), trainable=False), threading.Event(), copying._copy
-    monkeypatch.setattr(copying, "_copy", lambda *args: (released.wait(), copy(*args)))
+        frozen, released, copy = tf.Variable(values(0), trainable=False), threading.Event(), copying._Copying._copy
+    monkeypatch.setattr(copying._Copying, "_copy", lambda *args: (released.wait(), copy(*args)))
     unrelated = tf.function(lambda x: tf.numpy_function(np.negative, [x], tf.float32)).get_concrete_function(tf.ones(9))
     with shardpoint.Checkpointer(tmp_path) as checkpointer:
         checkpointer.save(1, {"v": frozen})

@@ -55,7 +55,7 @@ def work(function, rank, ports, devices, barrier, out):
 
 
 def main(reference, count, devices, out):
-    function = load_function(reference, str(ROOT / "tests/programs"))
+    function = load_function(f"tests.programs.{reference}", str(ROOT))
     context = multiprocessing.get_context("fork")
     ports, barrier = [ReservedPort() for _ in range(int(count))], context.Barrier(int(count))
     workers = [

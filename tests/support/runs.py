@@ -18,6 +18,7 @@ from tests.support.cli import COMMAND
 from tests.support.servers import ROOT, free_port, wait_until
 
 BIN = Path(sys.executable).parent
+PROGRAMS = ROOT / "tests/programs"
 
 
 @dataclass
@@ -127,19 +128,26 @@ def end_all(processes):
             process.kill()
 
 
+def reference(function):
+    """Finds the module of a function that is named without one."""
+    modules = (path.stem for path in PROGRAMS.glob("*.py") if f"\ndef {function}(run" in path.read_text())
+    return function if ":" in function else f"{next(modules)}:{function}"
+
+
 class Project:
     """A user's folder, with a config and the modules of tests/programs in it."""
+
+    package = "programs."
 
     def __init__(self, folder, function="everything", address=None, store=None, **config):
         self.folder, self.out = folder / "project", folder / "out"
         self.folder.mkdir(parents=True)
         self.out.mkdir()
-        for path in (ROOT / "tests/programs").glob("*.py"):
-            shutil.copy(path, self.folder)
+        shutil.copytree(PROGRAMS, self.folder / "programs", ignore=shutil.ignore_patterns("__pycache__"))
         self.url, self.options = store or (str(folder / "run"), {})
         self.config = self.folder / "run.yaml"
         values = {
-            "train": function if ":" in function else f"programs:{function}",
+            "train": self.package + reference(function),
             "steps": 30,
             "workers": {"count": 2},
             **config,
