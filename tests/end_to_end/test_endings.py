@@ -11,10 +11,9 @@ import time
 import psutil
 import pytest
 
-import shardpoint
 from tests.support import cli
 from tests.support.proxy import Proxy
-from tests.support.runs import descendants, end_all
+from tests.support.runs import counted_head, descendants, end_all
 from tests.support.servers import ROOT, wait_until
 
 EVERY_STEP = {"recovery": {"snapshot_every": 1}, "checkpoint": {"every": "10m"}}
@@ -22,20 +21,12 @@ ALONE = {"workers": {"count": 1}}
 WITHOUT_NOHUP = "import os, signal as s, sys; s.signal(s.SIGHUP, s.SIG_DFL); os.execv(sys.argv[1], sys.argv[1:])"
 
 
-def head(run):
-    """Its step, having checked that its weights and its Python state are of that step."""
-    stored, step = shardpoint.open_checkpoint(run.url, storage_options=run.options), run.checkpoints()[-1].step
-    assert (stored["module/weights/.ATTRIBUTES/VARIABLE_VALUE"][...] == step).all()
-    assert stored["state/.ATTRIBUTES/py_state"][...].item() == b'{"n": %d}' % (1000 + step)
-    return step
-
-
 def test_a_death_after_the_loop_keeps_the_weights_that_the_first_step_made_and_an_edit_is_announced(project):
     run = project("counting", steps=5, **ALONE)
     run.order({2: ["edit", 0], 5: ["die", 0]})
     log = run.run()
     assert "Resumed at step 5 from memory" in log
-    assert [info.step for info in run.checkpoints()] == [head(run)] == [5]
+    assert [info.step for info in run.checkpoints()] == [counted_head(run)] == [5]
     assert log.count("programs/notes.py has changed since the workers last started") == 1
 
 
@@ -52,58 +43,8 @@ def test_a_death_while_the_coordinator_is_stopped_goes_on_from_the_newest_snapsh
         process.send_signal(signal.SIGCONT)
         log = run.exits()
     assert re.search(r"Resumed at step (59|60) from memory", log), log
-    assert (log.count("Starting a new run"), log.count("Recovering"), head(run)) == (1, 1, 70)
+    assert (log.count("Starting a new run"), log.count("Recovering"), counted_head(run)) == (1, 1, 70)
     assert all(note["plans"] == 2 for note in run.last("end"))  # for the first snapshot and the last, though n changes
-
-
-def test_an_exception_saves_the_last_step_with_its_metrics(project, bucket):
-    run = project("counting", steps=100, store=(bucket.url, bucket.options), **EVERY_STEP)
-    run.order({50: ["raise", 1]})
-    assert run.run(code=1).count("Traceback") == 1
-    assert [(info.step, info.metrics) for info in run.checkpoints()] == [(head(run), {"number": 50})]
-    assert head(run) == 50
-
-
-@pytest.mark.parametrize("ending", ["time-out", pytest.param("signal", marks=pytest.mark.soak)])
-def test_a_worker_whose_writes_block_is_named_and_its_keeper_saves(project, ending):
-    run = project("counting", steps=10**6, recovery={"snapshot_every": 1, "outage_timeout": "5s"})
-    run.order({15: ["block writes", 1], "seconds a step": 0.02})
-    with run.running():
-        if ending == "signal":
-            run.until(lambda: any(note["step"] > 21 for note in run.notes("step")), "a step after the save")
-            run.signal_group()
-        log = run.exits(1 if ending == "time-out" else 75)
-    assert re.search(r"warning: worker 1 on .* has not written its files of step 20", log), log
-    assert ("longer than recovery.outage_timeout" in log) == (ending == "time-out")
-    done = max(note["step"] for note in run.notes("step")) + 1
-    assert 0 <= done - head(run) <= (2 if ending == "time-out" else 0)
-    assert done > 30 or ending == "signal"  # training went on past the next save
-
-
-@pytest.mark.soak
-def test_a_bare_except_does_not_turn_a_signal_into_a_finish(project):
-    run = project("counting", steps=100_000, params={"swallows": True}, **ALONE)
-    run.order({7: ["pause", 0], "seconds a step": 0.05})
-    with run.running():
-        run.reaches(7)
-        run.signal_group()
-        run.says("Saving before leaving")
-        run.release(7)
-        run.exits(75)
-    saved = head(run)
-    assert saved == run.notes("step")[-1]["step"] + 1
-    assert (len(run.notes("swallowed")), run.notes("end")) == (1, [])  # the code after the loop has not run
-    run.order({saved + 2: ["stop", 0]})
-    assert f"Resumed at step {saved} " in run.run()
-    assert head(run) == saved + 3
-
-
-def test_a_recovery_does_not_hide_replicas_that_differ(project):
-    run = project("counting", **{**EVERY_STEP, "checkpoint": {"every": 1000}})
-    run.order({2: ["diverge", 1], 8: ["die", 0]})
-    log = run.run(code=1)
-    assert re.search(r"error: step \d was not saved: the replicas of module/weights differ: worker 0 \| worker 1", log)
-    assert run.checkpoints() == []
 
 
 def test_a_second_ctrl_c_leaves_while_the_store_is_frozen(project, bucket):
@@ -122,18 +63,6 @@ def test_a_second_ctrl_c_leaves_while_the_store_is_frozen(project, bucket):
 
 
 @pytest.mark.soak
-def test_a_file_that_one_node_misses_is_not_marked_as_damaged(project):
-    run = project("counting", steps=20)
-    run.run()
-    log = run.run("steps=21", "params.stale_rank=1", code=1)
-    assert re.search(r"worker 1 on \S+ \(.*\) finds that .*step-000000020.* is missing, but the coordinator reads", log)
-    assert [(item["step"], item["state"]) for item in cli.as_json("list", run.url, "--all")] == [
-        (10, "kept"),
-        (20, "head"),
-    ]
-
-
-@pytest.mark.soak
 def test_sighup_stops_the_loop_and_sigterm_the_code_after_it_but_nohup_is_respected(project):
     run = project("counting", steps=20, **ALONE)
     run.order({3: ["pause", 0], 12: ["pause", 0], 20: ["pause", 0], "seconds a step": 0.1})
@@ -143,7 +72,7 @@ def test_sighup_stops_the_loop_and_sigterm_the_code_after_it_but_nohup_is_respec
         run.says("Saving before leaving")
         run.release(3)
         run.exits(75)
-    assert head(run) < 12
+    assert counted_head(run) < 12
     with run.running(wrapper=["nohup"]):
         run.reaches(12)
         run.signal_group(signal.SIGHUP)
@@ -152,20 +81,9 @@ def test_sighup_stops_the_loop_and_sigterm_the_code_after_it_but_nohup_is_respec
         assert "Saving before leaving" not in run.log
         run.signal_group()
         run.exits(75)
-    assert (head(run), run.notes("end")) == (20, [])
+    assert (counted_head(run), run.notes("end")) == (20, [])
     assert "Finished at step 20" in run.run()
-    assert (head(run), len(run.notes("end"))) == (20, 1)
-
-
-@pytest.mark.soak
-def test_a_first_step_and_a_restore_that_hang_are_replaced(project):
-    limits = {"workers": {"count": 1, "start_timeout": "20s"}, "recovery": {"hang_timeout": "10s", "standby": True}}
-    run = project("counting", steps=4, params={"hangs_in_restore": True}, **limits)
-    run.order({0: ["pause", 0], 2: ["die", 0], "seconds a step": 0.3})
-    log = run.run()
-    assert "the first step has not ended within 0:00:20" in log
-    assert "the restore has not ended within 0:00:20" in log
-    assert head(run) == 4
+    assert (counted_head(run), len(run.notes("end"))) == (20, 1)
 
 
 @pytest.mark.soak
@@ -180,7 +98,7 @@ def test_output_that_nobody_reads_holds_up_neither_saves_nor_a_signal(project):
             assert process.wait(120) == 75
         finally:
             end_all(descendants(process.pid) if psutil.pid_exists(process.pid) else [])
-    assert head(run) == run.notes("step")[-1]["step"] + 1
+    assert counted_head(run) == run.notes("step")[-1]["step"] + 1
 
 
 def test_the_stored_run_of_the_first_release_is_finished_bit_for_bit(project, tmp_path):

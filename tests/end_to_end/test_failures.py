@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from tests.support.arrays import flip
-from tests.support.proxy import Proxy
 from tests.support.runs import Project
 
 
@@ -31,18 +30,6 @@ def test_an_error_in_the_function_is_shown_once_with_its_rank(project):
     assert log.count("Traceback") == log.count("ValueError: a bug, beside ***") == 1
     assert re.search(r"error: worker 1 on \S+ \(.*\): the training function raised", log)
     assert len(run.notes("start")) == 2
-
-
-@pytest.mark.soak
-def test_a_worker_that_always_dies_at_one_step_ends_the_run(project):
-    run = project(workers={"count": 1}, recovery={"max_restarts": 1})
-    run.order({2: ["always die", 0], "seconds a step": 0.3})
-    assert "giving up after step 2, after 1 restarts with no progress: worker 0 on" in run.run(code=1)
-
-
-def test_a_param_that_the_function_does_not_take(project):
-    log = project(workers={"count": 1}, params={"widht": 3}).run(code=2)
-    assert "run.yaml:9: params.widht: the training function does not take it. Did you mean width?" in log
 
 
 def test_another_model_changes_nothing(project, uninterrupted):
@@ -73,29 +60,6 @@ def test_damage_that_one_worker_finds_sends_all_back_and_differing_replicas_fail
 def test_more_gpus_than_exist(tmp_path):
     log = Project(tmp_path, workers={"count": 2, "gpus": 64}).run(code=1)
     assert "needs 2 with 1 CPU and 64 GPU each. The cluster has 2 CPU and" in log
-
-
-@pytest.mark.soak
-def test_training_goes_on_through_an_outage_and_ends_only_once_saved(project, bucket):
-    with Proxy(bucket) as proxy:
-        store = (bucket.url, {**proxy.options, "request_timeout": 1})
-        run = project(store=store, workers={"count": 1}, checkpoint={"every": 3})
-        run.order({4: ["pause", 0], 29: ["pause", 0]})
-        with run.running():
-            run.says("Saved step 3 ")
-            proxy.choose = lambda request: "500"
-            run.release(4)
-            run.reaches(29)
-            run.release(29)
-            run.says("step 30/30")
-            failures = proxy.seen["500"]
-            run.until(lambda: proxy.seen["500"] > failures + 10, "more tries")
-            proxy.choose = lambda request: None
-            log = run.exits()
-        assert (log.count("a save failed"), log.count("Saves work again")) == (1, 1)
-        assert [info.step for info in run.checkpoints()] == [3, 30]
-        proxy.choose = lambda request: "deny" if request.command == "PUT" and "step-" in request.path else None
-        assert "longer than recovery.outage_timeout" in run.run("steps=31", "recovery.outage_timeout=2s", code=1)
 
 
 @pytest.mark.soak

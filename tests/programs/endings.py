@@ -3,6 +3,7 @@
 import os
 import signal
 
+import numpy as np
 import tensorflow as tf
 
 import shardpoint
@@ -54,3 +55,19 @@ def counting(run, out, swallows=False, stale_rank=None, hangs_in_restore=False, 
         notes.write("swallowed")
     notes.obey()
     notes.write("end", plans=len(plans))
+
+
+def summing(run, out, poison=None):
+    """Its state depends on the order of the batches. The example `poison` turns the last worker's last row NaN."""
+    notes = Notes(run, out)
+    with run.strategy.scope():
+        total = tf.Variable(0.0)
+    rows, factors = run.sharded_variable([7], initializer="zeros"), np.arange(7, dtype=np.float32)
+    run.track(total=total, rows=rows)
+    for ids in run.batches(np.arange(120), 12, shuffle=poison is None):
+        notes.obey()
+        own = tf.constant([np.sum(ids), np.sum(ids.numpy() == poison)], tf.float32)
+        summed, is_poisoned = run.strategy.reduce("SUM", own, None).numpy()
+        total.assign(total / 2 + summed)
+        rows.assign(rows / 2 + np.where((factors == 6) & (is_poisoned > 0), np.nan, summed * factors)[run.part(7)])
+        notes.write("step", examples=ids.numpy().tolist())

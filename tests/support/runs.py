@@ -11,6 +11,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 import shardpoint
@@ -166,7 +167,8 @@ class Project:
         self.order({})
 
     def order(self, orders):
-        (self.out / "orders.json").write_text(json.dumps(orders))
+        (self.out / "orders.new").write_text(json.dumps(orders))
+        (self.out / "orders.new").replace(self.out / "orders.json")
 
     @contextlib.contextmanager
     def running(self, *overrides, command=("run",), wrapper=()):
@@ -245,3 +247,18 @@ class Project:
 
     def checkpoints(self):
         return shardpoint.checkpoints(self.url, storage_options=self.options)
+
+
+def counted_head(run):
+    """Its step, having checked that its weights and its Python state are of that step."""
+    stored, step = shardpoint.open_checkpoint(run.url, storage_options=run.options), run.checkpoints()[-1].step
+    assert (stored["module/weights/.ATTRIBUTES/VARIABLE_VALUE"][...] == step).all()
+    assert stored["state/.ATTRIBUTES/py_state"][...].item() == b'{"n": %d}' % (1000 + step)
+    return step
+
+
+def is_finite(run):
+    stored = shardpoint.open_checkpoint(run.url, storage_options=run.options)
+    return all(
+        np.isfinite(one[...]).all() for key, one in stored.items() if one.dtype.kind == "f" and "best" not in key
+    )

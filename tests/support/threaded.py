@@ -1,0 +1,205 @@
+"""The real command, machine, workers, loop and keepers in the tests' own process, with no Ray cluster.
+
+Only three things stand in: the actors of actors.py, a cluster that has one reservation on each node, and the strategy.
+Several workers can sum with `strategy.reduce`, and have no other collective. A lone one can do anything.
+"""
+
+import contextlib
+import itertools
+import logging
+import os
+import sys
+import threading
+from collections import defaultdict
+from concurrent.futures import wait
+from types import SimpleNamespace
+from unittest import mock
+
+from shardpoint.adapters import patches
+from shardpoint.errors import ShardpointError
+from shardpoint.saving.capture import Plan
+from shardpoint.stores.local import LocalBackend
+from shardpoint.stores.threads import in_background
+from shardpoint.updates.sharded_slots import Slots
+from shardpoint_orchestrator import output
+from shardpoint_orchestrator.cli.main import main
+from shardpoint_orchestrator.machine import events as e
+from shardpoint_orchestrator.runtime import launch, loop
+from shardpoint_orchestrator.runtime.cluster import connection
+from shardpoint_orchestrator.runtime.cluster.reservations import Bundle, Reservations
+from shardpoint_workers import training, worker
+from shardpoint_workers.mailbox import Mailbox
+from shardpoint_workers.snapshots import memory
+from shardpoint_workers.snapshots.keeper import Site, SnapshotKeeper
+from tests.support import actors
+from tests.support.actors import Actor
+from tests.support.runs import Project
+from tests.support.tensorflow import mirrored, replacing, tf
+
+
+class Keeper(SnapshotKeeper):
+    def watch_over(self, attempt, pid):
+        """The process is the tests' own, and must not be killed."""
+
+    def check_routes(self, addresses):
+        return {}
+
+
+class Nodes(Reservations):
+    """A test calls `add`, `remove` and `drain`, which take the number of a node."""
+
+    def __init__(self, count, standbys, heirs, tasks, post):
+        self.heirs, self._standbys, self._tasks, self._post, self._count = heirs, standbys, tasks, post, count
+        self.bundles, self._numbers, self._draining, self.workers = {}, itertools.count(), frozenset(), []
+
+    def open(self):
+        self._add_nodes(self._count)
+
+    def _add_nodes(self, count):
+        for number in itertools.islice(self._numbers, count):
+            keeper, site = Actor(Keeper(), f"node {number}"), Site(f"node {number}", f"node {number}", {})
+            self.bundles[number] = Bundle(number, None, None, keeper=keeper, keeper_number=number, site=site)
+        self._update()
+
+    def _update(self):
+        ready = tuple(e.Reservation(n, n, one.site.node, one.site.host, True) for n, one in self.bundles.items())
+        self._post(e.ReservationsChanged(ready, False, f"there are {len(ready)} nodes"))
+
+    def _remove(self, number):
+        bundle = self.bundles.pop(number)
+        for actor in (bundle.keeper, *(one for one in self.workers if one.node == bundle.site.node)):
+            actor.kill()
+        bundle.keeper.thing.release(sys.maxsize, ())
+        self._update()
+
+    def add(self):
+        self._tasks.submit(self._add_nodes, 1)
+
+    def remove(self, number):
+        self._tasks.submit(self._remove, number)
+
+    def drain(self, number):
+        self._draining |= {f"node {number}"}
+        self._post(e.Draining(self._draining))
+
+    def parts(self, number):
+        return self.bundles[number].keeper.thing.parts(0)
+
+    def take_standby(self, bundle):
+        self.workers.append(Actor(worker.Worker(self._standbys.environment, []), bundle.site.node))
+        return self.workers[-1]
+
+    def place(self, place):
+        pass
+
+    def tick(self):
+        pass
+
+    def close(self):
+        for number in list(self.bundles):
+            self._remove(number)
+
+
+class Sums:
+    """Gives each worker of an attempt a strategy whose `reduce` waits for the others' values."""
+
+    def __init__(self):
+        self._values, self._changed = defaultdict(dict), threading.Condition()
+
+    def strategy(self, config, addresses, rank, threads):
+        if len(addresses) == 1:
+            return mirrored(config.workers.cpu_devices)
+        strategy, turns = tf.distribute.MirroredStrategy(["CPU:0"]), itertools.count()
+
+        def reduce(op, value, axis):
+            actors.stand_still_if_dead()
+            with self._changed:
+                values = self._values[tuple(addresses), next(turns)]
+                values[rank] = value
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: len(values) == len(addresses))
+            actors.stand_still_if_dead()
+            return tf.add_n([values[other] for other in sorted(values)])
+
+        strategy.reduce = reduce
+        return strategy
+
+
+def _only_while_alive(stock):
+    def call(*args):
+        with actors.current().lock:
+            if actors.current().is_dead:
+                raise OSError("the process is gone")
+            return stock(*args)
+
+    return call
+
+
+class ThreadedProject(Project):
+    """`nodes` is the number that the cluster starts with. By default there is one for each worker."""
+
+    package = "tests.programs."
+
+    def __init__(self, folder, function, nodes=None, **config):
+        super().__init__(folder, function, **config)
+        self._count, self.nodes, self._signals = nodes, None, SimpleNamespace(install=lambda: None)
+
+    def _cluster(self, workers, *rest):
+        self.nodes = Nodes(self._count or workers.count.max, *rest)
+        return self.nodes
+
+    def signal_group(self):
+        self._signals.listener()
+
+    @contextlib.contextmanager
+    def _as_one_process(self, arguments, codes):
+        def undone_at_the_end(stock):  # a killed worker takes back none of its patches
+            return lambda *args: (left.append(made := stock(*args)), made)[1]
+
+        left, logger = [], logging.getLogger("shardpoint")
+        stand_ins = (
+            actors.in_place_of_ray(),
+            mock.patch.dict(os.environ, RAY_ADDRESS="local"),
+            mock.patch.multiple(sys, argv=["shardpoint", *map(str, arguments)], path=list(sys.path)),
+            mock.patch.multiple(logger, handlers=[], propagate=True),
+            mock.patch.multiple(output, end=codes.append, print_in_background=lambda: None),
+            mock.patch.multiple(worker, gc=mock.Mock(), forward_output=lambda mailbox: None),
+            mock.patch.object(launch, "Signals", lambda: self._signals),
+            mock.patch.object(connection, "connected", contextlib.nullcontext),
+            mock.patch.object(loop, "Reservations", self._cluster),
+            mock.patch.object(training, "make_strategy", Sums().strategy),
+            replacing(Mailbox, "must_sync", actors.after_a_look),
+            replacing(memory._Buffer, "reserve", _only_while_alive),
+            replacing(memory._Buffer, "complete", _only_while_alive),
+            replacing(patches, "_replacing", undone_at_the_end),
+            # The programs replace these, as they would in a process of their own.
+            mock.patch.object(os, "fsync", os.fsync),
+            mock.patch.object(LocalBackend, "open", LocalBackend.open),
+            mock.patch.object(Plan, "__init__", Plan.__init__),
+        )
+        with open(self._log, "w", buffering=1) as log, contextlib.ExitStack() as stack:
+            for stand_in in (contextlib.redirect_stdout(log), contextlib.redirect_stderr(log), *stand_ins):
+                stack.enter_context(stand_in)
+            try:
+                yield
+            finally:
+                for patch in reversed(left):
+                    patch.__exit__(None, None, None)
+                Slots.current = None
+                logger.setLevel(logging.NOTSET)
+                tf.random.set_seed(None)
+
+    @contextlib.contextmanager
+    def running(self, *overrides, command=("run",)):
+        codes = []
+        with self._as_one_process([*command, self.config, *(f"--set={one}" for one in overrides)], codes):
+            ended = in_background(main)
+            self.process = SimpleNamespace(
+                poll=lambda: codes[0] if codes else None, wait=lambda seconds: (ended.result(seconds), codes[0])[1]
+            )
+            try:
+                yield self.process
+            finally:
+                if not ended.done():
+                    self.nodes._post(e.Request(ShardpointError("the test has ended")))
+                    wait([ended], 60)
