@@ -5,7 +5,7 @@ import logging
 import operator
 from collections.abc import Mapping, Sequence
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, SupportsFloat
 
 from pydantic import ValidationError
 
@@ -35,7 +35,7 @@ logger = logging.getLogger("shardpoint")
 
 
 def restore(
-    root: Any,
+    root: object,
     location: Url,
     *,
     partial: bool = False,
@@ -111,7 +111,7 @@ class Checkpointer:
         self._unsettled: Restore | None = None
         self._may_save = False
 
-    def restore(self, root: Any, step: int | None = None, *, partial: bool = False) -> RestoreStatus:
+    def restore(self, root: object, step: int | None = None, *, partial: bool = False) -> RestoreStatus:
         """Restores the newest good checkpoint, if there is one.
 
         Args:
@@ -135,7 +135,7 @@ class Checkpointer:
         self._saver.start_from(restorer.restore.reader.catalog if restorer.restore else None)
         return RestoreStatus(root, restorer.restore)
 
-    def save(self, step: int, root: Any, metrics: Mapping[str, Any] | None = None) -> None:
+    def save(self, step: int, root: object, metrics: Mapping[str, SupportsFloat] | None = None) -> None:
         """Returns once the values are fixed, and saves them in the background.
 
         It first waits for the save before, and raises if that failed. Without a `restore` first, it refuses a run that
@@ -181,7 +181,7 @@ class Checkpointer:
         finally:
             self._saver = Saver([PrivateBuffer()])  # frees the buffer
 
-    def _plan(self, root: Any) -> Plan:
+    def _plan(self, root: object) -> Plan:
         live = self._unsettled.settle(root, complete=False) if self._unsettled else walk(root)
         self._unsettled = None
         return Plan(live, lone_rank(live))

@@ -3,7 +3,7 @@
 import itertools
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -36,17 +36,17 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         **options: As for Checkpointer.
     """
 
-    def __init__(self, url: Url, *, callbacks: Sequence[Any] = (), **options: Any) -> None:
+    def __init__(self, url: Url, *, callbacks: Sequence[keras.callbacks.Callback] = (), **options: Any) -> None:
         super().__init__()
         self._checkpointer = Checkpointer(url, **options)
         self._others = list(callbacks)
 
-    def set_model(self, model: Any) -> None:
+    def set_model(self, model: keras.Model) -> None:
         super().set_model(model)
         self._states = CallbackState(self._others)
         self._states.before_begin(walk(model))
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Mapping[str, float] | None = None) -> None:
         beside = keras_callbacks.listed_beside(self)
         earlier = list(itertools.takewhile(lambda one: one is not self, beside)) if beside else self._others
         if any(other.model is not self.model for other in self._others):
@@ -70,12 +70,12 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
             stopped = ended["stopped_before"] >= self.params["epochs"]
             keras_objects.set_initial_epoch(self.model, self.params["epochs"] if stopped else done)
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: Mapping[str, float] | None = None) -> None:
         if not self._has_baseline:
             self._has_baseline = True
             self._unlisted.before_begin(walk(self.model))
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Mapping[str, float] | None = None) -> None:
         self._states.is_stale = True
         self._states.warn_of_losses()
         for name in sorted({name.rpartition("-")[0] for name, _ in self._unlisted.changed()} - self._unlisted_names):
@@ -89,6 +89,6 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         numbers = {name: value for name, value in (logs or {}).items() if np.ndim(value) == 0}
         self._checkpointer.save(epoch + 1, self._root, numbers)
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: Mapping[str, float] | None = None) -> None:
         keras_objects.set_initial_epoch(self.model, None)
         self._checkpointer.wait()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -10,6 +11,7 @@ from shardpoint.data.source import Transform
 from shardpoint.errors import UsageError
 from shardpoint.fit.calls import FitCalls
 from shardpoint.fit.inputs import Arguments
+from shardpoint.format.dtypes import Nest
 from shardpoint.group.workers import Group
 from shardpoint.loop.boundary import Loop
 from shardpoint.loop.custom import CustomLoop
@@ -83,7 +85,7 @@ class Run:
             self._rng = self.step, np.random.default_rng([self.seed, self.rank, self.step])
         return self._rng[1]
 
-    def track(self, **objects: Any) -> RestoreStatus:
+    def track(self, **objects: object) -> RestoreStatus:
         """Says what is saved, and restores it if the run resumes. Call it before the loop.
 
         Args:
@@ -101,8 +103,8 @@ class Run:
         return self._custom.steps()
 
     def batches(
-        self, examples: Any, batch_size: int | None = None, map: Transform | None = None, shuffle: bool | str = True
-    ) -> Iterator[Any]:
+        self, examples: object, batch_size: int | None = None, map: Transform | None = None, shuffle: bool | str = True
+    ) -> Iterator[Nest]:
         """The loop. It yields this worker's share of each global batch, ready for `strategy.run`.
 
         Args:
@@ -116,7 +118,13 @@ class Run:
         return self._custom.batches(examples, batch_size, map, shuffle)
 
     def minimize(
-        self, optimizer: Any, losses: Any, variables: Sequence[Any], *, tape: Any, weights: Any = None
+        self,
+        optimizer: keras.Optimizer,
+        losses: tf.Tensor,
+        variables: Sequence[keras.Variable],
+        *,
+        tape: tf.GradientTape,
+        weights: tf.Tensor | None = None,
     ) -> None:
         """Makes one update by the mean loss of the global batch. Call it in the function that `strategy.run` calls.
 
@@ -156,10 +164,10 @@ class Run:
         shape: Sequence[int],
         *,
         axis: int = 0,
-        initializer: Any = "glorot_uniform",
-        dtype: Any = "float32",
+        initializer: str | keras.Initializer = "glorot_uniform",
+        dtype: str = "float32",
         trainable: bool = True,
-    ) -> Any:
+    ) -> keras.Variable:
         """Makes a Keras variable that holds only this worker's part of a tensor.
 
         Every worker must make the same ones, in the same order. Only `minimize` and `fit` can train it.
@@ -174,7 +182,7 @@ class Run:
         """
         return self._sharded.make(shape, axis, initializer, dtype, trainable)
 
-    def log(self, **values: Any) -> None:
+    def log(self, **values: tf.Tensor) -> None:
         """Records metrics for this step, without waiting for the device. Call it outside tf.function.
 
         Args:
@@ -184,7 +192,11 @@ class Run:
         self._logs.add(**values)
 
     def evaluate(
-        self, function: Callable[[Any], Any], examples: Any, batch_size: int | None = None, map: Transform | None = None
+        self,
+        function: Callable[[Nest], Nest],
+        examples: object,
+        batch_size: int | None = None,
+        map: Transform | None = None,
     ) -> Any:
         """Runs a function on each example once, spread over all replicas. Every worker must call it.
 
@@ -218,20 +230,20 @@ class Run:
 
     def fit(
         self,
-        model: Any,
-        examples: Any = None,
-        y: Any = None,
+        model: keras.Model,
+        examples: object = None,
+        y: Nest = None,
         *,
-        x: Any = None,
+        x: Nest = None,
         epochs: int | None = None,
         batch_size: int | None = None,
         verbose: int | str = "auto",
-        callbacks: Sequence[Any] | None = None,
+        callbacks: Sequence[keras.callbacks.Callback] | None = None,
         validation_split: float | None = 0.0,
-        validation_data: Any = None,
+        validation_data: Nest = None,
         shuffle: bool | str = True,
         class_weight: Mapping[Any, float] | None = None,
-        sample_weight: Any = None,
+        sample_weight: Nest = None,
         initial_epoch: int = 0,
         steps_per_epoch: int | None = None,
         validation_steps: int | None = None,
@@ -239,7 +251,7 @@ class Run:
         validation_freq: int | Sequence[int] = 1,
         map: Transform | None = None,
         validation_map: Transform | None = None,
-    ) -> Any:
+    ) -> keras.callbacks.History:
         """Does what `model.fit` does, on all workers, and resumes where it was. It tracks the model and the callbacks.
 
         The arguments y, validation_split, class_weight, sample_weight, initial_epoch, steps_per_epoch,
@@ -285,7 +297,7 @@ class Run:
         )
         return self._fits.call(model, given)
 
-    def export(self, root: Any, url: Url, signatures: Any = None, *, storage_options: Options = None) -> None:
+    def export(self, root: object, url: Url, signatures: object = None, *, storage_options: Options = None) -> None:
         """Writes a SavedModel with one plain variable for each distributed one. Every worker must call it.
 
         Args:

@@ -16,13 +16,13 @@ _CLEANING_UP = ("CacheDataset", "SnapshotDataset", "GeneratorDataset")  # they r
 _END = object()
 
 
-def _stages(dataset: Any) -> Iterator[Any]:
+def _stages(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
     yield dataset
     for source in dataset._inputs():
         yield from _stages(source)
 
 
-def reshuffles(dataset: Any) -> bool:
+def reshuffles(dataset: tf.data.Dataset) -> bool:
     """Whether each new iterator takes another seed from it."""
     return any(
         getattr(stage, "_reshuffle_each_iteration", False) or getattr(stage, "_rerandomize", False)
@@ -30,11 +30,11 @@ def reshuffles(dataset: Any) -> bool:
     )
 
 
-def reshuffles_within_a_pass(dataset: Any) -> bool:
+def reshuffles_within_a_pass(dataset: tf.data.Dataset) -> bool:
     return any(type(stage).__name__.endswith(_OPENING_LATE) and reshuffles(stage) for stage in _stages(dataset))
 
 
-def ops_in_functions(dataset: Any) -> set[str]:
+def ops_in_functions(dataset: tf.data.Dataset) -> set[str]:
     """The kinds of op in the functions of a pipeline."""
     found = set()
     for function in (wrapper.function for stage in _stages(dataset) for wrapper in stage._functions()):
@@ -50,7 +50,7 @@ def with_state(ops: set[str]) -> set[str]:
     return {name for name, definition in known if definition is not None and definition.is_stateful}
 
 
-def needs_clean_up(dataset: Any, ops: set[str]) -> bool:
+def needs_clean_up(dataset: tf.data.Dataset, ops: set[str]) -> bool:
     """Whether an iterator that is dropped midway must be gone before the next is read, or it could disturb that one."""
     names = {type(stage).__name__ for stage in _stages(dataset)} | ops
     return reshuffles_within_a_pass(dataset) or any(kind in name for name in names for kind in _CLEANING_UP)
@@ -65,10 +65,10 @@ class Reading(Iterator[Any]):
 
     _must_clean_up = True  # if `iter` raises
 
-    def __init__(self, dataset: Any, must_clean_up: bool) -> None:
+    def __init__(self, dataset: tf.data.Dataset, must_clean_up: bool) -> None:
         self._held, self._must_clean_up = [iter(dataset)], must_clean_up
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         element = next(self._held[0], _END)
         if element is _END:
             self._must_clean_up = False
@@ -79,22 +79,22 @@ class Reading(Iterator[Any]):
         if not self._must_clean_up and threading.main_thread().is_alive():  # no thread starts once Python exits
             threading.Thread(target=self._held.clear, name="shardpoint-iterator", daemon=False).start()
 
-    def state(self) -> Any:
+    def state(self) -> tf.Tensor:
         """A string tensor. It raises an OpError if the pipeline has state that TensorFlow cannot save."""
         resource = self._held[0]._iterator_resource
         state = tf.raw_ops.SerializeIterator(resource_handle=resource, external_state_policy=_FAIL_ON_EXTERNAL_STATE)
         return tf.io.serialize_tensor(state)
 
-    def set_state(self, state: Any) -> None:
+    def set_state(self, state: tf.Tensor) -> None:
         variant = tf.io.parse_tensor(state, tf.variant)
         tf.raw_ops.DeserializeIterator(resource_handle=self._held[0]._iterator_resource, serialized=variant)
 
 
-def is_distributed_iterator(thing: Any) -> bool:
+def is_distributed_iterator(thing: object) -> bool:
     return isinstance(thing, input_lib.DistributedIterator)
 
 
-def savable_iterator(distributed: Any) -> Any:
+def savable_iterator(distributed: input_lib.DistributedIterator) -> tf.data.Iterator:
     """Makes a distributed iterator draw from a plain one, from its start, and gives that.
 
     Its own prefetches to the devices, and TensorFlow cannot save it.

@@ -8,15 +8,15 @@ replica's launcher, so the rows are put in order there.
 import functools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.distribute.cross_device_utils import CollectiveReplicaLauncher
 
 from shardpoint.adapters.patches import Function, Patch
 
 
-def follow_replicas(strategy: Any) -> None:
+def follow_replicas(strategy: tf.distribute.Strategy) -> None:
     """Asks each of the strategy's groups for its order, which is a collective. Every worker must call it, once."""
     extended = strategy.extended
     groups = [extended._cross_device_ops]
@@ -34,13 +34,13 @@ def follow_replicas(strategy: Any) -> None:
                 )
 
 
-def _ring(launcher: Any, number: int) -> list[int]:
+def _ring(launcher: CollectiveReplicaLauncher, number: int) -> list[int]:
     """The members' numbers, in the order in which TensorFlow gathers them."""
     return list(launcher._all_gather(tf.constant([number], tf.int64), None).numpy())
 
 
 def _reordering(device: str, places: Sequence[int], stock: Function) -> object:
-    def all_gather(rows: Any, options: Any) -> Any:
+    def all_gather(rows: tf.Tensor, options: object) -> tf.Tensor:
         gathered = stock(rows, options)
         with tf.device(device):
             parts = tf.split(gathered, len(places))

@@ -3,7 +3,6 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -19,13 +18,13 @@ _READS_AN_OP = 256
 postponed: dict[int, Callable[[], None]] = {}
 
 
-def _make_real(replicas: Iterable[Any]) -> None:
+def _make_real(replicas: Iterable[tf.Variable]) -> None:
     for replica in replicas if postponed else ():
         if id(replica) in postponed:
             postponed[id(replica)]()
 
 
-def read_replica(replica: Any) -> Any:
+def read_replica(replica: tf.Variable) -> tf.Tensor:
     """Fixes the value without moving it: TensorFlow copies on the next write if this is still held."""
     _make_real([replica])
     if not is_host(replica.handle.device):  # after a sparse update, each read would be a copy in the device's memory
@@ -36,30 +35,30 @@ def read_replica(replica: Any) -> Any:
 class Reader:
     """As `read_replica`, for named groups of replicas. On a CPU it reads many to an op, in a tenth of the time."""
 
-    def __init__(self, groups: Mapping[str, Sequence[Any]]) -> None:
+    def __init__(self, groups: Mapping[str, Sequence[tf.Variable]]) -> None:
         by_device = defaultdict(list)
         for replica in (replica for group in groups.values() for replica in group):
             by_device[replica.handle.device].append(replica)
         places = {id(replica): n for n, replica in enumerate(one for own in by_device.values() for one in own)}
         self._places = {key: [places[id(replica)] for replica in group] for key, group in groups.items()}
         self._groups = groups
-        self._ops: list[Callable[[], list[Any]]] = []
+        self._ops: list[Callable[[], list[tf.Tensor]]] = []
         for device, replicas in by_device.items():
             for start in range(0, len(replicas), _READS_AN_OP):
                 some = replicas[start : start + _READS_AN_OP]
                 self._ops.append(private.joint_read(some) if is_host(device) else functools.partial(_read_each, some))
 
-    def read(self) -> dict[str, list[Any]]:
+    def read(self) -> dict[str, list[tf.Tensor]]:
         _make_real(replica for group in self._groups.values() for replica in group)
         tensors = [tensor for op in self._ops for tensor in op()]
         return {key: list(map(tensors.__getitem__, places)) for key, places in self._places.items()}
 
 
-def _read_each(replicas: list[Any]) -> list[Any]:
+def _read_each(replicas: list[tf.Variable]) -> list[tf.Tensor]:
     return list(map(read_replica, replicas))
 
 
-def own_memory(replica: Any) -> Any:
+def own_memory(replica: tf.Variable) -> tf.Tensor:
     """On the host: a tensor in the variable's memory, which nothing else shares. So it may be written to.
 
     Before a sparse access, TensorFlow gives a variable a copy of its own if any read of it is held.
@@ -69,7 +68,7 @@ def own_memory(replica: Any) -> Any:
     return private.read_handle(replica.handle, replica.dtype)
 
 
-def assign(replicas: tuple[Any, ...], tensor: Any) -> None:
+def assign(replicas: tuple[tf.Variable, ...], tensor: tf.Tensor) -> None:
     for replica in replicas:
         postponed.pop(id(replica), None)
         private.assign_handle(replica.handle, tensor)

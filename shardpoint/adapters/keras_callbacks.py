@@ -1,7 +1,6 @@
 """What is particular to the callbacks that Keras ships."""
 
 import inspect
-from typing import Any
 
 import keras
 from keras.src.callbacks.monitor_callback import MonitorCallback
@@ -32,11 +31,11 @@ _DESTINATIONS = {
 WRITTEN = "the text of its file"  # stands among a CSVLogger's attributes
 
 
-def plumbing(callback: Any) -> set[str]:
+def plumbing(callback: keras.callbacks.Callback) -> set[str]:
     return {name for kind, names in _PLUMBING.items() if isinstance(callback, kind) for name in names}
 
 
-def destination(callback: Any) -> str | None:
+def destination(callback: keras.callbacks.Callback) -> str | None:
     """Where a callback writes, if that is its whole job."""
     found = (
         f"{kind.__name__} {getattr(callback, n)}" for kind, n in _DESTINATIONS.items() if isinstance(callback, kind)
@@ -44,11 +43,11 @@ def destination(callback: Any) -> str | None:
     return next(found, None)
 
 
-def overrides(callback: Any, *hooks: str) -> bool:
+def overrides(callback: keras.callbacks.Callback, *hooks: str) -> bool:
     return any(not getattr(getattr(callback, hook), "_is_default", False) for hook in hooks)
 
 
-def attributes(callback: Any) -> dict[str, Any]:
+def attributes(callback: keras.callbacks.Callback) -> dict[str, object]:
     left_out = plumbing(callback)
     found = {name: value for name, value in vars(callback).items() if name not in left_out}
     if isinstance(callback, _stock.CSVLogger) and callback.keys is not None and file_utils.exists(callback.filename):
@@ -57,7 +56,7 @@ def attributes(callback: Any) -> dict[str, Any]:
     return found
 
 
-def write_again(logger: Any, written: bytes) -> None:
+def write_again(logger: keras.callbacks.CSVLogger, written: bytes) -> None:
     """Gives a CSVLogger's file the epochs that it had at the save, no more and no fewer."""
     is_open = logger.csv_file is not None and not logger.csv_file.closed
     if is_open:
@@ -69,7 +68,7 @@ def write_again(logger: Any, written: bytes) -> None:
         logger.csv_file, logger.append_header = file_utils.File(logger.filename, "a"), not written
 
 
-def listed_beside(callback: Any) -> list[Any]:
+def listed_beside(callback: keras.callbacks.Callback) -> list[keras.callbacks.Callback]:
     """From within one of its hooks: all callbacks of that call of `fit`. Keras does not tell a callback of them."""
     frame = inspect.currentframe()
     while frame:

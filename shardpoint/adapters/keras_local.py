@@ -10,13 +10,14 @@ import tensorflow as tf
 from shardpoint.adapters import keras_objects, private
 from shardpoint.adapters.handles import assign, read_replica
 from shardpoint.adapters.patches import Function, Patch
+from shardpoint.format.dtypes import Nest
 
 
-def is_distributed(variable: Any) -> bool:
+def is_distributed(variable: keras.Variable) -> bool:
     return isinstance(keras_objects.backend_variable(variable), private.DistributedVariable)
 
 
-def distribute_total(variable: Any, strategy: Any) -> None:
+def distribute_total(variable: keras.Variable, strategy: tf.distribute.Strategy) -> None:
     """For a metric that was made outside the scope, and would count one replica's examples alone."""
     value = variable.numpy()
     with strategy.scope():
@@ -30,7 +31,12 @@ def distribute_total(variable: Any, strategy: Any) -> None:
 
 
 @contextlib.contextmanager
-def as_local(model: Any, variables: Sequence[Any], totals: Sequence[Any], wholes: Mapping[int, Any]) -> Iterator[None]:
+def as_local(
+    model: keras.Model,
+    variables: Sequence[keras.Variable],
+    totals: Sequence[keras.Variable],
+    wholes: Mapping[int, tf.Variable],
+) -> Iterator[None]:
     """Meanwhile the model has no strategy, and its variables are their first replicas. Its metrics keep their totals.
 
     `wholes` has, by the id of a sharded variable, a plain one that stands for it instead.
@@ -38,7 +44,7 @@ def as_local(model: Any, variables: Sequence[Any], totals: Sequence[Any], wholes
     """
     strategy, localized = model._distribute_strategy, contextlib.ExitStack()
 
-    def localize(variables: Sequence[Any], totals: Sequence[Any]) -> None:
+    def localize(variables: Sequence[keras.Variable], totals: Sequence[keras.Variable]) -> None:
         for total in filter(is_distributed, totals):
             first = private.components(total._value)[0]
             localized.callback(assign, (first,), read_replica(first))
@@ -46,7 +52,7 @@ def as_local(model: Any, variables: Sequence[Any], totals: Sequence[Any], wholes
             held = wholes.get(id(variable), private.components(variable._value)[0])
             localized.enter_context(keras_objects.holding(variable, held))
 
-    def build(_: Function, iterator: Any = None, data_batch: Any = None) -> None:
+    def build(_: Function, iterator: Any = None, data_batch: Nest = None) -> None:
         parts = (*model._flatten_layers(), model._compile_metrics, model._compile_loss)
         if not all(part.built for part in parts if part is not None):
             batch = data_batch if iterator is None else next(next(iter(iterator))[2])
@@ -66,5 +72,5 @@ def as_local(model: Any, variables: Sequence[Any], totals: Sequence[Any], wholes
             model.test_function = model.predict_function = None
 
 
-def has_strategy(model: Any) -> bool:
+def has_strategy(model: keras.Model) -> bool:
     return isinstance(model, keras.Model) and model._distribute_strategy is not None

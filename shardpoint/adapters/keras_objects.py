@@ -15,6 +15,7 @@ from keras.src.initializers import random_initializers
 
 from shardpoint.adapters import private
 from shardpoint.adapters.patches import Function, Patch, require
+from shardpoint.adapters.private import Trackable
 from shardpoint.format.graph import ALL_SLOTS, OWNERS, UNBUILT
 
 T = TypeVar("T")
@@ -24,7 +25,7 @@ Children = dict[str, Any]
 class Holder:
     """Has children that TensorFlow does not see, so that its own restore never asks for them."""
 
-    def __init__(self, children: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, children: Mapping[str, object] | None = None) -> None:
         self.children = dict(children or {})
 
 
@@ -61,7 +62,7 @@ def is_tf_keras(kind: type, name: str) -> bool:
     return any(parent.__name__ == name and parent.__module__.startswith("tf_keras") for parent in kind.__mro__)
 
 
-def items(container: Any) -> Iterable[tuple[str, Any]]:
+def items(container: Any) -> Iterable[tuple[str, object]]:
     if isinstance(container, Mapping):
         return ((str(key), value) for key, value in container.items())
     return ((str(position), value) for position, value in enumerate(container))
@@ -74,7 +75,7 @@ def _sort(kind: type, wanted: tuple[type, ...]) -> str:
     return "container" if issubclass(kind, (list, tuple, dict, *private.Containers)) else "other"
 
 
-def _within(value: Any, wanted: tuple[type, ...], depth: int = 8) -> Iterator[Any]:
+def _within(value: Any, wanted: tuple[type, ...], depth: int = 8) -> Iterator[object]:
     """The wanted objects that a value is, or holds in lists, tuples and dicts."""
     sort = _sort(type(value), wanted)
     if sort == "wanted":
@@ -86,7 +87,7 @@ def _within(value: Any, wanted: tuple[type, ...], depth: int = 8) -> Iterator[An
                 yield from _within(item, wanted, depth - 1)
 
 
-def _holding(named: Iterable[tuple[str, Any]], wanted: tuple[type, ...]) -> Children:
+def _holding(named: Iterable[tuple[str, object]], wanted: tuple[type, ...]) -> Children:
     return {
         name: value
         for name, value in named
@@ -96,7 +97,7 @@ def _holding(named: Iterable[tuple[str, Any]], wanted: tuple[type, ...]) -> Chil
     }
 
 
-def tracked_children(trackable: Any) -> Children:
+def tracked_children(trackable: Trackable) -> Children:
     """A tf-keras optimizer remembers its first answer, which would hide the slots that it makes later."""
     optimizer = private.unwrapped(trackable)
     if not is_optimizer(optimizer):
@@ -116,7 +117,7 @@ def container_children(container: Any) -> Children:
     return _holding(items(container), _STATEFUL)
 
 
-def _layer_children(layer: Any) -> Children:
+def _layer_children(layer: keras.Layer) -> Children:
     """Keras 3 hides lists and dicts of layers from TensorFlow, and weights that are no attribute."""
     attributes = vars(layer)
     found = _holding(((name, value) for name, value in attributes.items() if name not in _BOOKKEEPING), _STATEFUL)
@@ -130,12 +131,12 @@ def _layer_children(layer: Any) -> Children:
     return found
 
 
-def _tf_keras_layer_children(layer: Any) -> Children:
+def _tf_keras_layer_children(layer: keras.Layer) -> Children:
     generator = getattr(getattr(layer, "_random_generator", None), "_generator", None)
     return {} if generator is None else {"random_generator": generator}
 
 
-def _metric_children(metric: Any) -> Children:
+def _metric_children(metric: keras.Metric) -> Children:
     return {"variables": metric._variables, "metrics": metric._metrics}
 
 
@@ -160,7 +161,7 @@ def _finder(kind: type) -> Callable[[Any], Children]:
     return lambda _: {}
 
 
-def extra_children(thing: Any) -> Children:
+def extra_children(thing: object) -> Children:
     """The state that an object holds, whether or not TensorFlow sees it there."""
     found = _finder(type(thing))(thing)
     if build_method(thing):
@@ -177,15 +178,15 @@ def _family(kind: type) -> str | None:
     return "layer" if issubclass(kind, keras.layers.Layer) or is_tf_keras(kind, "Layer") else None
 
 
-def is_optimizer(thing: Any) -> bool:
+def is_optimizer(thing: object) -> bool:
     return _family(type(thing)) == "optimizer"
 
 
-def is_layer(thing: Any) -> bool:
+def is_layer(thing: object) -> bool:
     return _family(type(thing)) == "layer"
 
 
-def build_method(thing: Any) -> Patch | None:
+def build_method(thing: object) -> Patch | None:
     """For an object that has yet to make its variables: the method after which it has."""
     if _family(type(thing)) is None:
         return None
@@ -197,12 +198,12 @@ def build_method(thing: Any) -> Patch | None:
     return Patch.TF_KERAS_BUILD if hasattr(thing, "_build") else Patch.BUILD
 
 
-def is_unborn(variable: Any) -> bool:
+def is_unborn(variable: keras.Variable) -> bool:
     """Whether it is a Keras variable from a symbolic build, which gets its memory when that ends."""
     return isinstance(variable, keras.Variable) and backend_variable(variable) is None
 
 
-def backend_variable(variable: Any) -> Any:
+def backend_variable(variable: keras.Variable) -> tf.Variable:
     """A TensorFlow variable is its own. Asking for it does not count as a use of a Keras variable."""
     return vars(variable)["_value"] if isinstance(variable, keras.Variable) else variable
 
@@ -238,13 +239,13 @@ def before_any_use(call: Callable[[keras.Variable], None]) -> Iterator[None]:
         yield
 
 
-def fans(initializer: Any, shape: tuple[int, ...]) -> tuple[int, int]:
+def fans(initializer: keras.Initializer, shape: tuple[int, ...]) -> tuple[int, int]:
     axes = {name: given for name in ("input_axes", "output_axes") if (given := getattr(initializer, name, None))}
     return random_initializers.compute_fans(shape, **axes)  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager
-def holding(variable: Any, other: Any) -> Iterator[None]:
+def holding(variable: keras.Variable, other: tf.Variable) -> Iterator[None]:
     """A Keras variable stands for another TensorFlow variable meanwhile, of any shape."""
     before = variable._value, variable._shape
     variable._value, variable._shape = other, tuple(other.shape)
@@ -254,15 +255,15 @@ def holding(variable: Any, other: Any) -> Iterator[None]:
         variable._value, variable._shape = before
 
 
-def default_signature(model: Any) -> Any:
+def default_signature(model: keras.Model) -> tf.types.experimental.PolymorphicFunction:
     return model._default_save_signature
 
 
-def autocast_inner(variable: Any) -> Any:
+def autocast_inner(variable: keras.Variable) -> tf.Variable:
     return variable._variable
 
 
-def tf_keras_owners(optimizer: Any, weights: Iterable[Any]) -> dict[int, Any]:
+def tf_keras_owners(optimizer: keras.Optimizer, weights: Iterable[keras.Variable]) -> dict[int, tf.Variable]:
     """Those of the weights that a tf-keras optimizer trains, by position. It keeps only their ids."""
     positions = getattr(optimizer, "_index_dict", None) if is_tf_keras(type(optimizer), "_BaseOptimizer") else None
     if not positions:
@@ -271,7 +272,7 @@ def tf_keras_owners(optimizer: Any, weights: Iterable[Any]) -> dict[int, Any]:
     return dict(sorted({positions[key]: weight for key, weight in keyed if key in positions}.items()))
 
 
-def slots_of(optimizer: Any, position: int) -> list[Any]:
+def slots_of(optimizer: keras.Optimizer, position: int) -> list[keras.Variable]:
     """The slots of one weight of a Keras 3 optimizer: its entry in each list that runs parallel to the weights."""
     count = len(getattr(optimizer, OWNERS))
     lists = (value for name, value in vars(optimizer).items() if name not in (OWNERS, ALL_SLOTS))
@@ -279,12 +280,12 @@ def slots_of(optimizer: Any, position: int) -> list[Any]:
     return [entry for entry in entries if isinstance(entry, keras.Variable)]
 
 
-def build_optimizer(optimizer: Any, weights: list[Any]) -> None:
+def build_optimizer(optimizer: keras.Optimizer, weights: list[keras.Variable]) -> None:
     with optimizer._distribution_strategy.scope():
         optimizer.build(weights)
 
 
-def set_initial_epoch(model: Any, epoch: int | None) -> None:
+def set_initial_epoch(model: keras.Model, epoch: int | None) -> None:
     """Where a `fit` that has begun will start."""
     require(model, "_initial_epoch")
     model._initial_epoch = epoch

@@ -3,46 +3,48 @@
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from shardpoint.adapters import private
 from shardpoint.adapters.patches import Function, Patch, Scope, around_each
+from shardpoint.adapters.private import Gradient
 
 _SHARDING = "_shardpoint_sharding"
 
 
-def trained_by(optimizer: Any) -> list[Any]:
+def trained_by(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return list(optimizer._trainable_variables)
 
 
-def innermost(optimizer: Any) -> list[Any]:
+def innermost(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
     """Those that hold the slots. A MultiOptimizer knows its own only once it is built."""
     wrapped = getattr(optimizer, "inner_optimizer", optimizer)
     return list(getattr(wrapped, "optimizers", [wrapped]))
 
 
-def strategy_of(optimizer: Any) -> Any:
+def strategy_of(optimizer: keras.Optimizer) -> tf.distribute.Strategy:
     return optimizer._distribution_strategy
 
 
-def key_of(optimizer: Any, variable: Any) -> Any:
+def key_of(optimizer: keras.Optimizer, variable: keras.Variable) -> object:
     """The same for a distributed variable and each of its replicas."""
     return optimizer._var_key(variable)
 
 
-def averages(optimizer: Any) -> list[Any]:
+def averages(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return list(optimizer._model_variables_moving_average)
 
 
-def set_sharded(optimizer: Any) -> None:
+def set_sharded(optimizer: keras.Optimizer) -> None:
     vars(optimizer)[_SHARDING] = True
 
 
-def is_sharded(optimizer: Any) -> bool:
+def is_sharded(optimizer: keras.Optimizer) -> bool:
     return _SHARDING in getattr(optimizer, "__dict__", ())
 
 
-def taking_summed_gradients(optimizer: Any) -> Scope:
+def taking_summed_gradients(optimizer: keras.Optimizer) -> Scope:
     """Meanwhile the optimizer does not sum over replicas, and branches only where all replicas can."""
     calls: dict[Patch, Function] = {Patch.GRADIENT_SUM: lambda _, pairs: list(pairs)}
     if optimizer.gradient_accumulation_steps or (optimizer.use_ema and optimizer.ema_overwrite_frequency):
@@ -50,10 +52,10 @@ def taking_summed_gradients(optimizer: Any) -> Scope:
     return around_each(calls, on=optimizer)
 
 
-def _apply(optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:
+def _apply(optimizer: keras.Optimizer, gradients: list[Gradient], variables: list[keras.Variable]) -> None:
     """Keras's own branches inside the replicas, where a branch may not call across them."""
 
-    def update(gradients: list[Any]) -> None:
+    def update(gradients: list[Gradient]) -> None:
         gradients = optimizer._clip_gradients(gradients)
         optimizer._apply_weight_decay(variables)
         optimizer._backend_update_step(gradients, variables, optimizer.learning_rate)
@@ -73,19 +75,21 @@ def _apply(optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:
         across_replicas(lambda *_: tf.cond((optimizer.iterations + 1) % every == 0, overwrite, lambda: None), [])
 
 
-def _accumulate(optimizer: Any, gradients: list[Any], variables: list[Any], update: Callable[..., None]) -> None:
+def _accumulate(
+    optimizer: keras.Optimizer, gradients: list[Gradient], variables: list[keras.Variable], update: Callable[..., None]
+) -> None:
     steps = optimizer.gradient_accumulation_steps
     sums = [optimizer._accumulated_gradients[optimizer._get_variable_index(variable)] for variable in variables]
 
-    def finish(gradients: list[Any]) -> None:
+    def finish(gradients: list[Gradient]) -> None:
         update([(gradient + total) / steps for gradient, total in zip(gradients, sums, strict=True)])
         optimizer._backend_reset_gradient_accumulators()
 
-    def add(gradients: list[Any]) -> None:
+    def add(gradients: list[Gradient]) -> None:
         optimizer._backend_increment_gradient_accumulators(gradients, sums)
 
-    def decide(call: Callable[..., Any], gradients: list[Any]) -> None:
-        def branch(function: Callable[[list[Any]], None]) -> None:
+    def decide(call: Callable[..., Any], gradients: list[Gradient]) -> None:
+        def branch(function: Callable[[list[Gradient]], None]) -> None:
             call(function, (gradients,))
 
         tf.cond((optimizer._iterations + 1) % steps == 0, lambda: branch(finish), lambda: branch(add))
@@ -93,13 +97,13 @@ def _accumulate(optimizer: Any, gradients: list[Any], variables: list[Any], upda
     across_replicas(decide, gradients)
 
 
-def across_replicas(work: Callable[[Callable[..., Any], list[Any]], object], gradients: list[Any]) -> None:
+def across_replicas(work: Callable[[Callable[..., Any], list[Any]], object], gradients: list[Gradient]) -> None:
     """`work` gets a way to call a function in each replica, and the gradients of all."""
     if private.needs_no_merge_call():
         work(lambda function, args: function(*args), gradients)
         return
 
-    def merged(strategy: Any, gradients: list[Any]) -> None:
+    def merged(strategy: tf.distribute.Strategy, gradients: list[Gradient]) -> None:
         work(strategy.extended.call_for_each_replica, gradients)
 
     tf.distribute.get_replica_context().merge_call(merged, args=(gradients,))
@@ -108,33 +112,33 @@ def across_replicas(work: Callable[[Callable[..., Any], list[Any]], object], gra
 class Box(tf.Variable):  # type: ignore[misc]
     """Stands for a box of a variable in `update_step`. What is assigned becomes its value, and goes no further."""
 
-    def __init__(self, key: Any, value: Any) -> None:
+    def __init__(self, key: object, value: tf.Tensor) -> None:
         self._unique_id, self._held = key, value
 
     dtype = property(lambda self: self._held.dtype)
     shape = property(lambda self: self._held.shape)
 
-    def value(self) -> Any:
+    def value(self) -> tf.Tensor:
         return self._held
 
     read_value = value
 
-    def assign(self, value: Any, **options: Any) -> None:
+    def assign(self, value: tf.Tensor, **options: object) -> None:
         self._held = tf.ensure_shape(value, self.shape)
 
-    def assign_add(self, delta: Any, **options: Any) -> None:
+    def assign_add(self, delta: Gradient, **options: object) -> None:
         self.assign(self._held + delta)
 
-    def assign_sub(self, delta: Any, **options: Any) -> None:
+    def assign_sub(self, delta: Gradient, **options: object) -> None:
         self.assign(self._held - delta)
 
-    def scatter_add(self, delta: Any, **options: Any) -> None:
+    def scatter_add(self, delta: Gradient, **options: object) -> None:
         self.assign(tf.tensor_scatter_nd_add(self._held, delta.indices[:, None], delta.values))
 
-    def scatter_sub(self, delta: Any, **options: Any) -> None:
+    def scatter_sub(self, delta: Gradient, **options: object) -> None:
         self.assign(tf.tensor_scatter_nd_sub(self._held, delta.indices[:, None], delta.values))
 
-    def scatter_update(self, delta: Any, **options: Any) -> None:
+    def scatter_update(self, delta: Gradient, **options: object) -> None:
         self.assign(tf.tensor_scatter_nd_update(self._held, delta.indices[:, None], delta.values))
 
 

@@ -9,8 +9,10 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.types.core import ConcreteFunction
 
 from shardpoint.adapters.keras_objects import Children, is_tf_keras, is_unborn, per_class
+from shardpoint.format.dtypes import Array
 from shardpoint.format.values import Value, of_bytes
 
 _KERAS_STEPS = ("one_step_on_data", "multi_step_on_")
@@ -24,7 +26,7 @@ def derives_constants(kind: type) -> bool:
     return issubclass(kind, keras.layers.Normalization) or is_tf_keras(kind, "Normalization")
 
 
-def derive_constants(layer: Any) -> None:
+def derive_constants(layer: keras.Layer) -> None:
     if layer.built and not any(map(is_unborn, layer.weights)):
         layer.finalize_state()
 
@@ -35,7 +37,7 @@ def _kind_of_learner(kind: type) -> str | None:
     return next((name for name in ("IndexLookup", "Discretization") if name in names), None)
 
 
-def is_cache(thing: Any) -> bool:
+def is_cache(thing: object) -> bool:
     """keras-hub's tokenizers remember how they split the words that they have seen. Any worker's memory will do."""
     return type(thing).__name__ == "BytePairTokenizerCache"
 
@@ -51,7 +53,7 @@ def learned_children(thing: Any) -> Children:
 class Vocabulary:
     """The tokens of a lookup layer. They lie in a static table, which no checkpoint of TensorFlow's holds."""
 
-    layer: Any
+    layer: keras.Layer
 
     @property
     def is_given(self) -> bool:
@@ -92,7 +94,7 @@ class Vocabulary:
                 keys, numbers = self.layer.lookup_table.export()
                 tf.raw_ops.LookupTableImportV2(table_handle=table._create_resource(), keys=keys, values=numbers)
 
-    def is_baked_in(self, functions: list[Any]) -> bool:
+    def is_baked_in(self, functions: list[ConcreteFunction]) -> bool:
         """In any mode but "int", a traced function has the number of tokens and their weights as constants."""
         handle = self.layer.lookup_table.resource_handle
         captured = (tensor for function in functions for tensor in function.graph.external_captures)
@@ -103,7 +105,7 @@ class Vocabulary:
 class Bins:
     """The boundaries that `adapt` gave a Discretization layer."""
 
-    layer: Any
+    layer: keras.Layer
 
     def read(self) -> dict[str, Value]:
         return {"boundaries": Value("float64", np.array(list(self.layer.bin_boundaries or ()), np.float64))}
@@ -114,14 +116,14 @@ class Bins:
 
 
 def are_alike(these: dict[str, Value], those: dict[str, Value]) -> bool:
-    def alike(a: Any, b: Any) -> bool:
+    def alike(a: Array, b: Array) -> bool:
         is_real = a.dtype.kind == "f"
         return a.shape == b.shape and bool(np.allclose(a, b, atol=0) if is_real else np.array_equal(a, b))
 
     return these.keys() == those.keys() and all(alike(these[name].array, those[name].array) for name in these)
 
 
-def traced_functions(models: list[Any]) -> list[Any]:
+def traced_functions(models: list[keras.Model]) -> list[ConcreteFunction]:
     """All that exist in this process, once these models have dropped their own, which Keras traces again."""
     for model in models:
         model.train_function = model.test_function = model.predict_function = None
@@ -131,6 +133,6 @@ def traced_functions(models: list[Any]) -> list[Any]:
     return [one for one in functions if not one.graph.name.startswith(_KERAS_STEPS)]  # caches may outlive the drop
 
 
-def is_called_in(layer: Any, functions: list[Any]) -> bool:
+def is_called_in(layer: keras.Layer, functions: list[ConcreteFunction]) -> bool:
     scope = re.compile(rf"(^|/){re.escape(layer.name)}(_\d+)?/")
     return any(scope.search(op.name) for function in functions for op in function.graph.get_operations())

@@ -12,7 +12,8 @@ from keras.src.losses import loss as losses
 from keras.src.models.functional import Functional
 from keras.src.utils.python_utils import pythonify_logs
 
-from shardpoint.adapters.patches import Function, Patch
+from shardpoint.adapters.patches import Function, Patch, Scope
+from shardpoint.format.dtypes import Nest
 
 mask_of, set_mask = get_keras_mask, set_keras_mask
 plain_logs = pythonify_logs
@@ -22,22 +23,22 @@ KNOWS_BATCH_SIZE = not keras.__version__.startswith("3.15.")
 _COUPLING = ("dice", "tversky", "circle")  # Keras's own losses that are no mean over the examples
 
 
-def has_own(model: Any, step: str) -> bool:
+def has_own(model: keras.Model, step: str) -> bool:
     return step in vars(model) or getattr(type(model), step) is not getattr(keras.Model, step)
 
 
-def python_step(model: Any, name: str) -> tuple[Callable[[Any], Any], bool]:
+def python_step(model: keras.Model, name: str) -> tuple[Callable[[Any], Any], bool]:
     """A step without the tf.function round it, in which replicas could not meet; and whether there was one."""
     step = vars(model).get(name) or getattr(type(model), name)
     function = getattr(step, "python_function", step)
     return function if name in vars(model) else functools.partial(function, model), function is not step
 
 
-def call(model: Any, x: Any, training: bool) -> Any:
+def call(model: keras.Model, x: Nest, training: bool) -> Nest:
     return model(x, training=training) if model._call_has_training_arg else model(x)
 
 
-def _zeros_for_outputs(model: Any, x: Any) -> Any:
+def _zeros_for_outputs(model: keras.Model, x: Nest) -> Nest:
     """Of a functional model, which has all of its variables, without running it. None where that cannot be told."""
     if not isinstance(model, Functional) or type(model).call is not Functional.call:
         return None
@@ -53,7 +54,7 @@ def _zeros_for_outputs(model: Any, x: Any) -> Any:
         return None
 
 
-def build_compiled(model: Any, x: Any, y: Any, may_skip_call: bool) -> None:
+def build_compiled(model: keras.Model, x: Nest, y: Nest, may_skip_call: bool) -> None:
     """Makes the variables of a compiled model, its loss, its metrics and its optimizer."""
     predicted = _zeros_for_outputs(model, x) if may_skip_call else None
     predicted = call(model, x, training=False) if predicted is None else predicted
@@ -66,12 +67,12 @@ def build_compiled(model: Any, x: Any, y: Any, may_skip_call: bool) -> None:
         model.optimizer.build(model.trainable_variables)
 
 
-def asks_for_jit(model: Any) -> bool:
+def asks_for_jit(model: keras.Model) -> bool:
     """Keras turns it off on several replicas."""
     return model._compile_config.config["jit_compile"] is True
 
 
-def making_variables_eagerly() -> Any:
+def making_variables_eagerly() -> Scope:
     """Several replicas cannot make a variable inside a trace, as a layer or a metric does at its first call."""
 
     def make(stock: Function, *args: object) -> None:
@@ -81,16 +82,16 @@ def making_variables_eagerly() -> Any:
     return Patch.INITIALIZE.around(make)
 
 
-def output_trackers(model: Any) -> list[Any]:
+def output_trackers(model: keras.Model) -> list[keras.Metric]:
     """The mean of each output's loss, in a model with several."""
     return list(model._compile_loss.metrics) if model._compile_loss else []
 
 
-def compiled_metrics(model: Any) -> list[Any]:
+def compiled_metrics(model: keras.Model) -> list[keras.Metric]:
     return list(model._compile_metrics.metrics) if model._compile_metrics else []
 
 
-def is_per_example(thing: Any) -> bool:
+def is_per_example(thing: object) -> bool:
     """Whether a loss or a metric is one of Keras's own, of which that is known."""
     inner = getattr(thing, "fn", None) or getattr(thing, "_fn", None)
     is_wrapper = type(thing).__name__ in ("LossFunctionWrapper", "MeanMetricWrapper")
@@ -100,7 +101,7 @@ def is_per_example(thing: Any) -> bool:
     return str(kind.__module__).startswith("keras.") and kind.__name__.lower() not in _COUPLING
 
 
-def may_add_losses(model: Any) -> bool:
+def may_add_losses(model: keras.Model) -> bool:
     kinds = {kind for layer in model._flatten_layers() for kind in type(layer).__mro__}
     methods = (one for kind in kinds if not kind.__module__.startswith("keras.") for one in vars(kind).values())
     unwrapped = (getattr(method, "__wrapped__", method) for method in methods)

@@ -5,8 +5,9 @@ import functools
 import math
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
+import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.checkpoint import saveable_compat
@@ -17,6 +18,7 @@ from tensorflow.python.framework import ops
 from tensorflow.python.ops import control_flow_util, gen_resource_variable_ops, resource_variable_ops
 from tensorflow.python.saved_model import registration
 from tensorflow.python.trackable import base, base_delegate, converter, data_structures
+from tensorflow.python.trackable.base import Trackable as Trackable
 from tensorflow.python.training.saving import saveable_object_util
 
 from shardpoint.adapters.patches import Function, Patch, Scope
@@ -25,7 +27,7 @@ from shardpoint.format.slices import Slice
 
 HOST = "/device:CPU:0"  # beside an accelerator, an op that names no device runs there and not here
 
-Trackable = base.Trackable
+Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 Reference = base.TrackableReference  # a second listing of a child that its parent also holds by name
 Delegating = base_delegate.DelegatingTrackableMixin
 Containers = (data_structures.TrackableDataStructure, data_structures._TupleWrapper)
@@ -42,7 +44,7 @@ next_uid = ops.uid
 needs_no_merge_call = tf.__internal__.distribute.strategy_supports_no_merge_call
 
 
-def children(trackable: Any) -> dict[str, Any]:
+def children(trackable: Trackable) -> dict[str, Trackable]:
     trackable._maybe_initialize_trackable()
     return {
         name: child if isinstance(child, Trackable) else converter.convert_to_trackable(child, parent=trackable)
@@ -50,49 +52,49 @@ def children(trackable: Any) -> dict[str, Any]:
     }
 
 
-def checkpoint_root(checkpoint: Any) -> tuple[Any, dict[str, Any]]:
+def checkpoint_root(checkpoint: tf.train.Checkpoint) -> tuple[Any, dict[str, Any]]:
     """The object that a tf.train.Checkpoint stands for, and the children that it adds to it."""
     view = checkpoint._saver._graph_view
     return view.root, {link.name: link.ref for link in view.attached_dependencies or ()}
 
 
-def unwrapped(thing: Any) -> Any:
+def unwrapped(thing: object) -> Any:
     return unwrapped(thing._trackable) if isinstance(thing, Delegating) else thing
 
 
-def server_variable(wrapper: Any) -> Any:
+def server_variable(wrapper: tf.Variable) -> tf.Variable:
     return wrapper._v
 
 
-def components(variable: Any) -> tuple[Any, ...]:
+def components(variable: tf.Variable) -> tuple[tf.Variable, ...]:
     """This process's copies of a distributed variable. Reading them runs no collective."""
     return tuple(variable._values)
 
 
-def variable_name(variable: Any) -> str:
+def variable_name(variable: tf.Variable) -> str:
     """The name that tf.compat.v1.train.Saver stores it under."""
     info = variable._save_slice_info
     return str(info.full_name if info else variable._shared_name)
 
 
-def partition(variable: Any) -> tuple[tuple[int, ...], Slice] | None:
+def partition(variable: tf.Variable) -> tuple[tuple[int, ...], Slice] | None:
     """For one part of a variable that a partitioner made: the whole shape, and this part."""
     info = getattr(variable, "_save_slice_info", None)
     return (tuple(info.full_shape), Slice(tuple(info.var_offset), tuple(info.var_shape))) if info else None
 
 
-def generator_state(generator: Any) -> Any:
+def generator_state(generator: tf.random.Generator) -> tf.Variable:
     return generator._state_var
 
 
-def host_view(tensor: Any) -> Array:
+def host_view(tensor: tf.Tensor) -> Array:
     """Gives a tensor's values to read. That takes no copy if the tensor is on the host."""
     array: Array = np.asarray(tensor._numpy())
     array.setflags(write=False)
     return array
 
 
-def writable_view(tensor: Any) -> Array:
+def writable_view(tensor: tf.Tensor) -> Array:
     """Gives the memory of a tensor on the host. What is written to the view of any other would be lost."""
     if not is_host(tensor.backing_device):
         raise ValueError(f"the tensor is in the memory of {tensor.backing_device}, which the host cannot write to")
@@ -108,29 +110,29 @@ def memory_limits() -> dict[str, int]:
     return {one.name: one.memory_limit for one in device_lib.list_local_devices(context.context().config)}
 
 
-def joint_read(variables: list[Any]) -> Callable[[], list[Any]]:
+def joint_read(variables: list[tf.Variable]) -> Callable[[], list[tf.Tensor]]:
     """One op that does `read_handle` for each of the variables of one device."""
     handles = [variable.handle for variable in variables]
     attributes = ("N", len(handles), "dtypes", [variable.dtype.as_datatype_enum for variable in variables])
     return lambda: execute.execute(b"_ReadVariablesOp", len(handles), handles, attributes, context.context())
 
 
-def shape_of(tensor: Any) -> tuple[int, ...]:
+def shape_of(tensor: tf.Tensor) -> tuple[int, ...]:
     """Of an eager tensor, in a tenth of the time that a TensorShape takes."""
     return tuple(tensor._shape_tuple())
 
 
-def eager_copy(array: Array, dtype: Any) -> Any:
+def eager_copy(array: Array, dtype: Any) -> tf.Tensor:
     """Makes a tensor on the host, without the dispatch that is most of tf.constant's time for a small array."""
     context.ensure_initialized()
     return ops.EagerTensor(array, HOST, tf.as_dtype(dtype).as_datatype_enum)
 
 
-def spans_workers(strategy: Any) -> bool:
+def spans_workers(strategy: tf.distribute.Strategy) -> bool:
     return bool(getattr(strategy.extended, "_num_workers", 1) > 1)
 
 
-def strategy_of(component: Any) -> Any:
+def strategy_of(component: tf.Variable) -> tf.distribute.Strategy:
     container = getattr(component.handle, "_distributed_container", None)
     return container().distribute_strategy if container and container() is not None else None
 
@@ -142,17 +144,17 @@ def overrides_hooks(kind: type) -> bool:
     return any(hook in vars(parent) for parent in kind.__mro__ if parent not in stock for hook in hooks)
 
 
-def has_instance_hooks(trackable: Any) -> bool:
+def has_instance_hooks(trackable: Trackable) -> bool:
     """As an object loaded from a SavedModel has."""
     attributes = getattr(trackable, "__dict__", {})
     return "_serialize_to_tensors" in attributes or bool(attributes.get("_self_saveable_object_factories"))
 
 
-def has_registered_saver(trackable: Any) -> bool:
+def has_registered_saver(trackable: Trackable) -> bool:
     return bool(registration.get_registered_saver_name(trackable))
 
 
-def saveables(trackable: Any, escape: Callable[[str], str]) -> tuple[list[str], list[Any]]:
+def saveables(trackable: Trackable, escape: Callable[[str], str]) -> tuple[list[str], list[Any]]:
     """An object's attribute names, and its saveables with each tensor named as its key ends."""
     attributes: list[str] = []
     found = []
@@ -169,7 +171,7 @@ def saveables(trackable: Any, escape: Callable[[str], str]) -> tuple[list[str], 
     return attributes, found
 
 
-def restored_at(trackable: Any) -> int:
+def restored_at(trackable: Trackable) -> int:
     """The uid of the last restore that reached an object, ours or TensorFlow's; -1 if none has."""
     if not isinstance(trackable, Trackable):
         return -1
@@ -177,7 +179,7 @@ def restored_at(trackable: Any) -> int:
     return int(trackable._update_uid)
 
 
-def mark_restored(trackable: Any, uid: int) -> None:
+def mark_restored(trackable: Trackable, uid: int) -> None:
     if isinstance(trackable, Trackable):
         trackable._maybe_initialize_trackable()
         trackable._update_uid = uid
@@ -186,40 +188,42 @@ def mark_restored(trackable: Any, uid: int) -> None:
 class Position:
     """Stands where TensorFlow expects a place in a checkpoint, and calls back when the object for it appears."""
 
-    def __init__(self, uid: int, arrived: Callable[[Any], None], initial: Callable[[], Any] | None = None) -> None:
+    def __init__(
+        self, uid: int, arrived: Callable[[Any], None], initial: Callable[[], tf.Tensor] | None = None
+    ) -> None:
         self.restore_uid = uid
         self.restore = self.eager_restore = self.arrived = arrived
         self._initial = initial
 
     @property
-    def checkpoint(self) -> Any:
+    def checkpoint(self) -> SimpleNamespace:
         return SimpleNamespace(restore_uid=self.restore_uid)
 
     def is_simple_variable(self) -> bool:
         return self._initial is not None
 
-    def value_shape(self) -> Any:
+    def value_shape(self) -> tf.TensorShape:
         return self.value_tensors()[base.VARIABLE_VALUE_KEY].shape
 
-    def value_tensors(self, _: Any = None) -> dict[str, Any]:
+    def value_tensors(self, _: object = None) -> dict[str, tf.Tensor]:
         assert self._initial is not None
         return {base.VARIABLE_VALUE_KEY: self._initial()}
 
 
-def awaiting_child(trackable: Any, name: str) -> list[Any]:
+def awaiting_child(trackable: Trackable, name: str) -> list[object]:
     """The positions that TensorFlow calls when a child of this name is attached."""
     trackable._maybe_initialize_trackable()
-    positions: list[Any] = trackable._deferred_dependencies.setdefault(name, [])
+    positions: list[object] = trackable._deferred_dependencies.setdefault(name, [])
     return positions
 
 
-def awaiting_any_child(trackable: Any) -> set[Any]:
+def awaiting_any_child(trackable: Trackable) -> set[object]:
     trackable._maybe_initialize_trackable()
-    positions: set[Any] = trackable._name_based_restores
+    positions: set[object] = trackable._name_based_restores
     return positions
 
 
-def make_slot(optimizer: Any, owner: Any, name: str, position: Position) -> None:
+def make_slot(optimizer: keras.Optimizer, owner: tf.Variable, name: str, position: Position) -> None:
     """Has an older optimizer make a slot now if it can, or else call the position back when it does."""
     if hasattr(optimizer, "_create_or_restore_slot_variable"):
         slot = optimizer._create_or_restore_slot_variable(
@@ -229,20 +233,22 @@ def make_slot(optimizer: Any, owner: Any, name: str, position: Position) -> None
             position.restore(slot)
 
 
-def exporting_children(trackable: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+def exporting_children(trackable: Trackable, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Scope:
     """Changes which children a SavedModel gives an object."""
 
-    def changed(stock: Function, save_type: Any = base.SaveType.CHECKPOINT, **kwargs: Any) -> dict[str, Any]:
-        found: dict[str, Any] = stock(save_type, **kwargs)
+    def changed(
+        stock: Function, save_type: base.SaveType = base.SaveType.CHECKPOINT, **kwargs: object
+    ) -> dict[str, Trackable]:
+        found: dict[str, Trackable] = stock(save_type, **kwargs)
         return change(found) if save_type == base.SaveType.SAVEDMODEL else found
 
     return Patch.EXPORTED_CHILDREN.around(changed, on=trackable)
 
 
-def exporting_as(wrapper: Any, variable: Any) -> Any:
+def exporting_as(wrapper: tf.Variable, variable: tf.Variable) -> Scope:
     """Makes a wrapper the same variable in an exported graph as the one that it wraps."""
 
-    def export(_: Function, object_map: Any, tensor_map: Any, options: Any, **kwargs: Any) -> Any:
+    def export(_: Function, object_map: Any, tensor_map: object, options: object, **kwargs: object) -> object:
         resources = variable._export_to_saved_model_graph(object_map, tensor_map, options, **kwargs)
         object_map[wrapper] = object_map[variable]
         return resources
@@ -253,37 +259,39 @@ def exporting_as(wrapper: Any, variable: Any) -> Any:
 def cpu_replicas(count: int) -> Scope:
     """A MultiWorkerMirroredStrategy made meanwhile uses so many CPU devices. By itself it uses one."""
 
-    def devices(_: Any, cluster_resolver: Any, worker_device: str) -> tuple[tuple[str, ...], str]:
+    def devices(_: object, cluster_resolver: object, worker_device: str) -> tuple[tuple[str, ...], str]:
         return tuple(f"{worker_device}/device:CPU:{number}" for number in range(count)), "CPU"
 
     return Patch.LOCAL_DEVICES.wrapped(lambda stock: devices if count > 1 else stock)
 
 
-def _own_first_value(replica_id: int, device: str, primary_var: Any, **kwargs: Any) -> Any:
+def _own_first_value(replica_id: int, device: str, primary_var: tf.Variable, **kwargs: object) -> object:
     return kwargs["initial_value"]
 
 
-def without_broadcast(strategy: Any) -> Any:
+def without_broadcast(strategy: tf.distribute.Strategy) -> Scope:
     """Variables made meanwhile keep this worker's first value. Receiving worker 0's takes several copies of it."""
     if not spans_workers(strategy):
         return contextlib.nullcontext()
     return Patch.FIRST_VALUE.wrapped(lambda _: _own_first_value, on=strategy.extended)
 
 
-def broadcasts(strategy: Any) -> bool:
+def broadcasts(strategy: tf.distribute.Strategy) -> bool:
     """Whether making a variable now is a collective."""
     return spans_workers(strategy) and strategy.extended._get_variable_creator_initial_value is not _own_first_value
 
 
-def broadcast_bfloat16_too(strategy: Any) -> None:
+def broadcast_bfloat16_too(strategy: tf.distribute.Strategy) -> None:
     """TensorFlow cannot send worker 0's first value of such a variable, so it travels as float32."""
 
-    def first_value(stock: Function, replica_id: int, device: str, primary_var: Any, **kwargs: Any) -> Any:
+    def first_value(
+        stock: Function, replica_id: int, device: str, primary_var: tf.Variable, **kwargs: object
+    ) -> object:
         given = kwargs["initial_value"]
         if replica_id or tf.bfloat16 != (kwargs.get("dtype") or getattr(given, "dtype", None)):
             return stock(replica_id, device, primary_var, **kwargs)
 
-        def wide() -> Any:
+        def wide() -> tf.Tensor:
             return tf.cast(tf.convert_to_tensor(given() if callable(given) else given, tf.bfloat16), tf.float32)
 
         received = stock(replica_id, device, primary_var, **{**kwargs, "initial_value": wide, "dtype": tf.float32})
@@ -318,7 +326,7 @@ def assigning_own_values() -> Scope:
     return Patch.AGGREGATION.around(aggregate)
 
 
-def collectives_begun(strategy: Any) -> int:
+def collectives_begun(strategy: tf.distribute.Strategy) -> int:
     """Gives a number that grows alike on all workers, as soon as one calls a function that has a collective."""
     table = strategy.extended._collective_keys._instance_key_table
     return sum(next(iter(by_device.values())) for by_device in table.values())
@@ -330,12 +338,12 @@ def local_replica() -> int:
     return int(replica or 0) % len(tf.distribute.get_strategy().extended.worker_devices)
 
 
-def own_component(variable: Any) -> Any:
+def own_component(variable: tf.Variable) -> tf.Variable:
     """In a replica: its own copy of a variable."""
     return components(variable)[local_replica()] if isinstance(variable, DistributedVariable) else variable
 
 
-def gather_equal_rows(value: Any) -> Any:
+def gather_equal_rows(value: tf.Tensor) -> tf.Tensor:
     """In a traced replica that is its worker's only one. The public call first gathers sizes, and copies thrice."""
     extended = tf.distribute.get_strategy().extended
     (launcher,) = extended._cross_device_ops._launchers

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 from tensorflow.python.ops import script_ops
 
 from shardpoint.adapters import private
@@ -20,7 +21,7 @@ from shardpoint.adapters.patches import Function, Patch
 _copies: dict[threading.Event, list[tuple[int, int]] | None] = {}
 
 
-def hold_back(tensors: Iterable[Any]) -> Callable[[], None]:
+def hold_back(tensors: Iterable[tf.Tensor]) -> Callable[[], None]:
     """Makes a Python op wait if it gets the memory of one of these tensors, until the result has been called."""
     _install()
     ended, on_host = threading.Event(), (one for one in tensors if private.is_host(one.backing_device))

@@ -4,16 +4,15 @@ A GPU adds them with atomics, in no fixed order, both when it scatters and when 
 be merged beforehand: Keras squares each row by itself, and the result must be that of `model.fit`.
 """
 
-from typing import Any
-
 import keras
 import tensorflow as tf
 
 from shardpoint.adapters import private
 from shardpoint.adapters.patches import Function, Patch, Scope
+from shardpoint.adapters.private import Gradient
 
 
-def merged(gradient: Any) -> Any:
+def merged(gradient: Gradient) -> Gradient:
     """With each row once. A dense gradient, or None, stays as it is."""
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient
@@ -42,14 +41,14 @@ def scattering_in_order(optimizer: keras.Optimizer) -> Scope:
     return Patch.SCATTER.around(lambda stock, variable, value: stock(variable, merged(value)), on=optimizer)
 
 
-def merge_in_order(optimizer: Any) -> None:
+def merge_in_order(optimizer: keras.Optimizer) -> None:
     """For one of tf-keras, from now on. It merges rows after it has clipped them."""
     kind = type(optimizer)
     if hasattr(kind, "_deduplicate_sparse_grad"):
         Patch.TF_KERAS_MERGE.keep(lambda _: lambda gradients: list(map(merged, gradients)), on=optimizer)
     elif hasattr(kind, "_resource_apply_sparse_duplicate_indices"):
 
-        def apply(values: Any, variable: Any, indices: Any, **kwargs: Any) -> Any:
+        def apply(values: tf.Tensor, variable: tf.Variable, indices: tf.Tensor, **kwargs: object) -> object:
             once = merged(tf.IndexedSlices(values, indices))
             return kind._resource_apply_sparse_duplicate_indices(
                 optimizer, once.values, variable, once.indices, **kwargs
@@ -58,10 +57,10 @@ def merge_in_order(optimizer: Any) -> None:
         Patch.LEGACY_MERGE.keep(lambda _: apply, on=optimizer)
 
 
-def checking_every_row(optimizer: Any) -> Scope:
+def checking_every_row(optimizer: keras.Optimizer) -> Scope:
     """For a LossScaleOptimizer, which would look at one of each repeated row, and on a GPU at any one."""
 
-    def check(stock: Function, gradients: list[Any]) -> Any:
+    def check(stock: Function, gradients: list[Gradient]) -> tf.Tensor:
         return stock([one.values if isinstance(one, tf.IndexedSlices) else one for one in gradients])
 
     return Patch.CHECK_FINITE.around(check, on=optimizer)

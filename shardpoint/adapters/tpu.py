@@ -8,13 +8,14 @@ from typing import Any
 import tensorflow as tf
 
 from shardpoint.adapters.patches import Patch
+from shardpoint.format.dtypes import Nest
 
 
-def is_tpu(strategy: Any) -> bool:
+def is_tpu(strategy: tf.distribute.Strategy) -> bool:
     return isinstance(strategy, tf.distribute.TPUStrategy)
 
 
-def accept_lambdas(strategy: Any) -> None:
+def accept_lambdas(strategy: tf.distribute.Strategy) -> None:
     """The strategy names an op after the tf.function that calls it, and "<lambda>" is no valid name for an op."""
 
     def run(*args: object, **kwargs: object) -> object:
@@ -26,18 +27,18 @@ def accept_lambdas(strategy: Any) -> None:
     Patch.TPU_RUN.keep(lambda _: run, on=strategy)
 
 
-def runner(strategy: Any, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def runner(strategy: tf.distribute.Strategy, function: Callable[[Nest], Nest]) -> Callable[[Nest], Nest]:
     """Gives a way to call a function on each replica's argument from eager code, which a TPU does only when traced."""
     return (_traced if is_tpu(strategy) else _on_replicas)(strategy, function)
 
 
-def _on_replicas(strategy: Any, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def on_replicas(argument: Any) -> Any:
+def _on_replicas(strategy: tf.distribute.Strategy, function: Callable[[Nest], Nest]) -> Callable[[Nest], Nest]:
+    def on_replicas(argument: Nest) -> Nest:
         return strategy.run(function, args=(argument,))
 
     return on_replicas
 
 
 @functools.lru_cache(8)  # so that each validation does not compile again
-def _traced(strategy: Any, function: Callable[[Any], Any]) -> Any:
+def _traced(strategy: tf.distribute.Strategy, function: Callable[[Nest], Nest]) -> Any:
     return tf.function(_on_replicas(strategy, function))

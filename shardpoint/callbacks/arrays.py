@@ -6,7 +6,6 @@ to another for good once it has changed. Small arrays share a third.
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -40,11 +39,11 @@ class _Pack(private.Trackable, Portable, Dispensable):  # type: ignore[misc]
             buffer.array[end : (end := end + len(array))] = array
         self.tensor = buffer.finished()
 
-    def _serialize_to_tensors(self) -> dict[str, Any]:
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
         self._refresh()
         return {"bytes": self.tensor}
 
-    def _restore_from_tensors(self, tensors: dict[str, Any]) -> None:
+    def _restore_from_tensors(self, tensors: dict[str, tf.Tensor]) -> None:
         self.tensor = tensors["bytes"]
 
 

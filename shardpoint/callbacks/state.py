@@ -22,6 +22,7 @@ from shardpoint.adapters import keras_callbacks, private
 from shardpoint.callbacks.arrays import Key, Packs
 from shardpoint.callbacks.values import Decoder, Encoder, LostError
 from shardpoint.format import migrations
+from shardpoint.format.dtypes import Array
 from shardpoint.objects.resources import Dispensable, Portable
 from shardpoint.objects.walk import ObjectGraph
 
@@ -30,26 +31,26 @@ logger = logging.getLogger("shardpoint")
 
 class _Encoded(NamedTuple):
     text: str
-    arrays: list[Any]
-    others: list[Any]
+    arrays: list[Array]
+    others: list[object]
 
 
 class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[misc]
     """Callbacks reset themselves when training begins, so a restored state waits here until `begin`."""
 
-    def __init__(self, callbacks: Sequence[Any]) -> None:
+    def __init__(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
         # Numbered within their class, so that adding another callback, or one on worker 0 alone, shifts none.
         numbers: dict[type, Iterator[int]] = defaultdict(itertools.count)
         self._callbacks = {f"{type(c).__name__}-{next(numbers[type(c)])}": c for c in callbacks}
         self._elsewhere = {id(callback): callback for callback in callbacks}  # what is saved in another way
-        self._original: dict[int, Any] = {}
+        self._original: dict[int, object] = {}
         self._baselines: list[dict[Key, str]] = []
         self._others: dict[Key, list[tuple[Any, object]]] = {}
         self._warned: set[Key] = set()
         self.is_stale = False  # whether a hook may have run since the state was last stored
         self._values, self._packs = tf.constant("[]"), Packs(self._refresh)
 
-    def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def _trackable_children(self, *args: object, **kwargs: object) -> dict[str, object]:
         return {kind.name.lower(): pack for kind, pack in self._packs.large.items()}
 
     def discard(self) -> None:
@@ -98,7 +99,7 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
             except LostError as error:
                 logger.warning("%s of the callback %s starts afresh, as %s", attribute, type(callback).__name__, error)
 
-    def _set(self, callback: Any, attribute: str, value: Any) -> None:
+    def _set(self, callback: keras.callbacks.Callback, attribute: str, value: Any) -> None:
         if attribute == keras_callbacks.WRITTEN:
             keras_callbacks.write_again(callback, value)
         elif attribute not in keras_callbacks.plumbing(callback):
@@ -135,17 +136,17 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
             )
             self._values = tf.constant(f"[{','.join(entries)}]")
 
-    def _serialize_to_tensors(self) -> dict[str, Any]:
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
         self._refresh()
         return {"values": self._values, "arrays": self._packs.small}
 
-    def _restore_from_tensors(self, tensors: dict[str, Any]) -> None:
+    def _restore_from_tensors(self, tensors: dict[str, tf.Tensor]) -> None:
         entries, arrays = migrations.callback_state(tensors["values"].numpy(), tensors["arrays"].numpy())
         self._values, self._packs.small = tf.constant(json.dumps(entries, separators=(",", ":"))), tf.constant(arrays)
         self._packs.places = {(name, attribute): places for name, attribute, _, places in entries}
 
 
-def _likeness(thing: Any) -> object:
+def _likeness(thing: object) -> object:
     """Changes when the thing does, as far as can be told. Nothing ever loads these pickles."""
     if isinstance(thing, Iterator) and not isinstance(thing, io.IOBase):
         return object()

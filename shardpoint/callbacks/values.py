@@ -24,6 +24,7 @@ from crc32c import crc32c
 
 from shardpoint.adapters import private
 from shardpoint.adapters.handles import read_replica
+from shardpoint.format.dtypes import Array
 from shardpoint.objects.resources import Variable, resource_of
 
 Tree = Any  # JSON: a plain value, or a list that begins with a tag
@@ -65,7 +66,7 @@ def _name(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
-def _is_record(value: Any) -> bool:
+def _is_record(value: object) -> bool:
     """Whether its attributes are all there is to it: a dataclass, or an object of a class of the program's own."""
     if dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace):
         return not isinstance(value, type)
@@ -74,13 +75,13 @@ def _is_record(value: Any) -> bool:
     return is_own and hasattr(value, "__dict__") and not type(value).__module__.startswith("shardpoint")
 
 
-def _fields(record: Any) -> dict[str, Any]:
+def _fields(record: Any) -> dict[str, object]:
     if hasattr(record, "__dict__"):
         return dict(vars(record))
     return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
 
 
-def _variables(holder: Any) -> list[Any]:
+def _variables(holder: Any) -> list[keras.Variable]:
     return [holder.state] if isinstance(holder, keras.random.SeedGenerator | tf.random.Generator) else holder.variables
 
 
@@ -88,12 +89,12 @@ class Encoder:
     """For one value. An object among the `original` ones is later restored in place, as others may refer to it."""
 
     def __init__(self, original: Container[int], elsewhere: Container[int]) -> None:
-        self.arrays: list[Any] = []
-        self.mutable: dict[int, Any] = {}
-        self.others: list[Any] = []  # what it could not encode
+        self.arrays: list[Array] = []
+        self.mutable: dict[int, object] = {}
+        self.others: list[object] = []  # what it could not encode
         self._original, self._elsewhere, self._within = original, elsewhere, set[int]()
 
-    def __call__(self, value: Any) -> Tree:
+    def __call__(self, value: object) -> Tree:
         if type(value) in _PLAIN:
             return value
         if id(value) in self._elsewhere or id(value) in self._within:
@@ -107,7 +108,7 @@ class Encoder:
     def _all(self, items: Any) -> list[Tree]:
         return list(items) if set(map(type, items)).issubset(_PLAIN) else list(map(self, items))
 
-    def _array(self, array: Any) -> Tree:
+    def _array(self, array: Array) -> Tree:
         if array.dtype.hasobject:
             return ["object", array.shape, self._all(array.ravel().tolist())]
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
@@ -117,7 +118,7 @@ class Encoder:
         self.arrays += [data] * (data.size > _INLINE_BYTES)
         return [dtype, array.shape, crc32c(data.data) if data.size > _INLINE_BYTES else data.tobytes().hex()]
 
-    def _fixed(self, value: Any) -> Tree:
+    def _fixed(self, value: object) -> Tree:
         if isinstance(value, np.generic):
             return ["scalar", self._array(np.asarray(value))]
         if isinstance(value, tf.Tensor) and hasattr(value, "numpy"):
@@ -132,7 +133,7 @@ class Encoder:
             ([tag, write(value)] for tag, (kind, write, _) in _AS_TEXT.items() if isinstance(value, kind)), None
         )
 
-    def _changing(self, value: Any) -> Tree:
+    def _changing(self, value: object) -> Tree:
         self.mutable[id(value)] = value
         in_place = id(value) in self._original
         if isinstance(value, np.ndarray):
@@ -204,7 +205,7 @@ class Decoder:
         data = bytes.fromhex(content) if isinstance(content, str) else self._data.read(size)
         return np.frombuffer(data, kind).reshape(shape).copy() if size else np.zeros(shape, kind)
 
-    def _all(self, trees: list[Tree], old: Any) -> list[Any]:
+    def _all(self, trees: list[Tree], old: Any) -> list[object]:
         olds = list(old) if isinstance(old, list | tuple | collections.deque) else []
         return [self(tree, olds[place] if place < len(olds) else None) for place, tree in enumerate(trees)]
 
@@ -239,7 +240,7 @@ class Decoder:
                 return self._changing(tag, rest, old, old if in_place or is_spare else None)
         return tree
 
-    def _changing(self, tag: str, rest: list[Any], old: Any, target: Any) -> Any:
+    def _changing(self, tag: str, rest: list[Tree], old: Any, target: Any) -> Any:
         def into(kind: type, make: Callable[[], Any]) -> Any:
             return target if isinstance(target, kind) else make()
 

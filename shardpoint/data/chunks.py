@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from shardpoint.data.files import File
-from shardpoint.format.dtypes import Array
+from shardpoint.format.dtypes import Array, Nest
+
+Chunk = Any  # what a kind of file has loaded
 
 CHUNK_BYTES = 2 << 20  # the blocks order depends on it
 _KEPT_BYTES = 192 << 20
@@ -28,11 +30,11 @@ class ChunkedFiles(abc.ABC):
         return int(self.starts[-1])
 
     @abc.abstractmethod
-    def load(self, chunk: int) -> Any:
+    def load(self, chunk: int) -> Chunk:
         """Reads and verifies it."""
 
     @abc.abstractmethod
-    def pick(self, parts: list[tuple[Any, Array]], order: Array) -> Any:
+    def pick(self, parts: list[tuple[Chunk, Array]], order: Array) -> Nest:
         """Joins the named rows of some loaded chunks, and puts them in this order. Gives a column or a dict of them."""
 
 
@@ -53,7 +55,7 @@ class ChunkCache:
 
     def __init__(self, files: ChunkedFiles) -> None:
         self._files = files
-        self._chunks: OrderedDict[int, Future[Any]] = OrderedDict()
+        self._chunks: OrderedDict[int, Future[Chunk]] = OrderedDict()
         self._expected: set[int] = set()
         self._bytes = 0
         self._pool = ThreadPoolExecutor(_FETCH_THREADS, "shardpoint-chunks")
@@ -61,7 +63,7 @@ class ChunkCache:
     def _numbers(self, indices: Array) -> Array:
         return np.searchsorted(self._files.starts, indices, side="right") - 1
 
-    def _fetch(self, number: int) -> Future[Any]:
+    def _fetch(self, number: int) -> Future[Chunk]:
         if number not in self._chunks:
             self._chunks[number] = self._pool.submit(self._files.load, number)
             self._bytes += int(self._files.sizes[number])
@@ -77,7 +79,7 @@ class ChunkCache:
                 del self._chunks[number]
                 self._bytes -= int(self._files.sizes[number])
 
-    def take(self, indices: Array) -> Any:
+    def take(self, indices: Array) -> Nest:
         groups = [(self._fetch(number), number, places) for number, places in grouped(self._numbers(indices))]
         parts = [(chunk.result(), indices[places] - self._files.starts[number]) for chunk, number, places in groups]
         return self._files.pick(parts, np.argsort(np.concatenate([places for _, _, places in groups])))

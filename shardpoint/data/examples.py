@@ -2,22 +2,22 @@
 
 import copy
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import tensorflow as tf
 
 from shardpoint.data.chunks import ChunkCache, ChunkedFiles
 from shardpoint.data.source import Transform, each, leaves
-from shardpoint.data.tables import by_position, is_a
+from shardpoint.data.tables import Column, by_position, is_a
 from shardpoint.errors import UsageError
-from shardpoint.format.dtypes import Array
+from shardpoint.format.dtypes import Array, Nest
 
 
 class Examples:
     """Anything with len() and integer indexing, or a tuple or dict of such."""
 
-    def __init__(self, examples: Any) -> None:
+    def __init__(self, examples: Nest) -> None:
         self._columns = each(by_position, examples)
         columns = leaves(self._columns)
         lengths = set(map(_length, columns))
@@ -48,7 +48,7 @@ class Examples:
         """These examples, in memory."""
         return Examples(each(lambda column: _rows(column, indices + self.first), self._columns))
 
-    def batch(self, indices: Array, transform: Transform | None = None, seeds: Iterable[int] = ()) -> Any:
+    def batch(self, indices: Array, transform: Transform | None = None, seeds: Iterable[int] = ()) -> Nest:
         indices = indices + self.first
         if transform is None:
             return each(lambda column: _stacked(_take(column, indices)), self._columns)
@@ -57,7 +57,7 @@ class Examples:
         return _stacked([transform(example, int(seed)) for example, seed in zip(examples, seeds, strict=True)])
 
 
-def _length(column: Any) -> int:
+def _length(column: Column) -> int:
     if isinstance(column, tf.RaggedTensor) or is_a(column, "scipy.sparse", "spmatrix", "sparray"):
         return int(column.shape[0])
     if not (hasattr(column, "__len__") and hasattr(column, "__getitem__")) or isinstance(column, str | bytes):
@@ -68,7 +68,7 @@ def _length(column: Any) -> int:
     return len(column)
 
 
-def _take(column: Any, indices: Array) -> Any:
+def _take(column: Column, indices: Array) -> Nest:
     if isinstance(column, np.ndarray):
         return column[indices]
     if isinstance(column, ChunkCache):
@@ -82,12 +82,12 @@ def _take(column: Any, indices: Array) -> Any:
     return [column[index] for index in indices.tolist()]
 
 
-def _rows(column: Any, indices: Array) -> Any:
+def _rows(column: Column, indices: Array) -> Nest:
     taken = _take(column, indices)
     return list(taken) if isinstance(taken, tuple) else taken
 
 
-def _stacked(rows: Any) -> Any:
+def _stacked(rows: Nest) -> Nest:
     if isinstance(rows, Mapping):
         return {key: _stacked(column) for key, column in rows.items()}
     if (

@@ -17,7 +17,7 @@ from shardpoint.data.streams import GlobalBatches
 from shardpoint.errors import UsageError
 
 
-def yields_batches(examples: Any) -> bool:
+def yields_batches(examples: object) -> bool:
     if isinstance(examples, Iterator):
         raise UsageError(
             "a generator or an iterator cannot start again after a failure. Wrap the function that makes it: "
@@ -29,7 +29,7 @@ def yields_batches(examples: Any) -> bool:
     return is_function or isinstance(examples, tf.data.Dataset | keras.utils.PyDataset)
 
 
-def require_batch_size(batch_size: Any, least: int) -> int:
+def require_batch_size(batch_size: object, least: int) -> int:
     if not isinstance(batch_size, int | np.integer) or batch_size < least:
         raise UsageError(
             f"batch_size is of all replicas together: a whole number of at least {least}, not {batch_size!r}"

@@ -5,7 +5,8 @@ import functools
 import io
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,10 +15,13 @@ from shardpoint.data.files import File, find
 from shardpoint.data.source import each
 from shardpoint.data.tables import arrow_columns, refuse_nulls
 from shardpoint.errors import DamagedError, UsageError
-from shardpoint.format.dtypes import Array
+from shardpoint.format.dtypes import Array, Nest
 from shardpoint.stores.store import Options
 from shardpoint.stores.threads import REMOTE_THREADS, in_parallel
 from shardpoint.stores.urls import Url
+
+if TYPE_CHECKING:
+    import pyarrow.parquet
 
 
 class Parquet(ChunkedFiles):
@@ -58,13 +62,13 @@ class Parquet(ChunkedFiles):
         except (self._arrow.ArrowException, OSError) as error:
             raise DamagedError(f"{file.url} is damaged, or is no Parquet file: {error}") from error
 
-    def _footer(self, file: File) -> tuple[int, Any]:
+    def _footer(self, file: File) -> tuple[int, "pyarrow.parquet.FileMetaData"]:
         size = file.store.size(file.name)
         with self._reading(file):
             return size, self._arrow.parquet.read_metadata(_Ranges(file, size))
 
-    def _common_schema(self, wanted: Sequence[str] | None) -> Any:
-        def kinds(file: File, metadata: Any) -> dict[str, Any]:
+    def _common_schema(self, wanted: Sequence[str] | None) -> "pyarrow.Schema":
+        def kinds(file: File, metadata: "pyarrow.parquet.FileMetaData") -> dict[str, "pyarrow.DataType"]:
             found = {field.name: field.type for field in metadata.schema.to_arrow_schema()}
             for name in wanted or ():
                 if name not in found:
@@ -90,12 +94,12 @@ class Parquet(ChunkedFiles):
     def _cache(self) -> ChunkCache:
         return ChunkCache(self)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> dict[str, Nest]:
         indices = np.array([range(len(self))[operator.index(index)]])
         self._cache.expect(indices)
         return dict(each(operator.itemgetter(0), self._cache.take(indices)))
 
-    def load(self, chunk: int) -> Any:
+    def load(self, chunk: int) -> "pyarrow.Table":
         number, groups = self._chunks[chunk]
         file, (size, metadata) = self.files[number], self._footers[number]
         with self._reading(file):
@@ -107,11 +111,11 @@ class Parquet(ChunkedFiles):
         refuse_nulls(table, file.url)
         return table
 
-    def pick(self, parts: list[tuple[Any, Array]], order: Array) -> dict[str, Any]:
+    def pick(self, parts: list[tuple["pyarrow.Table", Array]], order: Array) -> dict[str, Nest]:
         return arrow_columns(self._arrow.concat_tables(table.take(rows) for table, rows in parts).take(order))
 
 
-def _without_encoding(arrow: Any, kind: Any) -> Any:
+def _without_encoding(arrow: ModuleType, kind: "pyarrow.DataType") -> "pyarrow.DataType":
     """Writers differ in how they lay out the same values."""
     if arrow.types.is_dictionary(kind):
         return _without_encoding(arrow, kind.value_type)

@@ -10,6 +10,7 @@ from shardpoint.data.pipeline import Bookmark, Mark, Pipeline
 from shardpoint.data.source import Consumer, rows
 from shardpoint.data.streams import Item, Stream, as_batch, fingerprints
 from shardpoint.errors import MismatchError, UsageError
+from shardpoint.format.dtypes import Nest
 from shardpoint.format.manifest import Progress
 from shardpoint.protocol.config import resize_warning
 
@@ -32,7 +33,7 @@ class PerWorker(Stream):
         self._per_step = layout.devices
         lengths = self._gather([-1 if self.steps is None else self.steps])
         self.steps = None if lengths.min() < 0 else -(-int(lengths.max()) // layout.devices)
-        self._stand_in: Any = None
+        self._stand_in: Nest = None
         self._has_warned = False
 
     def adopt(self, progress: Progress) -> Progress:
@@ -55,7 +56,7 @@ class PerWorker(Stream):
         if item:  # only worker 0's last batch is stored, and only it warns
             super()._compare(item, progress)
 
-    def _items(self, elements: Iterator[tuple[Any, Mark | None]]) -> Iterator[Item]:
+    def _items(self, elements: Iterator[tuple[Nest, Mark | None]]) -> Iterator[Item]:
         while group := list(itertools.islice(elements, self._per_step)):
             batches, sizes = zip(*(as_batch(element) for element, _ in group), strict=True)
             if self._stand_in is None:
@@ -79,7 +80,7 @@ class PerWorker(Stream):
             item = Item([self._any_example()] * self._per_step, [0] * self._per_step, 0, [], None)
         return item, int(sizes.sum()), bool(lasts.all())
 
-    def _any_example(self) -> Any:
+    def _any_example(self) -> Nest:
         if self._stand_in is None:
             element = self._passes.first()
             if element is None:

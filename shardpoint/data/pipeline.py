@@ -19,6 +19,7 @@ import tensorflow as tf
 from shardpoint.adapters import datasets, private
 from shardpoint.data.shuffle import example_seeds
 from shardpoint.data.source import Consumer
+from shardpoint.format.dtypes import Nest
 from shardpoint.objects.randomness import python_seeded
 from shardpoint.objects.resources import Dispensable, Portable, Primary
 
@@ -32,7 +33,7 @@ _BOOKMARK_BYTES = 256 << 20
 class Mark(NamedTuple):
     passes: int
     read: int  # elements of that pass
-    state: Any
+    state: tf.Tensor
 
 
 class Bookmark(private.Trackable, Portable, Dispensable):  # type: ignore[misc]
@@ -41,11 +42,11 @@ class Bookmark(private.Trackable, Portable, Dispensable):  # type: ignore[misc]
     def __init__(self) -> None:
         self.mark: Mark | None = None
 
-    def _serialize_to_tensors(self) -> dict[str, Any]:
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
         passes, read, state = self.mark or (-1, 0, tf.constant(b""))
         return {"place": tf.constant([passes, read], tf.int64), "state": state}
 
-    def _restore_from_tensors(self, tensors: dict[str, Any]) -> None:
+    def _restore_from_tensors(self, tensors: dict[str, tf.Tensor]) -> None:
         passes, read = tensors["place"].numpy().tolist()
         self.mark = Mark(passes, read, tensors["state"]) if passes >= 0 else None
 
@@ -55,7 +56,7 @@ class CommonBookmark(Bookmark, Primary):
 
 
 class Pipeline:
-    def __init__(self, dataset: Any, consumer: Consumer, bookmark: Bookmark) -> None:
+    def __init__(self, dataset: tf.data.Dataset, consumer: Consumer, bookmark: Bookmark) -> None:
         self._dataset, self._consumer, self.state = dataset, consumer, bookmark
         cardinality = int(dataset.cardinality())
         self.steps = cardinality if cardinality >= 0 else None
@@ -80,7 +81,7 @@ class Pipeline:
         with python_seeded(int(example_seeds(self._consumer.seed, np.array([self._begun]))[0])):
             return iterator, list(itertools.islice(iterator, 1))
 
-    def first(self) -> Any:
+    def first(self) -> Nest:
         if self._peeked is None:
             iterator, taken = self._begin()
             self._peeked = iterator, taken or list(itertools.islice(iterator, 1))
@@ -105,7 +106,7 @@ class Pipeline:
             self._begin()
         self._begun = max(self._begun, passes)
 
-    def open(self, passes: int, start: int) -> Iterator[tuple[Any, Mark | None]]:
+    def open(self, passes: int, start: int) -> Iterator[tuple[Nest, Mark | None]]:
         """The elements from `start` on, each perhaps with a new bookmark for the place after it."""
         mark = self.state.mark
         mark = mark if mark and mark.passes == passes and mark.read <= start else None
@@ -126,8 +127,8 @@ class Pipeline:
         return self._marked(elements, iterator, passes, start)
 
     def _marked(
-        self, elements: Iterator[Any], iterator: Any, passes: int, read: int
-    ) -> Iterator[tuple[Any, Mark | None]]:
+        self, elements: Iterator[Nest], iterator: datasets.Reading, passes: int, read: int
+    ) -> Iterator[tuple[Nest, Mark | None]]:
         is_mine = not (self._consumer.rank.number and isinstance(self.state, Primary))
         due = time.monotonic() + BOOKMARK_SECONDS
         for count, element in enumerate(elements, read + 1):
@@ -137,7 +138,7 @@ class Pipeline:
                 due = time.monotonic() + max(BOOKMARK_SECONDS, (time.monotonic() - began) / _BOOKMARK_SHARE)
             yield element, mark
 
-    def _mark(self, iterator: Any, passes: int, read: int) -> Mark | None:
+    def _mark(self, iterator: datasets.Reading, passes: int, read: int) -> Mark | None:
         with contextlib.suppress(tf.errors.OpError):
             state = iterator.state()
             if int(tf.strings.length(state)) <= _BOOKMARK_BYTES:

@@ -4,12 +4,13 @@ import itertools
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
+import keras
 import numpy as np
 
 from shardpoint.data.shuffle import example_indices, example_seeds
 from shardpoint.data.source import Consumer
+from shardpoint.format.dtypes import Nest
 from shardpoint.objects.randomness import python_seeded
 
 
@@ -19,12 +20,12 @@ class Items:
     state = None
     may_vary = True
 
-    def __init__(self, dataset: Any, shuffle: bool, consumer: Consumer) -> None:
+    def __init__(self, dataset: keras.utils.PyDataset, shuffle: bool, consumer: Consumer) -> None:
         self._dataset, self._shuffle, self._seed = dataset, shuffle, consumer.seed
         self.steps: int | None = dataset.num_batches
         self._begun = 0
 
-    def first(self) -> Any:
+    def first(self) -> Nest:
         return self._dataset[0] if self.steps != 0 else None
 
     def explain(self) -> None:
@@ -38,7 +39,7 @@ class Items:
                 self._dataset.on_epoch_begin()
             self._begun += 1
 
-    def open(self, passes: int, start: int) -> Iterator[tuple[Any, None]]:
+    def open(self, passes: int, start: int) -> Iterator[tuple[Nest, None]]:
         self.skip(passes + 1)
         length = self._dataset.num_batches
         if length is None:
@@ -47,10 +48,10 @@ class Items:
         order = example_indices(self._seed, length, passes * length + places) if self._shuffle and length else places
         return self._fetched(iter(order.tolist()))
 
-    def _fetched(self, indices: Iterator[int]) -> Iterator[tuple[Any, None]]:
+    def _fetched(self, indices: Iterator[int]) -> Iterator[tuple[Nest, None]]:
         threads = max(self._dataset.workers, 1)
         with ThreadPoolExecutor(threads, "shardpoint-items") as pool:
-            ahead: deque[Future[Any]] = deque()
+            ahead: deque[Future[Nest]] = deque()
             for index in indices:
                 ahead.append(pool.submit(self._dataset.__getitem__, index))
                 if len(ahead) >= threads:

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from shardpoint.adapters import private
 from shardpoint.errors import UsageError
+from shardpoint.format.dtypes import Nest
 from shardpoint.format.manifest import Progress
 from shardpoint.group.rank import Rank
 from shardpoint.group.workers import Group
@@ -19,7 +20,6 @@ from shardpoint.group.workers import Group
 logger = logging.getLogger("shardpoint")
 
 T = TypeVar("T")
-Nest = Any  # tensors or arrays, perhaps in tuples and dicts
 Transform = Callable[[Nest, int], Nest]
 
 _AHEAD = 2
@@ -35,26 +35,26 @@ class Consumer:
     seed: int
     afresh: Sequence[str] = ()  # recovery.afresh_on_resize
     may_resize: bool = False
-    prepare: Callable[[Any], Any] = lambda share: share  # the last thing done to a share, ahead of the loop
+    prepare: Callable[[Nest], Nest] = lambda share: share  # the last thing done to a share, ahead of the loop
 
     @property
     def rank(self) -> Rank:
         return self.group.rank
 
-    def deliver(self, shares: Sequence[Any]) -> list[Any]:
+    def deliver(self, shares: Sequence[Nest]) -> list[Nest]:
         """Prepares the share of each of this worker's replicas, and copies it to that replica's device."""
         devices = self.group.strategy.extended.worker_devices
         return [_on_device(self.prepare(share), device) for share, device in zip(shares, devices, strict=False)]
 
-    def warn(self, message: str, *values: Any) -> None:
+    def warn(self, message: str, *values: object) -> None:
         if self.rank.number == 0:
             logger.warning(message, *values)
 
 
-def _on_device(share: Any, device: str) -> Any:
+def _on_device(share: Nest, device: str) -> Nest:
     """Strings, int32 and ragged or sparse tensors stay on the host, where TensorFlow's kernels expect them."""
 
-    def copied(part: Any) -> Any:
+    def copied(part: tf.Tensor) -> tf.Tensor:
         is_dense = isinstance(part, tf.Tensor) and (part.dtype.is_floating or part.dtype in _ON_DEVICES)
         return tf.identity(part) if is_dense else part
 
@@ -67,7 +67,7 @@ def _on_device(share: Any, device: str) -> Any:
 class Batch(NamedTuple):
     """This worker's part of one global batch."""
 
-    shares: list[Any]  # for each of its replicas. An empty share holds a stand-in, to take part in collectives
+    shares: list[Nest]  # for each of its replicas. An empty share holds a stand-in, to take part in collectives
     sizes: list[int]
     total: int  # examples, on all workers
     ends_pass: bool
@@ -97,7 +97,7 @@ class Source(Protocol):
         """Each example once, for an evaluation."""
 
 
-def each(function: Callable[[Any], Any], structure: Any) -> Any:
+def each(function: Callable[[Nest], Nest], structure: Nest) -> Nest:
     """Lists are columns here, not structure. None stays as it is."""
     if isinstance(structure, Mapping):
         return {key: each(function, value) for key, value in structure.items()}
@@ -107,14 +107,14 @@ def each(function: Callable[[Any], Any], structure: Any) -> Any:
     return None if structure is None else function(structure)
 
 
-def leaves(structure: Any) -> list[Any]:
-    found: list[Any] = []
+def leaves(structure: Nest) -> list[tf.Tensor]:
+    found: list[tf.Tensor] = []
     each(found.append, structure)
     return found
 
 
-def tensors(share: Any) -> Any:
-    def convert(part: Any) -> Any:
+def tensors(share: Nest) -> Nest:
+    def convert(part: tf.Tensor) -> tf.Tensor:
         try:
             return part if tf.is_tensor(part) else tf.convert_to_tensor(part)
         except (TypeError, ValueError) as error:
@@ -125,8 +125,8 @@ def tensors(share: Any) -> Any:
     return each(convert, share)
 
 
-def rows(batch: Any, start: int, stop: int) -> Any:
-    def cut(part: Any) -> Any:
+def rows(batch: Nest, start: int, stop: int) -> Nest:
+    def cut(part: tf.Tensor) -> tf.Tensor:
         if isinstance(part, tf.SparseTensor):
             rest = part.dense_shape[1:].numpy().tolist()
             return tf.sparse.slice(part, [start, *[0] * len(rest)], [stop - start, *rest])
@@ -142,7 +142,7 @@ def replica_ranges(size: int, rank: Rank) -> list[tuple[int, int]]:
     return list(itertools.pairwise(r * least + min(r, more) for r in range(first, first + rank.layout.devices + 1)))
 
 
-def distribute(strategy: Any, shares: list[Any]) -> Any:
+def distribute(strategy: tf.distribute.Strategy, shares: list[Nest]) -> Nest:
     """With one device a worker, the share itself."""
     if len(shares) == 1:
         return shares[0]
@@ -178,5 +178,5 @@ def in_order_of(progress: Progress, order: str | None, counts_batches: bool, con
     if counts_batches == (progress.passes is not None):
         return progress.model_copy(update={"order": order})
     done = progress.position // progress.examples if progress.examples else 0
-    cleared: dict[str, Any] = {"position": 0, "examples": None, "batch_size": None, "files": None, "last_batch": []}
+    cleared: dict[str, object] = {"position": 0, "examples": None, "batch_size": None, "files": None, "last_batch": []}
     return progress.model_copy(update={**cleared, "order": order, "passes": done if counts_batches else None})

@@ -12,6 +12,7 @@ from crc32c import crc32c
 from shardpoint.data.pipeline import Mark
 from shardpoint.data.source import Batch, Consumer, in_order_of, leaves, prefetched, replica_ranges, rows, tensors
 from shardpoint.errors import DivergedError, UsageError
+from shardpoint.format.dtypes import Nest
 from shardpoint.format.manifest import Progress
 
 _PARTS = 16  # fingerprints that are compared
@@ -25,7 +26,7 @@ class Passes(Protocol):
     state: Any
     may_vary: bool  # whether two workers may get other values for the same examples, as from an augmentation
 
-    def first(self) -> Any:
+    def first(self) -> Nest:
         """None if there is nothing."""
 
     def explain(self) -> None:
@@ -33,23 +34,23 @@ class Passes(Protocol):
 
     def skip(self, passes: int) -> None: ...
 
-    def open(self, passes: int, start: int) -> Iterator[tuple[Any, Mark | None]]: ...
+    def open(self, passes: int, start: int) -> Iterator[tuple[Nest, Mark | None]]: ...
 
 
 class Item(NamedTuple):
     """What a worker has read for one step, before the workers have compared notes."""
 
-    shares: list[Any]
+    shares: list[Nest]
     sizes: list[int]
     size: int  # of all that it read
     prints: list[int]  # by part: a fingerprint, whose lowest bit says whether the rows differ from each other
     mark: Mark | None
 
 
-def as_batch(element: Any) -> tuple[Any, int]:
+def as_batch(element: Nest) -> tuple[Nest, int]:
     """As tensors, with its number of examples. A list of arrays is several inputs, as in Keras."""
 
-    def nested(part: Any) -> Any:
+    def nested(part: Nest) -> Nest:
         if isinstance(part, dict):
             return {key: nested(value) for key, value in part.items()}
         if isinstance(part, list) and not all(np.isscalar(one) or isinstance(one, list) for one in part):
@@ -69,7 +70,7 @@ def as_batch(element: Any) -> tuple[Any, int]:
     return batch, size
 
 
-def fingerprints(batch: Any) -> list[int]:
+def fingerprints(batch: Nest) -> list[int]:
     prints = [0] * _PARTS
     for number, part in enumerate(leaves(batch)):
         values = part.flat_values if isinstance(part, tf.RaggedTensor) else getattr(part, "values", part)
@@ -91,7 +92,7 @@ class Stream(abc.ABC):
         self._evaluations = 0
 
     @abc.abstractmethod
-    def _items(self, elements: Iterator[tuple[Any, Mark | None]]) -> Iterator[Item]: ...
+    def _items(self, elements: Iterator[tuple[Nest, Mark | None]]) -> Iterator[Item]: ...
 
     @abc.abstractmethod
     def _agree(self, item: Item | None, is_last: bool, place: str) -> tuple[Item, int, bool] | None:
@@ -180,7 +181,7 @@ class GlobalBatches(Stream):
         super().__init__(passes, consumer, "its own batches")
         self._unproven: int | None = 0  # batches that may or may not have been the same, until one was for certain
 
-    def _items(self, elements: Iterator[tuple[Any, Mark | None]]) -> Iterator[Item]:
+    def _items(self, elements: Iterator[tuple[Nest, Mark | None]]) -> Iterator[Item]:
         for element, mark in elements:
             batch, size = as_batch(element)
             ranges = replica_ranges(size, self._consumer.rank)

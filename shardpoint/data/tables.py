@@ -1,20 +1,25 @@
 """Tables in memory, from pandas and Arrow, as columns that are indexed by position."""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from shardpoint.errors import UsageError
 
+if TYPE_CHECKING:
+    import pyarrow
 
-def is_a(thing: Any, module: str, *names: str) -> bool:
+Column = Any  # whatever has len() and integer indexing
+
+
+def is_a(thing: object, module: str, *names: str) -> bool:
     """Without importing the module, which need not be installed."""
     found = sys.modules.get(module)
     return found is not None and isinstance(thing, tuple(getattr(found, name) for name in names))
 
 
-def by_position(column: Any) -> Any:
+def by_position(column: Column) -> Column:
     """pandas indexes by label, which after a shuffle or a filter is not the position. Arrow indexes by column."""
     if is_a(column, "pandas", "DataFrame"):
         _require_unique(list(column.columns))
@@ -32,21 +37,21 @@ def by_position(column: Any) -> Any:
     return column
 
 
-def _require_unique(names: list[Any]) -> None:
+def _require_unique(names: list[object]) -> None:
     if len(set(names)) < len(names):
         raise UsageError(f"the table has several columns named {max(names, key=names.count)}")
 
 
-def _null(name: Any, where: str) -> UsageError:
+def _null(name: object, where: str) -> UsageError:
     return UsageError(f"{where} has a null in the column {name}, where a number is needed. Fill it in, or leave it out")
 
 
-def _is_list(kind: Any) -> bool:
+def _is_list(kind: "pyarrow.DataType") -> bool:
     types = sys.modules["pyarrow"].types
     return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
 
 
-def _plain(column: Any) -> Any:
+def _plain(column: Column) -> "pyarrow.Array":
     """In one piece, and without a dictionary or an extension type."""
     arrow = sys.modules["pyarrow"]
     array = column.combine_chunks() if isinstance(column, arrow.ChunkedArray) else column
@@ -54,11 +59,11 @@ def _plain(column: Any) -> Any:
     return array.dictionary_decode() if arrow.types.is_dictionary(array.type) else array
 
 
-def refuse_nulls(table: Any, where: str) -> None:
+def refuse_nulls(table: "pyarrow.Table", where: str) -> None:
     """NumPy would turn them into NaN, and whole numbers into floats. Among text they become None."""
     types = sys.modules["pyarrow"].types
 
-    def check(name: str, array: Any) -> None:
+    def check(name: str, array: "pyarrow.Array") -> None:
         kind = array.type
         if array.null_count and (types.is_primitive(kind) or types.is_decimal(kind) or _is_list(kind)):
             raise _null(name, where)
@@ -73,12 +78,12 @@ def refuse_nulls(table: Any, where: str) -> None:
             check(name, _plain(piece))
 
 
-def arrow_columns(table: Any) -> dict[str, Any]:
+def arrow_columns(table: "pyarrow.Table") -> dict[str, Column]:
     _require_unique(table.column_names)
     return {name: _to_numpy(_plain(table[name])) for name in table.column_names}
 
 
-def _to_numpy(array: Any) -> Any:
+def _to_numpy(array: "pyarrow.Array") -> Column:
     """Lists of one length become another axis, and those of several a list of arrays."""
     types = sys.modules["pyarrow"].types
     if types.is_struct(array.type):

@@ -20,7 +20,7 @@ class LastEpoch(keras.callbacks.Callback):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__()
-        self.logs: dict[str, Any] | None = None
+        self.logs: dict[str, object] | None = None
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self.logs = dict(logs)
@@ -57,7 +57,7 @@ class Callbacks:
     def has(self, kind: type) -> bool:
         return any(isinstance(one, kind) for one in self._all)
 
-    def call(self, hook: str, *args: Any) -> None:
+    def call(self, hook: str, *args: object) -> None:
         self.state.is_stale = True
         for callback in self._all:
             getattr(callback, hook)(*args)
@@ -65,5 +65,5 @@ class Callbacks:
     def on_any_worker(self, wish: bool) -> bool:
         return bool(self._gather([bool(wish)]).any())
 
-    def last_logs(self) -> dict[str, Any]:
+    def last_logs(self) -> dict[str, object]:
         return self._last.logs or {name: values[-1] for name, values in self.history.history.items()}

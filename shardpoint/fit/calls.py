@@ -7,7 +7,7 @@ run's own state holds, for each earlier call, its callbacks as they ended, and i
 import logging
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
@@ -32,7 +32,7 @@ logger = logging.getLogger("shardpoint")
 
 
 class _Ended(NamedTuple):
-    model: Any
+    model: keras.Model
     at: FitProgress
     weights: Holder
     optimizers: Holder
@@ -53,7 +53,9 @@ class FitCalls:
         self._restored, self._loop, self._streams = restored, loop, streams
         self._count = 0
         self._ended: list[_Ended] = []
-        self._dropped: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers that a later `compile` replaced
+        self._dropped: weakref.WeakSet[keras.Optimizer] = (
+            weakref.WeakSet()
+        )  # optimizers that a later `compile` replaced
 
     def call(self, model: keras.Model, given: Arguments) -> keras.callbacks.History:
         if not self._loop.stage.may_begin_loop:
@@ -120,7 +122,7 @@ class FitCalls:
         holder = Holder({"weights": held[0], "optimizers": held[1], "callbacks": fit.callbacks.state})
         return _Ended(fit.model, at, held[0], held[1], holder)
 
-    def _drop_replaced_optimizers(self, model: Any) -> None:
+    def _drop_replaced_optimizers(self, model: keras.Model) -> None:
         if not self._ended:
             return
         models = {id(one): one for one in (model, *(ended.model for ended in self._ended))}

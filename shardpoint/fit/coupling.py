@@ -1,7 +1,6 @@
 """Finding, in a traced step, a loss that is no mean over the examples. Shares do not add up to such a loss."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -12,7 +11,7 @@ _PRODUCTS = {"MatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"}
 _SHAPES = {"Shape", "Size"}
 
 
-def _downstream(tensors: Sequence[Any], stop_at: Collection[str] = ()) -> set[Any]:
+def _downstream(tensors: Sequence[tf.Tensor], stop_at: Collection[str] = ()) -> set[tf.Operation]:
     found, fresh = set(), {tensor.op for tensor in tensors}
     while fresh:
         found |= fresh
@@ -21,11 +20,11 @@ def _downstream(tensors: Sequence[Any], stop_at: Collection[str] = ()) -> set[An
     return found
 
 
-def coupling(losses: Sequence[Any], batch: Sequence[Any], exact: Collection[Any]) -> str | None:
+def coupling(losses: Sequence[tf.Tensor], batch: Sequence[tf.Tensor], exact: Collection[tf.Operation]) -> str | None:
     """What is amiss, in a few words. The ops in `exact` give values that are right on a share."""
     of_values, rows = _downstream(batch, _SHAPES), batch[0].shape[0] if batch[0].shape.rank else None
 
-    def is_count(tensor: Any) -> bool:
+    def is_count(tensor: tf.Tensor) -> bool:
         constant = tf.get_static_value(tensor)
         if constant is None:
             return tensor.op not in of_values

@@ -16,6 +16,7 @@ from shardpoint.data.kinds import source_of, yields_batches
 from shardpoint.data.source import Consumer, Source, Transform, each
 from shardpoint.data.tables import by_position, is_a
 from shardpoint.errors import UsageError
+from shardpoint.format.dtypes import Nest
 
 _USUAL_BATCH = 32
 
@@ -24,17 +25,17 @@ _USUAL_BATCH = 32
 class Arguments:
     """Those of run.fit."""
 
-    examples: Any
-    y: Any
+    examples: Nest
+    y: Nest
     epochs: int | None
     batch_size: int | None
-    verbose: Any
+    verbose: int | str
     callbacks: Any
     validation_split: float | None
-    validation_data: Any
-    shuffle: Any
+    validation_data: Nest
+    shuffle: bool | str
     class_weight: Mapping[Any, float] | None
-    sample_weight: Any
+    sample_weight: Nest
     initial_epoch: int
     steps_per_epoch: int | None
     validation_steps: int | None
@@ -66,7 +67,7 @@ class Arguments:
         return epoch + 1 in self.validation_freq if self._lists_epochs else (epoch + 1) % self.validation_freq == 0
 
 
-def sources(model: Any, given: Arguments, consumer: Consumer) -> tuple[Source, Source | None]:
+def sources(model: keras.Model, given: Arguments, consumer: Consumer) -> tuple[Source, Source | None]:
     validation, validation_map = given.validation_data, given.validation_map
     is_keras_call = given.y is not None or given.epochs is not None
     if yields_batches(given.examples):
@@ -89,7 +90,12 @@ def sources(model: Any, given: Arguments, consumer: Consumer) -> tuple[Source, S
         )
 
     def source(
-        examples: Any, size: int | None, steps: int | None, weights: Any, transform: Any, shuffle: Any
+        examples: Nest,
+        size: int | None,
+        steps: int | None,
+        weights: Nest,
+        transform: Transform | None,
+        shuffle: bool | str,
     ) -> Source:
         is_indexed = isinstance(examples, Examples)
         size = (size or (math.ceil(examples.length / steps) if steps else _USUAL_BATCH)) if is_indexed else None
@@ -112,7 +118,7 @@ def sources(model: Any, given: Arguments, consumer: Consumer) -> tuple[Source, S
     return first, source(validation, size, given.validation_steps, None, validation_map, False)
 
 
-def _require_end(examples: Any, steps: int | None, name: str) -> None:
+def _require_end(examples: Nest, steps: int | None, name: str) -> None:
     is_endless = isinstance(examples, keras.utils.PyDataset) and examples.num_batches is None
     if not steps and (
         is_endless or (isinstance(examples, tf.data.Dataset) and examples.cardinality() == tf.data.INFINITE_CARDINALITY)
@@ -128,10 +134,10 @@ def _split(examples: Examples, share: float) -> tuple[Examples, Examples]:
     return examples.part(0, at), examples.part(at, examples.length)
 
 
-def _examples(x: Any, y: Any, weights: Any, is_keras_call: bool, transform: Transform | None) -> Examples:
+def _examples(x: Nest, y: Nest, weights: Nest, is_keras_call: bool, transform: Transform | None) -> Examples:
     """A list of arrays is several inputs to Keras, and may also be one column of examples. The lengths decide."""
 
-    def packed(x: Any, y: Any, weights: Any, as_inputs: bool) -> Any:
+    def packed(x: Nest, y: Nest, weights: Nest, as_inputs: bool) -> Nest:
         if y is None and isinstance(x, tuple):
             parts = x if weights is None else (*(*x, None)[:2], weights)
         elif y is None and weights is None:
@@ -150,15 +156,15 @@ def _examples(x: Any, y: Any, weights: Any, is_keras_call: bool, transform: Tran
             raise error from None
 
 
-def _is_inputs(part: Any) -> bool:
+def _is_inputs(part: Nest) -> bool:
     return isinstance(part, list) and bool(part) and all(len(getattr(one, "shape", ())) for one in part)
 
 
-def _as_tuples(structure: Any) -> Any:
+def _as_tuples(structure: Nest) -> Nest:
     return each(lambda part: tuple(part) if _is_inputs(part) else part, structure)
 
 
-def _array(part: Any, widens: bool) -> Any:
+def _array(part: Nest, widens: bool) -> Nest:
     """As Keras takes pandas objects: one row an example, and one column a feature."""
     if is_a(part, "pandas", "Series") and widens:
         values = by_position(part)
@@ -174,7 +180,7 @@ def _array(part: Any, widens: bool) -> Any:
         ) from error
 
 
-def _class_weights(labels: Any, class_weight: Mapping[Any, float]) -> Any:
+def _class_weights(labels: tf.Tensor, class_weight: Mapping[Any, float]) -> tf.Tensor:
     """For each label, which is a class or a one-hot vector. A class that is not listed has the weight 1."""
     if labels.shape.rank > 1:
         labels = tf.argmax(labels, -1) if labels.shape[-1] > 1 else labels[..., 0]
@@ -185,12 +191,12 @@ def _class_weights(labels: Any, class_weight: Mapping[Any, float]) -> Any:
     return tf.gather(table, tf.where((classes < 0) | (classes > other), tf.cast(other, tf.int64), classes))
 
 
-def _preparation(model: Any, class_weight: Any, casts: bool) -> Callable[[Any], Any]:
+def _preparation(model: keras.Model, class_weight: Any, casts: bool) -> Callable[[Nest], Nest]:
     """What model.fit does to a batch before the step."""
     preprocess = getattr(model, "preprocess_samples", None)  # of keras-hub's models
     floatx = keras.config.floatx()
 
-    def prepare(share: Any) -> Any:
+    def prepare(share: Nest) -> Nest:
         if casts:
             share = each(lambda part: tf.cast(part, floatx) if part.dtype.is_floating else part, share)
         if preprocess:

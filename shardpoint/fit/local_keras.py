@@ -6,7 +6,6 @@ Here each worker that calls one uses its own replica alone, and sees sharded var
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import keras
 import numpy as np
@@ -15,6 +14,7 @@ import tensorflow as tf
 from shardpoint.adapters import keras_local, keras_objects, private
 from shardpoint.adapters.patches import Function, Patch, Scope, around_each
 from shardpoint.errors import UsageError
+from shardpoint.format.dtypes import Array
 from shardpoint.format.slices import Slice
 from shardpoint.group.collectives import outside_scope
 from shardpoint.objects.walk import walk
@@ -33,14 +33,14 @@ class LocalKeras:
         of_models: dict[Patch, Function] = {Patch.MODEL_METHODS: self._alone, Patch.LOAD_WEIGHTS: self._load_weights}
         return around_each({**of_models, Patch.GET_WEIGHTS: self._get_weights, Patch.SET_WEIGHTS: self._set_weights})
 
-    def _alone(self, stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    def _alone(self, stock: Function, model: keras.Model, *args: object, **kwargs: object) -> object:
         if stock.__name__ not in _STORING and (sharded := of_users(model.weights)):
             raise UsageError(
                 f"model.{stock.__name__} would use only this worker's part of {sharded[0].path}. Use run.evaluate, "
                 "run.export, or call the model inside run.strategy.run"
             )
 
-        def call() -> Any:
+        def call() -> object:
             variables = _variables(model)
             totals = [variable for metric in model.metrics for variable in metric.variables]
             needed = filter(spread_shard, variables if stock.__name__ in _STORING else model.weights)
@@ -50,19 +50,19 @@ class LocalKeras:
 
         return outside_scope(call) if keras_local.has_strategy(model) else stock(model, *args, **kwargs)
 
-    def _get_weights(self, stock: Callable[..., Any], layer: Any) -> list[Any]:
+    def _get_weights(self, stock: Function, layer: keras.Layer) -> list[Array]:
         with contextlib.ExitStack() as stack:
             for weight in [weight for weight in layer.weights if spread_shard(weight)]:
                 stack.enter_context(keras_objects.holding(weight, _plain(self._parts.read(weight), weight)))
             return list(stock(layer))
 
-    def _set_weights(self, stock: Callable[..., Any], layer: Any, weights: Sequence[Any]) -> None:
+    def _set_weights(self, stock: Function, layer: keras.Layer, weights: Sequence[Array]) -> None:
         if any(map(spread_shard, layer.weights)) and len(weights) == len(layer.weights):
             self._meet()  # or a worker that is behind could read what this one assigns
             weights = list(map(_own_part, layer.weights, weights))
         stock(layer, weights)
 
-    def _load_weights(self, stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> None:
+    def _load_weights(self, stock: Function, model: keras.Model, *args: object, **kwargs: object) -> None:
         spread = [variable for variable in _variables(model) if spread_shard(variable)]
         if spread:
             self._meet()
@@ -75,21 +75,21 @@ class LocalKeras:
             variable.assign(_own_part(variable, private.host_view(whole.read_value())))
 
 
-def _variables(model: Any) -> list[Any]:
+def _variables(model: keras.Model) -> list[keras.Variable]:
     return [thing for thing in walk(model).objects if isinstance(thing, keras.Variable)]
 
 
-def _plain(value: Any, variable: Any) -> Any:
+def _plain(value: Array, variable: keras.Variable) -> tf.Variable:
     """Makes a variable outside the strategy. It is on the host, since it may be too large for a device."""
 
-    def make() -> Any:
+    def make() -> tf.Variable:
         with tf.device(private.HOST):
             return tf.Variable(value, variable.trainable, name=variable.name)
 
     return outside_scope(make)
 
 
-def _own_part(variable: Any, value: Any) -> Any:
+def _own_part(variable: keras.Variable, value: Array) -> Array:
     """Cuts this worker's part out of a whole value, and pads it as the variable is. Any other value stays as it is."""
     shard = spread_shard(variable)
     if shard is None or tuple(np.shape(value)) != shard.placement.shape:
@@ -98,7 +98,7 @@ def _own_part(variable: Any, value: Any) -> Any:
     return np.pad(part, [(0, padded - length) for padded, length in zip(variable.shape, part.shape, strict=True)])
 
 
-def _among_zeros(variable: Any) -> Any:
+def _among_zeros(variable: keras.Variable) -> Array:
     """Gives a whole value that has only this worker's part, which it keeps if the file has none."""
     shard, own = spread_shard(variable), variable.numpy()
     assert shard is not None

@@ -20,8 +20,10 @@ import tensorflow as tf
 from shardpoint.adapters import keras_objects, keras_optimizers, keras_steps, private
 from shardpoint.adapters.handles import assign
 from shardpoint.adapters.patches import Function, Patch, around_each
+from shardpoint.adapters.private import Gradient
 from shardpoint.data.source import Batch
 from shardpoint.errors import UsageError
+from shardpoint.format.dtypes import Nest
 from shardpoint.group.collectives import all_gather, all_sum
 from shardpoint.updates import optimizers
 from shardpoint.updates.sharded_variables import of_users
@@ -32,17 +34,17 @@ _GATHERED_NUMBERS = 1 << 22  # of a global batch's outputs
 
 
 class Share(NamedTuple):
-    size: Any
-    total: Any
-    weight: Any
-    mean_weight: Any  # the same, rounded as run.minimize rounds it
-    is_usual: Any  # whether the global batch is of the size of the first
+    size: tf.Tensor
+    total: tf.Tensor
+    weight: tf.Tensor
+    mean_weight: tf.Tensor  # the same, rounded as run.minimize rounds it
+    is_usual: tf.Tensor  # whether the global batch is of the size of the first
 
 
 class Shares:
     """Each replica's Share lies in a variable, so that a nested tf.function can read it too."""
 
-    def __init__(self, strategy: Any) -> None:
+    def __init__(self, strategy: tf.distribute.Strategy) -> None:
         with strategy.scope():
             self._variable = tf.Variable(tf.ones(len(Share._fields)), trainable=False)
         self._told: object = None
@@ -59,7 +61,7 @@ class Shares:
         return Share(*tf.unstack(tf.convert_to_tensor(self._variable)))
 
 
-def _times(value: Any, factor: Any) -> Any:
+def _times(value: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
     if isinstance(value, tf.IndexedSlices):
         return tf.IndexedSlices(_times(value.values, factor), value.indices, value.dense_shape)
     return None if value is None else value * tf.cast(factor, value.dtype)
@@ -68,11 +70,11 @@ def _times(value: Any, factor: Any) -> Any:
 class Corrections:
     """Of one step function of one model."""
 
-    def __init__(self, model: Any, shares: Shares, replicas: int, is_one_batch: bool, is_stock: bool) -> None:
+    def __init__(self, model: keras.Model, shares: Shares, replicas: int, is_one_batch: bool, is_stock: bool) -> None:
         self.summed_losses: dict[int, list[bool]] = {}  # by layer: whether each add_loss grows with the batch
-        self.exact: list[Any] = []  # of the current trace: losses that have been corrected
-        self.differentiated: list[Any] = []
-        self._losses: dict[int, Any] = {}  # by replica: what the mean named loss was last given
+        self.exact: list[tf.Tensor] = []  # of the current trace: losses that have been corrected
+        self.differentiated: list[tf.Tensor] = []
+        self._losses: dict[int, tf.Tensor] = {}  # by replica: what the mean named loss was last given
         self._model, self._own, self._replicas, self._is_stock = model, shares.own, replicas, is_stock
         self._is_one_batch = is_one_batch  # as opposed to a pipeline on each worker
         self._gathers: dict[int, bool] = {}  # by loss or metric; decided once, so that all workers agree
@@ -80,7 +82,7 @@ class Corrections:
         self._usual = 0
 
     @contextlib.contextmanager
-    def applied(self, known_optimizers: Sequence[Any], usual: int) -> Iterator[None]:
+    def applied(self, known_optimizers: Sequence[keras.Optimizer], usual: int) -> Iterator[None]:
         self.exact, self.differentiated, self._losses, self._usual = [], [], {}, usual
         model = self._model
         with contextlib.ExitStack() as stack:
@@ -94,7 +96,7 @@ class Corrections:
                 enter(Patch.SCALE_LOSS.around(self._scale_loss, on=model.optimizer))
             if self._replicas > 1:
                 self._calls: dict[tuple[int, int], Iterator[int]] = defaultdict(itertools.count)
-                self._to_sum: list[Any] = []
+                self._to_sum: list[tf.Tensor] = []
                 enter(around_each({Patch.LOSS_SCALING: lambda _, loss: loss, Patch.REDUCTION: self._reduce}))
                 enter(around_each({Patch.ADD_LOSS: self._add_loss, Patch.GRADIENT: self._gradient}))
                 enter(keras_steps.around_compiled_losses(model, self._compiled_loss))
@@ -104,11 +106,11 @@ class Corrections:
                         enter(Patch.METRIC.around(functools.partial(self._update_own_metric, metric), on=metric))
             yield
 
-    def loss(self, otherwise: Any) -> Any:
+    def loss(self, otherwise: tf.Tensor) -> tf.Tensor:
         """Of the step that this replica has just done."""
         return self._losses.get(_replica(), otherwise)
 
-    def _as_sum(self, value: Any, part: Any = 1.0) -> Any:
+    def _as_sum(self, value: tf.Tensor, part: tf.Tensor = 1.0) -> tf.Tensor:
         """For a value of which the global batch's is the sum over the replicas, each times its `part`."""
         value = _times(value, tf.math.divide_no_nan(part, self._own().weight))
         self.exact.append(value)
@@ -116,10 +118,12 @@ class Corrections:
 
     # Gradients.
 
-    def _scale_loss(self, stock: Function, loss: Any) -> Any:
+    def _scale_loss(self, stock: Function, loss: tf.Tensor) -> tf.Tensor:
         return stock(_times(loss, self._own().mean_weight))
 
-    def _apply(self, optimizer: Any, stock: Any, grads: Any, trainable_variables: Any = None) -> None:
+    def _apply(
+        self, optimizer: keras.Optimizer, stock: Function, grads: Gradient, trainable_variables: Any = None
+    ) -> None:
         if optimizers.is_applying():
             stock(grads, trainable_variables)
         elif len(grads):
@@ -133,7 +137,9 @@ class Corrections:
             gradients = list(grads) if is_weighted else [_times(gradient, self._own().weight) for gradient in grads]
             optimizers.apply_summed(optimizer, gradients, list(variables))
 
-    def _gradient(self, stock: Any, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+    def _gradient(
+        self, stock: Function, tape: tf.GradientTape, target: Nest, sources: Nest, *args: object, **kwargs: object
+    ) -> Nest:
         """TensorFlow differentiates the sum of a loss that has one value for each example."""
         are_weights = all(isinstance(one, keras.Variable | tf.Variable) for one in tf.nest.flatten(sources))
         if are_weights and tf.is_tensor(target) and not args and kwargs.get("output_gradients") is None:
@@ -145,7 +151,9 @@ class Corrections:
 
     # Losses.
 
-    def _reduce(self, stock: Any, values: Any, sample_weight: Any, mask: Any, reduction: Any, dtype: Any) -> Any:
+    def _reduce(
+        self, stock: Function, values: tf.Tensor, sample_weight: tf.Tensor, mask: tf.Tensor, reduction: str, dtype: str
+    ) -> tf.Tensor:
         loss = stock(values, sample_weight=sample_weight, mask=mask, reduction=reduction, dtype=dtype)
         if self._on_whole or reduction in (None, "none") or not len(getattr(values, "shape", ())):
             return loss
@@ -161,7 +169,7 @@ class Corrections:
         total = all_sum([tf.stop_gradient(count)])[0]
         return self._as_sum(loss, tf.math.divide_no_nan(count, total))
 
-    def _compiled_loss(self, loss: Any, y: Any, predicted: Any, weights: Any) -> Any:
+    def _compiled_loss(self, loss: tf.Tensor, y: Nest, predicted: Nest, weights: tf.Tensor) -> tf.Tensor:
         """A loss of the user's own may compare examples with each other, so it gets the global batch."""
         is_reduced = loss.reduction not in (None, "none")
         if keras_steps.is_per_example(loss) or not is_reduced or not self._can_gather(loss, (y, predicted, weights)):
@@ -170,7 +178,7 @@ class Corrections:
             self.exact.append(loss(*whole))
         return self.exact[-1]
 
-    def _add_loss(self, stock: Any, layer: Any, loss: Any) -> None:
+    def _add_loss(self, stock: Function, layer: keras.Layer, loss: tf.Tensor) -> None:
         kinds = self.summed_losses.get(id(layer))
         for one in tf.nest.flatten(loss):
             is_sum = kinds[next(self._calls[id(layer), _replica()]) % len(kinds)] if kinds else None
@@ -181,12 +189,14 @@ class Corrections:
                 self.exact.append(one)
             stock(layer, one)
 
-    def _sum_added(self, stock: Any, loss: Any) -> Any:
+    def _sum_added(self, stock: Function, loss: tf.Tensor) -> tf.Tensor:
         return self._as_sum(stock(loss)) if any(loss is one for one in self._to_sum) else stock(loss)
 
     # Metrics.
 
-    def _update_mean(self, stock: Any, metric: Any, values: Any, sample_weight: Any = None) -> Any:
+    def _update_mean(
+        self, stock: Function, metric: keras.Metric, values: tf.Tensor, sample_weight: tf.Tensor = None
+    ) -> object:
         """Keras counts a scalar once a batch. It weighs each output's loss by the batch's size only if that's usual."""
         if self._on_whole or not tf.distribute.has_strategy():
             return stock(metric, values, sample_weight)
@@ -200,7 +210,9 @@ class Corrections:
             sample_weight = share.weight
         return stock(metric, values, sample_weight)
 
-    def _update_own_metric(self, metric: Any, stock: Any, y: Any, predicted: Any, sample_weight: Any = None) -> None:
+    def _update_own_metric(
+        self, metric: keras.Metric, stock: Function, y: Nest, predicted: Nest, sample_weight: tf.Tensor = None
+    ) -> None:
         """The user's own may keep a maximum, or a value for each batch. So replica 0 measures the global batch."""
         if not self._can_gather(metric, (y, predicted, sample_weight)):
             stock(y, predicted, sample_weight=sample_weight)
@@ -213,7 +225,7 @@ class Corrections:
 
     # The global batch.
 
-    def _can_gather(self, function: Any, parts: Any) -> bool:
+    def _can_gather(self, function: Any, parts: Nest) -> bool:
         if self._is_one_batch and private.is_compiled():
             raise UsageError(
                 f"{function.name} may compare examples with each other, so it needs the whole batch, and a TPU cannot "
@@ -232,13 +244,13 @@ class Corrections:
         return self._gathers[id(function)]
 
     @contextlib.contextmanager
-    def _whole(self, parts: Any) -> Iterator[Any]:
+    def _whole(self, parts: Nest) -> Iterator[Nest]:
         context, share = tf.distribute.get_replica_context(), self._own()
         size = tf.cast(share.size, tf.int32)
         sizes = all_gather(tf.cast(size, tf.int64)[None])
         start = tf.cast(tf.reduce_sum(sizes[: context.replica_id_in_sync_group]), tf.int32)
 
-        def gathered(part: Any) -> Any:
+        def gathered(part: tf.Tensor) -> tf.Tensor:
             """The gradient reaches this replica's own rows alone, as a term of a sum."""
             if part is None:
                 return None
@@ -265,7 +277,7 @@ def _replica() -> int:
     return int(tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group) or 0)
 
 
-def _refuse_optimizer(_: Any, optimizer: Any, *args: Any) -> None:
+def _refuse_optimizer(_: object, optimizer: keras.Optimizer, *args: object) -> None:
     raise UsageError(
         f"the step uses the optimizer {optimizer.name}, which would not be saved. Make it an attribute of the model, "
         "or pass it to run.track"

@@ -17,6 +17,7 @@ from shardpoint.adapters.patches import Function, Patch
 from shardpoint.data.source import Batch, distribute, each, rows
 from shardpoint.fit.coupling import coupling
 from shardpoint.fit.shares import Corrections, Shares
+from shardpoint.format.dtypes import Nest
 from shardpoint.group.collectives import outside_scope
 from shardpoint.group.workers import Group
 from shardpoint.loop import statistics
@@ -25,6 +26,7 @@ from shardpoint.objects.walk import ObjectGraph, walk
 logger = logging.getLogger("shardpoint")
 
 Logs = dict[str, Any]
+Result = tuple[tf.Tensor, keras.Metric, str | None]  # a value, the metric that gave it, and its key in a dict
 
 _COPIES = 4
 
@@ -33,7 +35,13 @@ class Step:
     """Either of the two."""
 
     def __init__(
-        self, model: Any, name: str, tracked: Mapping[str, object], group: Group, shares: Shares, is_one_batch: bool
+        self,
+        model: keras.Model,
+        name: str,
+        tracked: Mapping[str, object],
+        group: Group,
+        shares: Shares,
+        is_one_batch: bool,
     ) -> None:
         self.is_own = keras_steps.has_own(model, name)
         self.usual = 0  # the size of the first global batch
@@ -46,8 +54,10 @@ class Step:
             self._on_replicas, autograph=wants_autograph, reduce_retracing=True, jit_compile=bool(model.jit_compile)
         )
         self._function: Any = None
-        self._sources: dict[str, tuple[Any, str | None]] = {}  # of each log that is a metric's result, with its key
-        self._outputs: tuple[Logs, Any] = {}, None
+        self._sources: dict[
+            str, tuple[keras.Metric, str | None]
+        ] = {}  # of each log that is a metric's result, with its key
+        self._outputs: tuple[Logs, tf.Tensor] = {}, None
         self._is_checked = False
 
     def build(self, batch: Batch, resumes: bool) -> None:
@@ -63,7 +73,7 @@ class Step:
             if self._rank.layout.replicas > 1 and not keras_local.is_distributed(variable):
                 keras_local.distribute_total(variable, self._strategy)
 
-    def __call__(self, batch: Batch) -> Any:
+    def __call__(self, batch: Batch) -> tf.Tensor:
         """Gives, for each replica, what makes the step's own loss when averaged. It does not wait for the device."""
         if self._function is None:
             self._corrections.summed_losses = self._find_summed_losses(batch.shares[0])
@@ -81,7 +91,7 @@ class Step:
     def _live(self) -> ObjectGraph:
         return walk({"model": self._model, "metrics": list(self._model.metrics), "tracked": dict(self._tracked)})
 
-    def _on_replicas(self, data: Any) -> tuple[Logs, Any]:
+    def _on_replicas(self, data: Nest) -> tuple[Logs, tf.Tensor]:
         with tf.init_scope():
             things = self._live().objects
         optimizers = [thing for thing in things if isinstance(thing, keras.optimizers.Optimizer)]
@@ -89,12 +99,12 @@ class Step:
         with self._corrections.applied(optimizers, self.usual), _recording_results(metrics) as results:
             return self._strategy.run(lambda data: self._on_replica(data, results), args=(data,))  # type: ignore[no-any-return]
 
-    def _on_replica(self, data: Any, results: dict[int, Any]) -> tuple[Logs, Any]:
-        outputs: tuple[Logs, Any] = self._weighted(self._step(data), data, results)
+    def _on_replica(self, data: Nest, results: dict[int, Result]) -> tuple[Logs, tf.Tensor]:
+        outputs: tuple[Logs, tf.Tensor] = self._weighted(self._step(data), data, results)
         return outputs
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-    def _weighted(self, logs: Logs | None, data: Any, results: dict[int, Any]) -> tuple[Logs, Any]:
+    def _weighted(self, logs: Logs | None, data: Nest, results: dict[int, Result]) -> tuple[Logs, tf.Tensor]:
         logs, weight = _flat(logs or {}), self._shares.own().weight
         self._sources = {name: results[id(value)][1:] for name, value in logs.items() if id(value) in results}
         own = {name: value for name, value in logs.items() if name not in self._sources}
@@ -103,13 +113,13 @@ class Step:
         if arrays := [name for name, value in own.items() if len(getattr(value, "shape", ()))]:
             logger.warning("%s returns an array as %s, and run.fit logs its mean", self._name, ", ".join(arrays))
 
-        def weighted(value: Any) -> Any:
+        def weighted(value: tf.Tensor) -> tf.Tensor:
             return tf.math.multiply_no_nan(tf.reduce_mean(tf.cast(value, tf.float32)), weight)
 
         step_loss = None if loss is None else weighted(loss) * self._rank.layout.replicas
         return {name: weighted(value) for name, value in own.items()}, step_loss
 
-    def _check(self, data: Any) -> None:
+    def _check(self, data: Nest) -> None:
         corrections = self._corrections
         if corrections.differentiated and not self._is_checked and not tf.executing_eagerly():
             self._is_checked, graph = True, tf.compat.v1.get_default_graph()
@@ -121,7 +131,7 @@ class Step:
                     "several replicas it differs from model.fit's. A mean over the examples would not", found,
                 )  # fmt: skip
 
-    def _find_summed_losses(self, share: Any) -> dict[int, list[bool]]:
+    def _find_summed_losses(self, share: Nest) -> dict[int, list[bool]]:
         """What add_loss gets may be a sum or a mean over the examples. Only a sum grows when they are repeated."""
         if self._rank.layout.replicas == 1 or self.is_own or not keras_steps.may_add_losses(self._model):
             return {}
@@ -130,10 +140,10 @@ class Step:
         sums = self._group.totals([np.array([once[layer], repeated[layer]]) for layer in once])
         return {layer: (b > 2 * a).tolist() for layer, (a, b) in zip(once, sums, strict=True) if a.all()}
 
-    def _added_losses(self, x: Any, copies: int) -> dict[int, list[float]]:
+    def _added_losses(self, x: Nest, copies: int) -> dict[int, list[float]]:
         found: dict[int, list[float]] = defaultdict(list)
 
-        def note(_: Function, layer: Any, loss: Any) -> None:
+        def note(_: Function, layer: keras.Layer, loss: tf.Tensor) -> None:
             found[id(layer)] += [abs(float(tf.reduce_sum(one))) for one in tf.nest.flatten(loss)]
 
         with keras.StatelessScope(), Patch.ADD_LOSS.around(note):
@@ -169,9 +179,9 @@ def _flat(logs: Logs) -> Logs:
 
 
 @contextlib.contextmanager
-def _recording_results(metrics: list[Any]) -> Iterator[dict[int, Any]]:
-    """By the id of each value that a metric gives meanwhile: that value, the metric, and its key if it gives a dict."""
-    results: dict[int, Any] = {}
+def _recording_results(metrics: list[keras.Metric]) -> Iterator[dict[int, Result]]:
+    """Collects each value that a metric gives within the block, by its id."""
+    results: dict[int, Result] = {}
 
     def result(metric: keras.Metric, stock: Function) -> object:
         found = stock()

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+Nest = Any  # tensors or arrays, perhaps in tuples and dicts
 Shape = tuple[int, ...]
 
 

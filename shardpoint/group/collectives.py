@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import tensorflow as tf
 
 from shardpoint.adapters import private
+from shardpoint.adapters.patches import Scope
 from shardpoint.errors import UsageError
 from shardpoint.format.placement import Sharded
 from shardpoint.plan.weights import in_groups
@@ -20,7 +21,7 @@ _GATHERED_TOGETHER_BYTES = 4 << 20
 _AT_ONCE = 2
 
 
-def to_carried(value: Any) -> Any:
+def to_carried(value: tf.Tensor) -> tf.Tensor:
     """In a dtype that a GPU's collectives take, and that holds it exactly."""
     if value.dtype in GPU_DTYPES:
         return tf.identity(value)  # one tensor that several replicas give would count once
@@ -29,11 +30,13 @@ def to_carried(value: Any) -> Any:
     return tf.cast(value, tf.float32 if value.dtype.is_floating else tf.int64)
 
 
-def from_carried(value: Any, dtype: Any) -> Any:
+def from_carried(value: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     return tf.complex(value[..., 0], value[..., 1]) if dtype.is_complex else tf.cast(value, dtype)
 
 
-def all_sum(values: Sequence[Any], keep: Callable[[int, Any], Any] = lambda _, total: total) -> list[Any]:
+def all_sum(
+    values: Sequence[tf.Tensor], keep: Callable[[int, tf.Tensor], tf.Tensor] = lambda _, total: total
+) -> list[tf.Tensor]:
     """In a replica: the sum of each tensor over all replicas, or what `keep` makes of it. None stays None.
 
     The last go first, since a backward pass has those first.
@@ -52,7 +55,7 @@ def all_sum(values: Sequence[Any], keep: Callable[[int, Any], Any] = lambda _, t
     return sums
 
 
-def _bytes(value: Any) -> int:
+def _bytes(value: tf.Tensor) -> int:
     """0 where it is not known before the step runs."""
     return 0 if isinstance(value, tf.IndexedSlices) else int((value.shape.num_elements() or 0) * value.dtype.size)
 
@@ -61,16 +64,17 @@ class _Turns:
     """Lets only a few collectives of a traced step run at once, since each takes several times its size in memory."""
 
     def __init__(self) -> None:
-        self._ends: list[list[Any]] = []
+        self._ends: list[list[tf.Tensor]] = []
 
-    def next(self) -> Any:
-        return tf.control_dependencies(self._ends[-_AT_ONCE] if len(self._ends) >= _AT_ONCE else [])
+    def next(self) -> Scope:
+        scope: Scope = tf.control_dependencies(self._ends[-_AT_ONCE] if len(self._ends) >= _AT_ONCE else [])
+        return scope
 
-    def end(self, results: Iterable[Any]) -> None:
+    def end(self, results: Iterable[tf.Tensor]) -> None:
         self._ends.append([result for result in results if result is not None])
 
 
-def all_gather(value: Any) -> Any:
+def all_gather(value: tf.Tensor) -> tf.Tensor:
     """In a replica: the rows of all replicas, in their order."""
     context = tf.distribute.get_replica_context()
     return from_carried(context.all_gather(to_carried(value), axis=0), value.dtype)
@@ -84,7 +88,7 @@ def outside_scope(work: Callable[[], T]) -> T:
         return pool.submit(work).result()
 
 
-def local_sum(values: Sequence[Any]) -> list[Any]:
+def local_sum(values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """In a replica: the sum of each dense tensor over the replicas of this worker."""
     strategy = tf.distribute.get_strategy()
     if len(strategy.extended.worker_devices) == 1 or not values:
@@ -97,14 +101,16 @@ def local_sum(values: Sequence[Any]) -> list[Any]:
             "give each worker one device"
         )
 
-    def add(strategy: Any, values: list[Any]) -> list[Any]:
+    def add(strategy: tf.distribute.Strategy, values: list[tf.Tensor]) -> list[tf.Tensor]:
         return [tf.add_n(list(of_one)) for of_one in zip(*strategy.experimental_local_results(values), strict=True)]
 
     sums = tf.distribute.get_replica_context().merge_call(add, args=([tf.identity(one) for one in values],))
     return [tf.identity(one) for one in sums]
 
 
-def gather_boxes(boxes: Sequence[Any], placements: Sequence[Sharded], take: Callable[[int, Any], Any]) -> None:
+def gather_boxes(
+    boxes: Sequence[tf.Tensor], placements: Sequence[Sharded], take: Callable[[int, tf.Tensor], tf.Tensor]
+) -> None:
     """In a replica: hands each whole tensor to `take`, with its position, from this worker's box of it.
 
     Small ones travel together.
@@ -123,7 +129,7 @@ def gather_boxes(boxes: Sequence[Any], placements: Sequence[Sharded], take: Call
             turns.end(map(take, numbers, wholes))
 
 
-def _among_zeros(box: Any, placement: Sharded) -> Any:
+def _among_zeros(box: tf.Tensor, placement: Sharded) -> tf.Tensor:
     """In a replica: a whole tensor that is zero outside this worker's box, and all zero on its further devices."""
     context = tf.distribute.get_replica_context()
     replica = int(tf.get_static_value(context.replica_id_in_sync_group))
@@ -134,7 +140,7 @@ def _among_zeros(box: Any, placement: Sharded) -> Any:
     return tf.zeros(placement.shape, box.dtype) if device else tf.pad(box, margins)
 
 
-def _gather_together(boxes: list[Any], placements: list[Sharded]) -> list[Any]:
+def _gather_together(boxes: list[tf.Tensor], placements: list[Sharded]) -> list[tf.Tensor]:
     flat, workers = tf.concat([tf.reshape(box, [-1]) for box in boxes], 0), placements[0].workers
     shapes = [one.box(rank).shape for rank in range(workers) for one in placements]
     sizes = [sum(one.box(rank).size for one in placements) for rank in range(workers)]

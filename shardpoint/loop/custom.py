@@ -9,8 +9,9 @@ import tensorflow as tf
 
 from shardpoint.adapters import tpu
 from shardpoint.data.kinds import require_batch_size, source_of, yields_batches
-from shardpoint.data.source import Batch, Consumer, Nest, Transform, distribute, rows
+from shardpoint.data.source import Batch, Consumer, Transform, distribute, rows
 from shardpoint.errors import UsageError
+from shardpoint.format.dtypes import Nest
 from shardpoint.loop import elastic, statistics
 from shardpoint.loop.boundary import Loop, Stage
 from shardpoint.loop.logs import StepLogs, sums
@@ -72,7 +73,9 @@ class CustomLoop:
             yield distribute(self._group.strategy, shares)
             statistics.put_back(held)
 
-    def evaluate(self, function: Callable[[Nest], Nest], examples: Any, size: int | None, map: Transform | None) -> Any:
+    def evaluate(
+        self, function: Callable[[Nest], Nest], examples: Nest, size: int | None, map: Transform | None
+    ) -> Any:
         strategy, totals = self._group.strategy, list[Sums]()
         if self._group.rank.layout.workers > 1:
             self._loop.meet()

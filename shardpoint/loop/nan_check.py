@@ -9,7 +9,6 @@ import logging
 import math
 import time
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -45,7 +44,7 @@ class _Check:
         return is_finite
 
 
-def _is_finite(tensor: Any, most: int | None) -> bool:
+def _is_finite(tensor: tf.Tensor, most: int | None) -> bool:
     if is_on_host(tensor):
         return all_finite(raw_bytes(private.host_view(tensor).reshape(-1)[:most]), tensor.dtype.name)
     with tf.device(tensor.device):
@@ -65,7 +64,7 @@ def _identity(variable: Variable) -> int:
 class NanCheck:
     """It watches trainable weights and optimizers' slots. One that is not finite to begin with is left alone."""
 
-    def __init__(self, root: Any, is_on: bool) -> None:
+    def __init__(self, root: object, is_on: bool) -> None:
         self._suspects = range(0)
         self._root, self._is_on = root, is_on
         self._checks: dict[int, list[_Check]] = {}  # by variable: of all of it, and perhaps of a sample

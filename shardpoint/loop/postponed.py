@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import keras
 import tensorflow as tf
 from crc32c import crc32c
 
@@ -38,7 +39,7 @@ class Postponed:
             finally:
                 handles.postponed.clear()
 
-    def _initialize(self, stock: Function, variable: Any, initializer: Any) -> None:
+    def _initialize(self, stock: Function, variable: keras.Variable, initializer: keras.Initializer) -> None:
         if not self._can_wait(variable, initializer):
             stock(variable, initializer)
             return
@@ -49,7 +50,7 @@ class Postponed:
         draw = functools.partial(_draw, replicas, copy.copy(initializer))
         handles.postponed.update({id(replica): draw for replica in replicas})
 
-    def _can_wait(self, variable: Any, initializer: Any) -> bool:
+    def _can_wait(self, variable: keras.Variable, initializer: keras.Initializer) -> bool:
         """Only if every worker can draw worker 0's value by itself."""
         in_scope = tf.distribute.get_strategy() is self._strategy and tf.distribute.in_cross_replica_context()
         if not (self._is_on and in_scope and tf.executing_eagerly() and math.prod(variable.shape) >= _LEAST_ELEMENTS):
@@ -63,7 +64,7 @@ class Postponed:
         agree = private.broadcasts(self._strategy) and (self._group.gather([recipe]) == recipe).all()
         return bool(agree) and seed is not None
 
-    def _before_use(self, variable: Any) -> None:
+    def _before_use(self, variable: keras.Variable) -> None:
         if id(variable) in self._replicas:
             for replica in self._replicas.pop(id(variable))[1]:
                 handles.postponed.get(id(replica), lambda: None)()
@@ -76,7 +77,7 @@ class Postponed:
         self._watching.close()
 
 
-def _draw(replicas: tuple[Any, ...], initializer: Any) -> None:
+def _draw(replicas: tuple[tf.Variable, ...], initializer: keras.Initializer) -> None:
     waiting = tuple(replica for replica in replicas if id(replica) in handles.postponed)
     with tf.init_scope(), tf.device(replicas[0].device):
         handles.assign(waiting, initializer(tuple(replicas[0].shape), dtype=replicas[0].dtype.name))

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -95,7 +95,7 @@ class Restored:
         if self.restore:
             self.restore.extend(self._own if self._whole else self._root)
 
-    def restore_part(self, part: dict[str, Any]) -> Restore:
+    def restore_part(self, part: dict[str, object]) -> Restore:
         """For a call of run.fit that had ended."""
         return self._again(part, Rules(partial=True))
 
@@ -106,7 +106,7 @@ class Restored:
         self.restore = self._unsettled = self._again(self._root, Rules())
         self._whole = None
 
-    def _again(self, root: dict[str, Any], rules: Rules) -> Restore:
+    def _again(self, root: dict[str, object], rules: Rules) -> Restore:
         assert self.restore is not None
         restore = Restore(root, walk(root), self.restore.reader, self._rank, rules, self._afresh, self._whole)
         restore.load()
@@ -146,9 +146,9 @@ class Restored:
         return live
 
 
-def _fingerprints(live: ObjectGraph) -> list[Any]:
+def _fingerprints(live: ObjectGraph) -> list[int]:
     """Without iterators, which prefetching changes, and whose position is of no use once the loop has ended."""
-    found: list[Any] = []
+    found: list[int] = []
     for resource in live.resources.values():
         if isinstance(resource, Variable):
             found += [fingerprint(read_replica(replica)) for part in resource.parts for replica in part.replicas]

@@ -27,7 +27,7 @@ _ON_READ = {tf.VariableAggregation.SUM: Reduction.SUM, tf.VariableAggregation.ME
 
 class Part(NamedTuple):
     slice: Slice  # it lies at the start of each replica, which may be padded with more rows
-    replicas: tuple[Any, ...]
+    replicas: tuple[tf.Variable, ...]
 
 
 @dataclass(slots=True)
@@ -56,7 +56,7 @@ class Shard(NamedTuple):
 
 
 # By the name of its shard: each distributed variable of this process that holds a part of a tensor.
-named_parts: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+named_parts: weakref.WeakValueDictionary[str, tf.Variable] = weakref.WeakValueDictionary()
 
 
 def slots_placement(shape: Shape, workers: int) -> Sharded:
@@ -65,13 +65,13 @@ def slots_placement(shape: Shape, workers: int) -> Sharded:
     return Sharded(shape, long[0] if long else shape.index(max(shape)), workers)
 
 
-def mark(variable: Any, shard: Shard) -> None:
+def mark(variable: tf.Variable, shard: Shard) -> None:
     setattr(held := keras_objects.backend_variable(variable), _SHARD, shard)
     if shard.name:
         named_parts[shard.name] = held
 
 
-def shard_of(variable: Any) -> Shard | None:
+def shard_of(variable: tf.Variable) -> Shard | None:
     return getattr(keras_objects.backend_variable(variable), "__dict__", {}).get(_SHARD)
 
 
@@ -103,7 +103,7 @@ class Dispensable:
     """Marks state that needs no stored value."""
 
 
-def is_dispensable(thing: Any) -> bool:
+def is_dispensable(thing: object) -> bool:
     """A restore does not require a Discretization's bins, or a vocabulary that the program gives."""
     is_given = isinstance(thing, keras_preprocessing.Vocabulary) and thing.is_given
     return is_given or isinstance(thing, Dispensable | keras_preprocessing.Bins)
@@ -113,7 +113,7 @@ def is_dispensable(thing: Any) -> bool:
 class LooseVariable:
     """A variable of strings, or one whose shape may change."""
 
-    replicas: tuple[Any, ...]
+    replicas: tuple[tf.Variable, ...]
     ending: str = VARIABLE_VALUE
 
     def read(self) -> dict[str, Value]:
@@ -125,7 +125,7 @@ class LooseVariable:
 
 @dataclass(frozen=True)
 class PythonValue:
-    state: Any
+    state: tf.train.experimental.PythonState
 
     def read(self) -> dict[str, Value]:
         return {"py_state": Value("string", of_bytes([tf.compat.as_bytes(self.state.serialize())], ()))}
@@ -137,7 +137,7 @@ class PythonValue:
 class Hooked:
     """Whatever has TensorFlow's serialisation hooks: tables, iterators, users' own types."""
 
-    def __init__(self, trackable: Any) -> None:
+    def __init__(self, trackable: private.Trackable) -> None:
         self.trackable = trackable
         self.attributes: list[str] = []  # known once it has been read
         self.is_portable = isinstance(trackable, Portable)
@@ -173,7 +173,7 @@ def _parse_slice_spec(text: str) -> tuple[Shape, tuple[slice, ...]]:
     return tuple(map(int, shape)), tuple(slice(b[0], b[0] + b[1]) if b else slice(None) for b in bounds)
 
 
-def _copies(variable: Any, replicas: tuple[Any, ...]) -> Resource:
+def _copies(variable: tf.Variable, replicas: tuple[tf.Variable, ...]) -> Resource:
     first = replicas[0]
     dtype, known = first.dtype.base_dtype.name, first.shape
     shape = (None,) if known.rank is None else tuple(known.as_list())
@@ -192,7 +192,7 @@ def _when_frozen(dtype: str, whole: Slice) -> Placement:
     return MEAN if whole.size * DTYPES[dtype].itemsize <= SMALL_BYTES else REPLICATED
 
 
-def _keras_variable(variable: Any) -> Resource | None:
+def _keras_variable(variable: tf.Variable) -> Resource | None:
     if keras_objects.is_unborn(variable):
         return Variable(variable.dtype, tuple(variable.shape), [], REPLICATED, variable.path, variable.trainable)
     inner = resource_of(keras_objects.backend_variable(variable))
@@ -204,7 +204,7 @@ def _keras_variable(variable: Any) -> Resource | None:
     return inner
 
 
-def _sharded_variable(variable: Any) -> Resource:
+def _sharded_variable(variable: tf.Variable) -> Resource:
     """tf.distribute's kind, of which every worker holds every shard."""
     shards = [resource_of(shard) for shard in variable.variables]
     parts, offset = [], 0
@@ -247,6 +247,6 @@ def _mapping(kind: type) -> Callable[[Any], Resource | None]:
     return next(mapping for fits, mapping in _TABLE if fits(kind))
 
 
-def resource_of(thing: Any) -> Resource | None:
+def resource_of(thing: object) -> Resource | None:
     """None for an object that only holds others."""
     return _mapping(type(thing))(thing)

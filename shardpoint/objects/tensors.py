@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -25,11 +25,11 @@ _PIECES = 32  # of a tensor on an accelerator, since working on one takes severa
 _PIECE_ELEMENTS = 1 << 18, 1 << 22  # the least and the most
 
 
-def is_on_host(tensor: Any) -> bool:
+def is_on_host(tensor: tf.Tensor) -> bool:
     return is_host(tensor.backing_device)
 
 
-def _pieces(tensor: Any, part: Slice) -> Iterator[tuple[Slice, Any]]:
+def _pieces(tensor: tf.Tensor, part: Slice) -> Iterator[tuple[Slice, tf.Tensor]]:
     """Of a tensor on an accelerator, each small beside the tensor."""
     least, most = _PIECE_ELEMENTS
     for piece in part.cut(min(max(part.size // _PIECES, least), most)):
@@ -39,7 +39,7 @@ def _pieces(tensor: Any, part: Slice) -> Iterator[tuple[Slice, Any]]:
         yield piece, sliced
 
 
-def copy_slice(tensor: Any, part: Slice, out: Array) -> None:
+def copy_slice(tensor: tf.Tensor, part: Slice, out: Array) -> None:
     """Part of a tensor, into an array of that shape. From an accelerator only that part is fetched."""
     if is_on_host(tensor):
         out[...] = private.host_view(tensor)[part.index_in(Slice.whole(part.shape))].view(out.dtype)
@@ -48,7 +48,7 @@ def copy_slice(tensor: Any, part: Slice, out: Array) -> None:
         out[piece.index_in(part)] = private.host_view(sliced).view(out.dtype)
 
 
-def to_value(tensor: Any) -> Value:
+def to_value(tensor: tf.Tensor) -> Value:
     dtype, shape = tensor.dtype.base_dtype.name, tuple(tensor.shape)
     if dtype == "variant":
         content = protos.Tensor.FromString(tf.io.serialize_tensor(tensor).numpy()).tensor_content
@@ -58,7 +58,7 @@ def to_value(tensor: Any) -> Value:
     return Value(dtype, private.host_view(tensor))
 
 
-def to_tensor(value: Value) -> Any:
+def to_tensor(value: Value) -> tf.Tensor:
     """A copy: no variable may share memory with an array."""
     if value.dtype == "variant":
         items = list(value.array.flat)
@@ -79,7 +79,7 @@ class RestoreBuffer(NamedTuple):
 
     dtype: str
     array: Array
-    tensor: Any
+    tensor: tf.Tensor
 
     @classmethod
     def allocate(cls, dtype: str, shape: Shape) -> "RestoreBuffer":
@@ -93,7 +93,7 @@ class RestoreBuffer(NamedTuple):
         return cls(dtype, array, tensor)
 
     @classmethod
-    def over(cls, replica: Any, dtype: str, shape: Shape) -> "RestoreBuffer":
+    def over(cls, replica: tf.Variable, dtype: str, shape: Shape) -> "RestoreBuffer":
         """The variable's own memory where that can be had, as fresh pages cost more than reading into them."""
         is_large = math.prod(shape) * DTYPES[dtype].itemsize >= _IN_PLACE_BYTES
         if not (is_large and dtype in _ADOPTABLE and is_host(replica.handle.device) and replica.shape == shape):
@@ -101,11 +101,11 @@ class RestoreBuffer(NamedTuple):
         tensor = own_memory(replica)
         return cls(dtype, private.writable_view(tensor), tensor)
 
-    def finished(self) -> Any:
+    def finished(self) -> tf.Tensor:
         return to_tensor(Value(self.dtype, self.array)) if self.tensor is None else self.tensor
 
 
-def _empty(dtype: str, shape: Shape) -> Any:
+def _empty(dtype: str, shape: Shape) -> tf.Tensor:
     """Empty has kernels for few dtypes and takes 32-bit sizes; a bitcast shares its memory."""
     twin = {1: tf.uint8, 2: tf.float16, 4: tf.float32, 8: tf.float64}[DTYPES[dtype].itemsize]
     with tf.device(private.HOST):
@@ -115,12 +115,12 @@ def _empty(dtype: str, shape: Shape) -> Any:
         return empty if twin.name == dtype else tf.bitcast(empty, dtype)
 
 
-def fingerprint(tensor: Any) -> int:
+def fingerprint(tensor: tf.Tensor) -> int:
     """Equal for equal bytes. Computed where the tensor lies."""
     return crc32c(raw_bytes(private.host_view(tensor)).data) if is_on_host(tensor) else device_fingerprint(tensor)
 
 
-def device_fingerprint(tensor: Any) -> int:
+def device_fingerprint(tensor: tf.Tensor) -> int:
     total, start = 0, 0
     for _, piece in _pieces(tensor, Slice.whole(private.shape_of(tensor))):
         with tf.device(tensor.device):

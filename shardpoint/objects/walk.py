@@ -42,7 +42,7 @@ class ObjectGraph:
     def variables(self) -> dict[int, Variable]:
         return {node: resource for node, resource in self.resources.items() if isinstance(resource, Variable)}
 
-    def add(self, thing: Any, key_path: str) -> int:
+    def add(self, thing: object, key_path: str) -> int:
         number = self.numbers.setdefault(id(thing), len(self.objects))
         if number == len(self.objects):
             self.objects.append(thing)
@@ -51,7 +51,7 @@ class ObjectGraph:
         return number
 
 
-def walk(root: Any) -> ObjectGraph:
+def walk(root: object) -> ObjectGraph:
     """`root` is what a user hands over: a trackable, a tf.train.Checkpoint, or a dict of them."""
     if isinstance(root, tf.train.Checkpoint):
         return walk_from(*private.checkpoint_root(root))
@@ -62,12 +62,12 @@ def walk(root: Any) -> ObjectGraph:
 
 
 @collector.paused()
-def walk_from(start: Any, attached: dict[str, Any]) -> ObjectGraph:
+def walk_from(start: object, attached: dict[str, object]) -> ObjectGraph:
     live = ObjectGraph()
     live.add(start, "")
     nodes = live.graph.nodes
 
-    def link(parent: int, name: str, child: Any, prefix: str) -> None:
+    def link(parent: int, name: str, child: object, prefix: str) -> None:
         path = live.key_paths[parent].removeprefix(prefix)
         nodes[parent].children[name] = live.add(
             child, f"{prefix}{path}/{escape(name)}" if parent else prefix + escape(name)
@@ -103,7 +103,7 @@ def walk_from(start: Any, attached: dict[str, Any]) -> ObjectGraph:
     return live
 
 
-def _native_children(thing: Any, path: str) -> dict[str, Any]:
+def _native_children(thing: object, path: str) -> dict[str, object]:
     if isinstance(thing, private.Trackable):
         try:
             return keras_objects.tracked_children(thing)
@@ -118,7 +118,7 @@ def _native_children(thing: Any, path: str) -> dict[str, Any]:
     }
 
 
-def _named(container: Any, path: str) -> dict[str, Any]:
+def _named(container: Any, path: str) -> dict[str, object]:
     """The children of a list, tuple or dict that the user hands over directly. All must be state."""
     if isinstance(container, Mapping) and not all(isinstance(key, str) for key in container):
         raise UsageError(f"the keys of {path or 'the root'} must be strings")
@@ -130,7 +130,7 @@ def _named(container: Any, path: str) -> dict[str, Any]:
     return children
 
 
-def _require_state(thing: Any, path: str) -> None:
+def _require_state(thing: object, path: str) -> None:
     if not isinstance(thing, (private.Trackable, *keras_objects.UNTRACKABLE, *_PLAIN)):
         raise UsageError(
             f"{path} is a plain {type(thing).__name__}, which cannot be restored in place. Put Python values in a "

@@ -11,6 +11,8 @@ import tensorflow as tf
 from shardpoint.adapters import private
 from shardpoint.objects.walk import ObjectGraph
 
+Holder = Any  # a list, a tuple, or a dict such as that of an object's attributes
+
 _LONG = 10_000  # a list this long is data, and only its length is watched
 _DEPTH = 8  # of containers within containers, which may hold themselves
 _PLAIN = (int, float, complex, str, bytes, type(None), np.ndarray, np.generic, tf.Tensor, private.Reference)
@@ -24,7 +26,7 @@ class Watch:
     """
 
     def __init__(self, live: ObjectGraph) -> None:
-        holders: dict[int, Any] = {}
+        holders: dict[int, Holder] = {}
         variables = live.variables()
         for number, thing in enumerate(live.objects):
             if isinstance(thing, list | tuple | dict):
@@ -58,29 +60,29 @@ class Watch:
             self._remember(steady)
         return not all(_are_same(_children(holder), children) for holder, children in self._changing)
 
-    def _now(self) -> Iterable[Any]:
+    def _now(self) -> Iterable[object]:
         return chain(chain.from_iterable(map(methodcaller("values"), self._dicts)), *self._lists)
 
 
-def _is_only_a_value(thing: Any) -> bool:
+def _is_only_a_value(thing: object) -> bool:
     """Python state is read whole at each capture, and has no children unless it also tracks its attributes."""
     tracks = isinstance(thing, tf.__internal__.tracking.AutoTrackable)
     return isinstance(thing, tf.train.experimental.PythonState) and not tracks
 
 
-def _copy(holder: Any) -> Any:
+def _copy(holder: Holder) -> Holder:
     return dict(holder.items()) if isinstance(holder, Mapping) else list(holder)
 
 
-def _values(holder: Any) -> Iterable[Any]:
+def _values(holder: Holder) -> Iterable[object]:
     return holder.values() if isinstance(holder, Mapping) else holder
 
 
-def _children(holder: Any, depth: int = _DEPTH) -> list[tuple[Any, Any]]:
+def _children(holder: Holder, depth: int = _DEPTH) -> list[tuple[object, object]]:
     """What a holder has apart from plain values and containers of them, with the key of each."""
     if all(issubclass(kind, _PLAIN) for kind in set(map(type, _values(holder)))):
         return []
-    found: list[tuple[Any, Any]] = []
+    found: list[tuple[object, object]] = []
     for key, value in holder.items() if isinstance(holder, Mapping) else enumerate(holder):
         is_container = isinstance(value, list | tuple | dict) and depth
         if _children(value, depth - 1) if is_container else not isinstance(value, _PLAIN):
@@ -88,5 +90,5 @@ def _children(holder: Any, depth: int = _DEPTH) -> list[tuple[Any, Any]]:
     return found
 
 
-def _are_same(these: list[tuple[Any, Any]], those: list[tuple[Any, Any]]) -> bool:
+def _are_same(these: list[tuple[object, object]], those: list[tuple[object, object]]) -> bool:
     return len(these) == len(those) and all(a[0] == b[0] and a[1] is b[1] for a, b in zip(these, those, strict=True))

@@ -24,7 +24,7 @@ _UNITS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 864
 _PART = r"(\d+(?:\.\d+)?)\s*(ms|sec|s|min|m|h|d)\s*"
 
 
-def _number(value: Any) -> Any:
+def _number(value: object) -> object:
     """Text such as "1e4" is a number, wherever it came from; true is not."""
     if isinstance(value, bool):
         raise ValueError("should be a number, not true or false")
@@ -39,7 +39,7 @@ Amount = Annotated[float, BeforeValidator(_number), Field(ge=0, allow_inf_nan=Fa
 _COUNT: TypeAdapter[int] = TypeAdapter(Count)
 
 
-def _duration(value: Any) -> timedelta:
+def _duration(value: object) -> timedelta:
     if not isinstance(value, str) or not re.fullmatch(f"(?:{_PART})+", value.strip()):
         raise ValueError("should be a duration with its unit, such as 30s, 10m or 1h30m")
     seconds = sum(float(number) * _UNITS[unit] for number, unit in re.findall(_PART, value))
@@ -48,29 +48,29 @@ def _duration(value: Any) -> timedelta:
     return timedelta(seconds=seconds)
 
 
-def _duration_or_zero(value: Any) -> timedelta:
+def _duration_or_zero(value: object) -> timedelta:
     return timedelta() if re.fullmatch(r"0+\s*(ms|sec|s|min|m|h|d)?|never", str(value).strip()) else _duration(value)
 
 
-def _steps_or_duration(value: Any) -> int | timedelta:
+def _steps_or_duration(value: object) -> int | timedelta:
     try:
         return _duration(value) if re.search(r"[smhd]", str(value)) else _COUNT.validate_python(value)
     except ValueError:
         raise ValueError("should be a number of steps, or a duration such as 30s, 10m or 1h30m") from None
 
 
-def _snapshot_period(value: Any) -> int | str:
+def _snapshot_period(value: object) -> int | str:
     try:
         return value if value in ("auto", "never") else _COUNT.validate_python(value)
     except ValueError:
         raise ValueError("should be auto, never or a number of steps") from None
 
 
-def _shown(value: Any) -> Any:
+def _shown(value: object) -> object:
     return f"{value.total_seconds():.10g}s" if isinstance(value, timedelta) else value
 
 
-def _listed(value: Any) -> Any:
+def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
@@ -97,7 +97,7 @@ class Range(Section):
         return self
 
 
-def _range(value: Any) -> Any:
+def _range(value: object) -> object:
     if isinstance(value, dict | Range):
         return value
     try:
@@ -161,7 +161,7 @@ class KeepBest(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_usual_mode(cls, given: Any) -> Any:
+    def _with_usual_mode(cls, given: object) -> object:
         return {"mode": usual_mode(given.get("metric")), **given} if isinstance(given, dict) else given
 
 
@@ -255,7 +255,7 @@ class Job(Section):
     """What beside the config not to upload, as in .gitignore."""
 
 
-def _reference(value: Any) -> Any:
+def _reference(value: object) -> object:
     if not isinstance(value, str) or not re.fullmatch(r"\w+(\.\w+)*:\w+", value) or ".py:" in value:
         raise ValueError("should be module:function, such as train_lm:train for the function train in train_lm.py")
     return value

@@ -29,7 +29,7 @@ class _Waiters:
         kept = (old for old in self._waiters if not (old.restore.cancelled or waiter.restore.supersedes(old.restore)))
         self._waiters = sorted([*kept, waiter], key=lambda waiter: waiter.restore.uid)
 
-    def __call__(self, thing: Any) -> None:
+    def __call__(self, thing: object) -> None:
         waiters = [waiter for waiter in self._waiters if not waiter.restore.cancelled]
         for waiter in waiters:
             waiter.arrived(thing, waiter is waiters[-1])
@@ -39,7 +39,9 @@ def _ours(positions: Any) -> Any:
     return next((position for position in positions if isinstance(position, private.Position)), None)
 
 
-def on_child(parent: Any, name: str | None, restore: Pending, arrived: Callable[[Any, bool], None]) -> None:
+def on_child(
+    parent: private.Trackable, name: str | None, restore: Pending, arrived: Callable[[object, bool], None]
+) -> None:
     """When a trackable gets a child of this name; for None, any child at any depth."""
     positions = private.awaiting_any_child(parent) if name is None else private.awaiting_child(parent, name)
     position = _ours(positions)
@@ -53,16 +55,16 @@ def on_child(parent: Any, name: str | None, restore: Pending, arrived: Callable[
 class _Hook:
     """Stands in for a method of one object, for one call."""
 
-    def __init__(self, owner: Any, name: str) -> None:
+    def __init__(self, owner: object, name: str) -> None:
         self.waiters = _Waiters()
         self._owner, self._name = owner, name
         self._shadowed = vars(owner).get(name)
         self.__wrapped__ = getattr(owner, name)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.__dict__.get("__wrapped__"), name)  # tf-keras looks for marks on `build`
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         result = self.__wrapped__(*args, **kwargs)
         del vars(self._owner)[self._name]
         if self._shadowed is not None:
@@ -71,7 +73,7 @@ class _Hook:
         return result
 
 
-def after_call(owner: Any, method: Patch, restore: Pending, arrived: Callable[[Any, bool], None]) -> None:
+def after_call(owner: object, method: Patch, restore: Pending, arrived: Callable[[object, bool], None]) -> None:
     (name,) = method.names
     if not isinstance(vars(owner).get(name), _Hook):
         method.keep(lambda _: _Hook(owner, name), on=owner)

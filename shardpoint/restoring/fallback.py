@@ -6,7 +6,6 @@ A run needs none of this, because it replaces the workers that have read such a 
 import contextlib
 import functools
 from collections.abc import Iterable
-from typing import Any
 
 from shardpoint.adapters import private
 from shardpoint.errors import DamagedError
@@ -22,13 +21,13 @@ from shardpoint.runs.writer import Writer
 class Restorer:
     """Checks and loads each checkpoint that `resume` tries."""
 
-    def __init__(self, root: Any, rules: Rules, writer: Writer) -> None:
+    def __init__(self, root: object, rules: Rules, writer: Writer) -> None:
         self._root, self._rules, self._writer = root, rules, writer
         self.live = walk(root)
         self.rank = lone_rank(self.live)
         self.restore: Restore | None = None
         self._folder = ""
-        self._overwritten: dict[str, Any] = {}  # by label: variables that were assigned before all was verified
+        self._overwritten: dict[str, object] = {}  # by label: variables that were assigned before all was verified
 
     def check(self, reader: CheckpointReader, folder: str) -> None:
         self.restore, self._folder = Restore(self._root, self.live, reader, self.rank, self._rules), folder

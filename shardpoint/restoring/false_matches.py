@@ -139,7 +139,7 @@ def stale_preprocessing(live: ObjectGraph, tasks: Tasks, loader: Loader, label: 
             )  # fmt: skip
 
 
-def _would_change(layer: Any, live: ObjectGraph, tasks: Tasks, loader: Loader) -> bool:
+def _would_change(layer: keras.Layer, live: ObjectGraph, tasks: Tasks, loader: Loader) -> bool:
     nodes = (live.numbers.get(id(getattr(layer, name, None)), -1) for name in ("adapt_mean", "adapt_variance"))
     for task in (tasks[node][1] for node in nodes if node in tasks):
         if isinstance(variable := task.resource, Variable) and variable.parts:

@@ -4,7 +4,6 @@ import functools
 import weakref
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
 
 from shardpoint.adapters import keras_objects, private
 from shardpoint.errors import MismatchError
@@ -52,11 +51,11 @@ class Ledger:
         self.graph = self.matcher.graph
         self.loaded: set[int] = set()  # stored nodes
         self.consumed: set[int] = set()  # those, and the ones whose variable another value reached first
-        self.bound: dict[int, weakref.ref[Any]] = {}
+        self.bound: dict[int, weakref.ref[private.Trackable]] = {}
         self._reader, self._loader, self._afresh = reader, loader, afresh
         self._is_renamed = bool(rules.rename)
         self._stored_names = functools.cache(functools.partial(false_matches.names_in, self.graph, reader.catalog))
-        self._excused: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._excused: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self._counter = self.graph.nodes[0].children.get(SAVE_COUNTER)
 
     def name(self, stored: int) -> str:
@@ -68,7 +67,7 @@ class Ledger:
         left_out = self.graph.own_state() | {self._counter}
         return [number for number, node in enumerate(self.graph.nodes) if node.values and number not in left_out]
 
-    def partner(self, stored: int) -> Any:
+    def partner(self, stored: int) -> private.Trackable:
         return self.bound[stored]() if stored in self.bound else None
 
     def matched_anything(self) -> bool:
@@ -81,7 +80,7 @@ class Ledger:
             {id(thing): thing for thing in things if isinstance(thing, (private.Trackable, *keras_objects.UNTRACKABLE))}
         )
 
-    def is_excused(self, thing: Any) -> bool:
+    def is_excused(self, thing: object) -> bool:
         return id(thing) in self._excused
 
     def is_done(self, matched: MatchResult, node: int) -> bool:

@@ -106,7 +106,7 @@ class Loader:
         items = [self._items(task) for task in tasks]
         flat = [item for own in items for item in own]
         self._check_sizes(flat)
-        homes: dict[int, Any] = {}
+        homes: dict[int, tf.Variable] = {}
         if in_place and self.is_large(tasks):
             for (resource, _), own in zip(tasks, items, strict=True):
                 if isinstance(resource, Variable) and not isinstance(resource.placement, PerReplica):
@@ -218,7 +218,7 @@ class Loader:
             )
 
     def _fetch(
-        self, items: list[ReadItem], exchange: Exchange | None, homes: Mapping[int, Any] = {}
+        self, items: list[ReadItem], exchange: Exchange | None, homes: Mapping[int, tf.Variable] = {}
     ) -> Iterator[RestoreBuffer]:
         """Batches end at the same needs on every worker, since they may hold a collective.
 
@@ -243,7 +243,9 @@ class Loader:
             return item.slice.size * DTYPES[tensor.dtype].itemsize
         return tensor.nbytes // self._rank.layout.workers if item.is_box else 0
 
-    def _read(self, items: list[ReadItem], exchange: Exchange | None, homes: Mapping[int, Any]) -> list[RestoreBuffer]:
+    def _read(
+        self, items: list[ReadItem], exchange: Exchange | None, homes: Mapping[int, tf.Variable]
+    ) -> list[RestoreBuffer]:
         buffers: list[RestoreBuffer] = []
         common: list[tuple[ReadItem, Array]] = []
         own: list[tuple[ReadItem, Array]] = []

@@ -6,7 +6,6 @@ import logging
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterator
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -39,7 +38,7 @@ def _eagerly() -> Iterator[None]:
 class Restore:
     def __init__(
         self,
-        root: Any,
+        root: object,
         live: ObjectGraph,
         reader: CheckpointReader,
         rank: Rank,
@@ -71,7 +70,7 @@ class Restore:
             self._wait_for_more(matched, root)
         self._warn_of_omitted(matched)
 
-    def load_before_fallback(self, replaceable: Callable[[], Container[str]], overwritten: dict[str, Any]) -> None:
+    def load_before_fallback(self, replaceable: Callable[[], Container[str]], overwritten: dict[str, object]) -> None:
         """Verifies everything before it assigns anything, so that damage leaves no trace.
 
         A large state has no room for that. There, the variables with `replaceable` keys, which an older checkpoint
@@ -105,7 +104,7 @@ class Restore:
                 listing(weights),
             )
 
-    def extend(self, root: Any) -> None:
+    def extend(self, root: object) -> None:
         """Takes in objects that were added to the root."""
         with _eagerly():
             self._advance(self.ledger.compare(walk(root), 0, is_deferred=False), self.strict, root)
@@ -114,7 +113,7 @@ class Restore:
         plain = not (self.rules.selective or older.rules.selective)
         return older is self or (plain and self.reader.tensors.keys() >= older.reader.tensors.keys())
 
-    def settle(self, root: Any, complete: bool, lossless: bool = False) -> ObjectGraph:
+    def settle(self, root: object, complete: bool, lossless: bool = False) -> ObjectGraph:
         """Before the first save, which must lose nothing that is still waiting. Variables made after it are new.
 
         With `complete`, every variable must have been restored by now; with `lossless`, every stored value must have
@@ -168,7 +167,7 @@ class Restore:
     def _waiting(self) -> set[int]:
         return self.ledger.matcher.wanted - self.ledger.consumed
 
-    def _advance(self, matched: MatchResult, strict: bool, root: Any) -> None:
+    def _advance(self, matched: MatchResult, strict: bool, root: object) -> None:
         self.ledger.check(matched, strict)
         self._load(matched)
         self._wait_for_more(matched, root)
@@ -187,12 +186,12 @@ class Restore:
             if keras_preprocessing.derives_constants(type(thing)):
                 keras_preprocessing.derive_constants(thing)
 
-    def _wait_for_more(self, matched: MatchResult, root: Any) -> None:
+    def _wait_for_more(self, matched: MatchResult, root: object) -> None:
         """Leaves a hook wherever a variable may yet appear. `root` is what the walk of `matched` began at."""
         live, graph = matched.live, self.ledger.graph
         firsts = {node: stored for stored, node in reversed(matched.match.pairs)}
 
-        def arrival(stored: int | None, node: int, name: str = "") -> Callable[[Any, bool], None]:
+        def arrival(stored: int | None, node: int, name: str = "") -> Callable[[object, bool], None]:
             return functools.partial(
                 self._arrived, stored, "/".join(filter(None, [matched.within, live.paths[node], name]))
             )
@@ -238,7 +237,7 @@ class Restore:
             fresh = {parent for child in fresh for parent in parents[child]} - found
         return found
 
-    def _arrived(self, stored: int | None, within: str, thing: Any, last: bool) -> None:
+    def _arrived(self, stored: int | None, within: str, thing: object, last: bool) -> None:
         ledger = self.ledger
         with _eagerly():
             live = walk_from(thing, {})
@@ -249,7 +248,7 @@ class Restore:
                 matched.missing = []
             self._advance_deferred(matched, last, thing)
 
-    def _optimizer_built(self, root: Any, start: int | None, within: str, _: Any, last: bool) -> None:
+    def _optimizer_built(self, root: object, start: int | None, within: str, _: object, last: bool) -> None:
         with _eagerly():
             live = walk_from(root, {}) if within else walk(root)
             matched = self.ledger.compare(live, start, is_deferred=True, within=within)
@@ -257,12 +256,19 @@ class Restore:
             matched.missing = [node for node in matched.missing if node in slots]
             self._advance_deferred(matched, last, root)
 
-    def _advance_deferred(self, matched: MatchResult, last: bool, root: Any) -> None:
+    def _advance_deferred(self, matched: MatchResult, last: bool, root: object) -> None:
         """Another restore may have a value where this one has none."""
         matched.missing = [node for node in matched.missing if private.restored_at(matched.live.objects[node]) < 0]
         self._advance(matched, self.strict and last and not self.rules.include, root)
 
-    def _born(self, stored: int, placement: Placement, derived: list[weakref.ref[Any]], variable: Any, _: bool) -> None:
+    def _born(
+        self,
+        stored: int,
+        placement: Placement,
+        derived: list[weakref.ref[keras.Layer]],
+        variable: keras.Variable,
+        _: bool,
+    ) -> None:
         with _eagerly():
             live = walk_from(variable, {})
             live.variables()[0].placement = placement
@@ -274,7 +280,7 @@ class Restore:
             for layer in filter(None, (reference() for reference in derived)):
                 keras_preprocessing.derive_constants(layer)
 
-    def _carry_loss_scale(self, optimizer: Any, stored: int | None) -> None:
+    def _carry_loss_scale(self, optimizer: keras.Optimizer, stored: int | None) -> None:
         """Keras 3 scales the first loss before it builds the variable that holds the scale."""
         graph = self.ledger.graph
         scale = None if stored is None else graph.nodes[stored].children.get("dynamic_scale")
@@ -293,7 +299,7 @@ class Restore:
                 position = private.Position(self.uid, arrived, functools.partial(tf.zeros, tensor.shape, tensor.dtype))
                 private.make_slot(ledger.partner(optimizer), ledger.partner(owner), name, position)
 
-    def _slot_made(self, stored: int, slot: Any) -> None:
+    def _slot_made(self, stored: int, slot: tf.Variable) -> None:
         if not self.cancelled:
             if private.restored_at(slot) == self.uid:  # TensorFlow took the zeros that it was made with for its value
                 private.mark_restored(slot, -1)

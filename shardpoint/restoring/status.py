@@ -1,6 +1,6 @@
 """What a restore did, for the program that asked for it."""
 
-from typing import Any, Self
+from typing import Self
 
 from shardpoint.errors import MismatchError
 from shardpoint.objects.walk import walk
@@ -11,7 +11,7 @@ from shardpoint.restoring.restore import Restore
 class RestoreStatus:
     """What a restore did. `print` gives a short account. Its lists and assertions change as variables are made."""
 
-    def __init__(self, root: Any, restore: Restore | None) -> None:
+    def __init__(self, root: object, restore: Restore | None) -> None:
         self._root, self._restore = root, restore
 
     @property

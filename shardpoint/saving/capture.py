@@ -6,7 +6,6 @@ import logging
 import math
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -37,14 +36,14 @@ _COUNTER_KEY = f"{SAVE_COUNTER}{ATTRIBUTES}{VARIABLE_VALUE}"
 @dataclass
 class Capture:
     plan: "Plan"
-    reads: dict[str, list[Any]]  # by key: each part's tensor
-    per_replica: dict[str, list[Any]]
+    reads: dict[str, list[tf.Tensor]]  # by key: each part's tensor
+    per_replica: dict[str, list[tf.Tensor]]
     own: dict[str, Value]
-    compared: dict[str, list[Any]]  # by key: of each part in turn, each replica's tensor
+    compared: dict[str, list[tf.Tensor]]  # by key: of each part in turn, each replica's tensor
     logs: Callable[[], Sums]
     must_be_finite: Container[str] = ()  # keys
 
-    def tensors(self) -> Iterator[Any]:
+    def tensors(self) -> Iterator[tf.Tensor]:
         """Gives each read of a replica once. Where a key is compared, its primaries are among those reads."""
         return itertools.chain(*{**self.reads, **self.compared}.values(), *self.per_replica.values())
 

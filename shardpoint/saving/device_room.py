@@ -6,7 +6,6 @@ The next update copies each variable that is still held, so the device needs roo
 import functools
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
 
 import tensorflow as tf
 
@@ -16,7 +15,7 @@ from shardpoint.objects.tensors import is_on_host
 _USABLE_SHARE = 0.8  # of a device's memory. An allocator cannot use all of it for large tensors
 
 
-def bytes_on_devices(tensors: Iterable[Any]) -> Counter[str]:
+def bytes_on_devices(tensors: Iterable[tf.Tensor]) -> Counter[str]:
     """Sums the sizes of the tensors that are not on the host, by device."""
     sizes = Counter[str]()
     for tensor in (tensor for tensor in tensors if not is_on_host(tensor)):

@@ -20,7 +20,7 @@ from shardpoint.stores.store import Options, open_store
 from shardpoint.stores.urls import Url
 
 
-def export_saved_model(root: Any, url: Url, signatures: Any = None, *, storage_options: Options = None) -> None:
+def export_saved_model(root: object, url: Url, signatures: object = None, *, storage_options: Options = None) -> None:
     """Writes a SavedModel with one plain variable for each distributed one. In a run, use `run.export`.
 
     Args:
@@ -55,7 +55,7 @@ def load_saved_model(url: Url, *, storage_options: Options = None) -> Any:
 
 
 @contextlib.contextmanager
-def written(root: Any, signatures: Any) -> Iterator[str]:
+def written(root: object, signatures: object) -> Iterator[str]:
     """A temporary folder that holds the export. Under a multi-worker strategy every worker must call this."""
     if not isinstance(root, private.Trackable):
         raise UsageError(f"a SavedModel is made from a model or a tf.Module, not from a {type(root).__name__}")
@@ -74,17 +74,17 @@ def written(root: Any, signatures: Any) -> Iterator[str]:
         yield folder
 
 
-def _without_optimizer(children: dict[str, Any]) -> dict[str, Any]:
+def _without_optimizer(children: dict[str, object]) -> dict[str, object]:
     return {name: child for name, child in children.items() if name != "optimizer"}
 
 
-def _root_children(live: ObjectGraph, children: dict[str, Any]) -> dict[str, Any]:
+def _root_children(live: ObjectGraph, children: dict[str, object]) -> dict[str, object]:
     """Adds what Keras 3 hides and a function may use; and to one of its models, what fine-tuning needs."""
     root = live.objects[0]
     hidden = live.graph.below([0]) - live.graph.seen_by_tensorflow()
     hidden -= live.graph.below(n for n, thing in enumerate(live.objects) if isinstance(thing, keras.metrics.Metric))
     variables = [live.objects[node] for node in sorted(hidden) if isinstance(live.objects[node], keras.Variable)]
-    added: dict[str, Any] = {"_keras_variables": variables} if variables else {}
+    added: dict[str, object] = {"_keras_variables": variables} if variables else {}
     if isinstance(root, keras.Model):
         if not root.built:
             raise UsageError(f"the model {root.name} is not built. Call it once before you export it")

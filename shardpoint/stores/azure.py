@@ -18,7 +18,7 @@ class AzureBackend(FsspecBackend):
     def _key(self, path: str) -> str:
         return self._full(path).partition("/")[2]
 
-    def _request(self, call: Callable[..., Awaitable[Any]], *args: Any, nbytes: int = 0, **kwargs: Any) -> Any:
+    def _request(self, call: Callable[..., Awaitable[Any]], *args: object, nbytes: int = 0, **kwargs: object) -> Any:
         """The SDK would retry inside our deadline, and so hide that the store is throttling."""
         try:
             return self._in_time(call, *args, nbytes=nbytes, retry_total=0, **kwargs)

@@ -26,13 +26,13 @@ class FsspecBackend:
     def _full(self, path: str) -> str:
         return f"{self._root}/{path}".rstrip("/")
 
-    def _call(self, method: str, *args: Any, nbytes: int = 0, **kwargs: Any) -> Any:
+    def _call(self, method: str, *args: object, nbytes: int = 0, **kwargs: object) -> Any:
         """With a deadline, where the file system is asynchronous and so can be given one."""
         if not self.fs.async_impl:
             return getattr(self.fs, method)(*args, **kwargs)
         return self._in_time(getattr(self.fs, f"_{method}"), *args, nbytes=nbytes, **kwargs)
 
-    def _in_time(self, call: Callable[..., Awaitable[Any]], *args: Any, nbytes: int = 0, **kwargs: Any) -> Any:
+    def _in_time(self, call: Callable[..., Awaitable[Any]], *args: object, nbytes: int = 0, **kwargs: object) -> Any:
         timeout = self._timeout + nbytes / _SLOWEST_BYTES_A_SECOND
         return fsspec.asyn.sync(self.fs.loop, call, *args, timeout=timeout, **kwargs)
 

@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
 import keras
 import numpy as np
@@ -19,7 +19,7 @@ from shardpoint.objects.tensors import RestoreBuffer
 from shardpoint.updates.optimizers import is_minimizing
 
 _BLOCK_ROWS = 4096  # drawn from one seed, so that first values do not depend on who owns them
-_tables_made: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()
+_tables_made: weakref.WeakKeyDictionary[object, Iterator[int]] = weakref.WeakKeyDictionary()
 
 
 class RunLike(Protocol):
@@ -28,7 +28,7 @@ class RunLike(Protocol):
     rank: int
     world_size: int
     seed: int
-    strategy: Any
+    strategy: tf.distribute.Strategy
 
 
 @keras.saving.register_keras_serializable("shardpoint")
@@ -46,7 +46,7 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
         **kwargs: As for any Keras layer.
     """
 
-    def __init__(self, run: RunLike | None, rows: int, width: int, **kwargs: Any) -> None:
+    def __init__(self, run: RunLike | None, rows: int, width: int, **kwargs: object) -> None:
         super().__init__(**{**kwargs, "autocast": False})
         if rows < 1 or width < 1:
             raise UsageError(f"a table needs at least one row and one column, not {rows} by {width}")
@@ -57,7 +57,7 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
             self._spread(run)
         self.built = True
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         """A model that is loaded from a file has the whole table, and needs no run."""
         general = {"name": self.name, "trainable": self.trainable, "dtype": self.dtype_policy.name}
         return {"run": None, "rows": self.rows, "width": self.width, **general}
@@ -85,10 +85,10 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
             values.array[start:stop] = drawn[start - offset : stop - offset]
         assign(private.components(keras_objects.backend_variable(self.table)), values.finished())
 
-    def compute_output_spec(self, ids: Any) -> Any:
+    def compute_output_spec(self, ids: tf.Tensor) -> keras.KerasTensor:
         return keras.KerasTensor((*ids.shape, self.width), self.compute_dtype)
 
-    def call(self, ids: Any) -> Any:
+    def call(self, ids: tf.Tensor) -> tf.Tensor:
         ids = tf.cast(ids, tf.int64)
         if not self._is_in_run or self._is_whole():
             found = tf.gather(self.table.value, ids)
@@ -103,14 +103,14 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
         held = keras_objects.backend_variable(self.table)
         return not isinstance(held, private.DistributedVariable) and private.strategy_of(held) is None
 
-    def _look_up(self, ids: Any) -> Any:
+    def _look_up(self, ids: tf.Tensor) -> tf.Tensor:
         flat = tf.reshape(ids, [-1])
         message = f"{self.name} has {self.rows} rows, and was given an id outside them"
         tf.debugging.Assert(tf.reduce_all((flat >= 0) & (flat < self.rows)), [message])
         found = tf.stop_gradient(self._exchange(flat))
         return tf.reshape(self._with_gradient(found, flat), tf.concat([tf.shape(ids), [self.width]], 0))
 
-    def _exchange(self, ids: Any) -> Any:
+    def _exchange(self, ids: tf.Tensor) -> tf.Tensor:
         """Every replica learns all ids, one replica of each worker answers for its rows, and the answers are summed."""
         context, table = tf.distribute.get_replica_context(), self.table.value
         if self._is_alone:
@@ -125,12 +125,12 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
         start = tf.reduce_sum(counts[:replica])
         return all_sum([found])[0][start : start + tf.size(ids, tf.int64)]
 
-    def _with_gradient(self, found: Any, ids: Any) -> Any:
+    def _with_gradient(self, found: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
         """The table's gradient goes by the ids of the whole table. run.minimize brings each row to its owner."""
 
         @tf.custom_gradient  # type: ignore[untyped-decorator]
-        def attach(table: Any) -> Any:
-            def gradient(upstream: Any) -> Any:
+        def attach(table: tf.Tensor) -> object:
+            def gradient(upstream: tf.Tensor) -> tf.IndexedSlices:
                 if not is_minimizing():
                     raise UsageError(
                         f"{self.name} is spread over the workers, so only run.minimize or run.fit can train it"

@@ -18,7 +18,7 @@ _TILE_ELEMENTS = 1 << 18  # drawn from one seed
 _TRUNCATED_DEVIATION = 0.87962566103423978  # of a standard normal that is cut off at 2
 
 
-def fill(out: Array, box: Slice, shape: Shape, initializer: Any, seeds: list[int]) -> None:
+def fill(out: Array, box: Slice, shape: Shape, initializer: keras.Initializer, seeds: list[int]) -> None:
     """`seeds` serve unless the initializer has been given its own."""
     kinds = keras.initializers
     if type(initializer) in (kinds.Zeros, kinds.Ones, kinds.Constant):

@@ -13,6 +13,7 @@ import keras
 import tensorflow as tf
 
 from shardpoint.adapters import keras_optimizers, private, sparse
+from shardpoint.adapters.private import Gradient
 from shardpoint.errors import UsageError
 from shardpoint.group.collectives import all_sum
 from shardpoint.objects.resources import shard_of
@@ -47,7 +48,13 @@ def differentiating() -> Iterator[None]:
 
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-def minimize(optimizer: Any, losses: Any, variables: Sequence[Any], tape: Any, weights: Any) -> None:
+def minimize(
+    optimizer: keras.Optimizer,
+    losses: tf.Tensor,
+    variables: Sequence[keras.Variable],
+    tape: tf.GradientTape,
+    weights: tf.Tensor,
+) -> None:
     context = tf.distribute.get_replica_context()
     if context is None or not tf.distribute.has_strategy():
         raise UsageError("call run.minimize inside the function that you give to run.strategy.run")
@@ -68,7 +75,7 @@ def minimize(optimizer: Any, losses: Any, variables: Sequence[Any], tape: Any, w
         _apply_tf_keras(optimizer, all_sum(gradients), variables)
 
 
-def _aligned(weights: Any, losses: Any) -> Any:
+def _aligned(weights: tf.Tensor, losses: tf.Tensor) -> tf.Tensor:
     """Weights with fewer axes are of the examples, as in Keras. Only if they cannot be are they of the last axes."""
     own, wanted = weights.shape, losses.shape
     if own.rank and wanted.rank and own.rank < wanted.rank:
@@ -85,13 +92,13 @@ def _aligned(weights: Any, losses: Any) -> Any:
     return tf.broadcast_to(weights, tf.shape(losses))
 
 
-def apply_summed(optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:
+def apply_summed(optimizer: keras.Optimizer, gradients: list[Gradient], variables: list[keras.Variable]) -> None:
     """In a replica: one update of a Keras 3 optimizer by the sum of all replicas' gradients."""
     if not optimizer.built:
         optimizer.build(variables)
     gradients = sharded_update.reduced(optimizer, gradients, variables)
 
-    def apply(call: Callable[..., Any], gradients: list[Any]) -> None:
+    def apply(call: Callable[..., Any], gradients: list[Gradient]) -> None:
         with _bypasses(optimizer):
             call(lambda gradients: optimizer.apply(gradients, variables), (gradients,))
 
@@ -100,7 +107,7 @@ def apply_summed(optimizer: Any, gradients: list[Any], variables: list[Any]) -> 
 
 
 @contextlib.contextmanager
-def _bypasses(optimizer: Any) -> Iterator[None]:
+def _bypasses(optimizer: keras.Optimizer) -> Iterator[None]:
     inners, has_replicas = keras_optimizers.innermost(optimizer), tf.distribute.get_strategy().num_replicas_in_sync > 1
     with_boxes = [inner for inner in inners if sharded_update.has_boxes(inner)]
     with contextlib.ExitStack() as stack:
@@ -125,7 +132,7 @@ def _bypasses(optimizer: Any) -> Iterator[None]:
             _Phase.applying -= 1
 
 
-def _apply_tf_keras(optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:
+def _apply_tf_keras(optimizer: keras.Optimizer, gradients: list[Gradient], variables: list[keras.Variable]) -> None:
     if any(map(shard_of, variables)):
         raise UsageError("a sharded variable is trained by a Keras 3 optimizer")
     if hasattr(optimizer, "get_unscaled_gradients"):

@@ -7,8 +7,8 @@ train on without it. So all parts are of the same moment.
 import contextlib
 import time
 from collections.abc import Iterator
-from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -27,7 +27,7 @@ _PIECE_ELEMENTS = 8 << 20
 _POLL_SECONDS = 0.02
 
 
-def spread_shard(variable: Any) -> Shard | None:
+def spread_shard(variable: keras.Variable) -> Shard | None:
     """Gives the shard of a table, a sharded variable or one of their slots, if other workers hold a part too."""
     shard = shard_of(variable)
     return shard if shard and shard.name and shard.placement.workers > 1 else None
@@ -36,7 +36,7 @@ def spread_shard(variable: Any) -> Shard | None:
 class Parts:
     """Is one worker's end of those requests, as a reader and as a holder."""
 
-    def __init__(self, strategy: Any, peers: Peers) -> None:
+    def __init__(self, strategy: tf.distribute.Strategy, peers: Peers) -> None:
         self._strategy, self._peers = strategy, peers
         self._is_reading = False
         # By name: the number of meetings before its last direct write, and the writes since the last of those.
@@ -63,7 +63,7 @@ class Parts:
             self._writes[shard.name] = meetings, self._writes_since(shard.name, meetings) + 1
         return stock(variable, *args, **kwargs)
 
-    def read(self, variable: Any) -> Any:
+    def read(self, variable: keras.Variable) -> tf.Tensor:
         """Gives the whole value of a Keras variable, as a tensor on the host."""
         shard, replica = spread_shard(variable), private.components(keras_objects.backend_variable(variable))[0]
         assert shard is not None
@@ -78,7 +78,7 @@ class Parts:
             self._is_reading = False
         return whole.finished()
 
-    def _fetch(self, rank: int, wanted: PartWanted, variable: Any) -> Array:
+    def _fetch(self, rank: int, wanted: PartWanted, variable: keras.Variable) -> Array:
         is_own = rank == self._peers.rank
         while (found := self._answer(wanted) if is_own else self._peers.fetch(rank, wanted)) is None:
             time.sleep(_POLL_SECONDS)

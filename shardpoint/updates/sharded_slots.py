@@ -13,6 +13,7 @@ import tensorflow as tf
 from shardpoint.adapters import keras_objects, keras_optimizers, private
 from shardpoint.adapters.patches import Function, Patch, around_each
 from shardpoint.errors import UsageError
+from shardpoint.format.dtypes import Array
 from shardpoint.group.collectives import gather_boxes, outside_scope
 from shardpoint.group.rank import Rank
 from shardpoint.objects.resources import Shard, mark, shard_of, slots_placement
@@ -24,7 +25,7 @@ _WHOLE_TENSOR_RULES = (keras.optimizers.Lamb, keras.optimizers.Adafactor, keras.
 _NO_CLIPPING = dict.fromkeys(["clipnorm", "global_clipnorm", "gradient_accumulation_steps"])
 
 
-def shard_optimizer(optimizer: Any) -> None:
+def shard_optimizer(optimizer: keras.Optimizer) -> None:
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise UsageError(f"run.shard_optimizer takes a Keras 3 optimizer, and not a {type(optimizer).__name__}")
     inner = getattr(optimizer, "inner_optimizer", optimizer)
@@ -40,7 +41,7 @@ def shard_optimizer(optimizer: Any) -> None:
     keras_optimizers.set_sharded(inner)
 
 
-def _require_rule_by_element(optimizer: Any, must_be_sure: bool = True) -> None:
+def _require_rule_by_element(optimizer: keras.Optimizer, must_be_sure: bool = True) -> None:
     kind = type(optimizer)
     if kind.__module__.startswith("keras.") and kind.__name__ in _BY_ELEMENT:
         return
@@ -61,12 +62,12 @@ def _require_rule_by_element(optimizer: Any, must_be_sure: bool = True) -> None:
         )
 
 
-def _updates_parts_alike(optimizer: Any) -> bool:
+def _updates_parts_alike(optimizer: keras.Optimizer) -> bool:
     """Tries copies of an optimizer of the user's own: on one tensor, and on its quarters."""
     first, *gradients = np.random.default_rng(0).normal(0, range(1, 7), (4, 4, 6)).astype(np.float32)
 
-    def trained(parts: int) -> Any:
-        def split(whole: Any) -> list[Any]:
+    def trained(parts: int) -> Array:
+        def split(whole: Array) -> list[tf.Tensor]:
             return [tf.constant(one) for rows in np.split(whole, parts) for one in np.split(rows, parts, 1)]
 
         copy = type(optimizer).from_config({**optimizer.get_config(), **_NO_CLIPPING, "learning_rate": 0.1})
@@ -86,7 +87,7 @@ class Slots:
         self._rank = rank
         self._made = Counter[str]()  # slots, by the name of their weight's shard
 
-    def gathered_shard(self, optimizer: Any, variable: Any) -> Shard | None:
+    def gathered_shard(self, optimizer: keras.Optimizer, variable: keras.Variable) -> Shard | None:
         """For a replicated variable of which this worker updates a box."""
         shape, workers = tuple(variable.shape), self._rank.layout.workers
         is_updated = not getattr(variable, "overwrite_with_gradient", False)
@@ -114,22 +115,31 @@ class Slots:
 
     current: "Slots | None" = None  # of the run in this process
 
-    def _build(self, stock: Any, optimizer: Any, variables: Any) -> None:
+    def _build(self, stock: Function, optimizer: keras.Optimizer, variables: keras.Variable) -> None:
         shards = [shard for variable in variables if (shard := shard_of(variable))]
         if shards and keras_optimizers.innermost(optimizer) == [optimizer]:
             _require_rule_by_element(optimizer, must_be_sure=not all(shard.is_table for shard in shards))
         stock(optimizer, variables)
 
-    def _add_variable(self, stock: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    def _add_variable(
+        self, stock: Function, optimizer: keras.Optimizer, *args: object, **kwargs: object
+    ) -> keras.Variable:
         """Every worker gives a slot the same first value, so none needs worker 0's."""
         with tf.init_scope(), private.without_broadcast(keras_optimizers.strategy_of(optimizer)):
             return stock(optimizer, *args, **kwargs)
 
-    def _add_slot(self, stock: Any, optimizer: Any, reference_variable: Any, *args: Any, **kwargs: Any) -> Any:
+    def _add_slot(
+        self,
+        stock: Function,
+        optimizer: keras.Optimizer,
+        reference_variable: keras.Variable,
+        *args: object,
+        **kwargs: object,
+    ) -> keras.Variable:
         with contextlib.ExitStack() as stack:
             if gathered := self.gathered_shard(optimizer, reference_variable):
 
-                def of_box(add: Any, **given: Any) -> Any:
+                def of_box(add: Function, **given: object) -> keras.Variable:
                     return add(**{**given, "shape": gathered.box.shape})
 
                 stack.enter_context(keras_objects.born_at_once())
@@ -140,7 +150,7 @@ class Slots:
             mark(slot, shard._replace(name=shard.name and f"slot {self._made[shard.name]} of {shard.name}"))
         return slot
 
-    def _sum_as_keras_does(self, stock: Any, optimizer: Any, pairs: Any) -> Any:
+    def _sum_as_keras_does(self, stock: Function, optimizer: keras.Optimizer, pairs: Any) -> object:
         pairs = list(pairs)
         if keras_optimizers.is_sharded(optimizer) or any(shard_of(variable) for _, variable in pairs):
             raise UsageError(
@@ -148,7 +158,7 @@ class Slots:
             )
         return stock(optimizer, pairs)
 
-    def _overwrite(self, stock: Any, optimizer: Any, variables: list[Any]) -> None:
+    def _overwrite(self, stock: Function, optimizer: keras.Optimizer, variables: list[keras.Variable]) -> None:
         """Gives the weights their moving average. Every worker must get here."""
         if not any(self.gathered_shard(optimizer, variable) for variable in variables):
             stock(optimizer, variables)
@@ -168,19 +178,19 @@ class Slots:
             with (strategy := keras_optimizers.strategy_of(optimizer)).scope():
                 strategy.extended.call_for_each_replica(in_replica)
 
-    def _save(self, stock: Any, optimizer: Any, store: Any) -> None:
+    def _save(self, stock: Function, optimizer: keras.Optimizer, store: object) -> None:
         if keras_optimizers.is_sharded(optimizer) and self._rank.layout.workers > 1:
             logger.warning("a file that Keras writes has no state of a sharded optimizer. The run's checkpoints do")
         else:
             stock(optimizer, store)
 
 
-def own(variable: Any) -> Any:
+def own(variable: keras.Variable) -> tf.Variable:
     """In a replica: its copy of a Keras or TensorFlow variable."""
     return private.own_component(keras_objects.backend_variable(variable))
 
 
-def assign_gathered(variables: list[Any], values: list[Any], shards: list[Shard | None]) -> None:
+def assign_gathered(variables: list[keras.Variable], values: list[tf.Tensor], shards: list[Shard | None]) -> None:
     """In a replica. Where there is a shard, the value is this worker's box."""
     sharded = [(one, value, shard) for one, value, shard in zip(variables, values, shards, strict=True) if shard]
     gather_boxes(

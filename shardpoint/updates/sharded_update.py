@@ -5,12 +5,13 @@ overflow, and, for a sharded optimizer, writing to the weights.
 """
 
 from collections.abc import Callable
-from typing import Any
 
+import keras
 import tensorflow as tf
 
 from shardpoint.adapters import keras_optimizers, private, sparse
 from shardpoint.adapters.patches import Function, Patch, Scope, around_each
+from shardpoint.adapters.private import Gradient
 from shardpoint.errors import UsageError
 from shardpoint.format.slices import Slice
 from shardpoint.group.collectives import all_sum, local_sum
@@ -18,15 +19,15 @@ from shardpoint.objects.resources import Shard, shard_of
 from shardpoint.updates.sharded_slots import Slots, assign_gathered, own
 
 
-def _gathered(optimizer: Any, variable: Any) -> Shard | None:
+def _gathered(optimizer: keras.Optimizer, variable: keras.Variable) -> Shard | None:
     return Slots.current.gathered_shard(optimizer, variable) if Slots.current else None
 
 
-def has_boxes(optimizer: Any) -> bool:
+def has_boxes(optimizer: keras.Optimizer) -> bool:
     return any(shard_of(one) or _gathered(optimizer, one) for one in keras_optimizers.trained_by(optimizer))
 
 
-def reduced(optimizer: Any, gradients: list[Any], variables: list[Any]) -> list[Any]:
+def reduced(optimizer: keras.Optimizer, gradients: list[Gradient], variables: list[keras.Variable]) -> list[Gradient]:
     """In a replica: the gradient over all replicas, and of each only what this worker updates."""
     shards = [shard_of(variable) for variable in variables]
     gathered = {
@@ -35,7 +36,7 @@ def reduced(optimizer: Any, gradients: list[Any], variables: list[Any]) -> list[
         for variable in keras_optimizers.trained_by(inner)
     }
 
-    def own_part(number: int, total: Any) -> Any:
+    def own_part(number: int, total: Gradient) -> Gradient:
         variable = variables[number]
         if shard := shards[number]:
             return _own_rows(total, variable, shard)
@@ -51,12 +52,12 @@ def reduced(optimizer: Any, gradients: list[Any], variables: list[Any]) -> list[
     return sums
 
 
-def _dense(gradient: Any, variable: Any) -> Any:
+def _dense(gradient: Gradient, variable: keras.Variable) -> tf.Tensor:
     """A box that this worker has not used has a gradient all the same, as it would within the whole."""
     return tf.zeros(variable.shape, variable.dtype) if gradient is None else tf.convert_to_tensor(gradient)
 
 
-def _own_rows(gradient: Any, table: Any, shard: Shard) -> Any:
+def _own_rows(gradient: Gradient, table: keras.Variable, shard: Shard) -> Gradient:
     if shard.placement.workers == 1 and not isinstance(gradient, tf.IndexedSlices):
         return gradient  # a lone worker has all rows
     if not isinstance(gradient, tf.IndexedSlices):
@@ -66,7 +67,7 @@ def _own_rows(gradient: Any, table: Any, shard: Shard) -> Any:
     return sparse.merged(_box_of(gradient, shard.box, tuple(table.shape)))
 
 
-def _box_of(value: Any, box: Slice, dense_shape: tuple[int, ...]) -> Any:
+def _box_of(value: Gradient, box: Slice, dense_shape: tuple[int, ...]) -> Gradient:
     if not isinstance(value, tf.IndexedSlices):
         part = tf.slice(value, box.start, box.shape)
         return part if private.is_compiled() else tf.raw_ops.DeepCopy(x=part)  # a slice would keep all of it in memory
@@ -76,10 +77,10 @@ def _box_of(value: Any, box: Slice, dense_shape: tuple[int, ...]) -> Any:
     return tf.IndexedSlices(values, tf.boolean_mask(rows, is_mine), tf.constant(dense_shape, rows.dtype))
 
 
-def agreeing_on_overflow(optimizer: Any) -> Scope:
+def agreeing_on_overflow(optimizer: keras.Optimizer) -> Scope:
     """For a LossScaleOptimizer, of which each worker sees other gradients."""
 
-    def check(stock: Any, gradients: list[Any]) -> Any:
+    def check(stock: Function, gradients: list[Gradient]) -> tf.Tensor:
         return tf.equal(all_sum([tf.cast(~stock(gradients), tf.float32)])[0], 0)
 
     return Patch.CHECK_FINITE.around(check, on=optimizer)
@@ -88,19 +89,19 @@ def agreeing_on_overflow(optimizer: Any) -> Scope:
 class Update:
     """Of one optimizer. All replicas of a worker go through it, one at a time."""
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: keras.Optimizer) -> None:
         self._optimizer = optimizer
         trained = keras_optimizers.trained_by(optimizer)
         self._gathered = {self._key(one): shard for one in trained if (shard := _gathered(optimizer, one))}
-        self._variables: list[Any] = []  # those that have gradients
-        self._boxes: dict[int, Any] = {}  # by the id of a replica's variable: the new value of its box
+        self._variables: list[keras.Variable] = []  # those that have gradients
+        self._boxes: dict[int, tf.Tensor] = {}  # by the id of a replica's variable: the new value of its box
         if self._gathered and (whole := [v.path for v in optimizer.variables if v.ndim and not shard_of(v)]):
             raise UsageError(
                 f"{type(optimizer).__name__} cannot be sharded, since it made {whole[0]} by its shape. Make slots with "
                 "add_variable_from_reference or add_optimizer_variables"
             )
 
-    def _key(self, variable: Any) -> Any:
+    def _key(self, variable: keras.Variable) -> object:
         return keras_optimizers.key_of(self._optimizer, variable)
 
     def installed(self) -> Scope:
@@ -109,11 +110,11 @@ class Update:
             calls |= {Patch.UPDATE_ALL: self._update, Patch.UPDATE_ONE: self._update_one, Patch.AVERAGE: self._average}
         return around_each(calls, on=self._optimizer)
 
-    def _apply(self, stock: Any, gradients: list[Any], variables: list[Any]) -> None:
+    def _apply(self, stock: Function, gradients: list[Gradient], variables: list[keras.Variable]) -> None:
         self._variables = list(variables)
         stock(gradients, variables)
 
-    def _clip(self, stock: Any, gradients: list[Any]) -> list[Any]:
+    def _clip(self, stock: Function, gradients: list[Gradient]) -> list[Gradient]:
         optimizer, shards = self._optimizer, [shard_of(one) for one in self._variables]
         if optimizer.clipnorm:
             limit, norms = optimizer.clipnorm, tf.unstack(tf.sqrt(self._squares(gradients)))
@@ -123,17 +124,17 @@ class Update:
             limit, norm = optimizer.global_clipnorm, tf.sqrt(tf.reduce_sum(self._squares(gradients)))
             factor = limit * tf.minimum(1 / norm, 1 / limit) + (norm - norm)  # NaN where the norm is infinite
 
-            def clip(gradient: Any) -> Any:
+            def clip(gradient: Gradient) -> Gradient:
                 return gradient * tf.cast(factor, gradient.dtype)
         else:
 
-            def clip(gradient: Any) -> Any:
+            def clip(gradient: Gradient) -> Gradient:
                 return stock([gradient])[0]
 
         # Keras makes a sparse gradient dense here. That changes nothing for a table, whose rows are merged.
         return [_by_value(g, clip) if s and s.is_table else clip(g) for g, s in zip(gradients, shards, strict=True)]
 
-    def _squares(self, gradients: list[Any]) -> Any:
+    def _squares(self, gradients: list[Gradient]) -> tf.Tensor:
         """The squared norm of each whole gradient. Boxes count once, though each replica of their worker has them."""
         values = (one.values if isinstance(one, tf.IndexedSlices) else one for one in gradients)
         squares = tf.stack([tf.reduce_sum(tf.square(tf.cast(one, tf.float32))) for one in values])
@@ -141,11 +142,13 @@ class Update:
         devices = len(tf.distribute.get_strategy().extended.worker_devices)
         return tf.where(is_box, all_sum([squares])[0] / devices, squares)
 
-    def _own_box(self, variable: Any) -> Any:
+    def _own_box(self, variable: keras.Variable) -> tf.Tensor:
         shard = self._gathered.get(self._key(variable))
         return tf.slice(variable.read_value(), *shard.box) if shard else variable
 
-    def _update_one(self, stock: Any, gradient: Any, variable: Any, learning_rate: Any) -> None:
+    def _update_one(
+        self, stock: Function, gradient: Gradient, variable: keras.Variable, learning_rate: tf.Tensor
+    ) -> None:
         if self._key(variable) not in self._gathered:
             stock(gradient, variable, learning_rate)
             return
@@ -153,17 +156,19 @@ class Update:
         stock(gradient, box, learning_rate)
         self._boxes[id(variable)] = box.value()
 
-    def _update(self, stock: Any, gradients: list[Any], variables: list[Any], learning_rate: Any) -> None:
+    def _update(
+        self, stock: Function, gradients: list[Gradient], variables: list[keras.Variable], learning_rate: tf.Tensor
+    ) -> None:
         stock(gradients, variables, learning_rate)
         gathered = [one for one in variables if self._key(one) in self._gathered]
         boxes = [self._boxes.pop(id(own(one))) for one in gathered]
         assign_gathered(gathered, boxes, [self._gathered[self._key(one)] for one in gathered])
 
-    def _average(self, stock: Any, variables: list[Any]) -> None:
+    def _average(self, stock: Function, variables: list[keras.Variable]) -> None:
         stock([self._own_box(own(one)) for one in variables])
 
 
-def _by_value(gradient: Any, change: Callable[[Any], Any]) -> Any:
+def _by_value(gradient: Gradient, change: Callable[[tf.Tensor], tf.Tensor]) -> Gradient:
     if isinstance(gradient, tf.IndexedSlices):
         return tf.IndexedSlices(change(gradient.values), gradient.indices, gradient.dense_shape)
     return change(gradient)

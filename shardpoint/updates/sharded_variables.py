@@ -34,7 +34,9 @@ class ShardedVariables:
         (length,) = _lengths([length], "run.part takes a length")
         return slice(0, length) if self._is_whole else part(length, self._rank.number, self._rank.layout.workers)
 
-    def make(self, shape: Sequence[int], axis: int, initializer: Any, dtype: Any, trainable: bool) -> Any:
+    def make(
+        self, shape: Sequence[int], axis: int, initializer: str | keras.Initializer, dtype: str, trainable: bool
+    ) -> keras.Variable:
         whole, dtype = _lengths(shape, "a sharded variable needs a shape"), keras.backend.standardize_dtype(dtype)
         if not isinstance(axis, int | np.integer) or not -len(whole) <= axis < len(whole):
             raise UsageError(f"a variable of shape {list(whole)} has no axis {axis!r} to be sharded along")
@@ -78,7 +80,7 @@ class ShardedVariables:
                 self._is_whole = False
 
 
-def of_users(things: Sequence[Any]) -> list[Any]:
+def of_users(things: Sequence[object]) -> list[keras.Variable]:
     """Those among some weights that run.sharded_variable has made, where there are several workers."""
     shards = ((one, shard_of(one)) for one in things if isinstance(one, keras.Variable))
     return [one for one, shard in shards if shard and not shard.is_table and shard.placement.workers > 1]

@@ -37,7 +37,7 @@ def load_function(reference: str, folder: str) -> Callable[..., Any]:
     return function  # type: ignore[no-any-return]
 
 
-def bind_params(function: Callable[..., Any], params: dict[str, Any]) -> dict[str, Any]:
+def bind_params(function: Callable[..., Any], params: dict[str, object]) -> dict[str, object]:
     """The params as the function wants them: "100" or 1e2 for an int is 100."""
     parameters = list(inspect.signature(function).parameters.values())
     if not parameters:
@@ -58,7 +58,7 @@ def bind_params(function: Callable[..., Any], params: dict[str, Any]) -> dict[st
     return {name: _converted(name, value, hints.get(name), named.get(name)) for name, value in params.items()}
 
 
-def _converted(name: str, value: Any, hint: Any, parameter: inspect.Parameter | None) -> Any:
+def _converted(name: str, value: object, hint: object, parameter: inspect.Parameter | None) -> object:
     is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
     is_declared = hint is not None and set(typing.get_args(hint) if is_union else [hint]) <= _SIMPLE
     kind: Any = hint if is_declared else type(parameter.default) if hint is None and parameter else None

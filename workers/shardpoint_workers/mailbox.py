@@ -20,11 +20,11 @@ _BUSY_SHARE = 0.2  # of a core. A worker that waits uses about a hundredth
 
 class Mailbox:
     def __init__(self) -> None:
-        self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._urgent = threading.Event()
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._changed = threading.Condition()
-        self._early: dict[int, Any] = {}  # by sequence number: Ray's threads may overtake each other
+        self._early: dict[int, object] = {}  # by sequence number: Ray's threads may overtake each other
         self._received = self._batches = self._passed = 0
         self._holding = False
         self._sync_at: int | None = None
@@ -33,14 +33,14 @@ class Mailbox:
         self.has_printed = False
         self.asked = 0
 
-    def send(self, message: Any) -> None:
+    def send(self, message: object) -> None:
         self._outbox.put(message)
         self._urgent.set()
 
-    def tell(self, message: Callable[[], Any]) -> None:
+    def tell(self, message: Callable[[], object]) -> None:
         self._outbox.put(message)
 
-    def collect(self) -> tuple[int, tuple[Any, ...]]:
+    def collect(self) -> tuple[int, tuple[object, ...]]:
         """The next batch and its number. It returns within a second even if there is nothing, as a sign of life."""
         deadline = time.monotonic() + _HEARTBEAT_SECONDS
         while not self._urgent.wait(_LINGER_SECONDS) and self._outbox.empty() and time.monotonic() < deadline:
@@ -70,14 +70,14 @@ class Mailbox:
         self._ticket = Ticket()
         return self._ticket
 
-    def deliver(self, sequence: int, message: Any) -> None:
+    def deliver(self, sequence: int, message: object) -> None:
         with self._changed:
             self._early[sequence] = message
             while self._received + 1 in self._early:
                 self._received += 1
                 self._take(self._early.pop(self._received))
 
-    def _take(self, message: Any) -> None:
+    def _take(self, message: object) -> None:
         match message:
             case m.Hold():
                 self._holding = True

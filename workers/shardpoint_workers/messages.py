@@ -1,7 +1,10 @@
 """What the coordinator gives its actors, beyond the library's own messages."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from ray import ObjectRef
+from ray.actor import ActorHandle
 
 from shardpoint.plan.reports import Digest
 from shardpoint.plan.writes import Target, WriteItem
@@ -17,9 +20,9 @@ class Program(NamedTuple):
 
 
 class Keepers(NamedTuple):
-    own: Any
-    covering: Any = None  # on another node: the keeper of the worker that covers this one
-    heir: Any = None  # of its node, on a shared cluster
+    own: ActorHandle
+    covering: ActorHandle = None  # on another node: the keeper of the worker that covers this one
+    heir: ActorHandle = None  # of its node, on a shared cluster
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Assignment:
     neighbours: int  # workers on this node, itself included
     keepers: Keepers
     settings: Settings
-    workers: Any = None  # a reference to the list of all workers' actors, which few programs need
+    workers: ObjectRef = None  # a reference to the list of all workers' actors, which few programs need
 
 
 class Place(NamedTuple):
@@ -45,7 +48,7 @@ class Place(NamedTuple):
 class MemoryFile(NamedTuple):
     """One data file of a snapshot."""
 
-    keeper: Any
+    keeper: ActorHandle
     node: str
     buffer: str
     place: Place

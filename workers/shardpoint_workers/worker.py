@@ -11,11 +11,14 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, cast
 
 import ray
+from ray import ObjectRef
+from ray.actor import ActorHandle
 
 from shardpoint.protocol.messages import NotFinite, PartWanted, Ready, Request
+from shardpoint.protocol.worker import PartAnswer
 from shardpoint.runs.reader import Files
 from shardpoint_workers import accelerators
 from shardpoint_workers.environment import Forwarded
@@ -35,19 +38,19 @@ class _Peers(Mailbox):
     rank = 0
     memory: SharedMemory | None = None
     sources: Sources
-    workers: Any = None
-    answer: Callable[[PartWanted], Any] | None = None
+    workers: ObjectRef = None
+    answer: Callable[[PartWanted], PartAnswer] | None = None
 
     @functools.cached_property
-    def _actors(self) -> list[Any]:
+    def _actors(self) -> list[ActorHandle]:
         return list(ray.get(self.workers))
 
-    def fetch(self, rank: int, wanted: PartWanted) -> Any:
+    def fetch(self, rank: int, wanted: PartWanted) -> PartAnswer:
         with contextlib.suppress(ray.exceptions.RayActorError):  # the coordinator then ends this worker too
-            return ray.get(self._actors[rank].part.remote(wanted))
+            return cast(PartAnswer, ray.get(self._actors[rank].part.remote(wanted)))
         return None
 
-    def answer_with(self, answer: Callable[[PartWanted], Any]) -> None:
+    def answer_with(self, answer: Callable[[PartWanted], PartAnswer]) -> None:
         self.answer = answer
 
     def ask(self, request: Request) -> Any:
@@ -113,13 +116,13 @@ class Worker:
                 ).start()
             return is_first
 
-    def collect(self) -> tuple[int, tuple[Any, ...]]:
+    def collect(self) -> tuple[int, tuple[object, ...]]:
         return self._peers.collect()
 
-    def deliver(self, sequence: int, message: Any) -> None:
+    def deliver(self, sequence: int, message: object) -> None:
         self._peers.deliver(sequence, message)
 
-    def part(self, wanted: PartWanted) -> Any:
+    def part(self, wanted: PartWanted) -> PartAnswer:
         """It never waits, or the other workers could take up all of this actor's threads."""
         return self._peers.answer(wanted) if self._peers.answer else None
 

@@ -35,8 +35,8 @@ class LaunchResult:
 
 
 def launch(
-    config: str | os.PathLike[str] | Mapping[str, Any],
-    overrides: Mapping[str, Any] | None = None,
+    config: str | os.PathLike[str] | Mapping[str, object],
+    overrides: Mapping[str, object] | None = None,
     on_log: Callable[[int, dict[str, float]], object] | None = None,
 ) -> LaunchResult:
     """Trains or resumes as `shardpoint run` does, and raises a ShardpointError if the run fails.
@@ -68,7 +68,7 @@ def launch(
     return replace(news, metrics={**news.metrics, **metrics})
 
 
-def _read(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any]) -> ConfigFile:
+def _read(config: str | os.PathLike[str] | Mapping[str, object], overrides: Mapping[str, object]) -> ConfigFile:
     if isinstance(config, Mapping):
         file = ConfigFile(Path.cwd() / "config", item_of(config, "the config"))
     elif isinstance(config, str | os.PathLike):

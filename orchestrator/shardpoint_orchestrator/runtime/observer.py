@@ -48,7 +48,7 @@ class Observer:
         heartbeat: Heartbeat,
         on_log: OnLog,
         seed: int,
-        params: dict[str, Any],
+        params: dict[str, object],
         began: float,
     ) -> None:
         """`began` is the time at which the command did."""
@@ -180,7 +180,7 @@ class Observer:
         self._journal.flush()  # so that a kill leaves no gap in the curves before the step that resumes
 
 
-def _name_changes(before: Progress, seed: int, params: dict[str, Any]) -> None:
+def _name_changes(before: Progress, seed: int, params: dict[str, object]) -> None:
     if before.seed not in (None, seed):
         logger.warning(
             "the seed was %d and is now %d. The config's wins, so examples come in another order; seed: %d keeps it",

@@ -32,7 +32,7 @@ class TaskQueue:
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._ended = in_background(self._work)
 
-    def submit(self, task: Callable[..., object], *args: Any) -> None:
+    def submit(self, task: Callable[..., object], *args: object) -> None:
         self._tasks.put(functools.partial(task, *args))
 
     def when_done(self, call: Any, task: Callable[[Future[Any]], object]) -> None:

@@ -7,7 +7,8 @@ same buffers open as the keepers of its node, so it costs no further memory for 
 import os
 import threading
 import time
-from typing import Any
+
+from ray import ObjectRef
 
 from shardpoint.plan.snapshots import Part
 from shardpoint_workers.snapshots.keeper import Site, SnapshotKeeper
@@ -20,18 +21,18 @@ class Heir(SnapshotKeeper):
     def __init__(self, keep_seconds: float) -> None:
         super().__init__()
         self._keep_seconds, self._ends_at = keep_seconds, time.monotonic() + _FIRST_COORDINATOR_SECONDS
-        self._coordinators: list[Any] = []
+        self._coordinators: list[ObjectRef] = []
         self._is_orphan = threading.Event()
         threading.Thread(target=self._expire, daemon=True).start()
 
-    def serve(self, pending: list[Any]) -> None:
+    def serve(self, pending: list[ObjectRef]) -> None:
         """`pending` holds a call of the coordinator's that never returns. Ray fails it when its caller has died."""
         with self._lock:
             self._coordinators.append(pending[0])
             self._is_orphan.clear()
         pending[0].future().add_done_callback(lambda _: self._lose_coordinator(pending[0]))
 
-    def _lose_coordinator(self, coordinator: Any) -> None:
+    def _lose_coordinator(self, coordinator: ObjectRef) -> None:
         with self._lock:
             self._coordinators.remove(coordinator)
             if not self._coordinators:

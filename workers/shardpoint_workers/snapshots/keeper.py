@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
 from crc32c import crc32c
+from ray.actor import ActorHandle
 
 from shardpoint.errors import DamagedError, ShardpointError, plain
 from shardpoint.plan.snapshots import Part, SnapshotId
@@ -127,7 +128,7 @@ class SnapshotKeeper:
             file = self._buffers[name][key]
         return os.pread(file.descriptor, size, offset)
 
-    def copy(self, keeper: Any, part: Part, name: str) -> float:
+    def copy(self, keeper: ActorHandle, part: Part, name: str) -> float:
         """Takes a part from another keeper, and gives the seconds that it took. It is listed once it is whole."""
         began = time.monotonic()
         if not part.data:

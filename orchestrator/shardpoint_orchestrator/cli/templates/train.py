@@ -9,7 +9,7 @@ import tensorflow as tf
 import shardpoint
 
 
-def spirals(count: int) -> tuple[Any, Any]:
+def spirals(count: int) -> tuple[np.ndarray, np.ndarray]:
     random = np.random.default_rng(0)
     labels, radius = random.integers(0, 3, count), random.uniform(0.1, 1, count)
     angle = 4 * radius + labels * 2 * np.pi / 3 + random.normal(0, 0.2, count)
@@ -23,7 +23,7 @@ def train(run: shardpoint.Run, learning_rate: float) -> None:
         optimizer = keras.optimizers.Adam(learning_rate)
     run.track(model=model, optimizer=optimizer)  # restores, where there is something to resume
 
-    def replica_step(batch: Any) -> Any:
+    def replica_step(batch: Any) -> tf.Tensor:
         points, labels = batch
         with tf.GradientTape() as tape:
             losses = keras.losses.sparse_categorical_crossentropy(

@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from typing import Any
 
 import ray
+from ray import ObjectRef
+from ray.actor import ActorHandle
 
 from shardpoint.errors import ShardpointError
 from shardpoint.plan.snapshots import cover
@@ -32,7 +33,7 @@ class Attempt:
         self._nodes = [one.node for one in command.reservations]
         self._covering = {covered: rank for rank, covered in enumerate(cover(self._nodes)) if covered is not None}
         self._bundles: list[Bundle] = []
-        self._workers: dict[int, Any] = {}
+        self._workers: dict[int, ActorHandle] = {}
         self._introductions: dict[int, tuple[str, int]] = {}
         self._has_started = self._has_ended = False
 
@@ -46,7 +47,7 @@ class Attempt:
         for rank in range(len(self._bundles)):
             self._take_standby(rank, is_first=True)
 
-    def _when_done(self, call: Any, task: Callable[..., None], *args: Any) -> None:
+    def _when_done(self, call: ObjectRef, task: Callable[..., None], *args: object) -> None:
         self._tasks.when_done(call, lambda result: None if self._has_ended else task(result, *args))
 
     def _take_standby(self, rank: int, is_first: bool) -> None:
@@ -91,7 +92,7 @@ class Attempt:
     def _collect(self, rank: int) -> None:
         self._when_done(self._workers[rank].collect.remote(), self._collected, rank)
 
-    def _collected(self, result: Future[tuple[int, tuple[Any, ...]]], rank: int) -> None:
+    def _collected(self, result: Future[tuple[int, tuple[object, ...]]], rank: int) -> None:
         error = result.exception()
         if isinstance(error, ray.exceptions.RayTaskError):
             self._post(Request(ShardpointError(f"{self._name(rank)} could not report what it logged: {error.cause}")))
@@ -115,11 +116,11 @@ class Attempt:
 
         in_background(gather)
 
-    def send(self, sequence: int, message: Any) -> None:
+    def send(self, sequence: int, message: object) -> None:
         is_large = isinstance(message, Check) and len(self._workers) > 8
         self.send_each(sequence, [ray.put(message) if is_large else message] * len(self._workers))
 
-    def send_each(self, sequence: int, messages: Sequence[Any]) -> None:
+    def send_each(self, sequence: int, messages: Sequence[object]) -> None:
         for rank, worker in self._workers.items():
             worker.deliver.remote(sequence, messages[rank])
 

@@ -12,9 +12,10 @@ import itertools
 import logging
 from collections import Counter
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import ray
+from ray.actor import ActorHandle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shardpoint.plan.snapshots import Part
@@ -40,7 +41,7 @@ _MOST_LOSSES = 3  # of heirs on one node, after which it gets none
 class Holder(NamedTuple):
     """A keeper, or an heir that stands in for some."""
 
-    keeper: Any
+    keeper: ActorHandle
     site: Site
 
 
@@ -50,7 +51,7 @@ class Heirs:
     def __init__(self, writer: Writer, keep_seconds: float | None, tasks: TaskQueue, post: Post) -> None:
         self._writer, self._keep_seconds, self._tasks, self._post = writer, keep_seconds, tasks, post
         self._prefix = hashlib.sha256(writer.store.url.encode(errors="backslashreplace")).hexdigest()[:16]
-        self._own: dict[str, Any] = {}  # by node
+        self._own: dict[str, ActorHandle] = {}  # by node
         self._numbers, self._losses = itertools.count(), Counter[str]()
         self._last_attempt = 0  # of the dead coordinator
         self._has_resumed = False
@@ -83,19 +84,19 @@ class Heirs:
         holders = tuple(Reservation(n, n, one.site.node, one.site.host, False) for n, one in self.inherited.items())
         return Inheritance(holders, self._last_attempt, Moment(max((e.step for e in view.lineage()), default=0) + 1))
 
-    def _take(self, heir: Any, writer: str, site: Site, parts: list[Part]) -> None:
+    def _take(self, heir: ActorHandle, writer: str, site: Site, parts: list[Part]) -> None:
         number = -1 - len(self.inherited)
         self.inherited[number] = Holder(heir, site)
         self._writer.follows.add(writer)
         self._last_attempt = max(self._last_attempt, *(part.snapshot.attempt for part in parts))
         self._serve(heir, lambda _: self._post(HeirLost(number)))
 
-    def _serve(self, heir: Any, on_death: Callable[[Any], None]) -> None:
+    def _serve(self, heir: ActorHandle, on_death: Callable[[object], None]) -> None:
         pending = heir.live.remote()
         heir.serve.remote([pending])
         self._tasks.when_done(pending, on_death)
 
-    def of(self, node: str) -> Any:
+    def of(self, node: str) -> ActorHandle:
         """This command's heir on a node, or None."""
         if self._keep_seconds and node not in self._own and self._losses[node] < _MOST_LOSSES:
             kind = ray.remote(Heir).options(
@@ -110,7 +111,7 @@ class Heirs:
             self._serve(heir, functools.partial(self._lost, node, heir))
         return self._own.get(node)
 
-    def _lost(self, node: str, heir: Any, _: Any) -> None:
+    def _lost(self, node: str, heir: ActorHandle, _: object) -> None:
         if self._own.get(node) is heir:
             del self._own[node]
             self._losses[node] += 1

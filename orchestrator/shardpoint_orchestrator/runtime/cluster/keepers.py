@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from typing import Any
 
 import ray
+from ray.actor import ActorHandle
 
 from shardpoint.errors import DamagedError, ShardpointError, plain
 from shardpoint.plan.snapshots import Whole
@@ -63,7 +64,7 @@ class KeeperCalls:
 
         in_background(work)
 
-    def _open(self, snapshot: Whole, keepers: dict[int, tuple[Any, str]]) -> Opened:
+    def _open(self, snapshot: Whole, keepers: dict[int, tuple[ActorHandle, str]]) -> Opened:
         holders = sorted({*snapshot.descriptions, *snapshot.data})
         try:
             answers = ray.get([keepers[held.keeper][0].describe.remote(held.part) for held in holders])

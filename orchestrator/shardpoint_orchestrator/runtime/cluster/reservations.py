@@ -10,6 +10,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import ray
+from ray import ObjectRef
+from ray.actor import ActorHandle
+from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from shardpoint.protocol.config import Workers
@@ -38,17 +41,17 @@ class Bundle:
     """What stands behind one reservation."""
 
     number: int
-    group: Any
+    group: PlacementGroup
     pin: str | None  # the only node that it may be on
     asked_at: float = 0.0  # for the keeper
-    keeper: Any = None
+    keeper: ActorHandle = None
     keeper_number: int = 0
     site: Site | None = None  # once the keeper is up
-    standby: Any = None
+    standby: ActorHandle = None
     is_preparing: bool = False
     is_warm: bool = False
 
-    def actor(self, kind: type, **options: Any) -> Any:
+    def actor(self, kind: type, **options: object) -> Any:
         strategy = PlacementGroupSchedulingStrategy(self.group, 0)
         return ray.remote(kind).options(scheduling_strategy=strategy, max_concurrency=8, **options)
 
@@ -64,7 +67,7 @@ class Standbys(NamedTuple):
 class _Look(NamedTuple):
     """What the cluster says of itself."""
 
-    placed: Mapping[Any, list[str]] = {}  # by the id of a group that was waiting: its nodes
+    placed: Mapping[object, list[str]] = {}  # by the id of a group that was waiting: its nodes
     stranded: frozenset[int] = frozenset()  # reservations that wait for a node that is gone
     shortage: Shortage = Shortage()
 
@@ -83,7 +86,7 @@ class Reservations:
         self.on_new_keeper: Callable[[Bundle], None] = lambda bundle: None
         self._numbers, self._keeper_numbers = itertools.count(), itertools.count()
         self._place, self._look, self._told = Place(), _Look(), ReservationsChanged()
-        self._gang: Any = None
+        self._gang: PlacementGroup = None
         self._silent_ticks = 0  # since the head last answered
         self._gang_asked_at, self._has_least = 0.0, False
         self._own_node, self._anchor = ray.get_runtime_context().get_node_id(), None
@@ -144,7 +147,7 @@ class Reservations:
             self._start_keeper(bundle)
             self._update()
 
-    def take_standby(self, bundle: Bundle) -> Any:
+    def take_standby(self, bundle: Bundle) -> ActorHandle:
         self._start_standby(bundle)
         worker, bundle.standby, bundle.is_preparing, bundle.is_warm = bundle.standby, None, False, False
         self._tasks.submit(self._update)
@@ -161,7 +164,7 @@ class Reservations:
             call = bundle.standby.prepare.remote(self._standbys.program, bundle.site.accelerators)
             self._tasks.when_done(call, functools.partial(self._warmed, bundle, bundle.standby))
 
-    def _warmed(self, bundle: Bundle, standby: Any, _: Future[Any]) -> None:
+    def _warmed(self, bundle: Bundle, standby: ActorHandle, _: Future[object]) -> None:
         """Even if it has died: whoever takes it then starts another."""
         if bundle.standby is standby:
             bundle.is_warm = True
@@ -179,7 +182,7 @@ class Reservations:
         bundle.asked_at = time.monotonic()
         self._follow(bundle, bundle.keeper.site.remote())
 
-    def _follow(self, bundle: Bundle, call: Any) -> None:
+    def _follow(self, bundle: Bundle, call: ObjectRef) -> None:
         self._tasks.when_done(call, functools.partial(self._keeper_answered, bundle, bundle.keeper_number))
 
     def _keeper_answered(self, bundle: Bundle, keeper: int, answer: Future[Site]) -> None:
