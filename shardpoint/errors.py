@@ -10,7 +10,7 @@ from typing import Self
 
 
 class ShardpointError(Exception):
-    """Base of every error that Shardpoint raises."""
+    """Every error that Shardpoint raises is one of these."""
 
     def reworded(self, message: str) -> Self:
         """Gives the same error with another message."""

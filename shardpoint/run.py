@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 
 class Run:
-    """One worker's view of a run. `shardpoint run` makes it, and passes it to the training function.
+    """Is one worker's view of a run. `shardpoint run` makes it, and passes it to the training function.
 
     Attributes:
         strategy: The tf.distribute strategy. Make models and optimizers in its scope.
@@ -64,23 +64,23 @@ class Run:
 
     @property
     def resumed(self) -> bool:
-        """Whether this run has earlier state to restore. It is known before `track`, and is false for a warm start."""
+        """Tells whether this run has earlier state to restore. It is known before `track`. A warm start has none."""
         return self._position.is_resumed
 
     @property
     def step(self) -> int:
-        """The number of finished steps, over all restarts. A step finishes when the loop asks for the next."""
+        """Gives the number of finished steps, over all restarts. A step finishes when the loop asks for the next."""
         return self._position.step
 
     @property
     def epoch(self) -> int:
-        """The number of finished passes over the examples."""
+        """Gives the number of finished passes over the examples."""
         progress = self._position.progress
         return progress.position // progress.examples if progress.examples else progress.passes or 0
 
     @property
     def rng(self) -> np.random.Generator:
-        """This worker's own random numbers. They depend on the seed, the rank and the step alone."""
+        """Gives this worker's own random numbers. They depend on the seed, the rank and the step alone."""
         if self._rng is None or self._rng[0] != self.step:
             self._rng = self.step, np.random.default_rng([self.seed, self.rank, self.step])
         return self._rng[1]
@@ -98,14 +98,14 @@ class Run:
         return self._tracker.track(objects)
 
     def steps(self) -> Iterator[int]:
-        """The loop, for a function that draws its own batches. It yields `run.step` until the run's steps are done."""
+        """Is the loop of a function that draws its own batches, and yields `run.step` until the steps are done."""
         self._fits.require_no_calls()
         return self._custom.steps()
 
     def batches(
         self, examples: object, batch_size: int | None = None, map: Transform | None = None, shuffle: bool | str = True
     ) -> Iterator[Nest]:
-        """The loop. It yields this worker's share of each global batch, ready for `strategy.run`.
+        """Is the loop, and yields this worker's share of each global batch, ready for `strategy.run`.
 
         Args:
             examples: Arrays, a table, shardpoint.TFRecords or shardpoint.Parquet; or a source of whole batches, such
@@ -152,7 +152,7 @@ class Run:
         return optimizer
 
     def part(self, n: int) -> slice:
-        """The slice of `range(n)` that is this worker's. The last workers may have less, or nothing.
+        """Gives the slice of `range(n)` that is this worker's. The last workers may have less, or nothing.
 
         Args:
             n: The length of the axis that is divided among the workers.
@@ -213,7 +213,7 @@ class Run:
         return self._custom.evaluate(function, examples, batch_size, map)
 
     def every(self, n: int) -> bool:
-        """Whether the step under way is the nth, the 2nth, and so on.
+        """Tells whether the step under way is the nth, the 2nth, and so on.
 
         Args:
             n: The period, in steps.

@@ -23,7 +23,7 @@ def _stages(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
 
 
 def reshuffles(dataset: tf.data.Dataset) -> bool:
-    """Whether each new iterator takes another seed from it."""
+    """Tells whether each new iterator takes another seed from it."""
     return any(
         getattr(stage, "_reshuffle_each_iteration", False) or getattr(stage, "_rerandomize", False)
         for stage in _stages(dataset)
@@ -35,7 +35,6 @@ def reshuffles_within_a_pass(dataset: tf.data.Dataset) -> bool:
 
 
 def ops_in_functions(dataset: tf.data.Dataset) -> set[str]:
-    """The kinds of op in the functions of a pipeline."""
     found = set()
     for function in (wrapper.function for stage in _stages(dataset) for wrapper in stage._functions()):
         graph = function.graph.as_graph_def()
@@ -45,19 +44,19 @@ def ops_in_functions(dataset: tf.data.Dataset) -> set[str]:
 
 
 def with_state(ops: set[str]) -> set[str]:
-    """The kinds of op that have state, such as random numbers and calls of Python."""
+    """Gives the kinds of op that have state, such as random numbers and calls of Python."""
     known = ((name, op_def_registry.get(name)) for name in ops)
     return {name for name, definition in known if definition is not None and definition.is_stateful}
 
 
 def needs_clean_up(dataset: tf.data.Dataset, ops: set[str]) -> bool:
-    """Whether an iterator that is dropped midway must be gone before the next is read, or it could disturb that one."""
+    """Tells whether an iterator that is dropped midway could disturb the next, and so must be gone first."""
     names = {type(stage).__name__ for stage in _stages(dataset)} | ops
     return reshuffles_within_a_pass(dataset) or any(kind in name for name in names for kind in _CLEANING_UP)
 
 
 class Reading(Iterator[Any]):
-    """An iterator that is destroyed on another thread, unless `must_clean_up` and it has not reached its end.
+    """Wraps an iterator that is destroyed on another thread, unless `must_clean_up` and it has not ended.
 
     TensorFlow's destructor waits for the autotuner's thread. On busy cores that often misses the call to wake, and
     sleeps on for about as long as the iterator has lived, up to a minute.
@@ -80,7 +79,7 @@ class Reading(Iterator[Any]):
             threading.Thread(target=self._held.clear, name="shardpoint-iterator", daemon=False).start()
 
     def state(self) -> tf.Tensor:
-        """A string tensor. It raises an OpError if the pipeline has state that TensorFlow cannot save."""
+        """Gives a string tensor. It raises an OpError if the pipeline has state that TensorFlow cannot save."""
         resource = self._held[0]._iterator_resource
         state = tf.raw_ops.SerializeIterator(resource_handle=resource, external_state_policy=_FAIL_ON_EXTERNAL_STATE)
         return tf.io.serialize_tensor(state)

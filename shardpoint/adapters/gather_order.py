@@ -35,7 +35,6 @@ def follow_replicas(strategy: tf.distribute.Strategy) -> None:
 
 
 def _ring(launcher: CollectiveReplicaLauncher, number: int) -> list[int]:
-    """The members' numbers, in the order in which TensorFlow gathers them."""
     return list(launcher._all_gather(tf.constant([number], tf.int64), None).numpy())
 
 

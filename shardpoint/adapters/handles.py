@@ -33,7 +33,7 @@ def read_replica(replica: tf.Variable) -> tf.Tensor:
 
 
 class Reader:
-    """As `read_replica`, for named groups of replicas. On a CPU it reads many to an op, in a tenth of the time."""
+    """Reads named groups of replicas. On a CPU it reads many with one op, in a tenth of the time."""
 
     def __init__(self, groups: Mapping[str, Sequence[tf.Variable]]) -> None:
         by_device = defaultdict(list)
@@ -59,7 +59,7 @@ def _read_each(replicas: list[tf.Variable]) -> list[tf.Tensor]:
 
 
 def own_memory(replica: tf.Variable) -> tf.Tensor:
-    """On the host: a tensor in the variable's memory, which nothing else shares. So it may be written to.
+    """Gives a tensor in a host variable's own memory, which nothing else shares. So it may be written to.
 
     Before a sparse access, TensorFlow gives a variable a copy of its own if any read of it is held.
     """

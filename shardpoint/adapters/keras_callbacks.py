@@ -36,7 +36,6 @@ def plumbing(callback: keras.callbacks.Callback) -> set[str]:
 
 
 def destination(callback: keras.callbacks.Callback) -> str | None:
-    """Where a callback writes, if that is its whole job."""
     found = (
         f"{kind.__name__} {getattr(callback, n)}" for kind, n in _DESTINATIONS.items() if isinstance(callback, kind)
     )
@@ -69,7 +68,7 @@ def write_again(logger: keras.callbacks.CSVLogger, written: bytes) -> None:
 
 
 def listed_beside(callback: keras.callbacks.Callback) -> list[keras.callbacks.Callback]:
-    """From within one of its hooks: all callbacks of that call of `fit`. Keras does not tell a callback of them."""
+    """Finds, from within a hook, all callbacks of that call of `fit`. Keras does not tell a callback of them."""
     frame = inspect.currentframe()
     while frame:
         caller = frame.f_locals.get("self")

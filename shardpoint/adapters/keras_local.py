@@ -18,7 +18,7 @@ def is_distributed(variable: keras.Variable) -> bool:
 
 
 def distribute_total(variable: keras.Variable, strategy: tf.distribute.Strategy) -> None:
-    """For a metric that was made outside the scope, and would count one replica's examples alone."""
+    """Distributes a total of a metric that was made outside the scope, and would count one replica's examples."""
     value = variable.numpy()
     with strategy.scope():
         variable._value = tf.Variable(

@@ -53,12 +53,12 @@ _BOOKKEEPING = {"_operations_by_depth", "_nodes_by_depth", "_inbound_nodes", "_o
 
 
 def per_class(function: Callable[..., T]) -> Callable[..., T]:
-    """A bounded cache, since tf-keras makes a class for each mixed-precision variable."""
+    """Caches by class, within a bound, as tf-keras makes a class for each mixed-precision variable."""
     return functools.lru_cache(maxsize=2048)(function)
 
 
 def is_tf_keras(kind: type, name: str) -> bool:
-    """By name, since tf-keras need not be installed."""
+    """Goes by name, since tf-keras need not be installed."""
     return any(parent.__name__ == name and parent.__module__.startswith("tf_keras") for parent in kind.__mro__)
 
 
@@ -76,7 +76,6 @@ def _sort(kind: type, wanted: tuple[type, ...]) -> str:
 
 
 def _within(value: Any, wanted: tuple[type, ...], depth: int = 8) -> Iterator[object]:
-    """The wanted objects that a value is, or holds in lists, tuples and dicts."""
     sort = _sort(type(value), wanted)
     if sort == "wanted":
         yield value
@@ -162,7 +161,6 @@ def _finder(kind: type) -> Callable[[Any], Children]:
 
 
 def extra_children(thing: object) -> Children:
-    """The state that an object holds, whether or not TensorFlow sees it there."""
     found = _finder(type(thing))(thing)
     if build_method(thing):
         found[UNBUILT] = ()
@@ -187,7 +185,7 @@ def is_layer(thing: object) -> bool:
 
 
 def build_method(thing: object) -> Patch | None:
-    """For an object that has yet to make its variables: the method after which it has."""
+    """Gives the method after which an object will have its variables, or None if it has them."""
     if _family(type(thing)) is None:
         return None
     attributes = vars(thing)
@@ -199,7 +197,7 @@ def build_method(thing: object) -> Patch | None:
 
 
 def is_unborn(variable: keras.Variable) -> bool:
-    """Whether it is a Keras variable from a symbolic build, which gets its memory when that ends."""
+    """Tells whether it is a Keras variable from a symbolic build, which gets its memory when that ends."""
     return isinstance(variable, keras.Variable) and backend_variable(variable) is None
 
 
@@ -264,7 +262,7 @@ def autocast_inner(variable: keras.Variable) -> tf.Variable:
 
 
 def tf_keras_owners(optimizer: keras.Optimizer, weights: Iterable[keras.Variable]) -> dict[int, tf.Variable]:
-    """Those of the weights that a tf-keras optimizer trains, by position. It keeps only their ids."""
+    """Gives those of the weights that a tf-keras optimizer trains, by position. It keeps only their ids."""
     positions = getattr(optimizer, "_index_dict", None) if is_tf_keras(type(optimizer), "_BaseOptimizer") else None
     if not positions:
         return {}
@@ -273,7 +271,7 @@ def tf_keras_owners(optimizer: keras.Optimizer, weights: Iterable[keras.Variable
 
 
 def slots_of(optimizer: keras.Optimizer, position: int) -> list[keras.Variable]:
-    """The slots of one weight of a Keras 3 optimizer: its entry in each list that runs parallel to the weights."""
+    """Gives the slots of one weight: its entry in each list of a Keras 3 optimizer that parallels the weights."""
     count = len(getattr(optimizer, OWNERS))
     lists = (value for name, value in vars(optimizer).items() if name not in (OWNERS, ALL_SLOTS))
     entries = (value[position] for value in lists if isinstance(value, list) and len(value) == count)
@@ -286,6 +284,5 @@ def build_optimizer(optimizer: keras.Optimizer, weights: list[keras.Variable]) -
 
 
 def set_initial_epoch(model: keras.Model, epoch: int | None) -> None:
-    """Where a `fit` that has begun will start."""
     require(model, "_initial_epoch")
     model._initial_epoch = epoch

@@ -18,7 +18,7 @@ def trained_by(optimizer: keras.Optimizer) -> list[keras.Variable]:
 
 
 def innermost(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
-    """Those that hold the slots. A MultiOptimizer knows its own only once it is built."""
+    """Gives those that hold the slots. A MultiOptimizer knows its own only once it is built."""
     wrapped = getattr(optimizer, "inner_optimizer", optimizer)
     return list(getattr(wrapped, "optimizers", [wrapped]))
 
@@ -28,7 +28,7 @@ def strategy_of(optimizer: keras.Optimizer) -> tf.distribute.Strategy:
 
 
 def key_of(optimizer: keras.Optimizer, variable: keras.Variable) -> object:
-    """The same for a distributed variable and each of its replicas."""
+    """Gives the same for a distributed variable and each of its replicas."""
     return optimizer._var_key(variable)
 
 
@@ -53,7 +53,7 @@ def taking_summed_gradients(optimizer: keras.Optimizer) -> Scope:
 
 
 def _apply(optimizer: keras.Optimizer, gradients: list[Gradient], variables: list[keras.Variable]) -> None:
-    """Keras's own branches inside the replicas, where a branch may not call across them."""
+    """Stands in for Keras's own, which branches inside the replicas, where a branch may not call across them."""
 
     def update(gradients: list[Gradient]) -> None:
         gradients = optimizer._clip_gradients(gradients)

@@ -51,13 +51,13 @@ def learned_children(thing: Any) -> Children:
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
-    """The tokens of a lookup layer. They lie in a static table, which no checkpoint of TensorFlow's holds."""
+    """Holds the tokens of a lookup layer. They lie in a static table, which no checkpoint of TensorFlow's holds."""
 
     layer: keras.Layer
 
     @property
     def is_given(self) -> bool:
-        """By the program, as opposed to learned by `adapt`."""
+        """Tells whether the program gave it, as opposed to `adapt`."""
         return bool(self.layer._has_input_vocabulary)
 
     def read(self) -> dict[str, Value]:
@@ -103,7 +103,7 @@ class Vocabulary:
 
 @dataclass(frozen=True, eq=False)
 class Bins:
-    """The boundaries that `adapt` gave a Discretization layer."""
+    """Holds the boundaries that `adapt` gave a Discretization layer."""
 
     layer: keras.Layer
 
@@ -124,7 +124,7 @@ def are_alike(these: dict[str, Value], those: dict[str, Value]) -> bool:
 
 
 def traced_functions(models: list[keras.Model]) -> list[ConcreteFunction]:
-    """All that exist in this process, once these models have dropped their own, which Keras traces again."""
+    """Gives all that exist in this process, once these models have dropped their own, which Keras traces again."""
     for model in models:
         model.train_function = model.test_function = model.predict_function = None
     gc.unfreeze()  # a standby has frozen what its imports made, which hides it from the collector's list

@@ -28,7 +28,7 @@ def has_own(model: keras.Model, step: str) -> bool:
 
 
 def python_step(model: keras.Model, name: str) -> tuple[Callable[[Any], Any], bool]:
-    """A step without the tf.function round it, in which replicas could not meet; and whether there was one."""
+    """Gives a step without the tf.function round it, in which replicas could not meet; and whether there was one."""
     step = vars(model).get(name) or getattr(type(model), name)
     function = getattr(step, "python_function", step)
     return function if name in vars(model) else functools.partial(function, model), function is not step
@@ -39,7 +39,7 @@ def call(model: keras.Model, x: Nest, training: bool) -> Nest:
 
 
 def _zeros_for_outputs(model: keras.Model, x: Nest) -> Nest:
-    """Of a functional model, which has all of its variables, without running it. None where that cannot be told."""
+    """Gives zeros in the shape of a functional model's outputs, without running it, or None if that is unknown."""
     if not isinstance(model, Functional) or type(model).call is not Functional.call:
         return None
     parts, inputs = keras.tree.flatten(x), keras.tree.flatten(model.input)
@@ -83,7 +83,6 @@ def making_variables_eagerly() -> Scope:
 
 
 def output_trackers(model: keras.Model) -> list[keras.Metric]:
-    """The mean of each output's loss, in a model with several."""
     return list(model._compile_loss.metrics) if model._compile_loss else []
 
 
@@ -92,7 +91,7 @@ def compiled_metrics(model: keras.Model) -> list[keras.Metric]:
 
 
 def is_per_example(thing: object) -> bool:
-    """Whether a loss or a metric is one of Keras's own, of which that is known."""
+    """Tells whether a loss or a metric is one of Keras's own, of which that is known."""
     inner = getattr(thing, "fn", None) or getattr(thing, "_fn", None)
     is_wrapper = type(thing).__name__ in ("LossFunctionWrapper", "MeanMetricWrapper")
     if inner is not None and is_wrapper:

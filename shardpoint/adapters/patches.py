@@ -143,7 +143,7 @@ class Patch(enum.Enum):
 
     @contextlib.contextmanager
     def wrapped(self, wrap: Wrap, on: object = None) -> Iterator[None]:
-        """Is in force within the block, for all threads: on the owner, or on one object. Blocks may overlap."""
+        """Patches the owner, or one object, within the block and for all threads. Blocks may overlap."""
         with contextlib.ExitStack() as stack:
             for name in self.names:
                 stack.enter_context(_replacing(self.owner if on is None else on, name, wrap))
@@ -159,7 +159,7 @@ class Patch(enum.Enum):
         return self.wrapped(wrap, on)
 
     def keep(self, wrap: Wrap, on: object = None) -> None:
-        """Is in force from now on."""
+        """Puts the patch in force from now on."""
         target = self.owner if on is None else on
         for name in self.names:
             _put(target, name, wrap(getattr(target, name)))

@@ -53,7 +53,6 @@ def children(trackable: Trackable) -> dict[str, Trackable]:
 
 
 def checkpoint_root(checkpoint: tf.train.Checkpoint) -> tuple[Any, dict[str, Any]]:
-    """The object that a tf.train.Checkpoint stands for, and the children that it adds to it."""
     view = checkpoint._saver._graph_view
     return view.root, {link.name: link.ref for link in view.attached_dependencies or ()}
 
@@ -67,18 +66,17 @@ def server_variable(wrapper: tf.Variable) -> tf.Variable:
 
 
 def components(variable: tf.Variable) -> tuple[tf.Variable, ...]:
-    """This process's copies of a distributed variable. Reading them runs no collective."""
+    """Gives this process's copies of a distributed variable. Reading them runs no collective."""
     return tuple(variable._values)
 
 
 def variable_name(variable: tf.Variable) -> str:
-    """The name that tf.compat.v1.train.Saver stores it under."""
     info = variable._save_slice_info
     return str(info.full_name if info else variable._shared_name)
 
 
 def partition(variable: tf.Variable) -> tuple[tuple[int, ...], Slice] | None:
-    """For one part of a variable that a partitioner made: the whole shape, and this part."""
+    """Gives the whole shape and this part, for a variable that a partitioner made."""
     info = getattr(variable, "_save_slice_info", None)
     return (tuple(info.full_shape), Slice(tuple(info.var_offset), tuple(info.var_shape))) if info else None
 
@@ -111,14 +109,14 @@ def memory_limits() -> dict[str, int]:
 
 
 def joint_read(variables: list[tf.Variable]) -> Callable[[], list[tf.Tensor]]:
-    """One op that does `read_handle` for each of the variables of one device."""
+    """Gives one op that does `read_handle` for each of the variables of one device."""
     handles = [variable.handle for variable in variables]
     attributes = ("N", len(handles), "dtypes", [variable.dtype.as_datatype_enum for variable in variables])
     return lambda: execute.execute(b"_ReadVariablesOp", len(handles), handles, attributes, context.context())
 
 
 def shape_of(tensor: tf.Tensor) -> tuple[int, ...]:
-    """Of an eager tensor, in a tenth of the time that a TensorShape takes."""
+    """Gives the shape of an eager tensor, in a tenth of the time that a TensorShape takes."""
     return tuple(tensor._shape_tuple())
 
 
@@ -138,14 +136,12 @@ def strategy_of(component: tf.Variable) -> tf.distribute.Strategy:
 
 
 def overrides_hooks(kind: type) -> bool:
-    """Whether a class says for itself how it is saved."""
     stock = (Trackable, tf.Variable, ResourceVariable)
     hooks = ("_serialize_to_tensors", "_gather_saveables_for_checkpoint")
     return any(hook in vars(parent) for parent in kind.__mro__ if parent not in stock for hook in hooks)
 
 
 def has_instance_hooks(trackable: Trackable) -> bool:
-    """As an object loaded from a SavedModel has."""
     attributes = getattr(trackable, "__dict__", {})
     return "_serialize_to_tensors" in attributes or bool(attributes.get("_self_saveable_object_factories"))
 
@@ -155,7 +151,7 @@ def has_registered_saver(trackable: Trackable) -> bool:
 
 
 def saveables(trackable: Trackable, escape: Callable[[str], str]) -> tuple[list[str], list[Any]]:
-    """An object's attribute names, and its saveables with each tensor named as its key ends."""
+    """Gives an object's attribute names, and its saveables with each tensor named as its key ends."""
     attributes: list[str] = []
     found = []
     for name, factory in saveable_object_util.saveable_objects_from_trackable(trackable).items():
@@ -172,7 +168,7 @@ def saveables(trackable: Trackable, escape: Callable[[str], str]) -> tuple[list[
 
 
 def restored_at(trackable: Trackable) -> int:
-    """The uid of the last restore that reached an object, ours or TensorFlow's; -1 if none has."""
+    """Gives the uid of the last restore that reached an object, ours or TensorFlow's; -1 if none has."""
     if not isinstance(trackable, Trackable):
         return -1
     trackable._maybe_initialize_trackable()
@@ -211,7 +207,6 @@ class Position:
 
 
 def awaiting_child(trackable: Trackable, name: str) -> list[object]:
-    """The positions that TensorFlow calls when a child of this name is attached."""
     trackable._maybe_initialize_trackable()
     positions: list[object] = trackable._deferred_dependencies.setdefault(name, [])
     return positions
@@ -277,7 +272,6 @@ def without_broadcast(strategy: tf.distribute.Strategy) -> Scope:
 
 
 def broadcasts(strategy: tf.distribute.Strategy) -> bool:
-    """Whether making a variable now is a collective."""
     return spans_workers(strategy) and strategy.extended._get_variable_creator_initial_value is not _own_first_value
 
 
@@ -333,18 +327,16 @@ def collectives_begun(strategy: tf.distribute.Strategy) -> int:
 
 
 def local_replica() -> int:
-    """In a replica: its number among those of this worker."""
     replica = tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group)
     return int(replica or 0) % len(tf.distribute.get_strategy().extended.worker_devices)
 
 
 def own_component(variable: tf.Variable) -> tf.Variable:
-    """In a replica: its own copy of a variable."""
     return components(variable)[local_replica()] if isinstance(variable, DistributedVariable) else variable
 
 
 def gather_equal_rows(value: tf.Tensor) -> tf.Tensor:
-    """In a traced replica that is its worker's only one. The public call first gathers sizes, and copies thrice."""
+    """Gathers in a traced replica that is its worker's only one. The public call sends sizes, and copies thrice."""
     extended = tf.distribute.get_strategy().extended
     (launcher,) = extended._cross_device_ops._launchers
     return launcher._all_gather(value, extended._communication_options)

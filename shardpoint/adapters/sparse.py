@@ -13,7 +13,7 @@ from shardpoint.adapters.private import Gradient
 
 
 def merged(gradient: Gradient) -> Gradient:
-    """With each row once. A dense gradient, or None, stays as it is."""
+    """Gives a sparse gradient with each row once. A dense gradient, or None, stays as it is."""
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient
     values, (ids, places) = gradient.values, tf.unique(gradient.indices)
@@ -42,7 +42,7 @@ def scattering_in_order(optimizer: keras.Optimizer) -> Scope:
 
 
 def merge_in_order(optimizer: keras.Optimizer) -> None:
-    """For one of tf-keras, from now on. It merges rows after it has clipped them."""
+    """Changes a tf-keras optimizer for good. It merges rows after it has clipped them."""
     kind = type(optimizer)
     if hasattr(kind, "_deduplicate_sparse_grad"):
         Patch.TF_KERAS_MERGE.keep(lambda _: lambda gradients: list(map(merged, gradients)), on=optimizer)
@@ -58,7 +58,7 @@ def merge_in_order(optimizer: keras.Optimizer) -> None:
 
 
 def checking_every_row(optimizer: keras.Optimizer) -> Scope:
-    """For a LossScaleOptimizer, which would look at one of each repeated row, and on a GPU at any one."""
+    """A LossScaleOptimizer would look at one of each repeated row, and on a GPU at any one."""
 
     def check(stock: Function, gradients: list[Gradient]) -> tf.Tensor:
         return stock([one.values if isinstance(one, tf.IndexedSlices) else one for one in gradients])

@@ -28,7 +28,7 @@ class _Kind(enum.IntEnum):
 
 
 class _Pack(private.Trackable, Portable, Dispensable):  # type: ignore[misc]
-    """Large arrays, one after the other. As numbers and not as a string, a capture need not copy them."""
+    """Holds large arrays, one after the other. As numbers and not as a string, a capture need not copy them."""
 
     def __init__(self, refresh: Callable[[], None]) -> None:
         self.tensor, self._refresh = RestoreBuffer.allocate("uint8", (0,)).finished(), refresh
@@ -60,7 +60,6 @@ class Packs:
             pack.fill([])
 
     def _stored(self) -> dict[tuple[Key, int], tuple[int, Array]]:
-        """By attribute and position: each array's pack, and its bytes."""
         packs = [
             np.frombuffer(self.small.numpy(), np.uint8),
             *(private.host_view(p.tensor) for p in self.large.values()),

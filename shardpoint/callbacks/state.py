@@ -54,17 +54,14 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
         return {kind.name.lower(): pack for kind, pack in self._packs.large.items()}
 
     def discard(self) -> None:
-        """What was restored."""
         self._values = tf.constant("[]")
         self._packs.clear()
 
     def before_begin(self, tracked: ObjectGraph) -> None:
-        """Before on_train_begin."""
         self._elsewhere |= {id(thing): thing for thing in tracked.objects if not isinstance(thing, tuple)}
         self._add_baseline()
 
     def begin(self) -> None:
-        """After on_train_begin."""
         self._others = {key: [(one, _likeness(one)) for one in now.others] for key, now in self._add_baseline().items()}
         self.apply()
         self.is_stale = True

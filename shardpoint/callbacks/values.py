@@ -67,7 +67,7 @@ def _name(kind: type) -> str:
 
 
 def _is_record(value: object) -> bool:
-    """Whether its attributes are all there is to it: a dataclass, or an object of a class of the program's own."""
+    """Tells whether a value is nothing but its attributes, as that of a dataclass or of the program's own class is."""
     if dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace):
         return not isinstance(value, type)
     files = (getattr(sys.modules.get(kind.__module__), "__file__", None) for kind in type(value).__mro__[:-1])
@@ -86,7 +86,7 @@ def _variables(holder: Any) -> list[keras.Variable]:
 
 
 class Encoder:
-    """For one value. An object among the `original` ones is later restored in place, as others may refer to it."""
+    """Encodes one value. An `original` object is later restored in place, as others may refer to it."""
 
     def __init__(self, original: Container[int], elsewhere: Container[int]) -> None:
         self.arrays: list[Array] = []
@@ -174,14 +174,14 @@ def _bit_generators() -> dict[str, type]:
 
 
 class Decoder:
-    """For one value. `old` is what stands in its place now."""
+    """Decodes one value. `old` is what stands in its place now."""
 
     def __init__(self, data: bytes) -> None:
         self._data = io.BytesIO(data)
 
     @functools.cached_property
     def _classes(self) -> dict[str, type]:
-        """All that exist, also those made inside a function. Of two with one name, the later counts."""
+        """Gives all classes, also those made inside a function. Of two with one name, the later counts."""
         found: dict[str, type] = {}
         fresh: list[Any] = [object]
         seen: set[int] = set()

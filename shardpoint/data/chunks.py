@@ -39,14 +39,12 @@ class ChunkedFiles(abc.ABC):
 
 
 def grouped(numbers: Array) -> Iterator[tuple[int, Array]]:
-    """Each distinct number, with the places where it stands."""
     order = np.argsort(numbers, kind="stable")
     for places in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
         yield int(numbers[places[0]]), places
 
 
 def first_of_each_chunk(offsets: Sequence[int] | Array) -> Array:
-    """Of things that begin at these byte offsets, those that are the first in their CHUNK_BYTES."""
     return np.flatnonzero(np.diff(np.asarray(offsets, np.int64) // CHUNK_BYTES, prepend=-1))
 
 

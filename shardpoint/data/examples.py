@@ -15,7 +15,7 @@ from shardpoint.format.dtypes import Array, Nest
 
 
 class Examples:
-    """Anything with len() and integer indexing, or a tuple or dict of such."""
+    """Holds anything with len() and integer indexing, or a tuple or dict of such."""
 
     def __init__(self, examples: Nest) -> None:
         self._columns = each(by_position, examples)
@@ -33,7 +33,6 @@ class Examples:
         return part
 
     def in_chunks(self) -> Self:
-        """The same examples, with files read in large ranges that are kept for a while."""
         cached = copy.copy(self)
         cached._columns = each(lambda one: ChunkCache(one) if isinstance(one, ChunkedFiles) else one, self._columns)
         return cached
@@ -45,7 +44,6 @@ class Examples:
                 column.expect(indices + self.first)
 
     def fetched(self, indices: Array) -> "Examples":
-        """These examples, in memory."""
         return Examples(each(lambda column: _rows(column, indices + self.first), self._columns))
 
     def batch(self, indices: Array, transform: Transform | None = None, seeds: Iterable[int] = ()) -> Nest:

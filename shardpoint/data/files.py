@@ -27,7 +27,7 @@ class File(NamedTuple):
 
 
 def find(urls: Url | Iterable[Url], storage_options: Options) -> list[File]:
-    """In the order given. A * in a file's name matches in its folder, and the matches are sorted."""
+    """Keeps the order given. A * in a file's name matches in its folder, and the matches are sorted."""
     store_at = functools.cache(lambda folder: open_store(folder, storage_options))
     found: list[tuple[Store, str]] = []
     for url in [urls] if isinstance(urls, str | os.PathLike) else urls:
@@ -48,7 +48,7 @@ def listing(files: Sequence[File]) -> str:
 
 
 def changes(before: str, now: str) -> str:
-    """In words, between two listings. It is empty if there are none."""
+    """Describes how two listings differ, or gives empty text."""
     old, new = ({line[9:]: line[:8] for line in text.split("\n")} for text in (before, now))
     found = [f"{url} has changed" for url in new if old.get(url, new[url]) != new[url]]
     found += [f"{url} is new" for url in new if url not in old] + [f"{url} is gone" for url in old if url not in new]

@@ -46,7 +46,7 @@ class Piece(NamedTuple):
 
 
 def inflate(parts: Iterable[bytes], spare_bits: int = 0, window: bytes | None = None) -> Iterator[Piece]:
-    """From a file's start, or with a `window` from an access point. With spare bits, their byte comes first."""
+    """Unpacks from a file's start, or with a `window` from an access point. The byte with spare bits comes first."""
     library, stream, out = _library(), _Stream(), ctypes.create_string_buffer(_OUT_BYTES)
     pointer, is_raw = ctypes.byref(stream), window is not None
     library.inflateInit2_(pointer, _RAW if is_raw else _WITH_HEADER, library.zlibVersion(), ctypes.sizeof(stream))

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class Parquet(ChunkedFiles):
-    """The rows of some files, as examples that are dicts of column to value.
+    """Serves the rows of some files, as examples that are dicts of column to value.
 
     Args:
         urls: One or several. A * in a file's name matches in its folder.
@@ -125,7 +125,7 @@ def _without_encoding(arrow: ModuleType, kind: "pyarrow.DataType") -> "pyarrow.D
 
 
 class _Ranges(io.RawIOBase):
-    """A file of a store, as pyarrow reads it: each read is one request."""
+    """Shows a store's file to pyarrow, with one request for each read."""
 
     def __init__(self, file: File, size: int) -> None:
         self._file, self._size, self._position = file, size, 0

@@ -37,8 +37,6 @@ class Mark(NamedTuple):
 
 
 class Bookmark(private.Trackable, Portable, Dispensable):  # type: ignore[misc]
-    """Each worker's own."""
-
     def __init__(self) -> None:
         self.mark: Mark | None = None
 
@@ -68,7 +66,7 @@ class Pipeline:
         self._can_mark = True
 
     def _begin(self) -> tuple[Any, list[Any]]:
-        """A new iterator, and what was taken from it. A generator may shuffle as it starts, so that gets a seed."""
+        """Gives a new iterator, and what was taken from it. A generator gets a seed, as it may shuffle."""
         iterator = datasets.Reading(self._dataset, self._needs_clean_up)
         self._begun += 1
         if self._begun == 1:
@@ -88,7 +86,6 @@ class Pipeline:
         return next(iter(self._peeked[1]), None)
 
     def explain(self) -> None:
-        """Once for the pipeline that is trained on."""
         if not self._can_mark and not self._consumer.rank.number:
             logger.info(
                 "TensorFlow cannot save an iterator of this tf.data pipeline, as it calls Python or draws random "
@@ -101,13 +98,13 @@ class Pipeline:
             )
 
     def skip(self, passes: int) -> None:
-        """For passes that this process will not train on. It does only what is quick."""
+        """Skips passes that this process will not train on, doing only what is quick."""
         while self._begun < passes and (self._calls_generator or datasets.reshuffles(self._dataset)):
             self._begin()
         self._begun = max(self._begun, passes)
 
     def open(self, passes: int, start: int) -> Iterator[tuple[Nest, Mark | None]]:
-        """The elements from `start` on, each perhaps with a new bookmark for the place after it."""
+        """Gives the elements from `start` on, each perhaps with a new bookmark for the place after it."""
         mark = self.state.mark
         mark = mark if mark and mark.passes == passes and mark.read <= start else None
         if datasets.reshuffles_within_a_pass(self._dataset) and self._begun < passes + bool(self._peeked) and not mark:

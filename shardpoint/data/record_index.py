@@ -44,7 +44,6 @@ class PlainIndex:
         self._keep("", self.offsets.tobytes())
 
     def read(self, chunk: int, start: int, stop: int) -> bytes:
-        """The bytes between two offsets in a chunk."""
         return self.file.store.read_range(self.file.name, start, stop - start)
 
     def _parts(self) -> Iterator[bytes]:

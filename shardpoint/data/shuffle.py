@@ -38,14 +38,14 @@ def _keys(label: str, count: int) -> Array:
 
 
 def _mix(words: Array) -> Array:
-    """The finaliser of SplitMix64."""
+    """Applies the finaliser of SplitMix64."""
     words = (words ^ words >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ words >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return np.asarray(words ^ words >> np.uint64(31))
 
 
 def _permute(places: Array, length: int, keys: Array) -> Array:
-    """A Feistel network over the next power of four, applied again to whatever lands beyond `length`."""
+    """Applies a Feistel network over the next power of four, again to whatever lands beyond `length`."""
     half = np.uint64(max(((length - 1).bit_length() + 1) // 2, 2))
     low = (np.uint64(1) << half) - np.uint64(1)
     values = places.astype(np.uint64)
@@ -60,7 +60,7 @@ def _permute(places: Array, length: int, keys: Array) -> Array:
 
 
 def example_indices(seed: int, length: int, positions: Array) -> Array:
-    """Which examples stand at these positions of the endless run of shuffled epochs."""
+    """Gives the examples that stand at these positions of the endless run of shuffled epochs."""
     epochs, places = np.divmod(positions, length)
     indices = np.empty(len(positions), np.int64)
     for epoch in np.unique(epochs):
@@ -70,7 +70,7 @@ def example_indices(seed: int, length: int, positions: Array) -> Array:
 
 
 def example_seeds(seed: int, positions: Array) -> Array:
-    """A seed of 31 bits for each position, which every random library takes."""
+    """Gives a seed of 31 bits for each position, which every random library takes."""
     mixed = _mix(positions.astype(np.uint64) + _keys(f"map/{seed}", 1))
     return (mixed >> np.uint64(33)).astype(np.int64)
 
@@ -80,13 +80,13 @@ def _shuffled(label: str, count: int) -> Array:
 
 
 def lanes_for(sizes: Array) -> int:
-    """As many as a lone worker can hold a chunk for."""
+    """Gives as many as a lone worker can hold a chunk for."""
     fitting = _MOST_LANES if sizes.sum() <= _LANES_BYTES else _LANES_BYTES // int(sizes.max())
     return 1 << min(max(fitting, 2), _MOST_LANES).bit_length() - 1
 
 
 class Blocks:
-    """An order that reads whole chunks, and is the same for any number of workers.
+    """Orders examples so that whole chunks are read, in the same way for any number of workers.
 
     Each epoch shuffles the chunks, and the examples within each. That sequence is cut into lanes of equal length, and
     positions take turns among the lanes. So a batch mixes as many chunks as there are lanes. A batch is sorted by lane
@@ -116,7 +116,6 @@ class Blocks:
         return np.asarray(self._lane_of_turn[positions % self._length % len(self._lane_of_turn)])
 
     def arranged(self, positions: Array) -> Array:
-        """The positions of one batch, as its examples stand in it."""
         return np.asarray(positions[np.argsort(self._lanes(positions), kind="stable")])
 
     def indices(self, positions: Array) -> Array:

@@ -29,8 +29,6 @@ _END: Any = object()
 
 @dataclass(frozen=True)
 class Consumer:
-    """The worker that reads a source."""
-
     group: Group
     seed: int
     afresh: Sequence[str] = ()  # recovery.afresh_on_resize
@@ -65,7 +63,7 @@ def _on_device(share: Nest, device: str) -> Nest:
 
 
 class Batch(NamedTuple):
-    """This worker's part of one global batch."""
+    """Holds this worker's part of one global batch."""
 
     shares: list[Nest]  # for each of its replicas. An empty share holds a stand-in, to take part in collectives
     sizes: list[int]
@@ -82,19 +80,19 @@ class Source(Protocol):
     state: Any  # to be saved with the run, if Progress is not enough
 
     def first(self) -> Batch:
-        """To build a model with. It does not count as read."""
+        """Gives a batch to build a model with. It does not count as read."""
 
     def adopt(self, progress: Progress) -> Progress:
         """Takes over the stored position, and names what has changed since it was stored."""
 
     def read(self, progress: Progress, most: int) -> Iterator[Batch]:
-        """From that position on. It has found the position by the time it returns."""
+        """Gives the batches from that position on. It has found the position by the time it returns."""
 
     def skip(self, passes: int) -> None:
         """Behaves from now on as if so many passes had been begun."""
 
     def one_pass(self, most: int | None = None) -> Iterator[Batch]:
-        """Each example once, for an evaluation."""
+        """Gives each example once, for an evaluation."""
 
 
 def each(function: Callable[[Nest], Nest], structure: Nest) -> Nest:
@@ -136,14 +134,13 @@ def rows(batch: Nest, start: int, stop: int) -> Nest:
 
 
 def replica_ranges(size: int, rank: Rank) -> list[tuple[int, int]]:
-    """Where each of this worker's replicas begins and ends in a global batch. The first ones take the remainder."""
+    """Gives each of this worker's replicas its range of a global batch. The first ones take the remainder."""
     least, more = divmod(size, rank.layout.replicas)
     first = rank.number * rank.layout.devices
     return list(itertools.pairwise(r * least + min(r, more) for r in range(first, first + rank.layout.devices + 1)))
 
 
 def distribute(strategy: tf.distribute.Strategy, shares: list[Nest]) -> Nest:
-    """With one device a worker, the share itself."""
     if len(shares) == 1:
         return shares[0]
     return strategy.experimental_distribute_values_from_function(

@@ -20,14 +20,12 @@ _UNPROVEN_BATCHES = 20
 
 
 class Passes(Protocol):
-    """Data that can be opened at any element of any pass."""
-
     steps: int | None
     state: Any
     may_vary: bool  # whether two workers may get other values for the same examples, as from an augmentation
 
     def first(self) -> Nest:
-        """None if there is nothing."""
+        """Gives None if there is nothing."""
 
     def explain(self) -> None:
         """Says what a user should know before training on it."""
@@ -38,8 +36,6 @@ class Passes(Protocol):
 
 
 class Item(NamedTuple):
-    """What a worker has read for one step, before the workers have compared notes."""
-
     shares: list[Nest]
     sizes: list[int]
     size: int  # of all that it read
@@ -48,7 +44,7 @@ class Item(NamedTuple):
 
 
 def as_batch(element: Nest) -> tuple[Nest, int]:
-    """As tensors, with its number of examples. A list of arrays is several inputs, as in Keras."""
+    """Gives an element as tensors, with its number of examples. A list of arrays is several inputs, as in Keras."""
 
     def nested(part: Nest) -> Nest:
         if isinstance(part, dict):
@@ -96,7 +92,7 @@ class Stream(abc.ABC):
 
     @abc.abstractmethod
     def _agree(self, item: Item | None, is_last: bool, place: str) -> tuple[Item, int, bool] | None:
-        """What this worker trains on, the global batch's size, and whether it ends the pass. None if that is over."""
+        """Gives this worker's item, the global batch's size and whether it ends the pass, or None if that is over."""
 
     def first(self) -> Batch:
         element = self._passes.first()

@@ -14,7 +14,7 @@ Column = Any  # whatever has len() and integer indexing
 
 
 def is_a(thing: object, module: str, *names: str) -> bool:
-    """Without importing the module, which need not be installed."""
+    """Checks a type without importing its module, which need not be installed."""
     found = sys.modules.get(module)
     return found is not None and isinstance(thing, tuple(getattr(found, name) for name in names))
 
@@ -52,7 +52,6 @@ def _is_list(kind: "pyarrow.DataType") -> bool:
 
 
 def _plain(column: Column) -> "pyarrow.Array":
-    """In one piece, and without a dictionary or an extension type."""
     arrow = sys.modules["pyarrow"]
     array = column.combine_chunks() if isinstance(column, arrow.ChunkedArray) else column
     array = array.storage if isinstance(array, arrow.ExtensionArray) else array

@@ -31,7 +31,7 @@ current_run: contextvars.ContextVar[tuple[Store, Rank] | None] = contextvars.Con
 
 
 class TFRecords(ChunkedFiles):
-    """The serialized records of some files, as examples.
+    """Serves the serialized records of some files, as examples.
 
     Args:
         urls: One or several. A * in a file's name matches in its folder.

@@ -111,7 +111,7 @@ class FitCalls:
         return at
 
     def _keep(self, fit: Fit, at: FitProgress) -> _Ended:
-        """By the paths that they have now, since the program may go on to change the model."""
+        """Keeps the weights by the paths that they have now, since the program may go on to change the model."""
         live = walk({"model": fit.model})
         metrics = (n for n, thing in enumerate(live.objects) if isinstance(thing, keras.metrics.Metric))
         optimizers = {n for n, thing in enumerate(live.objects) if isinstance(thing, keras.optimizers.Optimizer)}

@@ -21,7 +21,7 @@ def _downstream(tensors: Sequence[tf.Tensor], stop_at: Collection[str] = ()) -> 
 
 
 def coupling(losses: Sequence[tf.Tensor], batch: Sequence[tf.Tensor], exact: Collection[tf.Operation]) -> str | None:
-    """What is amiss, in a few words. The ops in `exact` give values that are right on a share."""
+    """Gives what is amiss, in a few words. The ops in `exact` give values that are right on a share."""
     of_values, rows = _downstream(batch, _SHAPES), batch[0].shape[0] if batch[0].shape.rank else None
 
     def is_count(tensor: tf.Tensor) -> bool:

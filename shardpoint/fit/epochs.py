@@ -84,7 +84,7 @@ class Fit:
         return at is not None and epochs is not None and (at.is_stopped or at.epoch >= epochs)
 
     def start(self, progress: Progress) -> FitProgress:
-        """Where the call begins. A custom loop that came before has left only its position among the examples."""
+        """Gives where the call begins. A custom loop before it has left only a position among the examples."""
         at = progress.fit or FitProgress(epoch=int(self.given.initial_epoch))
         if progress.fit is None and progress.examples and progress.batch_size:
             epoch, within = divmod(progress.position, progress.examples)
@@ -103,7 +103,7 @@ class Fit:
         self.callbacks.state.is_stale = False
 
     def skip_data(self, at: FitProgress) -> None:
-        """So that a later call, on the same data, shuffles as it would have had this one trained."""
+        """Makes a later call on the same data shuffle as it would have if this one had trained."""
         self.source.skip(at.passes)
         if self._validation:
             self._validation.skip(at.validations)
@@ -230,7 +230,6 @@ class Fit:
 
 
 def _mean_steps(source: Source) -> float:
-    """Of a pass, where batches may span two."""
     return source.length / source.batch_size if isinstance(source, Indexed) else source.steps or 1
 
 

@@ -23,8 +23,6 @@ _USUAL_BATCH = 32
 
 @dataclass(frozen=True)
 class Arguments:
-    """Those of run.fit."""
-
     examples: Nest
     y: Nest
     epochs: int | None
@@ -165,7 +163,7 @@ def _as_tuples(structure: Nest) -> Nest:
 
 
 def _array(part: Nest, widens: bool) -> Nest:
-    """As Keras takes pandas objects: one row an example, and one column a feature."""
+    """Converts pandas objects as Keras does: a row is an example, and a column is a feature."""
     if is_a(part, "pandas", "Series") and widens:
         values = by_position(part)
         return values[:, None] if isinstance(values, np.ndarray) else values
@@ -181,7 +179,7 @@ def _array(part: Nest, widens: bool) -> Nest:
 
 
 def _class_weights(labels: tf.Tensor, class_weight: Mapping[Any, float]) -> tf.Tensor:
-    """For each label, which is a class or a one-hot vector. A class that is not listed has the weight 1."""
+    """Gives the weight of each label, which is a class or a one-hot vector. A class that is not listed has 1."""
     if labels.shape.rank > 1:
         labels = tf.argmax(labels, -1) if labels.shape[-1] > 1 else labels[..., 0]
     listed = {int(name): weight for name, weight in class_weight.items()}
@@ -192,7 +190,6 @@ def _class_weights(labels: tf.Tensor, class_weight: Mapping[Any, float]) -> tf.T
 
 
 def _preparation(model: keras.Model, class_weight: Any, casts: bool) -> Callable[[Nest], Nest]:
-    """What model.fit does to a batch before the step."""
     preprocess = getattr(model, "preprocess_samples", None)  # of keras-hub's models
     floatx = keras.config.floatx()
 

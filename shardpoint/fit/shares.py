@@ -68,8 +68,6 @@ def _times(value: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
 
 
 class Corrections:
-    """Of one step function of one model."""
-
     def __init__(self, model: keras.Model, shares: Shares, replicas: int, is_one_batch: bool, is_stock: bool) -> None:
         self.summed_losses: dict[int, list[bool]] = {}  # by layer: whether each add_loss grows with the batch
         self.exact: list[tf.Tensor] = []  # of the current trace: losses that have been corrected
@@ -107,11 +105,10 @@ class Corrections:
             yield
 
     def loss(self, otherwise: tf.Tensor) -> tf.Tensor:
-        """Of the step that this replica has just done."""
         return self._losses.get(_replica(), otherwise)
 
     def _as_sum(self, value: tf.Tensor, part: tf.Tensor = 1.0) -> tf.Tensor:
-        """For a value of which the global batch's is the sum over the replicas, each times its `part`."""
+        """Corrects a value of which the global batch's is the sum over the replicas, each times its `part`."""
         value = _times(value, tf.math.divide_no_nan(part, self._own().weight))
         self.exact.append(value)
         return value

@@ -32,7 +32,7 @@ _COPIES = 4
 
 
 class Step:
-    """Either of the two."""
+    """Runs a model's train_step or test_step on all replicas."""
 
     def __init__(
         self,
@@ -153,7 +153,7 @@ class Step:
         return found
 
     def logs(self, at_end: bool = False) -> Logs:
-        """Of the last batch, or at an epoch's end, as Keras has them. Every worker must call it, and gets the same."""
+        """Gives Keras's logs of the last batch or the epoch. Every worker must call it, and gets the same."""
         metrics = [*self._model.metrics, *(metric for metric, _ in self._sources.values())]
         variables = {id(one): one for metric in metrics for one in metric.variables if keras_local.is_distributed(one)}
         replicas = (private.components(keras_objects.backend_variable(one)) for one in variables.values())

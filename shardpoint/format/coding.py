@@ -20,7 +20,7 @@ def unmask(masked: int) -> int:
 
 
 def masked_crc(data: bytes) -> bytes:
-    """The four bytes that follow `data` in a table block or a TFRecord."""
+    """Gives the four bytes that follow `data` in a table block or a TFRecord."""
     return struct.pack("<I", mask(crc32c(data)))
 
 
@@ -34,7 +34,6 @@ def varint(number: int) -> bytes:
 
 
 def read_varint(data: bytes, position: int) -> tuple[int, int]:
-    """The number at `position`, and the position after it."""
     if position < len(data) and data[position] < 0x80:
         return data[position], position + 1
     number = 0

@@ -71,17 +71,15 @@ ENCODED = frozenset({"string", "variant"})  # held as arrays of bytes objects; a
 
 
 def is_real(dtype: str) -> bool:
-    """Whether it is a floating-point type."""
     return "float" in dtype
 
 
 def raw_bytes(array: Array) -> Array:
-    """The bytes of a contiguous array, as a view."""
     return array.reshape(-1).view(np.uint8)
 
 
 def all_finite(data: Array, dtype: str) -> bool:
-    """Whether the raw bytes hold neither NaN nor infinity. Two reductions; no temporary of the data's size."""
+    """Tells whether the raw bytes hold neither NaN nor infinity. Two reductions; no temporary of the data's size."""
     if not is_real(dtype) or not data.size:
         return True
     numpy = DTYPES[dtype].numpy

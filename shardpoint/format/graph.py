@@ -30,11 +30,10 @@ class Node:
 
     @property
     def is_optimizer(self) -> bool:
-        """Whether it is one of Keras's, whose slots go by position."""
+        """Tells whether it is one of Keras's, whose slots go by position."""
         return "_iterations" in self.children and ALL_SLOTS in self.children
 
     def links(self) -> Iterator[tuple[str, int]]:
-        """Its children, except for the weights that an optimizer only refers to."""
         optimizer = self.is_optimizer
         return (link for link in self.children.items() if not (optimizer and link[0] == OWNERS))
 
@@ -45,12 +44,11 @@ class Graph:
     native: int  # the first so many nodes are the ones that TensorFlow sees
 
     def owners(self, node: int) -> dict[str, int]:
-        """An optimizer's weights, by position."""
         listed = self.nodes[node].children.get(OWNERS) if self.nodes[node].is_optimizer else None
         return {} if listed is None else self.nodes[listed].children
 
     def below(self, roots: Iterable[int]) -> set[int]:
-        """These nodes and all that they hold."""
+        """Gives these nodes and all that they hold."""
         found = set(roots)
         queue = deque(found)
         while queue:
@@ -61,11 +59,10 @@ class Graph:
         return found
 
     def below_optimizers(self) -> set[int]:
-        """Keras's optimizers, and their slots."""
         return self.below(number for number, node in enumerate(self.nodes) if node.is_optimizer)
 
     def updated_by_optimizers(self) -> set[int]:
-        """The weights that optimizers of any age have, and their slots."""
+        """Gives the weights that optimizers of any age have, and their slots."""
         optimizers = [number for number, node in enumerate(self.nodes) if node.is_optimizer or node.slots]
         owners = [owner for number in optimizers for owner, _ in self.nodes[number].slots]
         return self.below(
@@ -73,14 +70,14 @@ class Graph:
         )
 
     def own_state(self) -> set[int]:
-        """The nodes that only the run holds, and none of the program's objects."""
+        """Gives the nodes that only the run holds, and none of the program's objects."""
         children = self.nodes[0].children
         if OWN_STATE not in children:
             return set()
         return self.below([children[OWN_STATE]]) - self.below(c for name, c in children.items() if name != OWN_STATE)
 
     def seen_by_tensorflow(self) -> set[int]:
-        """The nodes that it reaches other than through an optimizer's list of weights."""
+        """Gives the nodes that it reaches other than through an optimizer's list of weights."""
         native = [
             Node({n: c for n, c in node.children.items() if n not in node.extra}, slots=node.slots)
             for node in self.nodes
@@ -88,7 +85,7 @@ class Graph:
         return Graph(native, self.native).below([0])
 
     def paths(self) -> dict[int, str]:
-        """The path that people know each node by: the shortest, and through a model before an optimizer.
+        """Gives the path that people know each node by: the shortest, and through a model before an optimizer.
 
         No two nodes get the same one, even where a dict's key has a slash in it.
         """

@@ -28,7 +28,7 @@ _FULL_EXTENT = -1
 
 
 class Piece(NamedTuple):
-    """One stored run of bytes: a whole tensor, or a slice of it."""
+    """Holds one stored run of bytes: a whole tensor, or a slice of it."""
 
     slice: Slice
     file: int
@@ -148,14 +148,14 @@ def _read_slice(name: bytes, shape: Shape, stored: Any, rows: dict[bytes, bytes]
 
 
 def _slice_key(name: bytes, extents: list[tuple[int, int]]) -> bytes:
-    """The key of a slice's entry, in TensorFlow's ordered code: 0, the name, the rank, then each start and length."""
+    """Gives a slice's key in TensorFlow's ordered code: 0, the name, the rank, then each start and length."""
     escaped = b"\0\xff".join(part.replace(b"\xff", b"\xff\0") for part in name.split(b"\0"))
     rank = bytes([1, len(extents)]) if extents else b"\0"
     return b"\0" + escaped + b"\0\1" + rank + b"".join(_ordered(number) for extent in extents for number in extent)
 
 
 def _ordered(number: int) -> bytes:
-    """A signed number in as many bytes as it has leading ones, each byte adding seven bits."""
+    """Encodes a signed number in as many bytes as it has leading ones, each byte adding seven bits."""
     width = max(number, ~number).bit_length() // 7 + 1
     marker = ((1 << width) - 1) << 7 * width
     return (number % (1 << 8 * width) ^ marker).to_bytes(width, "big")

@@ -32,8 +32,6 @@ class Layout(Stored):
 
 
 class FitProgress(Stored):
-    """Where one call of run.fit stood."""
-
     epoch: NonNegativeInt = 0  # the next to end
     step: NonNegativeInt = 0  # within it
     epochs: NonNegativeInt | None = None  # as the call was given
@@ -43,8 +41,6 @@ class FitProgress(Stored):
 
 
 class Progress(Stored):
-    """Where a run stood, apart from its tensors."""
-
     step: NonNegativeInt
     position: NonNegativeInt = 0  # examples consumed; or where there are `passes`, the batches of the current one
     passes: NonNegativeInt | None = None  # finished, over a source of batches
@@ -63,7 +59,7 @@ class Progress(Stored):
 
 
 class Extension(Stored):
-    """What TensorFlow's object graph leaves out. New nodes are numbered on from its last."""
+    """Holds what TensorFlow's object graph leaves out. New nodes are numbered on from its last."""
 
     edges: list[tuple[NonNegativeInt, str, NonNegativeInt]] = []
     values: list[tuple[NonNegativeInt, str, str]] = []
@@ -93,7 +89,7 @@ class Manifest(Stored):
 
 @dataclass(frozen=True)
 class Catalog:
-    """All that is known of a checkpoint without its data files. TensorFlow's own have no manifest."""
+    """Holds all that is known of a checkpoint without its data files. TensorFlow's own have no manifest."""
 
     index: Index
     manifest: Manifest | None

@@ -26,7 +26,7 @@ class Sharded:
 
 
 class Reduction(enum.Enum):
-    """How values that differ by replica become one."""
+    """Says how values that differ by replica become one."""
 
     MEAN = enum.auto()
     SUM = enum.auto()
@@ -42,7 +42,7 @@ class PerReplica:
 
 @dataclass(frozen=True)
 class PerWorker:
-    """Of any size, and read and written whole: lookup tables, iterators, Python state."""
+    """Each worker has its own, which is read and written whole: a lookup table, an iterator or Python state."""
 
 
 Placement = Replicated | Sharded | PerReplica | PerWorker
@@ -52,6 +52,6 @@ MEAN = PerReplica(Reduction.MEAN)
 
 
 def part(length: int, rank: int, workers: int) -> slice:
-    """One worker's part of a range. The last workers may have less, or nothing."""
+    """Gives one worker's part of a range. The last workers may have less, or nothing."""
     each = -(-length // workers)
     return slice(min(rank * each, length), min((rank + 1) * each, length))

@@ -29,8 +29,6 @@ class Folder(NamedTuple):
 
 
 class CheckpointEntry(Stored):
-    """A committed checkpoint."""
-
     folder: Annotated[str, Field(pattern=f"^{_FOLDER}$")]
     parent: PositiveInt | None = None  # the record of its nearest ancestor that is still listed
     time: Annotated[int, Field(ge=0, lt=1 << 37)]
@@ -56,7 +54,7 @@ class Best(Stored):
     count: PositiveInt = 1
 
     def cost(self, metrics: Metrics) -> float:
-        """Lower is better; infinite where there is no finite value."""
+        """A lower cost is better. It is infinite where there is no finite value."""
         value = metrics.get(self.metric)
         if value is None or not math.isfinite(value):
             return math.inf
@@ -88,7 +86,7 @@ class PageContent(Stored):
 
 
 class PagedRecord(_Fields):
-    """A record as it is stored. Its own `checkpoints` follow those of its pages."""
+    """Holds a record as it is stored. Its own `checkpoints` follow those of its pages."""
 
     FORMAT = 2
 
@@ -101,8 +99,6 @@ class PagedRecord(_Fields):
 
 
 class Record(_Fields):
-    """A record with all of its checkpoints."""
-
     @model_validator(mode="after")
     def _is_a_family(self) -> Self:
         seen: set[int | None] = {None}
@@ -120,7 +116,7 @@ class Record(_Fields):
         return PagedRecord(**{**dict(self), "checkpoints": rest}, pages=list(paged)) if paged else self
 
     def lineage(self) -> list[CheckpointEntry]:
-        """The head and its undamaged ancestors, oldest first."""
+        """Gives the head and its undamaged ancestors, oldest first."""
         line, wanted = [], self.head
         for entry in reversed(self.checkpoints):
             if entry.record == wanted:
@@ -130,7 +126,6 @@ class Record(_Fields):
         return line[::-1]
 
     def abandoned(self) -> list[CheckpointEntry]:
-        """What was rolled back or found damaged."""
         live = {entry.record for entry in self.lineage()}
         return [entry for entry in self.checkpoints if entry.record not in live]
 

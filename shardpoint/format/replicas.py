@@ -22,7 +22,7 @@ def worker_key(key: str, rank: int) -> str:
 
 
 def to_primary(reduction: Reduction, dtype: str, values: Sequence[Array]) -> tuple[Array, Array | None]:
-    """The primary value, and all of them stacked where it alone could not bring them back."""
+    """Gives the primary value, and all of them stacked where it alone could not bring them back."""
     first = values[0].tobytes()
     if len(values) == 1 or (reduction is not Reduction.SUM and all(value.tobytes() == first for value in values)):
         return values[0], None
@@ -37,7 +37,7 @@ def to_primary(reduction: Reduction, dtype: str, values: Sequence[Array]) -> tup
 
 
 def from_primary(reduction: Reduction, primary: Array, replica: int, differed: bool) -> Array:
-    """One replica's value on another layout than the stored one."""
+    """Gives one replica's value on another layout than the stored one."""
     if reduction is Reduction.SUM and replica:
         return np.zeros_like(primary)  # dividing would lose the remainder of an integer
     if reduction is Reduction.SEED:
@@ -48,7 +48,7 @@ def from_primary(reduction: Reduction, primary: Array, replica: int, differed: b
 
 
 def fold(state: Array, position: int, replica: int) -> Array:
-    """Random state for a stream of the replica's own. Replica 0 keeps the one that a lone process would draw."""
+    """Gives a replica random state of its own. Replica 0 keeps what a lone process would draw."""
     if not replica:
         return state
     digest = hashlib.sha256(f"{int(state[position])}/{replica}".encode()).digest()

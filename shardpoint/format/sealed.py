@@ -15,8 +15,6 @@ _ENVELOPE = re.compile(rb'\{"format":[1-9],"crc32c":"([0-9a-f]{8})","content":(.
 
 
 class Stored(BaseModel):
-    """Base of what is kept as JSON."""
-
     model_config = ConfigDict(frozen=True, strict=True, defer_build=True)
     FORMAT: ClassVar[int] = 1  # the newest version of this kind of file
 

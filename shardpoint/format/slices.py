@@ -32,14 +32,13 @@ class Slice(NamedTuple):
         return Slice(start, shape) if all(length > 0 for length in shape) else None
 
     def along(self, axis: int, skip: int, length: int) -> "Slice":
-        """The part that begins `skip` into this slice on one axis."""
         start, shape = list(self.start), list(self.shape)
         start[axis] += skip
         shape[axis] = length
         return Slice(tuple(start), tuple(shape))
 
     def cut(self, most: int) -> Iterator["Slice"]:
-        """Into parts of at most so many elements, in the order in which they lie in memory."""
+        """Cuts the slice into parts of at most so many elements, in the order in which they lie in memory."""
         if self.size <= most:
             yield self
             return
@@ -52,11 +51,11 @@ class Slice(NamedTuple):
         return Slice(tuple(a - b for a, b in zip(self.start, outer.start, strict=True)), self.shape)
 
     def index_in(self, outer: "Slice") -> Any:
-        """What selects this slice, as a view even of a scalar, from an array that holds `outer`."""
+        """Gives what selects this slice, as a view even of a scalar, from an array that holds `outer`."""
         return (*(slice(start, start + n) for start, n in zip(*self.relative_to(outer), strict=True)), ...)
 
     def span_in(self, outer: "Slice") -> tuple[int, int]:
-        """The flat positions of the first element and past the last one, in an array that holds `outer`."""
+        """Gives the flat positions of the first element and past the last one, in an array that holds `outer`."""
         first = last = 0
         for start, length, origin, extent in zip(self.start, self.shape, outer.start, outer.shape, strict=True):
             first = first * extent + start - origin
@@ -65,7 +64,7 @@ class Slice(NamedTuple):
 
 
 def tiles(slices: Sequence[Slice], shape: Shape) -> bool:
-    """Whether the slices cover the tensor exactly once.
+    """Tells whether the slices cover the tensor exactly once.
 
     A box is the signed sum of the orthants at its corners, and orthants are independent. So the slices add up to
     the whole exactly when their signed corners do. That takes linear time, where comparing pairs would not.

@@ -22,7 +22,7 @@ _AT_ONCE = 2
 
 
 def to_carried(value: tf.Tensor) -> tf.Tensor:
-    """In a dtype that a GPU's collectives take, and that holds it exactly."""
+    """Converts a value to a dtype that a GPU's collectives take, and that holds it exactly."""
     if value.dtype in GPU_DTYPES:
         return tf.identity(value)  # one tensor that several replicas give would count once
     if value.dtype.is_complex:
@@ -37,7 +37,7 @@ def from_carried(value: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
 def all_sum(
     values: Sequence[tf.Tensor], keep: Callable[[int, tf.Tensor], tf.Tensor] = lambda _, total: total
 ) -> list[tf.Tensor]:
-    """In a replica: the sum of each tensor over all replicas, or what `keep` makes of it. None stays None.
+    """Gives the sum of each tensor over all replicas, or what `keep` makes of it. None stays None.
 
     The last go first, since a backward pass has those first.
     """
@@ -56,7 +56,7 @@ def all_sum(
 
 
 def _bytes(value: tf.Tensor) -> int:
-    """0 where it is not known before the step runs."""
+    """Gives 0 where the size is not known before the step runs."""
     return 0 if isinstance(value, tf.IndexedSlices) else int((value.shape.num_elements() or 0) * value.dtype.size)
 
 
@@ -75,7 +75,7 @@ class _Turns:
 
 
 def all_gather(value: tf.Tensor) -> tf.Tensor:
-    """In a replica: the rows of all replicas, in their order."""
+    """Gives the rows of all replicas, in their order."""
     context = tf.distribute.get_replica_context()
     return from_carried(context.all_gather(to_carried(value), axis=0), value.dtype)
 
@@ -89,7 +89,7 @@ def outside_scope(work: Callable[[], T]) -> T:
 
 
 def local_sum(values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """In a replica: the sum of each dense tensor over the replicas of this worker."""
+    """Gives the sum of each dense tensor over the replicas of this worker."""
     strategy = tf.distribute.get_strategy()
     if len(strategy.extended.worker_devices) == 1 or not values:
         return list(values)
@@ -111,7 +111,7 @@ def local_sum(values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
 def gather_boxes(
     boxes: Sequence[tf.Tensor], placements: Sequence[Sharded], take: Callable[[int, tf.Tensor], tf.Tensor]
 ) -> None:
-    """In a replica: hands each whole tensor to `take`, with its position, from this worker's box of it.
+    """Takes this worker's box of each tensor, and hands the whole to `take`, with its position.
 
     Small ones travel together.
     """
@@ -130,7 +130,7 @@ def gather_boxes(
 
 
 def _among_zeros(box: tf.Tensor, placement: Sharded) -> tf.Tensor:
-    """In a replica: a whole tensor that is zero outside this worker's box, and all zero on its further devices."""
+    """Gives a whole tensor that is zero outside this worker's box, and all zero on its further devices."""
     context = tf.distribute.get_replica_context()
     replica = int(tf.get_static_value(context.replica_id_in_sync_group))
     rank, device = divmod(replica, context.num_replicas_in_sync // placement.workers)

@@ -12,15 +12,12 @@ from shardpoint.objects.walk import ObjectGraph
 
 @dataclass(frozen=True)
 class Rank:
-    """A worker's place in its group."""
-
     number: int
     layout: Layout
     covers: int | None = None  # a worker on another node, whose replicated share this one's snapshots hold too
 
 
 def lone_rank(live: ObjectGraph) -> Rank:
-    """For a script of one process, with any number of devices."""
     if not tf.executing_eagerly():
         raise UsageError("Shardpoint saves and restores eagerly: call it outside tf.function and graph mode")
     replicas = [part.replicas for variable in live.variables().values() for part in variable.parts]

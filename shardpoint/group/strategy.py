@@ -25,7 +25,7 @@ def _tpu_strategy() -> Any:
 
 
 def make_strategy(config: Config, addresses: list[str], rank: int, threads: int | None) -> Any:
-    """Must come before TensorFlow's first op in this process."""
+    """Makes the strategy, which must come before TensorFlow's first op in this process."""
     devices = config.workers
     os.environ.pop("TF_CONFIG", None)
     if threads:

@@ -243,7 +243,7 @@ class Loop:
         return leave
 
     def _halt(self, name: str, step: int) -> None:
-        """Never returns, so that none of the program goes on with such weights. The coordinator ends the process."""
+        """Halts for good, so that none of the program goes on with such weights. The coordinator ends the process."""
         finite_step = min(self._nan_check.finite_step(), step - 1)
         try:
             self._saving.finish_snapshot()  # it may be the last finite one

@@ -14,7 +14,7 @@ logger = logging.getLogger("shardpoint")
 
 
 def _bound_to_workers(live: ObjectGraph, config: Config) -> dict[int, bool]:
-    """The nodes that a resize refuses if they differ by worker, each with whether it refuses them even if not."""
+    """Gives the nodes that a resize refuses if they differ by worker, each with whether it refuses them even if not."""
     if not config.workers.may_resize:
         return {}
     afresh = live.graph.below(node for path in config.recovery.afresh_on_resize for node in resolve(live.graph, path))

@@ -122,7 +122,7 @@ class NanCheck:
         return _identity(variable) in self._checks
 
     def check(self, step: int, step_seconds: float) -> str | None:
-        """After a step. Gives the name of a weight that is not finite."""
+        """Checks some weights after a step, and gives the name of one that is not finite."""
         if step in self._suspects:
             return self.check_all(step)
         turns, budget = self._turns, _FREE_SECONDS + _TIME_SHARE * step_seconds
@@ -143,7 +143,7 @@ class NanCheck:
         return min(not_finite, key=lambda check: not check.variable.parts[0].replicas[0].trainable).name
 
     def finite_step(self) -> int:
-        """The last after which all is known to have been finite. Other workers look at their rows in other turns."""
+        """Gives the last step after which all is known to have been finite. Other workers check in other turns."""
         wholes = [whole for whole, *_ in self._checks.values()]
         if any(check.variable.placement != REPLICATED for check in wholes):
             return self._all_finite_step

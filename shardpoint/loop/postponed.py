@@ -51,7 +51,6 @@ class Postponed:
         handles.postponed.update({id(replica): draw for replica in replicas})
 
     def _can_wait(self, variable: keras.Variable, initializer: keras.Initializer) -> bool:
-        """Only if every worker can draw worker 0's value by itself."""
         in_scope = tf.distribute.get_strategy() is self._strategy and tf.distribute.in_cross_replica_context()
         if not (self._is_on and in_scope and tf.executing_eagerly() and math.prod(variable.shape) >= _LEAST_ELEMENTS):
             return False
@@ -70,7 +69,6 @@ class Postponed:
                 handles.postponed.get(id(replica), lambda: None)()
 
     def end(self) -> None:
-        """After the restore."""
         self._is_on = False
         for variable, _ in list(self._replicas.values()):
             self._before_use(variable)

@@ -96,11 +96,10 @@ class Restored:
             self.restore.extend(self._own if self._whole else self._root)
 
     def restore_part(self, part: dict[str, object]) -> Restore:
-        """For a call of run.fit that had ended."""
         return self._again(part, Rules(partial=True))
 
     def restore_all(self) -> None:
-        """For the call of run.fit that was under way. It undoes what the code between the calls has done again."""
+        """Restores the call of run.fit that was under way, undoing what the code between the calls has done again."""
         assert self._whole is not None and self.restore is not None
         self._whole.is_for_several, self.restore.cancelled = False, True
         self.restore = self._unsettled = self._again(self._root, Rules())
@@ -114,7 +113,7 @@ class Restored:
         return restore
 
     def start_over(self) -> None:
-        """Before a loop that follows the restored one. What it makes is new."""
+        """Ends the restore before a loop that follows the restored one, as what that loop makes is new."""
         if self._unsettled:
             self.settle(has_stepped=False)
         if self.restore:
@@ -128,7 +127,7 @@ class Restored:
         return self._before_loop is not None
 
     def unchanged_moment(self, now: Moment) -> Moment | None:
-        """The moment that was restored, if the state is still that one. A save of it could only hold less."""
+        """Gives the moment that was restored, if the state is still that one. A save of it could only hold less."""
         restored = Moment.of(self.progress) if self.progress else None
         if restored is None or restored == now:
             return restored
@@ -147,7 +146,7 @@ class Restored:
 
 
 def _fingerprints(live: ObjectGraph) -> list[int]:
-    """Without iterators, which prefetching changes, and whose position is of no use once the loop has ended."""
+    """Leaves out iterators, which prefetching changes, and whose position is of no use once the loop has ended."""
     found: list[int] = []
     for resource in live.resources.values():
         if isinstance(resource, Variable):

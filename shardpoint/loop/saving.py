@@ -76,7 +76,7 @@ class Saving:
         self._saver.wait(for_upload=False)
 
     def wait(self) -> None:
-        """Until the last snapshot is whole, and the coordinator says that the last save need not be waited for."""
+        """Waits until the last snapshot is whole, and the coordinator says that training may go on."""
         self.finish_snapshot()
         if self._ticket:
             self._ticket.ended.wait()

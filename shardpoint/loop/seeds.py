@@ -41,14 +41,13 @@ def _derived(*parts: object) -> int:
 
 
 class GlobalStreams:
-    """The streams that no tracked object holds. A program seeds them alike on every worker, and again at each start."""
+    """Seeds the streams that no tracked object holds, which a program would seed alike on every worker and start."""
 
     def __init__(self, group: Group, exits: contextlib.ExitStack) -> None:
         self._strategy, self._rank, self._exits = group.strategy, group.rank, exits
         self._generators: tuple[Any, Any] | None = None  # Keras's: for the replicas, and for code outside them
 
     def install(self) -> None:
-        """Every worker must call it."""
         if self._generators is None:
             with self._strategy.scope():
                 in_replicas = keras.random.SeedGenerator(0, name="global_seeds")
@@ -75,7 +74,7 @@ class GlobalStreams:
 
     @contextlib.contextmanager
     def lent(self, call: int) -> Iterator[None]:
-        """For a call of run.fit. What follows it draws the same on every worker, whether or not the call trained."""
+        """Makes what follows a call of run.fit draw the same on every worker, whether or not the call trained."""
         after = _derived(_base(), "after", call)
         with python_held():
             yield
@@ -91,5 +90,4 @@ class GlobalStreams:
 
 
 def _base() -> int:
-    """TensorFlow's global seed, which the program may have set."""
     return int(tf.compat.v1.random.get_seed(0)[0])

@@ -39,7 +39,7 @@ def average(root: object, group: Group) -> list[tuple[Any, Any, Any]]:
 
 @contextlib.contextmanager
 def averaged(root: object, group: Group) -> Iterator[None]:
-    """Only meanwhile, so that a validation does not change how training goes on. What is assigned meanwhile stays."""
+    """Averages only within the block, so that a validation does not change training. What it assigns stays."""
     changes = average(root, group)
     try:
         yield
@@ -61,7 +61,6 @@ def of_metrics(live: ObjectGraph) -> list[int]:
 
 
 def hold(live: ObjectGraph, nodes: Sequence[int], devices: Sequence[int] | None = None) -> list[tuple[Any, Any]]:
-    """The values that these variables now have, on some or all devices, for `put_back`."""
     variables = live.variables()
     groups = (part.replicas for node in nodes for part in variables[node].parts)
     chosen = (one for group in groups for device, one in enumerate(group) if devices is None or device in devices)

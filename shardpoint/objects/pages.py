@@ -23,7 +23,7 @@ def ask_for_huge_pages(array: Array) -> None:
 
 
 def are_equal(these: Array, those: Array) -> bool:
-    """For contiguous arrays of bytes. NumPy would make a temporary of their size, and never stop early."""
+    """Compares contiguous arrays of bytes. NumPy would make a temporary of their size, and never stop early."""
     addresses = (ctypes.c_void_p(array.ctypes.data) for array in (these, those))
     return these.nbytes == those.nbytes and not _LIBC.memcmp(*addresses, ctypes.c_size_t(these.nbytes))
 

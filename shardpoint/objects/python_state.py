@@ -11,7 +11,7 @@ from shardpoint.errors import DamagedError, UsageError
 
 
 class State(tf.train.experimental.PythonState, MutableMapping[str, Any]):  # type: ignore[misc]
-    """A dict of JSON values that can be tracked, such as `State(epoch=0, seen=[])`. A restore replaces its contents.
+    """Holds JSON values that can be tracked, such as `State(epoch=0, seen=[])`. A restore replaces them.
 
     Args:
         values: The first contents, as for a dict.
@@ -56,7 +56,7 @@ class State(tf.train.experimental.PythonState, MutableMapping[str, Any]):  # typ
 
 
 def _require_json(value: Any, path: str) -> None:
-    """Also refuses what JSON would take and bring back changed: tuples, and keys that are no strings."""
+    """Refuses also what JSON would take and bring back changed: tuples, and keys that are no strings."""
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
         for key, item in value.items():
             _require_json(item, f"{path}[{key!r}]")

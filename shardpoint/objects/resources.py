@@ -47,8 +47,6 @@ class Variable:
 
 
 class Shard(NamedTuple):
-    """What a variable holds of a sharded tensor."""
-
     placement: Sharded
     box: Slice
     is_table: bool = False  # of a ShardedEmbedding, whose gradient is by the rows of the whole
@@ -60,7 +58,7 @@ named_parts: weakref.WeakValueDictionary[str, tf.Variable] = weakref.WeakValueDi
 
 
 def slots_placement(shape: Shape, workers: int) -> Sharded:
-    """For a sharded optimizer. The axis does not depend on the workers, so a resize never changes it."""
+    """Places a sharded optimizer's slot. The axis does not depend on the workers, so a resize never changes it."""
     long = [axis for axis, length in enumerate(shape) if length >= _LONG_AXIS]
     return Sharded(shape, long[0] if long else shape.index(max(shape)), workers)
 
@@ -76,10 +74,10 @@ def shard_of(variable: tf.Variable) -> Shard | None:
 
 
 class Opaque(Protocol):
-    """State that only its owner understands, read and written whole. Each worker has its own."""
+    """Holds state that only its owner understands, read and written whole. Each worker has its own."""
 
     def read(self) -> dict[str, Value]:
-        """By the end of each key."""
+        """Gives the values by the end of each key."""
 
     def write(self, values: dict[str, Value]) -> None: ...
 
@@ -111,7 +109,7 @@ def is_dispensable(thing: object) -> bool:
 
 @dataclass(frozen=True)
 class LooseVariable:
-    """A variable of strings, or one whose shape may change."""
+    """Holds a variable of strings, or one whose shape may change."""
 
     replicas: tuple[tf.Variable, ...]
     ending: str = VARIABLE_VALUE
@@ -135,7 +133,7 @@ class PythonValue:
 
 
 class Hooked:
-    """Whatever has TensorFlow's serialisation hooks: tables, iterators, users' own types."""
+    """Saves whatever has TensorFlow's serialisation hooks: tables, iterators and users' own types."""
 
     def __init__(self, trackable: private.Trackable) -> None:
         self.trackable = trackable
@@ -205,7 +203,6 @@ def _keras_variable(variable: tf.Variable) -> Resource | None:
 
 
 def _sharded_variable(variable: tf.Variable) -> Resource:
-    """tf.distribute's kind, of which every worker holds every shard."""
     shards = [resource_of(shard) for shard in variable.variables]
     parts, offset = [], 0
     for shard in shards:
@@ -248,5 +245,5 @@ def _mapping(kind: type) -> Callable[[Any], Resource | None]:
 
 
 def resource_of(thing: object) -> Resource | None:
-    """None for an object that only holds others."""
+    """Gives None for an object that only holds others."""
     return _mapping(type(thing))(thing)

@@ -30,7 +30,6 @@ def is_on_host(tensor: tf.Tensor) -> bool:
 
 
 def _pieces(tensor: tf.Tensor, part: Slice) -> Iterator[tuple[Slice, tf.Tensor]]:
-    """Of a tensor on an accelerator, each small beside the tensor."""
     least, most = _PIECE_ELEMENTS
     for piece in part.cut(min(max(part.size // _PIECES, least), most)):
         start, shape = (private.eager_copy(np.array(one, np.int64), tf.int64) for one in piece)
@@ -40,7 +39,7 @@ def _pieces(tensor: tf.Tensor, part: Slice) -> Iterator[tuple[Slice, tf.Tensor]]
 
 
 def copy_slice(tensor: tf.Tensor, part: Slice, out: Array) -> None:
-    """Part of a tensor, into an array of that shape. From an accelerator only that part is fetched."""
+    """Copies part of a tensor into an array of that shape. From an accelerator only that part is fetched."""
     if is_on_host(tensor):
         out[...] = private.host_view(tensor)[part.index_in(Slice.whole(part.shape))].view(out.dtype)
         return
@@ -59,7 +58,7 @@ def to_value(tensor: tf.Tensor) -> Value:
 
 
 def to_tensor(value: Value) -> tf.Tensor:
-    """A copy: no variable may share memory with an array."""
+    """Copies the value, since no variable may share memory with an array."""
     if value.dtype == "variant":
         items = list(value.array.flat)
         message = protos.Tensor(
@@ -75,7 +74,7 @@ def to_tensor(value: Value) -> tf.Tensor:
 
 
 class RestoreBuffer(NamedTuple):
-    """Memory on the host to read a tensor into. Where it can be, it is a tensor's own, which a variable adopts."""
+    """Holds memory on the host to read a tensor into. If it can, a variable then adopts that memory."""
 
     dtype: str
     array: Array
@@ -94,7 +93,7 @@ class RestoreBuffer(NamedTuple):
 
     @classmethod
     def over(cls, replica: tf.Variable, dtype: str, shape: Shape) -> "RestoreBuffer":
-        """The variable's own memory where that can be had, as fresh pages cost more than reading into them."""
+        """Gives the variable's own memory where that can be had, as fresh pages cost more than reading into them."""
         is_large = math.prod(shape) * DTYPES[dtype].itemsize >= _IN_PLACE_BYTES
         if not (is_large and dtype in _ADOPTABLE and is_host(replica.handle.device) and replica.shape == shape):
             return cls.allocate(dtype, shape)
@@ -116,7 +115,6 @@ def _empty(dtype: str, shape: Shape) -> tf.Tensor:
 
 
 def fingerprint(tensor: tf.Tensor) -> int:
-    """Equal for equal bytes. Computed where the tensor lies."""
     return crc32c(raw_bytes(private.host_view(tensor)).data) if is_on_host(tensor) else device_fingerprint(tensor)
 
 

@@ -32,7 +32,6 @@ class ObjectGraph:
         return self.graph.paths()
 
     def label(self, node: int, within: str = "") -> str:
-        """Its path from the root, and Keras's name for it where it has one."""
         path = "/".join(filter(None, [within, self.paths[node]])) or "the root"
         return f"{path} ({name})" if (name := self.keras_name(node)) else path
 
@@ -119,7 +118,7 @@ def _native_children(thing: object, path: str) -> dict[str, object]:
 
 
 def _named(container: Any, path: str) -> dict[str, object]:
-    """The children of a list, tuple or dict that the user hands over directly. All must be state."""
+    """Gives the children of a list, tuple or dict that the user hands over directly. All must be state."""
     if isinstance(container, Mapping) and not all(isinstance(key, str) for key in container):
         raise UsageError(f"the keys of {path or 'the root'} must be strings")
     children = dict(keras_objects.items(container))
@@ -139,7 +138,7 @@ def _require_state(thing: object, path: str) -> None:
 
 
 def _add_slots(live: ObjectGraph) -> None:
-    """Of the older optimizers, which keep theirs by weight and name."""
+    """Adds the slots of the older optimizers, which keep theirs by weight and name."""
     things = list(live.objects)
     for number, optimizer in enumerate(things):
         for name in optimizer.get_slot_names() if hasattr(type(optimizer), "get_slot_names") else ():

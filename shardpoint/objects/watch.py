@@ -79,7 +79,6 @@ def _values(holder: Holder) -> Iterable[object]:
 
 
 def _children(holder: Holder, depth: int = _DEPTH) -> list[tuple[object, object]]:
-    """What a holder has apart from plain values and containers of them, with the key of each."""
     if all(issubclass(kind, _PLAIN) for kind in set(map(type, _values(holder)))):
         return []
     found: list[tuple[object, object]] = []

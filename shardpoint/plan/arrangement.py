@@ -24,7 +24,6 @@ class Arrangement:
     steady: dict[FileId, list[WriteItem]]
 
     def covered(self, own_end: int) -> list[tuple[WriteItem, int]]:
-        """The items in the buffer that are the covered worker's."""
         return (
             [one for placed in self.by_key.values() for one in placed if one[1] >= own_end]
             if own_end < self.size

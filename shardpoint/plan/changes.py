@@ -13,8 +13,6 @@ _MOST_UNCHANGED = 256
 
 
 class ItemId(NamedTuple):
-    """The same for an item in every plan and in any file."""
-
     key: str
     slice: Slice
     dtype: str
@@ -38,11 +36,11 @@ class ChangeHistory:
 
     @property
     def _unchanged_needed(self) -> int:
-        """It grows, or weights that change at every eighth step would move to and fro for ever."""
+        """The number grows, or weights that change at every eighth step would move to and fro for ever."""
         return min((1 if self.is_frozen else 2) << 2 * self._changes_while_steady, _MOST_UNCHANGED)
 
     def resized(self, shape: Shape) -> "ChangeHistory":
-        """For a value with a new shape. One that has a new one each time, like a growing table, is not steady."""
+        """A value that has a new shape each time, like a growing table, is not steady."""
         return ChangeHistory(
             self.is_frozen, bool(self._unchanged_count) or not self.is_resized, shape=shape, is_resized=True
         )
@@ -59,7 +57,7 @@ class ChangeHistory:
 
 
 def stored_steadiness(catalog: Catalog) -> dict[tuple[str, Slice], bool]:
-    """Whether each large piece of a checkpoint was steady. A save that goes by this makes the same files again."""
+    """Tells whether each large piece of a checkpoint was steady. A save can then make the same files again."""
     if catalog.manifest is None or catalog.manifest.foreign:
         return {}
     files = catalog.manifest.files

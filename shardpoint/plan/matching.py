@@ -25,7 +25,6 @@ def match(stored: Graph, live: Graph, start: int, is_taken: Taken, late: bool) -
 
 
 def never_stepped(stored: Graph, optimizer: int) -> bool:
-    """Whether a stored optimizer had made no slots."""
     node = stored.nodes[optimizer]
     if not node.is_optimizer:
         return not node.slots

@@ -13,8 +13,6 @@ REQUEST_BYTES = 16 << 20
 
 
 class ReadItem(NamedTuple):
-    """A slice of a stored tensor that a restore wants."""
-
     key: str
     slice: Slice
     padded: Shape | None = None  # the shape of its memory, where that has more rows than the slice
@@ -27,8 +25,6 @@ class ReadItem(NamedTuple):
 
 
 class Read(NamedTuple):
-    """A range of a data file, and the part of it that is wanted."""
-
     key: str
     file: int
     offset: int
@@ -71,7 +67,7 @@ def requests(reads: Iterable[Read]) -> list[list[Read]]:
 
 
 def rounds(reads: Iterable[Read], size: int) -> Iterator[list[Read]]:
-    """Consecutive groups of about `size` bytes, a block to each read, so that many workers can share a group."""
+    """Gives consecutive groups of about `size` bytes, a block to each read, so that many workers can share a group."""
     group: list[Read] = []
     filled = 0
     for read in (block for whole in reads for block in _blocks(whole)):

@@ -23,7 +23,7 @@ GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
 @dataclass(frozen=True)
 class Outline:
-    """What is the same on every worker, and changes only when the tracked objects do."""
+    """Holds what is the same on every worker, and changes only when the tracked objects do."""
 
     graph: bytes
     extension: Extension
@@ -40,15 +40,11 @@ class ReplicaValues(NamedTuple):
 
 
 class Digest(NamedTuple):
-    """Of a whole steady file."""
-
     sha256: str  # tells it from other files
     crc: int  # tells whether a stored copy of it is damaged
 
 
 class Sent(NamedTuple):
-    """What came of uploading some files."""
-
     non_finite: tuple[str, ...] = ()  # the keys of the weights with NaN or infinity
     reused: int = 0  # bytes that the store had already
 
@@ -75,7 +71,6 @@ class WorkerReport:
     non_finite: list[str] = field(default_factory=list)  # the keys of the weights in those with NaN or infinity
 
     def weights_by_file(self) -> dict[int, list[WriteItem]]:
-        """Those that have yet to be checked for NaN and infinity."""
         by_file: dict[int, list[WriteItem]] = {}
         for item in self.items:
             if item.key in self.learned and item.piece.file not in self.steady:
@@ -92,7 +87,6 @@ class Assembly:
 
 
 def running_checksums(data: memoryview) -> tuple[int, bytes]:
-    """A piece's checksum and its block checksums, from one pass."""
     if len(data) <= BLOCK_BYTES:
         return crc32c(data), b""
     running = [0]
@@ -166,7 +160,7 @@ def assemble(reports: Sequence[WorkerReport]) -> Assembly:
 
 
 def differing(reports: Sequence[WorkerReport]) -> set[str]:
-    """The names of the values that differ by worker, and for which a resize would therefore be refused."""
+    """Gives the names of the values that differ by worker, and for which a resize would therefore be refused."""
     first = reports[0]
     assert first.outline is not None
     return {

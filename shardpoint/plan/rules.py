@@ -29,7 +29,7 @@ def no_match(rule: str, pattern: str, where: str, paths: Iterable[str]) -> Misma
 
 
 def resolve(graph: Graph, pattern: str) -> set[int]:
-    """The nodes at a path. A wildcard stands within one part of it."""
+    """Gives the nodes at a path. A wildcard stands within one part of it."""
     found = {0}
     for part in filter(None, pattern.split("/")):
         found = {
@@ -42,7 +42,7 @@ def resolve(graph: Graph, pattern: str) -> set[int]:
 
 
 def included(graph: Graph, patterns: tuple[str, ...]) -> set[int]:
-    """What the patterns select. An optimizer inside a selected model is taken only where it is named itself."""
+    """Gives what the patterns select. An optimizer inside a selected model is taken only where it is named itself."""
     roots = {node for pattern in patterns if pattern[:1] != "!" for node in resolve(graph, pattern)}
     if all(pattern[:1] == "!" for pattern in patterns):
         roots = {0}
@@ -53,7 +53,7 @@ def included(graph: Graph, patterns: tuple[str, ...]) -> set[int]:
 
 
 def renamed(graph: Graph, moves: Mapping[str, str]) -> Graph:
-    """The stored graph as if it had been saved with the new paths."""
+    """Gives the stored graph as if it had been saved with the new paths."""
     if not moves:
         return graph
     result = copy.deepcopy(graph)
@@ -86,7 +86,6 @@ def _make_path(graph: Graph, path: str) -> int:
 
 
 def covers(pattern: str, name: str) -> bool:
-    """For checkpoints that go by names: whether the pattern is the name, or a scope that it lies in."""
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern.rstrip('/')}/*")
 
 
@@ -97,7 +96,7 @@ def name_is_included(name: str, patterns: tuple[str, ...]) -> bool:
 
 
 def renamed_names(names: list[str], moves: Mapping[str, str]) -> dict[str, str]:
-    """From each new name to the stored one. The longest rule wins."""
+    """Gives from each new name to the stored one. The longest rule wins."""
     result = {}
     for old in sorted(moves, key=len):
         scope = old.rstrip("/")

@@ -14,8 +14,6 @@ class SnapshotId(NamedTuple):
 
 
 class Part(NamedTuple):
-    """What one buffer of a keeper holds of a snapshot."""
-
     snapshot: SnapshotId
     name: str
     workers: int
@@ -29,7 +27,7 @@ class Held(NamedTuple):
 
 
 class Whole(NamedTuple):
-    """A snapshot with a description and the files of every worker, each by rank."""
+    """Holds a snapshot with a description and the files of every worker, each by rank."""
 
     id: SnapshotId
     descriptions: tuple[Held, ...]
@@ -41,7 +39,7 @@ class Whole(NamedTuple):
 
 
 def whole_snapshots(holdings: Iterable[Held]) -> list[Whole]:
-    """Newest first. A worker's own buffer is taken before another's cover of it; of equals, the first given."""
+    """Gives the newest first. A worker's own buffer is taken before a cover of it, and of equals the first."""
     by_id: dict[SnapshotId, list[Held]] = defaultdict(list)
     for held in holdings:
         by_id[held.part.snapshot].append(held)
@@ -58,7 +56,7 @@ def whole_snapshots(holdings: Iterable[Held]) -> list[Whole]:
 
 
 def cover(nodes: Sequence[str]) -> tuple[int | None, ...]:
-    """For each worker, one on another node whose replicated share it snapshots too.
+    """Gives each worker one on another node, whose replicated share it snapshots too.
 
     Ordered by node and shifted by the size of the largest, no worker lands on its own node, unless that holds more
     than half of them.

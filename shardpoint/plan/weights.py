@@ -15,7 +15,6 @@ _OLD_BOOKKEEPING = re.compile(r"(.*/)?(global_step|beta[12]_power(_\d+)?)")
 
 
 def weights_of(catalog: Catalog, graph: Graph | None, include: tuple[str, ...]) -> dict[str, str]:
-    """From each name to its key. `include` has the rules of a warm start."""
     if graph is None:
         return _by_name(catalog, include)
     paths = graph.paths()
@@ -39,7 +38,7 @@ def weights_of(catalog: Catalog, graph: Graph | None, include: tuple[str, ...]) 
 
 
 def of_earlier_fits(graph: Graph) -> dict[str, set[str]]:
-    """The keys of each model that only an ended call of run.fit holds, by the path that selects them."""
+    """Gives the keys of each model that only an ended call of run.fit holds, by the path that selects them."""
     paths, own = graph.paths(), graph.own_state()
     return {
         paths[model]: {key for n in graph.below([model]) & own if (key := graph.nodes[n].values.get(VARIABLE_VALUE))}
@@ -48,7 +47,7 @@ def of_earlier_fits(graph: Graph) -> dict[str, set[str]]:
 
 
 def _is_bookkeeping(node: Node, path: str) -> bool:
-    """A metric, the state of a random generator, or what a checkpoint or a fit keeps for itself."""
+    """Tells a metric, the state of a random generator, and what a checkpoint or a fit keeps for itself."""
     children = node.children.keys()
     is_metric = children == {"variables", "metrics"} or path.endswith("keras_api/metrics")
     is_seed = "_state_var" in children or node.extra == {"state"} or node.full_name.endswith("seed_generator_state")
@@ -56,7 +55,6 @@ def _is_bookkeeping(node: Node, path: str) -> bool:
 
 
 def _by_name(catalog: Catalog, include: tuple[str, ...]) -> dict[str, str]:
-    """Of a checkpoint with no object graph, in which a slot is named like a child of its weight."""
     tensors, wanted = catalog.index.tensors, [rule for rule in include if rule[:1] != "!"]
     for pattern in (rule.removeprefix("!") for rule in include):
         if not any(rules.covers(pattern, key) for key in tensors):
@@ -71,7 +69,7 @@ def _by_name(catalog: Catalog, include: tuple[str, ...]) -> dict[str, str]:
 
 
 def in_groups(sizes: Mapping[T, int], limit: int) -> list[list[T]]:
-    """In their order. A tensor over the limit has a group to itself."""
+    """Groups tensors in their order. One over the limit has a group to itself."""
     files: list[list[T]] = []
     room = -1
     for name, size in sizes.items():

@@ -22,7 +22,7 @@ _MIN_CUT_BYTES = 4096  # a smaller piece is not worth two more entries in the in
 
 
 class Spec(NamedTuple):
-    """A tensor that is the same on all replicas, or that is spread over the workers."""
+    """Holds a tensor that is the same on all replicas, or that is spread over the workers."""
 
     key: str
     dtype: str
@@ -36,7 +36,7 @@ class Spec(NamedTuple):
 
 
 class WriteItem(NamedTuple):
-    """A slice of a tensor, and its place in one of the worker's files, which it numbers from 0."""
+    """Places a slice of a tensor in one of the worker's files, which it numbers from 0."""
 
     key: str
     dtype: str
@@ -45,14 +45,12 @@ class WriteItem(NamedTuple):
 
 
 class Target(NamedTuple):
-    """Where in the store a file goes."""
-
     path: str
     source: str | None = None  # a stored file that should have the same bytes
 
 
 def plan_files(specs: Sequence[Spec], rank: int, workers: int) -> list[list[WriteItem]]:
-    """One worker's data files: an equal share of the replicated bytes, and its box of the sharded ones."""
+    """Gives one worker's data files: an equal share of the replicated bytes, and its box of the sharded ones."""
     replicated = [(spec, Slice.whole(spec.shape)) for spec in specs if not isinstance(spec.placement, Sharded)]
     frozen = _frozen_files([one for one in replicated if one[0].is_frozen], workers)
     others = [one for one in replicated if not one[0].is_frozen]
@@ -83,7 +81,6 @@ def _cut(parts: list[tuple[Spec, Slice]], count: int) -> list[list[WriteItem]]:
 
 
 def in_a_row(items: Sequence[WriteItem], file: int) -> list[WriteItem]:
-    """The items, placed one after the other in a file."""
     placed, offset = [], 0
     for key, dtype, shape, piece in items:
         placed.append(WriteItem(key, dtype, shape, Piece(piece.slice, file, offset, piece.size, 0)))

@@ -262,7 +262,7 @@ def _reference(value: object) -> object:
 
 
 class Config(Section):
-    """A Shardpoint run."""
+    """Describes a Shardpoint run."""
 
     train: Annotated[str, BeforeValidator(_reference)]
     """module:function. The config's folder is on the import path."""

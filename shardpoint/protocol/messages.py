@@ -19,7 +19,7 @@ Handle = Any  # something large, such as an index, that the machine passes on an
 
 
 class Moment(NamedTuple):
-    """Where in a run some state is from. After a `break`, the state has the step before it and other values."""
+    """Says where in a run some state is from. After a `break`, it has the step before, and other values."""
 
     step: int
     stopped_before: int = 0  # the `steps` that a `break` or run.stop() cut short
@@ -34,7 +34,7 @@ class Moment(NamedTuple):
 
 @dataclass(frozen=True)
 class Ready:
-    """For the next order of a restore: Check, Load or Proceed."""
+    """The worker waits for the next order of a restore: Check, Load or Proceed."""
 
     failure: ShardpointError | None = None  # of the order before
 
@@ -68,7 +68,7 @@ class Proceed:
 
 @dataclass(frozen=True)
 class SyncRequest:
-    """Sent at a sync point: a step boundary at which all workers wait for one Decision."""
+    """The worker is at a sync point: a step boundary at which all workers wait for one Decision."""
 
     step: int
     save: bool = False
@@ -138,7 +138,7 @@ Request = Ready | SyncRequest | Average | Parked | Returned | NotFinite
 
 @dataclass(frozen=True)
 class SyncWanted:
-    """By a worker that would save, stop or log a score."""
+    """The worker would like to save, to stop or to log a score."""
 
 
 @dataclass(frozen=True)
@@ -187,7 +187,7 @@ class UploadStalled:
 
 @dataclass(frozen=True)
 class SaveEnded:
-    """Committed, failed, skipped or overdue: training need not wait for it any longer."""
+    """The save was committed, has failed, was skipped or is overdue. Training need not wait for it."""
 
 
 # News.
@@ -216,7 +216,7 @@ class Skipped:
 
 @dataclass(frozen=True)
 class LoopExited:
-    """By a `break` or an exception."""
+    """The program has left its loop by a `break` or an exception."""
 
 
 @dataclass(frozen=True)
@@ -255,8 +255,6 @@ class Entered:
 
 @dataclass(frozen=True)
 class NoRoom:
-    """For snapshots."""
-
     reason: str
 
 

@@ -20,7 +20,7 @@ class _Waiter(NamedTuple):
 
 
 class _Waiters:
-    """The restores that wait for one thing. The oldest goes first, so that the newest has the last word."""
+    """Holds the restores that wait for one thing. The oldest goes first, so that the newest has the last word."""
 
     def __init__(self) -> None:
         self._waiters: list[_Waiter] = []
@@ -42,7 +42,6 @@ def _ours(positions: Any) -> Any:
 def on_child(
     parent: private.Trackable, name: str | None, restore: Pending, arrived: Callable[[object, bool], None]
 ) -> None:
-    """When a trackable gets a child of this name; for None, any child at any depth."""
     positions = private.awaiting_any_child(parent) if name is None else private.awaiting_child(parent, name)
     position = _ours(positions)
     if position is None:

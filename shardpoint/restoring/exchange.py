@@ -38,7 +38,7 @@ class Exchange:
                 read.target[:] = total.view(np.uint8)[start:end].data
 
     def together(self, work: Callable[[], None]) -> None:
-        """For reads that are each worker's own: if one fails all do, and none goes on into a collective alone."""
+        """Runs each worker's own reads. If one fails all do, so none goes on into a collective alone."""
         self._add_up_after(work, np.zeros(1, np.int64))
 
     def _add_up_after(self, work: Callable[[], None], words: Array) -> Array:

@@ -29,7 +29,7 @@ StoredNames = list[tuple[set[int], dict[str, set[int]]]]
 
 
 def _given(names: set[str]) -> set[str]:
-    """Without Keras's own, which are a class's name in snake case, and perhaps a number."""
+    """Leaves out Keras's own names, which are a class's name in snake case, and perhaps a number."""
     kinds = [keras.layers.Layer, tf.Module] if names else []  # tf-keras's layers are modules
     for kind in kinds:
         kinds += type.__subclasses__(kind)
@@ -86,7 +86,6 @@ def swapped_layers(
 def newly_tied(
     pairs: list[tuple[int, int]], tasks: Tasks, graph: Graph, catalog: Catalog, label: Label
 ) -> Iterator[str]:
-    """One variable where the checkpoint has two with different values."""
 
     def content(key: str) -> Any:
         return [(piece.slice, piece.crc) for piece in catalog.index.tensors[key].pieces]
@@ -103,7 +102,7 @@ def newly_tied(
 
 
 def stale_preprocessing(live: ObjectGraph, tasks: Tasks, loader: Loader, label: Label) -> Iterator[str]:
-    """Of layers whose stored state differs from what they now compute with."""
+    """Objects to layers whose stored state differs from what a traced function computes with."""
     changed = []
     for node, thing in enumerate(live.objects):
         if isinstance(thing, Vocabulary | Bins) and node in tasks:

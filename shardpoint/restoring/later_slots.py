@@ -10,7 +10,7 @@ from shardpoint.restoring.ledger import MatchResult
 
 
 def expected_placements(graph: Graph, catalog: Catalog, matched: MatchResult, workers: int) -> dict[str, Placement]:
-    """By stored key. A slot is known by its shape, which is that of its weight."""
+    """Gives placements by stored key. A slot is known by its shape, which is that of its weight."""
     variables, tensors = matched.live.variables(), catalog.index.tensors
     partners = dict(reversed(matched.match.pairs))
     was_sharded = set(catalog.manifest.sharded if catalog.manifest else ())

@@ -41,7 +41,7 @@ class MatchResult:
 
 
 class Ledger:
-    """What one restore has matched and loaded so far. It keeps none of the program's objects alive."""
+    """Holds what one restore has matched and loaded so far. It keeps none of the program's objects alive."""
 
     def __init__(
         self, live: ObjectGraph, reader: CheckpointReader, loader: Loader, rules: Rules, afresh: Collection[str]
@@ -84,7 +84,6 @@ class Ledger:
         return id(thing) in self._excused
 
     def is_done(self, matched: MatchResult, node: int) -> bool:
-        """Whether this restore, or a later one, has given the node its value."""
         if private.restored_at(matched.live.objects[node]) >= self.uid:
             return True
         return not self.matcher.by_name and node in matched.tasks and matched.tasks[node][0] in self.loaded
@@ -124,7 +123,6 @@ class Ledger:
         return hidden
 
     def _new_slots(self, matched: MatchResult, is_deferred: bool) -> set[int]:
-        """Those of optimizers that were saved before their first step, unless they already hold other values."""
         live, slots = matched.live, set()
         for stored, node in matched.match.pairs:
             optimizer = live.graph.nodes[node]

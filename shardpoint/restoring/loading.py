@@ -55,7 +55,7 @@ class Loader:
         self._own_prefix = worker_key("", rank.number)
 
     def problem(self, task: LoadTask) -> str | None:
-        """Why the stored value does not fit, in words that follow the resource's name."""
+        """Gives why the stored value does not fit, in words that follow the resource's name."""
         resource, key = task
         if isinstance(resource, Variable):
             return self._misfit(key, resource.dtype, resource.shape)
@@ -77,7 +77,7 @@ class Loader:
         return f"is {wanted}, but the stored {self._reader.catalog.name(key)} is {stored.dtype}{list(stored.shape)}"
 
     def is_bound_to_layout(self, task: LoadTask) -> bool:
-        """Whether it is state of each worker's own, saved by another number of workers."""
+        """Tells whether it is state of each worker's own, saved by another number of workers."""
         resource, prefix = task
         if isinstance(resource, Variable) or self._same_workers:
             return False
@@ -149,7 +149,6 @@ class Loader:
         }
 
     def _check_sizes(self, items: list[ReadItem]) -> None:
-        """Where no manifest vouches for the index's sizes."""
         if self._reader.manifest is None:
             self._reader.check_sizes(item.key for item in items if item.key not in self._held)
 
@@ -157,7 +156,6 @@ class Loader:
         return next(self._fetch([self._whole(key, common=False)], None)).array.item()
 
     def peek(self, task: LoadTask) -> dict[str, Value]:
-        """Small stored values, by the end of each key, without loading them."""
         keys = [task.key] if isinstance(task.resource, Variable) else self._by_prefix[task.key]
         buffers = self._fetch([self._whole(key, common=False) for key in keys], None)
         return {key.removeprefix(task.key): Value(got.dtype, got.array) for key, got in zip(keys, buffers, strict=True)}

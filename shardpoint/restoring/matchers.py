@@ -25,10 +25,10 @@ class Matcher(Protocol):
     def pair(self, live: ObjectGraph, start: int | None, is_taken: Taken, is_deferred: bool) -> Match: ...
 
     def task(self, stored: int, live: ObjectGraph, node: int) -> LoadTask | None:
-        """None where the two are of different kinds."""
+        """Gives None where the two are of different kinds."""
 
     def expected(self, live: ObjectGraph) -> set[int]:
-        """The live nodes that the rules ask to be restored, in a walk from the root."""
+        """Gives the live nodes that the rules ask to be restored, in a walk from the root."""
 
 
 def matcher_for(reader: CheckpointReader, live: ObjectGraph, rules: Rules) -> Matcher:
@@ -77,7 +77,7 @@ class _ByStructure:
 
 
 def _may_exist(live: ObjectGraph, path: str) -> bool:
-    """Whether a path is there, or leads into an object that has yet to build."""
+    """Tells whether a path is there, or leads into an object that has yet to build."""
     if rule.resolve(live.graph, path):
         return True
     while not (holders := rule.resolve(live.graph, path := path.rpartition("/")[0])):

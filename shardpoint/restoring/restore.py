@@ -114,7 +114,7 @@ class Restore:
         return older is self or (plain and self.reader.tensors.keys() >= older.reader.tensors.keys())
 
     def settle(self, root: object, complete: bool, lossless: bool = False) -> ObjectGraph:
-        """Before the first save, which must lose nothing that is still waiting. Variables made after it are new.
+        """Makes sure that the first save loses nothing that is still waiting. Variables made after it are new.
 
         With `complete`, every variable must have been restored by now; with `lossless`, every stored value must have
         been taken. Gives the objects as they now are.
@@ -161,7 +161,6 @@ class Restore:
         return walk(root) if has_built else matched.live
 
     def untaken(self) -> list[str]:
-        """The stored values that wait for objects which the program has not made."""
         return [self.ledger.name(node) for node in sorted(self._waiting() & set(self.ledger.stored_values()))]
 
     def _waiting(self) -> set[int]:
@@ -288,7 +287,6 @@ class Restore:
             optimizer.initial_scale = self._loader.scalar(graph.nodes[scale].values[VARIABLE_VALUE])
 
     def _make_slots(self) -> None:
-        """For the older optimizers, once both they and the weight exist."""
         ledger = self.ledger
         ready = [slot for slot in self._slots if slot[0] in ledger.bound and slot[1] in ledger.bound]
         self._slots = [slot for slot in self._slots if slot[0] not in ledger.bound or slot[1] not in ledger.bound]

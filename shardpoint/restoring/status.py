@@ -9,30 +9,30 @@ from shardpoint.restoring.restore import Restore
 
 
 class RestoreStatus:
-    """What a restore did. `print` gives a short account. Its lists and assertions change as variables are made."""
+    """Tells what a restore did. `print` gives a short account. Its answers change as variables are made."""
 
     def __init__(self, root: object, restore: Restore | None) -> None:
         self._root, self._restore = root, restore
 
     @property
     def step(self) -> int | None:
-        """None for a new run, and for a checkpoint that TensorFlow wrote."""
+        """Gives the restored step, or None for a new run and for a checkpoint that TensorFlow wrote."""
         manifest = self._restore.reader.manifest if self._restore else None
         return manifest.progress.step if manifest else None
 
     @property
     def restored(self) -> list[str]:
-        """The stored values that were loaded."""
+        """Gives the stored values that were loaded."""
         return self._stored(loaded=True)
 
     @property
     def unused(self) -> list[str]:
-        """The stored values that nothing has taken."""
+        """Gives the stored values that nothing has taken."""
         return self._stored(loaded=False)
 
     @property
     def unrestored(self) -> list[str]:
-        """The program's variables that keep their own values."""
+        """Gives the program's variables that keep their own values."""
         if self._restore is None:
             live = walk(self._root)
             return [live.label(node) for node in live.resources]

@@ -21,7 +21,7 @@ logger = logging.getLogger("shardpoint")
 def destinations(
     assembly: Assembly, folder: str, workers: int, sources: Mapping[str, str] = {}
 ) -> list[dict[int, Target]]:
-    """For each worker, the target of each of its files that is needed. `sources` are by SHA-256."""
+    """Gives each worker the target of each of its files that is needed. `sources` are by SHA-256."""
     assert assembly.catalog.manifest is not None
     targets: list[dict[int, Target]] = [{} for _ in range(workers)]
     for (rank, own_number), file in zip(assembly.origins, assembly.catalog.manifest.files, strict=False):
@@ -30,7 +30,6 @@ def destinations(
 
 
 def commit(writer: Writer, folder: str, assembly: Assembly, metrics: Metrics, sent: Sent) -> CheckpointEntry:
-    """Once the workers' files are in place."""
     index, manifest = assembly.catalog.index, assembly.catalog.manifest
     non_finite = [*assembly.non_finite, *sent.non_finite]
     assert manifest is not None

@@ -47,7 +47,6 @@ def _stages(store: Store) -> dict[int, str]:
 
 
 def _current(store: Store) -> str | None:
-    """How the paths of the export that readers get begin."""
     stages = [stage for _, stage in sorted(_stages(store).items(), reverse=True)]
     return next((within for within in ("", *stages) if store.exists(within + _GRAPH)), None)
 
@@ -96,7 +95,7 @@ def _swapped(store: Store, stage: str) -> bool:
 
 
 def _holds_more(top: Path, stage: str) -> bool:
-    """Whether there is anything that the new export does not replace. It may be the user's."""
+    """Tells whether there is anything that the new export does not replace. It may be the user's."""
     names = (path.relative_to(top).as_posix() for path in top.rglob("*"))
     others = (name for name in names if not (_STAGE.match(f"{name}/") or name.startswith(_DATA) or name == "assets"))
     return not all((top / stage / name).exists() for name in others)

@@ -45,7 +45,6 @@ def split_selector(location: Url) -> tuple[str, str | None]:
 
 
 def open_run(url: Url, options: Options) -> tuple[Store, View]:
-    """A run that must exist."""
     store = open_store(url, options)
     view = read_log(store)
     if not view.number:

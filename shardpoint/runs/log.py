@@ -19,8 +19,6 @@ def record_path(number: int) -> str:
 
 @dataclass(frozen=True)
 class View:
-    """A run at one moment."""
-
     number: int  # of the newest record; 0 in a new run
     record: Record | None  # the newest good one
     damaged: dict[int, str]  # the records after that, and what is wrong with each
@@ -33,7 +31,7 @@ class View:
         return sorted({*(self.record.spared if self.record else ()), *self.damaged})
 
     def last_writers(self) -> set[str]:
-        """The writer of the newest record, and those whose unsaved steps it took over. Nobody has come after them."""
+        """Gives the writer of the newest record, and those whose unsaved steps it took over."""
         return set(self.record.token.split("-")[:-1]) if self.record and not self.damaged else set()
 
     def warn(self) -> None:
@@ -84,7 +82,7 @@ def read_log(store: Store) -> View:
 
 
 def _newest_number(store: Store, names: list[str]) -> int:
-    """In a few requests however long the log is: a folder's name gives a record that exists, and none is skipped."""
+    """Takes a few requests however long the log is, as a folder's name gives a record that exists."""
     if "log/" not in names:
         return 0
     known = max((folder.record - 1 for folder in folders(names)), default=0)
@@ -123,7 +121,7 @@ def refuse_foreign(store: Store, view: View) -> None:
 
 
 def find_step(store: Store, record: Record | None, step: int) -> CheckpointEntry:
-    """The checkpoint of a step: among the head's ancestors first, else among those that were abandoned."""
+    """Gives the checkpoint of a step: among the head's ancestors first, else among those that were abandoned."""
     listed = [*record.abandoned(), *record.lineage()] if record else []
     for entry in reversed(listed):
         if entry.step == step:

@@ -30,8 +30,6 @@ _CHUNK_BYTES = 512 << 10  # checked while it is still in the processor's cache
 
 
 class Files(Protocol):
-    """Where a checkpoint's data files are: in a store, or in a snapshot's memory."""
-
     url: str
     remote: bool
 
@@ -92,7 +90,6 @@ def _read(store: Store, path: str, limit: int) -> bytes:
 
 
 def open_foreign(store: Store, prefix: str) -> "CheckpointReader":
-    """A checkpoint that TensorFlow wrote."""
     data = _read(store, f"{prefix}.index", table.MAX_BYTES)
     with _blaming(store.url_of(f"{prefix}.index")):
         index = read_index(data)
@@ -107,7 +104,7 @@ def read_manifest(store: Store, folder: str) -> Manifest:
 
 
 def open_folder(store: Store, folder: str) -> "CheckpointReader":
-    """One of our checkpoints. The folder is empty text where the store's root is the checkpoint."""
+    """Opens one of our checkpoints. The folder is empty text where the store's root is the checkpoint."""
     prefix, path = (f"{folder}/{name}".lstrip("/") for name in (PREFIX, MANIFEST))
     manifest = read_manifest(store, folder)
     data = _read(store, f"{prefix}.index", table.MAX_BYTES)
@@ -130,7 +127,7 @@ class CheckpointReader:
         self._sizes: dict[int, int] = {}
 
     def graph(self) -> Graph | None:
-        """None in a checkpoint that goes by names."""
+        """Gives None in a checkpoint that goes by names."""
         if GRAPH_KEY not in self.tensors:
             return None
         data = self.read(GRAPH_KEY) if self.tensors[GRAPH_KEY][:2] == ("string", ()) else None
@@ -158,7 +155,7 @@ class CheckpointReader:
         return out
 
     def peek(self, key: str, part: Slice) -> Array:
-        """As `read`, but never more than the slice's own range, even where that leaves it unverified.
+        """Reads no more than the slice's own range, even where that leaves it unverified.
 
         TensorFlow keeps one checksum a tensor, so a part of a large one can be verified only by reading all of it.
         """

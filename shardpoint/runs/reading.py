@@ -24,7 +24,7 @@ from shardpoint.stores.urls import Url
 
 @dataclass(frozen=True)
 class CheckpointInfo:
-    """A committed checkpoint. It can be given wherever a location is taken.
+    """Describes a committed checkpoint. It can be given wherever a location is taken.
 
     Attributes:
         step: The steps that were done.
@@ -45,7 +45,6 @@ class CheckpointInfo:
     written: int = 0
 
     def __fspath__(self) -> str:
-        """So that it can be given wherever a LOCATION is taken."""
         return self.prefix
 
 
@@ -109,7 +108,7 @@ def follow(
 
 
 class LazyArray:
-    """A stored tensor. Indexing it with integers, slices and ... reads just that range."""
+    """Stands for a stored tensor. Indexing it with integers, slices and ... reads just that range."""
 
     def __init__(self, reader: CheckpointReader, key: str) -> None:
         self._reader, self._key = reader, key

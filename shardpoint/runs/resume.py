@@ -16,8 +16,6 @@ T = TypeVar("T")
 
 
 class Restorer(Protocol):
-    """One process's objects."""
-
     def check(self, reader: CheckpointReader, folder: str) -> None:
         """Raises unless names, shapes and dtypes fit. Changes nothing."""
 
@@ -49,7 +47,7 @@ def resume(writer: Writer, restorer: Restorer, step: int | None = None) -> Check
 
 
 def resume_orders(writer: Writer, damaged: Damaged, step: int | None = None) -> Orders[CheckpointEntry | None]:
-    """As `resume`, for a caller that must not wait for the restorer. An order's failure is thrown back in.
+    """Does what `resume` does, for a caller that must not wait. The failure of an order is thrown back in.
 
     It adds what it rejects to `damaged`, so that a caller which begins again with another restorer can skip those.
     """

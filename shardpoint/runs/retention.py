@@ -15,7 +15,7 @@ _HIGHER_IS_BETTER = re.compile(r"(?:^|[^a-z])(acc|accuracy|auc|precision|recall|
 
 
 def usual_mode(metric: object) -> Literal["min", "max"]:
-    """Where none is given. `min` for an accuracy would keep the worst checkpoint, and let the best go."""
+    """Chooses a mode where none is given. `min` for an accuracy would keep the worst checkpoint."""
     return "max" if _HIGHER_IS_BETTER.search(str(metric).lower()) and "loss" not in str(metric).lower() else "min"
 
 
@@ -24,7 +24,7 @@ def last(count: int) -> Policy:
 
 
 def every(steps: int) -> Policy:
-    """The first checkpoint at or after each multiple, since saves on a timer seldom land on one."""
+    """Gives the first checkpoint at or after each multiple, since saves on a timer seldom land on one."""
 
     def pick(lineage: list[CheckpointEntry]) -> Iterable[CheckpointEntry]:
         firsts = {entry.step // steps: entry for entry in reversed(lineage)}
@@ -34,7 +34,7 @@ def every(steps: int) -> Policy:
 
 
 def best(rule: Best) -> Policy:
-    """Best first. Of equals, the earlier wins."""
+    """Gives the best first. Of equals, the earlier wins."""
 
     def pick(lineage: list[CheckpointEntry]) -> Iterable[CheckpointEntry]:
         scored = [entry for entry in lineage if rule.cost(entry.metrics) < math.inf]
@@ -54,7 +54,7 @@ class Retention:
     best: Best | None = None
 
     def dropped(self, lineage: list[CheckpointEntry]) -> set[int]:
-        """The records of the checkpoints to remove. Saving a step again replaces it, unless that loses something."""
+        """Gives the records to remove. Saving a step again replaces it, unless that loses something."""
         *earlier, head = lineage
         counted = [*(entry for entry in earlier if entry.step != head.step), head]
         picked = [*last(self.last)(counted), *last_finite(lineage)]
@@ -66,12 +66,12 @@ class Retention:
         return {entry.record for entry in lineage} - {entry.record for entry in picked}
 
     def may_precede(self, lineage: list[CheckpointEntry], step: int) -> list[CheckpointEntry]:
-        """Those that may be the last before the head once `step` is committed, whatever its metrics turn out to be."""
+        """Gives those that may be the last before the head once `step` is committed, whatever its metrics are."""
         others = [place for place, entry in enumerate(lineage) if entry.step != step]
         return lineage[others[-1] :] if others and self.last > 1 else lineage
 
     def would_rank(self, known: Iterable[Metrics], metrics: Metrics) -> bool:
-        """Whether a checkpoint with these metrics would be among the best."""
+        """Tells whether a checkpoint with these metrics would be among the best."""
         if self.best is None:
             return False
         cost = self.best.cost(metrics)

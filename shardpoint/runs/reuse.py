@@ -20,7 +20,7 @@ _CHUNK_BYTES = 512 << 10  # checked while it is still in the processor's cache
 
 
 def find_sources(writer: Writer, step: int, digests: Collection[str]) -> dict[str, str]:
-    """For the checkpoint of `step`: by SHA-256, the path of a stored file that it may reuse.
+    """Gives, by SHA-256, the path of each stored file that the checkpoint of `step` may reuse.
 
     Where a copy is a link, damage to one file is damage to all that are linked with it. A resume falls back to the
     checkpoint before the head, so the two must share none.
@@ -54,7 +54,7 @@ def _steady_files(store: Store, entry: CheckpointEntry) -> list[tuple[str, str]]
 
 
 def reuse(store: Store, source: str, path: str, size: int, crc: int) -> bool:
-    """Whether `path` is now a sound copy of `source`. If not, the caller must write it."""
+    """Tells whether `path` is now a sound copy of `source`. If not, the caller must write it."""
     try:
         stored = store.backend.copy(source, path, size)
     except Exception as error:  # whatever it is, an upload either works or explains it

@@ -25,7 +25,6 @@ FILE_BYTES = 5 * 10**9
 
 
 def choose(reader: CheckpointReader, include: tuple[str, ...]) -> dict[str, str]:
-    """From each name to its key."""
     graph = reader.graph()
     keys = weights_of(reader.catalog, graph, include)
     for path, own in of_earlier_fits(graph).items() if graph and not include else ():
@@ -80,7 +79,7 @@ def write(
 def _write_file(
     reader: CheckpointReader, keys: dict[str, str], store: Store, file: str, advance: Callable[[int], None]
 ) -> None:
-    """Through a scratch file, which the library writes without a copy in memory."""
+    """Writes through a scratch file, which the library fills without a copy in memory."""
 
     def read(key: str) -> object:
         array = reader.read(key)

@@ -45,7 +45,6 @@ class Writer:
 
     @property
     def record(self) -> Record:
-        """The last one that this writer created."""
         assert self._record is not None
         return self._record
 
@@ -79,13 +78,12 @@ class Writer:
         self._next("claim", head=head.record, checkpoints=listed, finished=None)
 
     def renew(self) -> None:
-        """After a failed save, which may still be writing: spends its folder's number on a claim."""
+        """Spends a failed save's folder number on a claim, as that save may still be writing."""
         self._resolve_doubt()
         if self._folder_in_use:
             self._next("claim")
 
     def begin(self, step: int) -> str:
-        """The folder for the next checkpoint."""
         self.renew()
         self._folder_in_use = True
         return str(Folder(step, self._claim, self.record.number + 1))

@@ -49,7 +49,7 @@ class Capture:
 
 
 class Plan:
-    """What one worker stores of a set of objects. It holds for as long as they keep their structure."""
+    """Holds what one worker stores of a set of objects. It holds for as long as they keep their structure."""
 
     @collector.paused()
     def __init__(self, live: ObjectGraph, rank: Rank) -> None:

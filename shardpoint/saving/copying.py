@@ -52,8 +52,6 @@ def take_snapshot(capture: Capture, progress: Progress, buffer: Buffer, steady: 
 
 
 class _Copying:
-    """The variables and the worker's own values, for one snapshot. It fills in their part of the report."""
-
     def __init__(self, capture: Capture, report: WorkerReport, steady: Steady) -> None:
         self._capture, self._plan, self._report, self._steady = capture, capture.plan, report, steady
         self._large: dict[str, tuple[WriteItem, Array]] = {}  # of its own values, with their bytes

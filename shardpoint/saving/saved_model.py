@@ -56,7 +56,7 @@ def load_saved_model(url: Url, *, storage_options: Options = None) -> Any:
 
 @contextlib.contextmanager
 def written(root: object, signatures: object) -> Iterator[str]:
-    """A temporary folder that holds the export. Under a multi-worker strategy every worker must call this."""
+    """Gives a temporary folder that holds the export. Under a multi-worker strategy every worker must call this."""
     if not isinstance(root, private.Trackable):
         raise UsageError(f"a SavedModel is made from a model or a tf.Module, not from a {type(root).__name__}")
     live = walk(root)

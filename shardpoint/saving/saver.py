@@ -28,7 +28,7 @@ class Saver:
         self._has_saved = False
 
     def start_from(self, restored: Catalog | None) -> None:
-        """Between saves: forgets the snapshots so far, and lays the next out like this checkpoint."""
+        """Forgets the snapshots so far, and lays the next out like this checkpoint."""
         self._last, self._steady = None, Steady(stored_steadiness(restored) if restored else {})
 
     def save(

@@ -39,7 +39,7 @@ class Assembler:
 
 
 class Save:
-    """A save that has its folder. `targets` says, for each worker, where each of its files must go before `commit`."""
+    """Holds a save that has its folder. `targets` says where each worker's files must go before `commit`."""
 
     def __init__(self, writer: Writer, assembly: Assembly) -> None:
         manifest = assembly.catalog.manifest

@@ -11,14 +11,12 @@ from shardpoint.plan.reports import Digest, WorkerReport
 
 
 class Block(NamedTuple):
-    """Memory for one steady file."""
-
     memory: Array
     handle: Any = None  # by which other processes can have it
 
 
 class SteadyFile(NamedTuple):
-    """A data file that is never written to again. Snapshots share it for as long as its tensors do not change."""
+    """Holds a data file that is never written to again. Snapshots share it for as long as its tensors do not change."""
 
     block: Block
     digest: Digest
@@ -28,19 +26,18 @@ class SteadyFile(NamedTuple):
 
 class Buffer(Protocol):
     def reserve(self, size: int, steady: int = 0) -> Array:
-        """At least so many bytes, for a snapshot with `steady` more. What the buffer held is void from here on."""
+        """Gives at least so many bytes, for a snapshot with `steady` more. What the buffer held is then void."""
 
     def allocate(self, size: int) -> Block: ...
 
-    def complete(self, snapshot: "Snapshot") -> None:
-        """The bytes are in place."""
+    def complete(self, snapshot: "Snapshot") -> None: ...
 
     def settle(self) -> float:
         """Waits until they are as safe as they will get. Gives the seconds of work that this took elsewhere."""
 
 
 def suits(capacity: int, size: int) -> bool:
-    """Whether a buffer is large enough, and not so large that it should make room for steady files."""
+    """Tells whether a buffer is large enough, and not so large that it should make room for steady files."""
     return size <= capacity <= size + size // 4 + (1 << 18)
 
 

@@ -17,8 +17,6 @@ from shardpoint.stores.threads import LOCAL_THREADS, in_parallel
 
 
 class Steady:
-    """It is used by one snapshot at a time."""
-
     def __init__(self, stored: Mapping[tuple[str, Slice], bool] = {}) -> None:
         """`stored` says which items were steady in the checkpoint that was restored."""
         self._stored = stored

@@ -24,36 +24,36 @@ class Backend(Protocol):
     def size(self, path: str) -> int: ...
 
     def version(self, path: str) -> str:
-        """Text that changes when the file does."""
+        """Gives text that changes when the file does."""
 
     def open(self, path: str, start: int, size: int) -> AbstractContextManager[Readable]:
-        """A stream of a range that is not empty. It ends early only where the file does."""
+        """Gives a stream of a range that is not empty. It ends early only where the file does."""
 
     def write(self, path: str, data: Bytes) -> None:
-        """Whole and durable, or not at all."""
+        """Writes a file whole and durably, or not at all."""
 
     def create(self, path: str, data: bytes) -> None:
-        """As `write`, but a FileExistsError where the path is taken."""
+        """Does what `write` does, but raises a FileExistsError where the path is taken."""
 
     def copy(self, source: str, path: str, size: int) -> int | None:
-        """Whole, and durable with the next write to its folder. Gives its CRC32C if the server has it. It may fail."""
+        """Copies a file whole, durably with the next write to its folder. It gives the CRC32C if the server has it."""
 
     def inode(self, path: str) -> int:
-        """Where it `links`: a number that is equal for paths that share their bytes."""
+        """Gives a number that is equal for paths that share their bytes, in a store that `links`."""
 
     def names(self, folder: str) -> list[str]:
-        """What lies directly in a folder, folders with a final slash. Empty where there is no such folder."""
+        """Gives what lies directly in a folder, folders with a final slash. Empty where there is no such folder."""
 
     def delete(self, path: str) -> None:
         """Removes a file, or with a final slash an empty folder. What is absent is no error."""
 
     def uploads(self) -> Iterator[tuple[str, str]]:
-        """The path and id of each upload that was begun in parts and not finished."""
+        """Gives the path and id of each upload that was begun in parts and not finished."""
 
     def abort(self, path: str, upload: str) -> None: ...
 
     def passing(self, error: Exception) -> bool:
-        """Whether another try may end otherwise."""
+        """Tells whether another try may end otherwise."""
 
     def throttled(self, error: Exception) -> bool:
-        """Whether the store has answered, with a request to slow down."""
+        """Tells whether the store has answered, with a request to slow down."""

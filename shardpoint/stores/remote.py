@@ -27,7 +27,7 @@ class FsspecBackend:
         return f"{self._root}/{path}".rstrip("/")
 
     def _call(self, method: str, *args: object, nbytes: int = 0, **kwargs: object) -> Any:
-        """With a deadline, where the file system is asynchronous and so can be given one."""
+        """Calls with a deadline, where the file system is asynchronous and so can be given one."""
         if not self.fs.async_impl:
             return getattr(self.fs, method)(*args, **kwargs)
         return self._in_time(getattr(self.fs, f"_{method}"), *args, nbytes=nbytes, **kwargs)
@@ -113,14 +113,11 @@ class FsspecBackend:
         return self._status(error) in (429, 503)
 
     def _status(self, error: Exception) -> int | None:
-        """Of the HTTP reply, if there was one."""
         status = getattr(error, "status_code", None) or getattr(error, "code", None)
         return status if isinstance(status, int) else None
 
 
 class _Ranges:
-    """A stream made of requests of bounded size."""
-
     def __init__(self, backend: FsspecBackend, path: str, start: int, stop: int) -> None:
         self._backend, self._path, self._position, self._stop = backend, path, start, stop
         self._held = io.BytesIO()

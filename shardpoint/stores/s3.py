@@ -210,7 +210,7 @@ def _md5(view: memoryview) -> dict[str, str]:
 
 
 class _Body(io.RawIOBase):
-    """Memory as a request body. botocore refuses a memoryview, and bytes would be a copy of the whole file."""
+    """Sends memory as a request body. botocore refuses a memoryview, and bytes would copy the whole file."""
 
     def __init__(self, view: memoryview) -> None:
         self._view, self._position = view, 0

@@ -25,7 +25,7 @@ class SignedReader:
 
     @staticmethod
     def suits(options: dict[str, Any]) -> bool:
-        """Whether a plain request is what the client would send: no proxy, own certificates or extra headers."""
+        """Tells whether a plain request is what the client would send: no proxy, own certificates or extra headers."""
         plain = options.keys() <= _PLAIN_OPTIONS and options.get("client_kwargs", {}).keys() <= _PLAIN_CLIENT_OPTIONS
         return plain and not urllib.request.getproxies() and "AWS_CA_BUNDLE" not in os.environ
 
@@ -39,7 +39,7 @@ class SignedReader:
 
     @contextlib.contextmanager
     def open(self, path: str, start: int, size: int) -> Iterator[Readable | None]:
-        """The range as a stream, or None where the server answers with anything else."""
+        """Gives the range as a stream, or None where the server answers with anything else."""
         url = self._url(path)
         try:
             connection = self._idle.get_nowait()

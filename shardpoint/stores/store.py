@@ -114,7 +114,7 @@ class Store:
         return self.retry("read", path, lambda: self.backend.version(path))
 
     def inode(self, path: str) -> int | None:
-        """None for a file that is absent."""
+        """Gives None for a file that is absent."""
         with contextlib.suppress(MissingError):
             return self.retry("read", path, lambda: self.backend.inode(path))
         return None
@@ -147,7 +147,7 @@ class Store:
         self.retry("write", path, lambda: self.backend.write(path, data))
 
     def create(self, path: str, data: bytes) -> bool:
-        """False where the path is taken, which after a lost reply may be by this very call."""
+        """Gives False where the path is taken, which after a lost reply may be by this very call."""
 
         def once() -> bool:
             try:

@@ -24,7 +24,7 @@ def give_way() -> None:
 
 
 def in_parallel(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
-    """Like map. After a failure nothing more starts, and nothing is still running when it is raised."""
+    """Works like map. After a failure nothing more starts, and nothing is still running when it is raised."""
     if len(items) <= 1:
         return [function(item) for item in items]
     pool = ThreadPoolExecutor(threads, "shardpoint-transfer")

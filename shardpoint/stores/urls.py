@@ -13,14 +13,13 @@ _VARIABLE = re.compile(r"(?:\w+://)?\$\{?([A-Za-z_]\w*)")
 
 
 def local_path(url: Url, base: Url = "") -> str | None:
-    """The absolute path that a URL stands for, if it is on a local disk."""
+    """Gives the absolute path that a URL stands for, if it is on a local disk."""
     _refuse_slips(os.fspath(url))
     text = re.sub(r"^(file|local)://", "", os.fspath(url))
     return None if _SCHEME.match(text) else os.path.abspath(os.path.join(base, os.path.expanduser(text)))
 
 
 def split_url(url: Url) -> tuple[str, str]:
-    """The folder and the name."""
     path = local_path(url)
     folder, _, name = os.fspath(url).rstrip("/").rpartition("/")
     return os.path.split(path) if path else (folder, name)

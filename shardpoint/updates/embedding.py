@@ -23,8 +23,6 @@ _tables_made: weakref.WeakKeyDictionary[object, Iterator[int]] = weakref.WeakKey
 
 
 class RunLike(Protocol):
-    """What a table needs of a Run."""
-
     rank: int
     world_size: int
     seed: int
@@ -33,7 +31,7 @@ class RunLike(Protocol):
 
 @keras.saving.register_keras_serializable("shardpoint")
 class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
-    """An embedding layer whose rows, and their slots, are spread over the workers.
+    """Works as an embedding layer whose rows, and their slots, are spread over the workers.
 
     Every worker must call it together, and `run.minimize` or `run.fit` trains it. Its weight, `table`, has only this
     worker's rows, padded to one size on all workers. Checkpoints, exports, Keras's files and `get_weights` have the
@@ -75,7 +73,6 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
         self._initialize(padded, run.seed, number)
 
     def _initialize(self, padded: tuple[int, ...], seed: int, number: int) -> None:
-        """Uniform within 0.05, as in Keras's Embedding."""
         values = RestoreBuffer.allocate(self.table.dtype, padded)
         values.array[self._count :] = 0
         for block in range(self._first // _BLOCK_ROWS, -(-(self._first + self._count) // _BLOCK_ROWS)):

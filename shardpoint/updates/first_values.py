@@ -33,7 +33,6 @@ def fill(out: Array, box: Slice, shape: Shape, initializer: keras.Initializer, s
 
 
 def _tiles(tile: Slice, box: Slice) -> Iterator[tuple[Slice, Slice]]:
-    """Those that overlap the box, each with the overlap. They follow from the whole shape alone."""
     if (common := tile.overlap(box)) is None:
         return
     if tile.size <= _TILE_ELEMENTS:

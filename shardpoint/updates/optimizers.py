@@ -34,7 +34,6 @@ def is_minimizing() -> bool:
 
 
 def is_applying() -> bool:
-    """Whether a call of an optimizer's `apply` comes from here."""
     return bool(_Phase.applying)
 
 
@@ -93,7 +92,7 @@ def _aligned(weights: tf.Tensor, losses: tf.Tensor) -> tf.Tensor:
 
 
 def apply_summed(optimizer: keras.Optimizer, gradients: list[Gradient], variables: list[keras.Variable]) -> None:
-    """In a replica: one update of a Keras 3 optimizer by the sum of all replicas' gradients."""
+    """Makes, in a replica, one update of a Keras 3 optimizer by the sum of all replicas' gradients."""
     if not optimizer.built:
         optimizer.build(variables)
     gradients = sharded_update.reduced(optimizer, gradients, variables)

@@ -34,7 +34,7 @@ def spread_shard(variable: keras.Variable) -> Shard | None:
 
 
 class Parts:
-    """Is one worker's end of those requests, as a reader and as a holder."""
+    """Holds one worker's end of those requests, as a reader and as a holder."""
 
     def __init__(self, strategy: tf.distribute.Strategy, peers: Peers) -> None:
         self._strategy, self._peers = strategy, peers

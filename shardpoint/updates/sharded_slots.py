@@ -81,14 +81,11 @@ def _updates_parts_alike(optimizer: keras.Optimizer) -> bool:
 
 
 class Slots:
-    """How one worker's optimizers make their slots."""
-
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         self._made = Counter[str]()  # slots, by the name of their weight's shard
 
     def gathered_shard(self, optimizer: keras.Optimizer, variable: keras.Variable) -> Shard | None:
-        """For a replicated variable of which this worker updates a box."""
         shape, workers = tuple(variable.shape), self._rank.layout.workers
         is_updated = not getattr(variable, "overwrite_with_gradient", False)
         if not (keras_optimizers.is_sharded(optimizer) and shape and workers > 1 and is_updated) or shard_of(variable):
@@ -186,12 +183,11 @@ class Slots:
 
 
 def own(variable: keras.Variable) -> tf.Variable:
-    """In a replica: its copy of a Keras or TensorFlow variable."""
     return private.own_component(keras_objects.backend_variable(variable))
 
 
 def assign_gathered(variables: list[keras.Variable], values: list[tf.Tensor], shards: list[Shard | None]) -> None:
-    """In a replica. Where there is a shard, the value is this worker's box."""
+    """Assigns in a replica. Where there is a shard, the value is this worker's box."""
     sharded = [(one, value, shard) for one, value, shard in zip(variables, values, shards, strict=True) if shard]
     gather_boxes(
         [value for _, value, _ in sharded],

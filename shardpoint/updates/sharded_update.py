@@ -28,7 +28,7 @@ def has_boxes(optimizer: keras.Optimizer) -> bool:
 
 
 def reduced(optimizer: keras.Optimizer, gradients: list[Gradient], variables: list[keras.Variable]) -> list[Gradient]:
-    """In a replica: the gradient over all replicas, and of each only what this worker updates."""
+    """Gives, in a replica, the gradient over all replicas, and of each only what this worker updates."""
     shards = [shard_of(variable) for variable in variables]
     gathered = {
         id(variable): _gathered(inner, variable)
@@ -78,7 +78,7 @@ def _box_of(value: Gradient, box: Slice, dense_shape: tuple[int, ...]) -> Gradie
 
 
 def agreeing_on_overflow(optimizer: keras.Optimizer) -> Scope:
-    """For a LossScaleOptimizer, of which each worker sees other gradients."""
+    """Makes LossScaleOptimizers agree, though each worker sees other gradients."""
 
     def check(stock: Function, gradients: list[Gradient]) -> tf.Tensor:
         return tf.equal(all_sum([tf.cast(~stock(gradients), tf.float32)])[0], 0)
@@ -87,8 +87,6 @@ def agreeing_on_overflow(optimizer: keras.Optimizer) -> Scope:
 
 
 class Update:
-    """Of one optimizer. All replicas of a worker go through it, one at a time."""
-
     def __init__(self, optimizer: keras.Optimizer) -> None:
         self._optimizer = optimizer
         trained = keras_optimizers.trained_by(optimizer)
@@ -135,7 +133,7 @@ class Update:
         return [_by_value(g, clip) if s and s.is_table else clip(g) for g, s in zip(gradients, shards, strict=True)]
 
     def _squares(self, gradients: list[Gradient]) -> tf.Tensor:
-        """The squared norm of each whole gradient. Boxes count once, though each replica of their worker has them."""
+        """Gives the squared norm of each whole gradient. A box counts once, on any number of devices."""
         values = (one.values if isinstance(one, tf.IndexedSlices) else one for one in gradients)
         squares = tf.stack([tf.reduce_sum(tf.square(tf.cast(one, tf.float32))) for one in values])
         is_box = [bool(shard_of(one)) or self._key(one) in self._gathered for one in self._variables]

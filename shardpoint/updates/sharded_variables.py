@@ -81,7 +81,6 @@ class ShardedVariables:
 
 
 def of_users(things: Sequence[object]) -> list[keras.Variable]:
-    """Those among some weights that run.sharded_variable has made, where there are several workers."""
     shards = ((one, shard_of(one)) for one in things if isinstance(one, keras.Variable))
     return [one for one, shard in shards if shard and not shard.is_table and shard.placement.workers > 1]
 

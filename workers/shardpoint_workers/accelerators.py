@@ -10,7 +10,7 @@ Environment = dict[str, str | None]  # None for a variable that must not be set
 
 
 def own_environment() -> Environment:
-    """In the keeper, where Ray has set the variables that suit its share of the host's chips."""
+    """Runs in the keeper, where Ray has set the variables that suit its share of the host's chips."""
     ids = ray.get_runtime_context().get_accelerator_ids()
     of_tpus = {name: os.environ.get(name) for name in _TPU_VARIABLES} if ids.get("TPU") else {}
     return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, ids.get("GPU", []))), **of_tpus}

@@ -39,7 +39,7 @@ class Pause:
         self._hooks.enter_context(Patch.ENVIRONMENT.around(look_up))
 
     def end(self) -> None:
-        """On any thread, as the module may have started some."""
+        """Any thread may call it, as the module may have started some."""
         if threading.current_thread().name.startswith(_RESUMING):
             return
         with self._lock:

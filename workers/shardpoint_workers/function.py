@@ -38,7 +38,7 @@ def load_function(reference: str, folder: str) -> Callable[..., Any]:
 
 
 def bind_params(function: Callable[..., Any], params: dict[str, object]) -> dict[str, object]:
-    """The params as the function wants them: "100" or 1e2 for an int is 100."""
+    """Gives the params as the function wants them: "100" or 1e2 for an int is 100."""
     parameters = list(inspect.signature(function).parameters.values())
     if not parameters:
         raise ConfigKeyError.at(("train",), "the function must take the run as its first argument")

@@ -41,7 +41,7 @@ class Mailbox:
         self._outbox.put(message)
 
     def collect(self) -> tuple[int, tuple[object, ...]]:
-        """The next batch and its number. It returns within a second even if there is nothing, as a sign of life."""
+        """Gives the next batch and its number within a second, even if it is empty, as a sign of life."""
         deadline = time.monotonic() + _HEARTBEAT_SECONDS
         while not self._urgent.wait(_LINGER_SECONDS) and self._outbox.empty() and time.monotonic() < deadline:
             pass

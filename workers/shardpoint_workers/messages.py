@@ -13,8 +13,6 @@ from shardpoint_workers.accelerators import Environment
 
 
 class Program(NamedTuple):
-    """What a standby may know of its assignment."""
-
     function: str
     folder: str
 
@@ -39,15 +37,11 @@ class Assignment:
 
 
 class Place(NamedTuple):
-    """Where a data file of a snapshot begins."""
-
     steady: str  # the SHA-256 of a steady file, or empty text for the buffer
     offset: int
 
 
 class MemoryFile(NamedTuple):
-    """One data file of a snapshot."""
-
     keeper: ActorHandle
     node: str
     buffer: str

@@ -10,7 +10,7 @@ PORTS = range(20_000, 32_000)
 
 
 class ReservedPort:
-    """A socket that is bound and does not listen. Keep it until TensorFlow has bound the port too.
+    """Holds a socket that is bound and does not listen. Keep it until TensorFlow has bound the port too.
 
     On Linux, a socket may share a port if both it and the holder allow reuse. TensorFlow's does, and that of another
     worker that looks for a port does not.

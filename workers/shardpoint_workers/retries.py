@@ -40,7 +40,7 @@ def _kind_named(name: str, module: ModuleType | None) -> type[BaseException]:
 
 
 def reason_to_retry(error: BaseException, kinds: Kinds) -> str | None:
-    """The exception in a line, if it is of one of these kinds."""
+    """Gives the exception in a line, if it is of one of these kinds."""
     if isinstance(error, kinds) and not isinstance(error, ShardpointError):
         return f"{type(error).__name__}: {error}".partition("\n")[0].removesuffix(": ")
     _, is_quoted, quoted = str(getattr(error, "message", "")).rpartition("Traceback (most recent call last):")

@@ -8,7 +8,6 @@ CONNECT_SECONDS = 2.5  # which leaves room for one packet to be lost
 
 
 def faults(addresses: Sequence[str]) -> dict[int, str]:
-    """By the position of each address that cannot be reached: why."""
 
     async def fault(address: str) -> str | None:
         host, _, port = address.rpartition(":")

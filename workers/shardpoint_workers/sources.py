@@ -14,7 +14,7 @@ from shardpoint.protocol.messages import Imported
 
 
 class Sources:
-    """The training module, wherever it lies, and the modules that were imported from the config's folder."""
+    """Follows the training module, wherever it lies, and the modules that were imported from the config's folder."""
 
     def __init__(self, function: str, folder: str) -> None:
         self._module, self._folder = function.partition(":")[0], os.path.abspath(folder) + os.sep
@@ -43,7 +43,7 @@ class Sources:
         return Imported({path.removeprefix(self._folder): self._checksums[path] for path in fresh})
 
     def have_changed(self) -> bool:
-        """Whether any module was edited since it was imported, or one of the program's own while it was."""
+        """Tells whether any module was edited since it was imported, or one of the program's own while it was."""
         self.note()
         seen = dict(self._seen)
         is_late = any(self._began < (seen[path] or 0) <= time.time() for path in list(self._checksums))

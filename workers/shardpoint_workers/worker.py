@@ -90,7 +90,7 @@ class Worker:
             self._is_idle.wait(_PREPARING_SECONDS)
 
     def introduce(self) -> tuple[str, int]:
-        """An address for TensorFlow's server, and this process's id. It raises if a new process would do better."""
+        """Gives an address for TensorFlow's server, and the process id. It raises if a new process would do better."""
         if self._has_thread and (self._has_failed_ahead or self._peers.sources.have_changed()):
             raise ImportError("the training module has changed since this standby imported it, or that failed")
         host = ray.util.get_node_ip_address()

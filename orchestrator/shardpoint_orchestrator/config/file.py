@@ -52,7 +52,7 @@ class ConfigFile:
         return self.path.absolute().parent
 
     def resolve(self) -> Config:
-        """With ${NAME} read, and local paths made absolute."""
+        """Gives the config with each ${NAME} read, and local paths made absolute."""
         values = self._plain(self.tree, (), expand=True)
         redactor.learn(secrets_in(values))
         for name in ("checkpoint", "init_from"):
@@ -68,7 +68,7 @@ class ConfigFile:
             raise self._refusal(error.errors()) from None
 
     def check_unexpanded(self) -> dict[str, Any]:
-        """For a job, whose environment is the cluster's: checks all that does not depend on it."""
+        """Checks all that does not depend on the environment, which for a job is the cluster's."""
         values: dict[str, Any] = self._plain(self.tree, (), expand=False)
         try:
             Config.model_validate(values)
@@ -79,13 +79,13 @@ class ConfigFile:
         return values
 
     def checkpoint(self) -> Checkpoint:
-        """For the tools, which must not need the environment variables of other sections."""
+        """Resolves this section alone, as the tools must not need the environment variables of the others."""
         needed = {name: item for name, item in self.tree.value.items() if name == "checkpoint"}
         stand_ins = {"train": Item("any:any", "")}
         return ConfigFile(self.path, Item({**needed, **stand_ins}, self.tree.origin)).resolve().checkpoint
 
     def storable_params(self) -> dict[str, Any]:
-        """As they were written, so that nothing from the environment is stored."""
+        """Gives the params as they were written, so that nothing from the environment is stored."""
         params = self._plain(self.tree.value.get("params", Item({}, "")), ("params",), expand=False)
         return redactor.data(params or {})  # type: ignore[no-any-return]
 

@@ -12,7 +12,7 @@ from shardpoint.errors import suggestion
 
 
 def doubt_about(reference: str, folder: Path) -> str | None:
-    """Why `module:function` seems not to exist. Only workers can tell for certain, as they may have other packages."""
+    """Says why `module:function` seems not to exist. Only workers can be sure, as they may have other packages."""
     module, _, name = reference.partition(":")
     spec = _find(module, folder)
     if spec is None:
@@ -34,7 +34,7 @@ def doubt_about(reference: str, folder: Path) -> str | None:
 
 
 def _find(module: str, folder: Path) -> ModuleSpec | None:
-    """Part by part, since importlib would import the packages on the way."""
+    """Finds a module part by part, since importlib would import the packages on the way."""
     first, *rest = module.split(".")
     sys.path.insert(0, str(folder))
     try:

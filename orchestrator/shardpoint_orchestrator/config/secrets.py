@@ -18,7 +18,7 @@ def is_secret_name(name: str) -> bool:
 
 
 def secrets_in(value: Any, is_secret: bool = False) -> Iterator[str]:
-    """The text under keys that are named like secrets, and the passwords in URLs."""
+    """Gives the text under keys that are named like secrets, and the passwords in URLs."""
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from secrets_in(item, is_secret or is_secret_name(str(key)))

@@ -21,7 +21,7 @@ class Item:
 
 
 def parse(data: bytes | str, name: str) -> Item | None:
-    """None for a file with nothing in it."""
+    """Gives None for a file with nothing in it."""
     yaml = YAML(typ="safe", pure=True)
     try:
         node = yaml.compose(data)
@@ -33,7 +33,7 @@ def parse(data: bytes | str, name: str) -> Item | None:
 
 
 def _explain(error: YAMLError, name: str) -> str:
-    """Without the parser's excerpt of the line, which may hold a secret."""
+    """Leaves out the parser's excerpt of the line, which may hold a secret."""
     mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
     if mark is None:
         return f"{name}: it is not text ({getattr(error, 'reason', 'unreadable')}). Save it as UTF-8"

@@ -61,7 +61,7 @@ def read_all(store: Store) -> list[CommandStatus]:
 
 
 def current(store: Store) -> list[CommandStatus]:
-    """The commands that may yet write to the run, and the last that did. The first is the one that speaks for it.
+    """Gives the commands that may yet write to the run, and the last that did. The first is the one that speaks for it.
 
     The reader's clock may be wrong. So a command whose heartbeat looks old is watched before it is called lost.
     """
@@ -80,7 +80,7 @@ def current(store: Store) -> list[CommandStatus]:
 
 
 def _not_replaced(store: Store) -> list[CommandStatus]:
-    """Newest first."""
+    """Gives the newest first."""
     found = read_all(store)
     newest = max((one.claim for one in found), default=0)
     return sorted((one for one in found if one.claim in (0, newest)), key=lambda one: -one.time)

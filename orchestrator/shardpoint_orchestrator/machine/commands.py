@@ -19,8 +19,6 @@ Setback = Literal["failure", "retry", "rollback", "search"]  # a search is the s
 
 @dataclass(frozen=True)
 class Place:
-    """What the reservations should be like from now on."""
-
     avoid: frozenset[str] = frozenset()  # nodes whose reservations need replacements elsewhere
     keep: frozenset[int] = frozenset()  # reservations that must not be given up
     warm: frozenset[int] = frozenset()  # reservations that need a standby
@@ -40,7 +38,7 @@ class StartWorkers:
 
 @dataclass(frozen=True)
 class Send:
-    """To every worker of an attempt, which takes messages in the order of their sequence numbers."""
+    """Goes to every worker of an attempt, which takes messages in the order of their sequence numbers."""
 
     attempt: int
     sequence: int
@@ -105,8 +103,6 @@ class Upload:
 
 @dataclass(frozen=True)
 class Resume:
-    """The next step of the resume from the store, given how the workers fared with the last."""
-
     is_first: bool
     failure: ShardpointError | None = None
     who: str = ""  # met the failure
@@ -183,7 +179,7 @@ class WentBack:
 
 @dataclass(frozen=True)
 class Reported:
-    """One worker's part of a step, or of what was logged after the loop."""
+    """Holds one worker's part of a step, or of what was logged after the loop."""
 
     step: int
     logs: Sums

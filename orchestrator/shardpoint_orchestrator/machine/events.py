@@ -11,8 +11,6 @@ from shardpoint.protocol.messages import Handle, Moment, Uploaded
 
 
 class Reservation(NamedTuple):
-    """The resources for one worker on some node, with a keeper that is up."""
-
     number: int
     keeper: int  # a keeper that replaces another has a new number
     node: str
@@ -27,7 +25,7 @@ class Tick:
 
 @dataclass(frozen=True)
 class Request:
-    """To stop: by a signal, by `shardpoint stop`, by a newer command, or for an error of the runtime's own."""
+    """Asks the run to stop: a signal, `shardpoint stop`, a newer command, or an error of the runtime's own."""
 
     error: ShardpointError | None = None
     reason: str | None = None  # of one that is no signal
@@ -49,7 +47,7 @@ class RoutesChecked:
 
 @dataclass(frozen=True)
 class SaveWanted:
-    """By `shardpoint save`."""
+    """Someone has run `shardpoint save`."""
 
     name: str
 
@@ -102,8 +100,6 @@ class SnapshotsFound:
 
 
 class Restorable(NamedTuple):
-    """A checkpoint or a snapshot that workers can be ordered to restore."""
-
     progress: Progress
     workers: int
     where: str
@@ -131,8 +127,6 @@ class KeeperUploaded:
 
 @dataclass(frozen=True)
 class Head:
-    """The run's log, as its writer last left it."""
-
     moment: Moment | None = None  # of the checkpoint that a resume would take
     metrics: tuple[Metrics, ...] = ()  # of that and its ancestors
     claim: int = 0  # the record with which this command claimed the run, or 0
@@ -140,7 +134,7 @@ class Head:
 
 @dataclass(frozen=True)
 class Order:
-    """Of a resume, for the workers."""
+    """The resume has an order for the workers."""
 
     order: Handle
 

@@ -14,8 +14,6 @@ from shardpoint_orchestrator.machine.rules.pace import Pace
 
 
 class Inheritance(NamedTuple):
-    """What a coordinator that has died left in memory, when this command began."""
-
     heirs: tuple[Reservation, ...]  # the machine asks them for snapshots as it asks keepers
     attempt: int  # its last. This command's are numbered on from there
     floor: Moment  # an older snapshot is no better than the head
@@ -23,7 +21,7 @@ class Inheritance(NamedTuple):
 
 @dataclass(frozen=True)
 class Policy:
-    """What the config says. Times are in seconds."""
+    """Holds what the config says. Times are in seconds."""
 
     least: int  # workers
     most: int
@@ -45,12 +43,12 @@ class Policy:
 
     @property
     def start_limit(self) -> float:
-        """For all that workers do apart from ordinary steps, since loading and tracing can take far longer."""
+        """Bounds all that workers do apart from ordinary steps, since loading and tracing can take far longer."""
         return max(self.hang_timeout, self.start_timeout)
 
     @property
     def store_patience(self) -> float:
-        """For a call to the store, before it is overdue and an outage begins."""
+        """A call to the store that takes longer is overdue, and begins an outage."""
         return min(max(self.outage_timeout, 5.0), 30.0)
 
 
@@ -69,7 +67,7 @@ class Placing:
 
 @dataclass(frozen=True)
 class Starting:
-    """Until every worker's function has called run.track."""
+    """The machine waits until every worker's function has called run.track."""
 
     deadline: float
 
@@ -170,8 +168,6 @@ SaveState = Idle | Asked | Uploading | Committing | Outage
 
 
 class Call(NamedTuple):
-    """The request that the store has yet to answer."""
-
     request: StoreRequest
     attempt: int
     deadline: float
@@ -201,8 +197,6 @@ def moment_of(snapshot: Whole) -> Moment:
 
 
 class Kept(NamedTuple):
-    """A snapshot of an earlier attempt that is still needed."""
-
     snapshot: Whole
     opened: Opened
     can_upload: bool = True

@@ -27,7 +27,7 @@ _MARKED_CHECKPOINTS = 2000
 
 @dataclass
 class Span:
-    """One attempt, in seconds of the run's own clock, which stands still between commands."""
+    """Holds one attempt, in seconds of the run's own clock, which stands still between commands."""
 
     begin: float
     end: float
@@ -179,7 +179,6 @@ def headline(account: Account) -> str:
 
 
 def stage_rows(account: Account) -> list[list[str]]:
-    """A heading, and a row for each stage: its median over each kind of start."""
     kinds = {one.kind: [start for start in account.starts if start.kind == one.kind] for one in account.starts}
     rows = [["median seconds", *(f"{kind} ({len(of_kind)})" for kind, of_kind in kinds.items())]]
     for stage, label in STAGES.items():

@@ -40,7 +40,7 @@ class Journal:
             self._waiting.append({"kind": kind, "time": round(time.time(), 4), **fields})
 
     def tick(self) -> None:
-        """Often in a young run, where someone is watching; seldom in an old one, which would pile up files."""
+        """Writes often in a young run, which someone watches, and seldom in an old one, which would pile up files."""
         now = time.monotonic()
         if now - self._flushed > min(max((now - self._began) / 100, 10), 600):
             self.flush()

@@ -17,8 +17,6 @@ SETBACKS = ("failure", "retry", "rollback")
 
 @dataclass(frozen=True)
 class Start:
-    """From the command's beginning, or from the last step before a setback, to the next finished step."""
-
     kind: str  # start, recovery or resize
     step: int  # that it went on from
     seconds: dict[str, float]  # by stage

@@ -47,7 +47,6 @@ class Display:
             later(self._bar.stop)
 
     def relay(self, text: str, to_stderr: bool) -> None:
-        """What the training function printed, colours and all."""
         if is_backed_up():
             self._left_out += 1
             return

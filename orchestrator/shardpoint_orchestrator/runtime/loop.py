@@ -60,7 +60,6 @@ class Runtime:
         self._attempt: Attempt | None = None
 
     def inheritance(self, view: View) -> Inheritance | None:
-        """Before `run`."""
         return None if connection.is_private() or self._config.resume == "never" else self._heirs.find(view)
 
     def run(self, policy: Policy) -> c.Exit:

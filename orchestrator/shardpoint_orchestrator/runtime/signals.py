@@ -31,7 +31,7 @@ class Signals:
         threading.Thread(target=self._listen, name="shardpoint-signals", daemon=True).start()
 
     def install(self) -> None:
-        """Again after ray.init, which installs a handler of its own."""
+        """Must be called again after ray.init, which installs a handler of its own."""
         signal.set_wakeup_fd(self._sink)
         for number in self._numbers:
             signal.signal(number, lambda *_: None)

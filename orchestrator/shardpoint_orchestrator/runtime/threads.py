@@ -25,8 +25,6 @@ def guarded(post: Post, work: Callable[[], object]) -> None:
 
 
 class TaskQueue:
-    """One thread that does its tasks in order."""
-
     def __init__(self, post: Post) -> None:
         self._post = post
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()

@@ -43,7 +43,7 @@ def header(part: Part, report_at: int, report_size: int) -> bytes:
 
 
 def read_header(name: str, descriptor: int) -> tuple[Part, int, int] | None:
-    """What the buffer holds, and where its report lies. None if it is being written, or its writer died meanwhile."""
+    """Gives what the buffer holds, and where its report lies, or None if its writer has not finished."""
     data = os.pread(descriptor, _FIELDS.size + 4, 0)
     if crc32c(data[:-4]).to_bytes(4, "little") != data[-4:]:
         return None

@@ -47,5 +47,5 @@ class Heir(SnapshotKeeper):
                     os._exit(0)
 
     def orphaned_snapshots(self, patience: float) -> tuple[Site, list[Part]] | None:
-        """What it holds, or None if its coordinator is still alive after so many seconds."""
+        """Gives what it holds, or None if its coordinator is still alive after so many seconds."""
         return (self.site(), self.parts(0)) if self._is_orphan.wait(patience) else None

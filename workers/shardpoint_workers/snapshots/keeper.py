@@ -48,7 +48,7 @@ class Destination(NamedTuple):
 
 
 class _Open:
-    """A file in shared memory. It is closed when nothing refers to it any more."""
+    """Holds a file in shared memory. It is closed when nothing refers to it any more."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -69,11 +69,11 @@ class SnapshotKeeper:
         return Site(context.get_node_id(), host, own_environment())
 
     def live(self) -> None:
-        """Never returns, so that the caller learns at once when this process is gone."""
+        """Blocks for ever, so that the caller learns at once when this process is gone."""
         threading.Event().wait()
 
     def check_routes(self, addresses: list[str]) -> dict[int, str]:
-        """Here and not in the worker, whose interpreter TensorFlow blocks while it waits for its peers."""
+        """Runs here and not in the worker, whose interpreter TensorFlow blocks while it waits for its peers."""
         return routes.faults(addresses)
 
     def hold(self, name: str, pid: int, descriptors: Mapping[str, int]) -> None:
@@ -102,7 +102,6 @@ class SnapshotKeeper:
             return [found[0] for found in (*self._headers().values(), *self._reports.values()) if found]
 
     def _find(self, name: str, snapshot: SnapshotId) -> tuple[dict[str, _Open], int, int]:
-        """The files of a snapshot, and where its report lies."""
         with self._lock:
             files = self._buffers.get(name, {})
             found = buffers.read_header(name, files[buffers.BUFFER].descriptor) if files else None
@@ -111,7 +110,6 @@ class SnapshotKeeper:
         return files, *found[1:]
 
     def describe(self, part: Part) -> tuple[bytes, dict[str, str]]:
-        """The worker's report, and the paths by which a process on this node can read the files."""
         with self._lock:
             if self._reports.get(part.name, (None,))[0] == part:
                 return self._reports[part.name][1], {}

@@ -14,7 +14,7 @@ _USABLE_SHARE = 0.9  # Ray ends workers from 95% on
 
 
 class Memory(NamedTuple):
-    """A limit on memory, in bytes. `used` leaves out cached files, which the kernel can drop."""
+    """Holds a limit on memory, in bytes. `used` leaves out cached files, which the kernel can drop."""
 
     limit: int
     used: int

@@ -37,7 +37,7 @@ _UNANSWERED_REPORTS = 2 * GENERATIONS  # beyond which a covering keeper gets no 
 
 
 def unpack_report(data: bytes) -> tuple[WorkerReport, dict[FileId, Place]]:
-    """With where each file begins. These pickles come from our own workers, and were never stored."""
+    """Gives the report, and where each file begins. These pickles come from our own workers, and were never stored."""
     stream = io.BytesIO(data)
     lasting, (report, places) = pickle.load(stream), pickle.load(stream)
     report.outline, report.items, report.learned = lasting
@@ -45,8 +45,6 @@ def unpack_report(data: bytes) -> tuple[WorkerReport, dict[FileId, Place]]:
 
 
 class SharedMemory:
-    """One worker's generations of snapshots."""
-
     def __init__(self, assignment: Assignment, mailbox: Mailbox) -> None:
         self._assignment, self._keepers, self._mailbox = assignment, assignment.keepers, mailbox
         self._lasting: tuple[list[WriteItem] | None, bytes] = None, b""
@@ -192,7 +190,7 @@ class _Buffer:
 
 
 class SnapshotFiles:
-    """A snapshot as the data files of a checkpoint, so that it is restored, and verified, as one."""
+    """Shows a snapshot as the data files of a checkpoint, so that it is restored, and verified, as one."""
 
     remote = False
 

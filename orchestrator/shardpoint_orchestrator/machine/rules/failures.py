@@ -42,7 +42,7 @@ def start_over(turn: Turn, pause: float = 0.0) -> None:
 
 
 def lose(turn: Turn, cause: str, rank: int | None = None, kind: Setback = "failure", details: str = "") -> None:
-    """For a failure that new workers may not meet. `rank` is the worker to blame, if one is.
+    """Recovers from a failure that new workers may not meet. `rank` is the worker to blame, if one is.
 
     `details` follow the cause wherever there is room for a traceback.
     """
@@ -105,7 +105,7 @@ def _blame(turn: Turn, rank: int, failed: Failed) -> None:
 
 
 def watch(turn: Turn) -> None:
-    """The deadlines of the phases in which workers run."""
+    """Enforces the deadlines of the phases in which workers run."""
     phase, group, limit = turn.phase, turn.group, turn.policy.hang_timeout
     if group is None or isinstance(phase, Stopping):
         return

@@ -10,7 +10,7 @@ _FIRST_USES = 3  # are not counted: they pay for each buffer's pages, and for th
 
 
 class Pace(NamedTuple):
-    """The period, in steps, at which snapshots take their share of the time and no more."""
+    """Finds the period, in steps, at which snapshots take their share of the time and no more."""
 
     period: int = 1
     steps: tuple[float, ...] = ()

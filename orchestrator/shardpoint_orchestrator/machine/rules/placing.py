@@ -44,7 +44,7 @@ def count_failure(turn: Turn, reservation: Reservation) -> None:
 
 
 def _wanted(state: State) -> list[Reservation]:
-    """None on a draining node, and those on an avoided one only if the others are too few."""
+    """Chooses no draining node, and an avoided one only if the others are too few."""
     avoided = dict(state.cluster.avoided)
     usable = sorted(one for one in state.cluster.reservations.ready if one.node not in state.cluster.draining)
     good = [one for one in usable if one.node not in avoided]

@@ -53,7 +53,7 @@ def checked(turn: Turn, event: RoutesChecked) -> None:
 
 
 def _cuts(event: RoutesChecked) -> list[tuple[int, int, str]]:
-    """Not to a host that is silent to the coordinator too, nor to a server that its own host cannot reach either."""
+    """Leaves out a host that is silent to the coordinator too, and a server that its own host cannot reach."""
     return [
         (source, target, why)
         for source, faults in enumerate(event.faults)

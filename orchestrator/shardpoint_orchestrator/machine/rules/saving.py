@@ -53,7 +53,6 @@ def store_works(turn: Turn) -> None:
 
 
 def to_upload(state: State) -> Kept | None:
-    """The oldest snapshot that must become a checkpoint and has not."""
     return next(filter(state.must_upload, state.snapshots.kept), None) if state.snapshots.has_chosen else None
 
 

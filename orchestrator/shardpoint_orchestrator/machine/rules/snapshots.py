@@ -158,7 +158,7 @@ def _whole(state: State, listing: Listing) -> list[Whole]:
 
 
 def _candidates(state: State, listing: Listing) -> list[Whole]:
-    """Newest first. One from before the last restore may hold steps that have since been done otherwise."""
+    """Gives the newest first. One from before the last restore may hold steps that have since been done otherwise."""
     kept = {kept.snapshot.id for kept in state.snapshots.kept}
     floor = max(filter(None, (state.store.head.moment, state.saves.in_doubt)), default=Moment(0))
     whole = [one for one in _whole(state, listing) if moment_of(one) >= floor and one not in state.snapshots.unusable]
@@ -169,7 +169,6 @@ def _candidates(state: State, listing: Listing) -> list[Whole]:
 
 
 def _choose(turn: Turn) -> None:
-    """The newest, and any of a best step whose save was cut short."""
     listing = turn.snapshots.listing
     assert listing is not None
     candidates, scored = _candidates(turn, listing), dict(turn.wanted.scores)

@@ -39,7 +39,7 @@ def advance(turn: Turn) -> None:
 
 
 def _end_workers(turn: Turn, phase: Stopping) -> None:
-    """Not before they have completed the snapshot that a failed one has taken, or a save that only they can."""
+    """Lets the workers first complete the snapshot that a failed one has taken, or a save that only they can."""
     group, save = turn.running, turn.saves.current
     is_saving = isinstance(save, Asked | Uploading) and save.save.attempt == group.attempt and not save.save.is_overdue
     is_behind = phase.awaited is not None and (turn.snapshots.whole is None or turn.snapshots.whole < phase.awaited)

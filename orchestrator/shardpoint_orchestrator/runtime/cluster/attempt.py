@@ -125,7 +125,7 @@ class Attempt:
             worker.deliver.remote(sequence, messages[rank])
 
     def introduce_keeper(self, bundle: Bundle) -> None:
-        """One that has replaced another, or whose node has a new heir."""
+        """Tells the workers of a keeper that has replaced another, or whose node has a new heir."""
         if not self._has_started or self._has_ended or bundle not in self._bundles:
             return
         rank = self._bundles.index(bundle)

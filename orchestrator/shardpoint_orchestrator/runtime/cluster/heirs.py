@@ -39,8 +39,6 @@ _MOST_LOSSES = 3  # of heirs on one node, after which it gets none
 
 
 class Holder(NamedTuple):
-    """A keeper, or an heir that stands in for some."""
-
     keeper: ActorHandle
     site: Site
 
@@ -97,7 +95,6 @@ class Heirs:
         self._tasks.when_done(pending, on_death)
 
     def of(self, node: str) -> ActorHandle:
-        """This command's heir on a node, or None."""
         if self._keep_seconds and node not in self._own and self._losses[node] < _MOST_LOSSES:
             kind = ray.remote(Heir).options(
                 name=f"{self._prefix}/{self._writer.name}/{next(self._numbers)}",

@@ -20,7 +20,7 @@ def draining_nodes() -> set[str]:
 
 
 def can_grow() -> bool:
-    """Whether nodes are on their way, or something such as KubeRay manages them. Ray does not tell its limits."""
+    """Tells whether nodes are on their way, or something such as KubeRay manages them. Ray does not tell its limits."""
     status = get_cluster_status(ray.get_runtime_context().gcs_address)
     is_managed = any(node.instance_id for node in (*status.active_nodes, *status.idle_nodes))
     # The older autoscaler reports only here.

@@ -38,8 +38,6 @@ _QUICK_LOOK_SECONDS = 0.1  # while a keeper is coming
 
 @dataclass(eq=False)
 class Bundle:
-    """What stands behind one reservation."""
-
     number: int
     group: PlacementGroup
     pin: str | None  # the only node that it may be on
@@ -57,16 +55,12 @@ class Bundle:
 
 
 class Standbys(NamedTuple):
-    """What a worker's process is told before it has an assignment."""
-
     environment: Forwarded
     preload: list[str]  # modules
     program: Program
 
 
 class _Look(NamedTuple):
-    """What the cluster says of itself."""
-
     placed: Mapping[object, list[str]] = {}  # by the id of a group that was waiting: its nodes
     stranded: frozenset[int] = frozenset()  # reservations that wait for a node that is gone
     shortage: Shortage = Shortage()
@@ -122,14 +116,12 @@ class Reservations:
         self._start_standby(bundle)  # so that it imports TensorFlow while the keeper starts
 
     def _remove(self, number: int) -> None:
-        """That ends its actors."""
         ray.util.remove_placement_group(self.bundles.pop(number).group)
 
     def keepers(self) -> dict[int, Bundle]:
         return {bundle.keeper_number: bundle for bundle in self.bundles.values() if bundle.site}
 
     def holders(self) -> dict[int, Holder]:
-        """All that the machine may ask for snapshots."""
         own = {number: Holder(one.keeper, one.site) for number, one in self.keepers().items() if one.site}
         return {**own, **self.heirs.inherited}
 
@@ -165,7 +157,7 @@ class Reservations:
             self._tasks.when_done(call, functools.partial(self._warmed, bundle, bundle.standby))
 
     def _warmed(self, bundle: Bundle, standby: ActorHandle, _: Future[object]) -> None:
-        """Even if it has died: whoever takes it then starts another."""
+        """A standby counts as warm even if it has died, since whoever takes it then starts another."""
         if bundle.standby is standby:
             bundle.is_warm = True
             self._update()
@@ -240,13 +232,13 @@ class Reservations:
             self._add(avoid=avoid)
 
     def tick(self) -> None:
-        """From the runtime's loop. Counting ticks leaves out any time for which this process was paused."""
+        """Counts ticks and not seconds, which leaves out any time for which this process was paused."""
         self._silent_ticks += 1
         if self._silent_ticks % _SILENT_TICKS == 0:
             self._post(HeadSilent())
 
     def _watch(self) -> None:
-        """On a thread of its own, since the cluster's head may be slow to answer."""
+        """Runs on a thread of its own, since the cluster's head may be slow to answer."""
         draining: frozenset[str] = frozenset()
         capacity = Capacity(self._workers)
         while True:
