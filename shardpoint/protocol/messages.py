@@ -5,7 +5,7 @@ and get the same reply. Every other message needs no reply.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, dataclass_transform
 
 from shardpoint.errors import ShardpointError
 from shardpoint.format.manifest import Catalog, Progress
@@ -16,6 +16,14 @@ from shardpoint.plan.rules import Rules
 from shardpoint.plan.writes import Target
 
 Handle = Any  # something large, such as an index, that the machine passes on and never looks into
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+class Data:
+    """Every subclass is a frozen dataclass."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True)(cls)
 
 
 class Moment(NamedTuple):
@@ -32,8 +40,7 @@ class Moment(NamedTuple):
 # Requests, each with its replies.
 
 
-@dataclass(frozen=True)
-class Ready:
+class Ready(Data):
     """The worker waits for the next order of a restore: Check, Load or Proceed."""
 
     failure: ShardpointError | None = None  # of the order before
@@ -45,20 +52,17 @@ class InStore(NamedTuple):
     prefix: str
 
 
-@dataclass(frozen=True)
-class Check:
+class Check(Data):
     catalog: Catalog
     source: Any = field(repr=False)  # InStore, or what Peers.open_snapshot takes
     rules: Rules | None = None  # of a warm start
 
 
-@dataclass(frozen=True)
-class Load:
+class Load(Data):
     """Restores what was last checked."""
 
 
-@dataclass(frozen=True)
-class Proceed:
+class Proceed(Data):
     restored: bool  # from what was last loaded
     progress: Progress | None  # where that is this run's own state, and no warm start
     claim: int | None  # a record of the log that the worker must be able to see
@@ -66,8 +70,7 @@ class Proceed:
     suspects: range = range(0)  # the steps after each of which all weights are checked
 
 
-@dataclass(frozen=True)
-class SyncRequest:
+class SyncRequest(Data):
     """The worker is at a sync point: a step boundary at which all workers wait for one Decision."""
 
     step: int
@@ -76,26 +79,22 @@ class SyncRequest:
     score: Sums = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Decision:
+class Decision(Data):
     save: bool = False
     stop: bool = False
     leave: bool = False
     snapshot_every: int | None = None
 
 
-@dataclass(frozen=True)
-class Average:
+class Average(Data):
     sums: Sums
 
 
-@dataclass(frozen=True)
-class Means:
+class Means(Data):
     values: dict[str, float]
 
 
-@dataclass(frozen=True)
-class Parked:
+class Parked(Data):
     """The worker trains no further, and waits until its state is safe. The reply is SaveNow or GoOn."""
 
     moment: Moment
@@ -104,23 +103,19 @@ class Parked:
     has_returned: bool = False  # the function has, after a `break`
 
 
-@dataclass(frozen=True)
-class SaveNow:
+class SaveNow(Data):
     """The worker makes an Offer, and parks again once that save has ended."""
 
 
-@dataclass(frozen=True)
-class GoOn:
+class GoOn(Data):
     leave: bool
 
 
-@dataclass(frozen=True)
-class Returned:
+class Returned(Data):
     """The function has ended. There is no reply: the coordinator ends the process."""
 
 
-@dataclass(frozen=True)
-class NotFinite:
+class NotFinite(Data):
     """A weight has turned NaN or infinite. One worker alone may find that, and there is no reply."""
 
     name: str
@@ -136,65 +131,55 @@ Request = Ready | SyncRequest | Average | Parked | Returned | NotFinite
 # Agreeing on a sync point.
 
 
-@dataclass(frozen=True)
-class SyncWanted:
+class SyncWanted(Data):
     """The worker would like to save, to stop or to log a score."""
 
 
-@dataclass(frozen=True)
-class Hold:
+class Hold(Data):
     """The worker names its NextBoundary, and does not pass it before SyncAt."""
 
 
-@dataclass(frozen=True)
-class NextBoundary:
+class NextBoundary(Data):
     step: int
 
 
-@dataclass(frozen=True)
-class SyncAt:
+class SyncAt(Data):
     step: int
 
 
 # A save. Each Offer gets one SaveEnded, and a worker makes no other Offer before that.
 
 
-@dataclass(frozen=True)
-class Offer:
+class Offer(Data):
     moment: Moment
     report: Handle | None  # None from a worker that is still writing an earlier save
 
 
-@dataclass(frozen=True)
-class WriteFiles:
+class WriteFiles(Data):
     targets: dict[int, Target]  # by the worker's number for the file
     claim: int  # a record of the log that the worker must be able to see
 
 
-@dataclass(frozen=True)
-class Uploaded:
+class Uploaded(Data):
     moment: Moment
     sent: Sent = field(default_factory=Sent)
     error: ShardpointError | None = None
 
 
-@dataclass(frozen=True)
-class UploadStalled:
+class UploadStalled(Data):
     """The store does not answer even a small request of this worker's."""
 
     moment: Moment
 
 
-@dataclass(frozen=True)
-class SaveEnded:
+class SaveEnded(Data):
     """The save was committed, has failed, was skipped or is overdue. Training need not wait for it."""
 
 
 # News.
 
 
-@dataclass(frozen=True)
-class StepDone:
+class StepDone(Data):
     step: int
     logs: Sums
     seconds: float  # of the step itself
@@ -202,64 +187,53 @@ class StepDone:
     waited: float  # for that snapshot or save, before the step could begin
 
 
-@dataclass(frozen=True)
-class LoggedAfterLoop:
+class LoggedAfterLoop(Data):
     step: int
     logs: Sums
 
 
-@dataclass(frozen=True)
-class Skipped:
+class Skipped(Data):
     step: int
     batch: str  # which, in words
 
 
-@dataclass(frozen=True)
-class LoopExited:
+class LoopExited(Data):
     """The program has left its loop by a `break` or an exception."""
 
 
-@dataclass(frozen=True)
-class Evaluating:
+class Evaluating(Data):
     """One more batch of a validation has begun."""
 
 
-@dataclass(frozen=True)
-class Working:
+class Working(Data):
     """The process has lately computed or printed."""
 
 
-@dataclass(frozen=True)
-class Printed:
+class Printed(Data):
     text: str
     to_stderr: bool
 
 
-@dataclass(frozen=True)
-class Logged:
+class Logged(Data):
     level: int
     text: str
 
 
-@dataclass(frozen=True)
-class Imported:
+class Imported(Data):
     sources: dict[str, int]  # the checksum of each of the program's own files that the worker runs
 
 
-@dataclass(frozen=True)
-class Entered:
+class Entered(Data):
     """The worker is about to call the training function."""
 
     imports: tuple[tuple[float, float], ...]  # how many seconds ago each spell of importing began and ended
 
 
-@dataclass(frozen=True)
-class NoRoom:
+class NoRoom(Data):
     reason: str
 
 
-@dataclass(frozen=True)
-class Failed:
+class Failed(Data):
     error: ShardpointError
     may_be_a_peer: bool = False  # it came from an op, and so perhaps from a collective whose other end is gone
     is_passing: bool = False  # it is of a kind that new workers may not meet, even if none has died
@@ -267,8 +241,7 @@ class Failed:
     retry: str | None = None  # the exception in a line, where recovery.retry_on lists its kind
 
 
-@dataclass(frozen=True)
-class PartWanted:
+class PartWanted(Data):
     """One worker asks another for a piece of a sharded variable, as it is where the asker's program stands."""
 
     name: str

@@ -1,6 +1,5 @@
 """What the machine tells the runtime to do. No command blocks; a result comes back as an event."""
 
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from shardpoint.errors import ShardpointError
@@ -9,7 +8,7 @@ from shardpoint.format.records import CheckpointEntry
 from shardpoint.plan.logs import Sums
 from shardpoint.plan.reports import Sent
 from shardpoint.plan.snapshots import Held, SnapshotId, Whole
-from shardpoint.protocol.messages import Entered, Handle, Moment, Printed, Skipped, StepDone
+from shardpoint.protocol.messages import Data, Entered, Handle, Moment, Printed, Skipped, StepDone
 from shardpoint_orchestrator.machine.events import Reservation
 
 Source = Literal["new", "warm start", "checkpoint", "snapshot"]
@@ -17,27 +16,23 @@ Outcome = Literal["finished", "interrupted", "failed"]
 Setback = Literal["failure", "retry", "rollback", "search"]  # a search is the second pass of a rollback
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(Data):
     avoid: frozenset[str] = frozenset()  # nodes whose reservations need replacements elsewhere
     keep: frozenset[int] = frozenset()  # reservations that must not be given up
     warm: frozenset[int] = frozenset()  # reservations that need a standby
 
 
-@dataclass(frozen=True)
-class ReplaceKeeper:
+class ReplaceKeeper(Data):
     keeper: int
 
 
-@dataclass(frozen=True)
-class StartWorkers:
+class StartWorkers(Data):
     attempt: int
     reservations: tuple[Reservation, ...]  # by rank
     resumes: bool
 
 
-@dataclass(frozen=True)
-class Send:
+class Send(Data):
     """Goes to every worker of an attempt, which takes messages in the order of their sequence numbers."""
 
     attempt: int
@@ -45,25 +40,21 @@ class Send:
     message: Any
 
 
-@dataclass(frozen=True)
-class KillWorkers:
+class KillWorkers(Data):
     attempt: int
 
 
-@dataclass(frozen=True)
-class CheckRoutes:
+class CheckRoutes(Data):
     """Has the host of each worker try to connect to the others. The answer comes within seconds."""
 
     attempt: int
 
 
-@dataclass(frozen=True)
-class TakeOver:
+class TakeOver(Data):
     """Asks the commands that were running this run when this one began to save and leave."""
 
 
-@dataclass(frozen=True)
-class ListSnapshots:
+class ListSnapshots(Data):
     """Each keeper answers once the workers up to attempt `ended` are dead, so that their snapshots cannot change."""
 
     number: int
@@ -71,27 +62,23 @@ class ListSnapshots:
     ended: int
 
 
-@dataclass(frozen=True)
-class OpenSnapshot:
+class OpenSnapshot(Data):
     """Reads the descriptions, assembles them, and checks that the replicas agree."""
 
     snapshot: Whole
 
 
-@dataclass(frozen=True)
-class CopySnapshot:
+class CopySnapshot(Data):
     held: Held
     to: int  # a keeper
 
 
-@dataclass(frozen=True)
-class ReleaseSnapshots:
+class ReleaseSnapshots(Data):
     before_attempt: int
     except_for: frozenset[SnapshotId]
 
 
-@dataclass(frozen=True)
-class Upload:
+class Upload(Data):
     """Has the workers of an attempt, or else the keepers of the snapshot, write the files of a save."""
 
     number: int
@@ -101,20 +88,17 @@ class Upload:
     sequence: int = 0
 
 
-@dataclass(frozen=True)
-class Resume:
+class Resume(Data):
     is_first: bool
     failure: ShardpointError | None = None
     who: str = ""  # met the failure
 
 
-@dataclass(frozen=True)
-class Inherit:
+class Inherit(Data):
     """Claims the run, to go on from a dead coordinator's snapshot."""
 
 
-@dataclass(frozen=True)
-class Begin:
+class Begin(Data):
     """Names the folder for the workers' reports, or for a snapshot that was opened."""
 
     moment: Moment
@@ -122,43 +106,37 @@ class Begin:
     snapshot: Handle | None = None
 
 
-@dataclass(frozen=True)
-class Commit:
+class Commit(Data):
     save: Handle
     moment: Moment
     score: dict[str, float]
     sent: Sent
 
 
-@dataclass(frozen=True)
-class Probe:
+class Probe(Data):
     """Sees whether the store works again, and clears up after the save that failed."""
 
 
-@dataclass(frozen=True)
-class Finish:
+class Finish(Data):
     """Records that the run has finished."""
 
 
 StoreRequest = Resume | Inherit | Begin | Commit | Probe | Finish
 
 
-@dataclass(frozen=True)
-class Store:
+class Store(Data):
     """The machine has one of these open at most."""
 
     request: StoreRequest
 
 
-@dataclass(frozen=True)
-class Say:
+class Say(Data):
     text: str
     is_warning: bool = False
     once: bool = False
 
 
-@dataclass(frozen=True)
-class Started:
+class Started(Data):
     source: Source
     progress: Progress | None
     workers_before: int
@@ -168,8 +146,7 @@ class Started:
     seconds: float  # of the restore
 
 
-@dataclass(frozen=True)
-class WentBack:
+class WentBack(Data):
     """Steps after `step` are lost. `last` is the last that the coordinator knows to have been done."""
 
     step: int
@@ -177,8 +154,7 @@ class WentBack:
     reason: str
 
 
-@dataclass(frozen=True)
-class Reported:
+class Reported(Data):
     """Holds one worker's part of a step, or of what was logged after the loop."""
 
     step: int
@@ -186,43 +162,37 @@ class Reported:
     done: StepDone | None
 
 
-@dataclass(frozen=True)
-class Saved:
+class Saved(Data):
     entry: CheckpointEntry
     seconds: float
 
 
-@dataclass(frozen=True)
-class Answered:
+class Answered(Data):
     """The checkpoint that a request to save was waiting for is committed."""
 
     name: str
     step: int
 
 
-@dataclass(frozen=True)
-class Recovering:
+class Recovering(Data):
     cause: str
     step: int
     kind: Setback = "failure"
     details: str = ""  # follow the cause, and may have many lines
 
 
-@dataclass(frozen=True)
-class Regrouping:
+class Regrouping(Data):
     cause: str
 
 
 Notice = Say | Started | WentBack | Reported | Saved | Answered | Recovering | Regrouping | Printed | Skipped | Entered
 
 
-@dataclass(frozen=True)
-class Emit:
+class Emit(Data):
     notice: Notice
 
 
-@dataclass(frozen=True)
-class Exit:
+class Exit(Data):
     outcome: Outcome
     error: ShardpointError | None
     saved: int | None  # the step of the head, if this command has claimed the run

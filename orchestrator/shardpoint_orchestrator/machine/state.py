@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from shardpoint.errors import ShardpointError
 from shardpoint.plan.snapshots import Held, Whole
-from shardpoint.protocol.messages import Failed, Handle, Moment, Offer, Request, Uploaded
+from shardpoint.protocol.messages import Data, Failed, Handle, Moment, Offer, Request, Uploaded
 from shardpoint.runs.retention import Retention
 from shardpoint_orchestrator.machine.commands import Outcome, Place, ReleaseSnapshots, Source, StoreRequest
 from shardpoint_orchestrator.machine.events import Head, Opened, Reservation, ReservationsChanged
@@ -19,8 +19,7 @@ class Inheritance(NamedTuple):
     floor: Moment  # an older snapshot is no better than the head
 
 
-@dataclass(frozen=True)
-class Policy:
+class Policy(Data):
     """Holds what the config says. Times are in seconds."""
 
     least: int  # workers
@@ -55,8 +54,7 @@ class Policy:
 # The phases.
 
 
-@dataclass(frozen=True)
-class Placing:
+class Placing(Data):
     """No workers run. It waits for enough reservations, for the choice of a snapshot, and for a back-off."""
 
     deadline: float
@@ -65,15 +63,13 @@ class Placing:
     warn_at: float  # of too few workers
 
 
-@dataclass(frozen=True)
-class Starting:
+class Starting(Data):
     """The machine waits until every worker's function has called run.track."""
 
     deadline: float
 
 
-@dataclass(frozen=True)
-class Restoring:
+class Restoring(Data):
     deadline: float
     began: float
     source: Source
@@ -82,24 +78,20 @@ class Restoring:
     has_loaded: bool = False  # whether the workers were told to load a checkpoint
 
 
-@dataclass(frozen=True)
-class FirstStep:
+class FirstStep(Data):
     deadline: float
     is_in_loop: bool = False
 
 
-@dataclass(frozen=True)
-class Training:
+class Training(Data):
     deadline: float
 
 
-@dataclass(frozen=True)
-class AfterLoop:
+class AfterLoop(Data):
     deadline: float
 
 
-@dataclass(frozen=True)
-class Stopping:
+class Stopping(Data):
     """It ends the workers, has the keepers save what is unsaved, and records a finish."""
 
     deadline: float
@@ -109,8 +101,7 @@ class Stopping:
     has_halted: bool = False  # the others were told not to train beyond it
 
 
-@dataclass(frozen=True)
-class Ended:
+class Ended(Data):
     deadline: float
 
 
@@ -120,8 +111,7 @@ Phase = Placing | Starting | Restoring | FirstStep | Training | AfterLoop | Stop
 # The save states.
 
 
-@dataclass(frozen=True)
-class Idle:
+class Idle(Data):
     deadline: float  # from which the next save may begin
 
 
@@ -134,16 +124,14 @@ class Save(NamedTuple):
     is_overdue: bool = False
 
 
-@dataclass(frozen=True)
-class Asked:
+class Asked(Data):
     """The store has been asked for a folder."""
 
     deadline: float
     save: Save
 
 
-@dataclass(frozen=True)
-class Uploading:
+class Uploading(Data):
     deadline: float
     save: Save
     handle: Handle
@@ -151,14 +139,12 @@ class Uploading:
     outcomes: tuple[Uploaded, ...] = ()
 
 
-@dataclass(frozen=True)
-class Committing:
+class Committing(Data):
     deadline: float
     save: Save
 
 
-@dataclass(frozen=True)
-class Outage:
+class Outage(Data):
     """A save has failed. Others are skipped until a probe of the store succeeds."""
 
     deadline: float  # of the next probe

@@ -3,23 +3,9 @@
 from shardpoint.errors import ConfigKeyError, NotFiniteError, ShardpointError, StorageError, TrainingError
 from shardpoint.protocol.messages import Failed
 from shardpoint_orchestrator.machine import phases
+from shardpoint_orchestrator.machine import state as s
 from shardpoint_orchestrator.machine.commands import Recovering, Setback
-from shardpoint_orchestrator.machine.rules import (
-    placing,
-    progress,
-    snapshots,
-    workers,
-)
-from shardpoint_orchestrator.machine.state import (
-    AfterLoop,
-    FirstStep,
-    Restoring,
-    Starting,
-    Stopping,
-    Suspicion,
-    Training,
-    Uploading,
-)
+from shardpoint_orchestrator.machine.rules import placing, progress, snapshots, workers
 from shardpoint_orchestrator.machine.turn import Turn, span
 
 _SILENCE_SECONDS = 3.0  # after which a worker counts as frozen, once its peers have failed or its upload is overdue
@@ -28,10 +14,10 @@ _MAX_BACKOFF_SECONDS = 60.0
 
 _ERRORS = {"failure": ShardpointError, "retry": TrainingError, "rollback": NotFiniteError}
 _UNFINISHED = {
-    Starting: "the workers have not reached run.track",
-    Restoring: "the restore has not ended",
-    FirstStep: "the first step has not ended",
-    AfterLoop: "the code after the loop has neither ended, computed nor printed",
+    s.Starting: "the workers have not reached run.track",
+    s.Restoring: "the restore has not ended",
+    s.FirstStep: "the first step has not ended",
+    s.AfterLoop: "the code after the loop has neither ended, computed nor printed",
 }
 
 
@@ -47,7 +33,7 @@ def lose(turn: Turn, cause: str, rank: int | None = None, kind: Setback = "failu
     `details` follow the cause wherever there is room for a traceback.
     """
     group = turn.running
-    if isinstance(turn.phase, Stopping):
+    if isinstance(turn.phase, s.Stopping):
         workers.end(turn)
         return
     if turn.loops.has_left:  # their state was safe, and they were about to be ended
@@ -77,18 +63,23 @@ def lose(turn: Turn, cause: str, rank: int | None = None, kind: Setback = "failu
 def require_snapshot(turn: Turn) -> None:
     """Workers cannot go on with their start if the snapshot that it is from has lost a part."""
     chosen = turn.snapshots.kept[-1:] if turn.snapshots.has_chosen and not turn.snapshots.listing else ()
-    if chosen and turn.group and isinstance(turn.phase, Starting | Restoring) and not snapshots.is_held(turn, *chosen):
+    if (
+        chosen
+        and turn.group
+        and isinstance(turn.phase, s.Starting | s.Restoring)
+        and not snapshots.is_held(turn, *chosen)
+    ):
         lose(turn, f"a process that held a part of the snapshot of step {chosen[0].moment.step} was lost")
 
 
 def reported(turn: Turn, rank: int, failed: Failed) -> None:
-    if isinstance(turn.phase, Stopping):
+    if isinstance(turn.phase, s.Stopping):
         return
     if failed.retry:
         lose(turn, f"{turn.name(rank)} raised {failed.retry}", kind="retry", details=f"\n{failed.error}")
     elif failed.may_be_a_peer:
         if turn.suspicion is None or (turn.suspicion.failed.is_passing and not failed.is_passing):
-            turn.suspicion = Suspicion(turn.now, rank, failed)
+            turn.suspicion = s.Suspicion(turn.now, rank, failed)
     elif isinstance(failed.error, StorageError) and turn.progress.furthest >= 0:
         lose(turn, f"{turn.name(rank)}: {failed.error}", rank)
     else:
@@ -107,14 +98,14 @@ def _blame(turn: Turn, rank: int, failed: Failed) -> None:
 def watch(turn: Turn) -> None:
     """Enforces the deadlines of the phases in which workers run."""
     phase, group, limit = turn.phase, turn.group, turn.policy.hang_timeout
-    if group is None or isinstance(phase, Stopping):
+    if group is None or isinstance(phase, s.Stopping):
         return
     heard = min(group.heard)
     silence, suspicion = turn.now - heard, turn.suspicion
-    if isinstance(phase, Starting) and not all(group.sequences):  # a process that is still importing says nothing
+    if isinstance(phase, s.Starting) and not all(group.sequences):  # a process that is still importing says nothing
         silence = 0.0
     save = turn.saves.current
-    is_missed = isinstance(save, Uploading) and save.save.attempt == group.attempt and turn.now > save.deadline
+    is_missed = isinstance(save, s.Uploading) and save.save.attempt == group.attempt and turn.now > save.deadline
     if suspicion and turn.routes.is_checking:  # the cause may lie between two hosts, and the check has a deadline
         return
     if silence > limit or ((suspicion or is_missed) and silence > _SILENCE_SECONDS):
@@ -138,7 +129,7 @@ def watch(turn: Turn) -> None:
 
 def _time_out(turn: Turn) -> None:
     phase, group = turn.phase, turn.running
-    if isinstance(phase, Training):
+    if isinstance(phase, s.Training):
         behind = [rank for rank, step in enumerate(turn.loops.steps) if step == min(turn.loops.steps)]
         what = f"step {min(turn.loops.steps) + 1} has taken longer than recovery.hang_timeout"
         what += f" ({span(turn.policy.hang_timeout)})"

@@ -5,9 +5,7 @@ from shardpoint.format.manifest import Progress
 from shardpoint.protocol.messages import NotFinite
 from shardpoint_orchestrator.machine import phases
 from shardpoint_orchestrator.machine.commands import Recovering
-from shardpoint_orchestrator.machine.rules import (
-    failures,
-)
+from shardpoint_orchestrator.machine.rules import failures
 from shardpoint_orchestrator.machine.state import Stopping
 from shardpoint_orchestrator.machine.turn import Turn
 

@@ -7,10 +7,7 @@ from shardpoint.errors import ShardpointError
 from shardpoint_orchestrator.machine import phases
 from shardpoint_orchestrator.machine.commands import Place, StartWorkers, TakeOver
 from shardpoint_orchestrator.machine.events import Draining, Reservation, ReservationsChanged
-from shardpoint_orchestrator.machine.rules import (
-    requests,
-    workers,
-)
+from shardpoint_orchestrator.machine.rules import requests, workers
 from shardpoint_orchestrator.machine.state import Placing, State, Training
 from shardpoint_orchestrator.machine.turn import Turn, span
 

@@ -4,9 +4,7 @@ from collections import Counter
 
 from shardpoint_orchestrator.machine.commands import CheckRoutes
 from shardpoint_orchestrator.machine.events import RoutesChecked
-from shardpoint_orchestrator.machine.rules import (
-    failures,
-)
+from shardpoint_orchestrator.machine.rules import failures
 from shardpoint_orchestrator.machine.state import Stopping
 from shardpoint_orchestrator.machine.turn import Turn
 

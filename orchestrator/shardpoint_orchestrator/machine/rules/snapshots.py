@@ -5,29 +5,11 @@ from itertools import cycle
 from shardpoint.errors import DivergedError, ShardpointError
 from shardpoint.plan.snapshots import COPY, Held, Whole, whole_snapshots
 from shardpoint.protocol.messages import Moment
+from shardpoint_orchestrator.machine import commands as c
 from shardpoint_orchestrator.machine import phases
-from shardpoint_orchestrator.machine.commands import (
-    CopySnapshot,
-    ListSnapshots,
-    OpenSnapshot,
-    ReleaseSnapshots,
-    ReplaceKeeper,
-)
+from shardpoint_orchestrator.machine import state as s
 from shardpoint_orchestrator.machine.events import Opened, SnapshotOpened, SnapshotsFound
-from shardpoint_orchestrator.machine.rules import (
-    progress,
-    requests,
-)
-from shardpoint_orchestrator.machine.state import (
-    Kept,
-    Listing,
-    Placing,
-    Restoring,
-    Starting,
-    State,
-    Stopping,
-    moment_of,
-)
+from shardpoint_orchestrator.machine.rules import progress, requests
 from shardpoint_orchestrator.machine.turn import Turn
 
 _POLL_SECONDS = 0.2
@@ -38,9 +20,9 @@ _OPEN_SECONDS = 120.0
 
 def _ask(turn: Turn) -> None:
     keepers = frozenset(_keepers(turn))
-    listing = Listing(turn.next_number(), turn.now, keepers)
+    listing = s.Listing(turn.next_number(), turn.now, keepers)
     turn.snapshots = turn.snapshots._replace(listing=listing)
-    turn.do(ListSnapshots(listing.number, keepers, turn.group.attempt - 1 if turn.group else turn.cluster.attempts))
+    turn.do(c.ListSnapshots(listing.number, keepers, turn.group.attempt - 1 if turn.group else turn.cluster.attempts))
 
 
 def poll(turn: Turn) -> None:
@@ -93,7 +75,7 @@ def give_up_upload(turn: Turn, snapshot: Whole | None) -> None:
     turn.snapshots = turn.snapshots._replace(kept=kept)
 
 
-def is_held(state: State, kept: Kept) -> bool:
+def is_held(state: s.State, kept: s.Kept) -> bool:
     return _keepers(state) >= kept.snapshot.keepers
 
 
@@ -116,13 +98,13 @@ def advance(turn: Turn) -> None:
         _look_after_kept(turn)
     if turn.snapshots.has_chosen and turn.progress.trained:
         before = turn.group.attempt if turn.group else turn.cluster.attempts + 1
-        release = ReleaseSnapshots(before, frozenset(kept.snapshot.id for kept in turn.snapshots.kept))
+        release = c.ReleaseSnapshots(before, frozenset(kept.snapshot.id for kept in turn.snapshots.kept))
         if release != turn.snapshots.released:
             turn.snapshots = turn.snapshots._replace(released=release)
             turn.do(release)
 
 
-def _follow_listing(turn: Turn, listing: Listing) -> None:
+def _follow_listing(turn: Turn, listing: s.Listing) -> None:
     waited = turn.now - listing.began
     if listing.opening:
         if waited > _OPEN_SECONDS:
@@ -134,22 +116,22 @@ def _follow_listing(turn: Turn, listing: Listing) -> None:
     if turn.group:
         if not silent or waited >= _KEEPER_SECONDS:
             ours = [one for one in _whole(turn, listing) if one.id.attempt == turn.group.attempt]
-            whole = moment_of(ours[0]) if ours else None
+            whole = s.moment_of(ours[0]) if ours else None
             turn.snapshots = turn.snapshots._replace(listing=None, whole=whole, listed_at=listing.began)
     elif not silent or waited >= (_KEEPER_SECONDS if _candidates(turn, listing) else _LAST_KEEPER_SECONDS):
         for keeper in sorted(silent):
-            turn.do(ReplaceKeeper(keeper))
+            turn.do(c.ReplaceKeeper(keeper))
             lose_heir(turn, keeper)
         if listing.missing:
             turn.snapshots = turn.snapshots._replace(listing=listing._replace(missing=frozenset()))
         _choose(turn)
 
 
-def _keepers(state: State) -> set[int]:
+def _keepers(state: s.State) -> set[int]:
     return {one.keeper for one in state.holders}
 
 
-def _whole(state: State, listing: Listing) -> list[Whole]:
+def _whole(state: s.State, listing: s.Listing) -> list[Whole]:
     is_draining = {one.keeper: one.node in state.cluster.draining for one in state.holders}
     alive = [held for held in listing.holdings if held.keeper in is_draining]
     return whole_snapshots(
@@ -157,14 +139,14 @@ def _whole(state: State, listing: Listing) -> list[Whole]:
     )
 
 
-def _candidates(state: State, listing: Listing) -> list[Whole]:
+def _candidates(state: s.State, listing: s.Listing) -> list[Whole]:
     """Gives the newest first. One from before the last restore may hold steps that have since been done otherwise."""
     kept = {kept.snapshot.id for kept in state.snapshots.kept}
     floor = max(filter(None, (state.store.head.moment, state.saves.in_doubt)), default=Moment(0))
-    whole = [one for one in _whole(state, listing) if moment_of(one) >= floor and one not in state.snapshots.unusable]
+    whole = [one for one in _whole(state, listing) if s.moment_of(one) >= floor and one not in state.snapshots.unusable]
     if state.progress.trained or not (state.policy.inheritance and state.snapshots.heirs):
         return [one for one in whole if one.id.attempt == state.progress.trained or one.id in kept]
-    later = [one for one in whole if moment_of(one) >= state.policy.inheritance.floor]
+    later = [one for one in whole if s.moment_of(one) >= state.policy.inheritance.floor]
     return sorted(later, key=lambda one: -one.id.attempt)
 
 
@@ -176,13 +158,13 @@ def _choose(turn: Turn) -> None:
     if chosen:
         turn.snapshots = turn.snapshots._replace(listing=listing._replace(began=turn.now, opening=chosen, opened=()))
         for snapshot in chosen:
-            turn.do(OpenSnapshot(snapshot))
+            turn.do(c.OpenSnapshot(snapshot))
     elif not turn.saves.in_doubt:  # else the head may turn out to be older than a snapshot
         _warn_if_incomplete(turn, listing)
         _keep(turn, listing, ())
 
 
-def _warn_if_incomplete(turn: Turn, listing: Listing) -> None:
+def _warn_if_incomplete(turn: Turn, listing: s.Listing) -> None:
     inheritance = turn.policy.inheritance
     newest = max((held.part.snapshot.step for held in listing.holdings), default=0)
     if inheritance and not turn.progress.trained and not turn.snapshots.unusable and newest >= inheritance.floor.step:
@@ -199,7 +181,7 @@ def opened(turn: Turn, event: SnapshotOpened) -> None:
         _failed_to_open(turn, event.snapshot, event.result)
         return
     opening = tuple(one for one in listing.opening if one != event.snapshot)
-    kept = Kept(event.snapshot, event.result, can_upload=bool(turn.progress.trained or turn.snapshots.has_inherited))
+    kept = s.Kept(event.snapshot, event.result, can_upload=bool(turn.progress.trained or turn.snapshots.has_inherited))
     listing = listing._replace(opening=opening, opened=(*listing.opened, kept))
     turn.snapshots = turn.snapshots._replace(listing=listing)
     if not opening:
@@ -222,7 +204,7 @@ def _reject(turn: Turn, snapshot: Whole, reason: str) -> None:
     mark_unusable(turn, snapshot)
 
 
-def _keep(turn: Turn, listing: Listing, kept: tuple[Kept, ...]) -> None:
+def _keep(turn: Turn, listing: s.Listing, kept: tuple[s.Kept, ...]) -> None:
     every = turn.policy.save_steps
     steps = [
         held.part.snapshot.step for held in listing.holdings if held.part.snapshot.attempt == turn.progress.trained
@@ -241,7 +223,7 @@ def _keep(turn: Turn, listing: Listing, kept: tuple[Kept, ...]) -> None:
     )
 
 
-def _why_older(state: State, kept: tuple[Kept, ...], steps: list[int]) -> str:
+def _why_older(state: s.State, kept: tuple[s.Kept, ...], steps: list[int]) -> str:
     if state.nan.has_ended_attempt:
         return "that is the newest state that is finite and was kept"
     if state.policy.snapshot_every == "never":
@@ -258,7 +240,7 @@ def _why_older(state: State, kept: tuple[Kept, ...], steps: list[int]) -> str:
 def _look_after_kept(turn: Turn) -> None:
     phase = turn.phase
     newest, group = turn.snapshots.kept[-1], turn.group
-    if isinstance(phase, Placing | Starting | Restoring) or group is None:
+    if isinstance(phase, s.Placing | s.Starting | s.Restoring) or group is None:
         if is_held(turn, newest):
             _evacuate(turn, newest.snapshot)
         elif group is None:
@@ -266,7 +248,7 @@ def _look_after_kept(turn: Turn) -> None:
         return
     is_passed = turn.store.head.moment is not None and turn.store.head.moment > newest.moment
 
-    def is_needed(kept: Kept) -> bool:
+    def is_needed(kept: s.Kept) -> bool:
         return turn.must_upload(kept) or (kept is newest and not is_passed and turn.snapshots.whole is None)
 
     if not all(map(is_needed, turn.snapshots.kept)):
@@ -274,7 +256,7 @@ def _look_after_kept(turn: Turn) -> None:
     elif (
         turn.snapshots.whole is None
         and turn.loops.period
-        and not isinstance(phase, Stopping)
+        and not isinstance(phase, s.Stopping)
         and turn.progress.last > newest.moment.step
     ):
         poll(turn)
@@ -291,4 +273,4 @@ def _evacuate(turn: Turn, snapshot: Whole) -> None:
     if safe and parts:
         turn.snapshots = turn.snapshots._replace(copied=turn.snapshots.copied | parts)
         for held, keeper in zip(sorted(parts), cycle(safe)):
-            turn.do(CopySnapshot(held, keeper))
+            turn.do(c.CopySnapshot(held, keeper))

@@ -5,30 +5,17 @@ from dataclasses import replace
 from shardpoint.errors import StorageError
 from shardpoint.protocol.messages import SyncAt
 from shardpoint_orchestrator.machine import phases
+from shardpoint_orchestrator.machine import state as s
 from shardpoint_orchestrator.machine.commands import Exit, Finish, WentBack
-from shardpoint_orchestrator.machine.rules import (
-    requests,
-    snapshots,
-    store,
-    workers,
-)
-from shardpoint_orchestrator.machine.state import (
-    Asked,
-    Outage,
-    Placing,
-    Restoring,
-    Starting,
-    Stopping,
-    Uploading,
-)
+from shardpoint_orchestrator.machine.rules import requests, snapshots, store, workers
 from shardpoint_orchestrator.machine.turn import Turn, span
 
 
 def advance(turn: Turn) -> None:
     phase = turn.phase
-    if turn.wanted.is_interrupted and isinstance(phase, Placing | Starting | Restoring):
+    if turn.wanted.is_interrupted and isinstance(phase, s.Placing | s.Starting | s.Restoring):
         phases.become_stopping(turn, "interrupted")
-    elif not isinstance(phase, Stopping):
+    elif not isinstance(phase, s.Stopping):
         pass
     elif turn.group:
         _end_workers(turn, phase)
@@ -38,10 +25,12 @@ def advance(turn: Turn) -> None:
         _save_last_snapshot(turn, phase)
 
 
-def _end_workers(turn: Turn, phase: Stopping) -> None:
+def _end_workers(turn: Turn, phase: s.Stopping) -> None:
     """Lets the workers first complete the snapshot that a failed one has taken, or a save that only they can."""
     group, save = turn.running, turn.saves.current
-    is_saving = isinstance(save, Asked | Uploading) and save.save.attempt == group.attempt and not save.save.is_overdue
+    is_saving = (
+        isinstance(save, s.Asked | s.Uploading) and save.save.attempt == group.attempt and not save.save.is_overdue
+    )
     is_behind = phase.awaited is not None and (turn.snapshots.whole is None or turn.snapshots.whole < phase.awaited)
     is_behind = is_behind and turn.loops.period is not None and len(group.reservations) > 1
     if not is_saving and (turn.now > phase.deadline or not (is_behind or any(turn.offers.made))):
@@ -53,7 +42,7 @@ def _end_workers(turn: Turn, phase: Stopping) -> None:
         snapshots.poll(turn)
 
 
-def _finish(turn: Turn, phase: Stopping) -> None:
+def _finish(turn: Turn, phase: s.Stopping) -> None:
     if turn.wanted.is_interrupted and turn.saves.trouble:
         phases.amend(turn, replace(phase, outcome="interrupted"))
     elif turn.can_begin_save:
@@ -61,7 +50,7 @@ def _finish(turn: Turn, phase: Stopping) -> None:
         phases.postpone(turn, turn.policy.store_patience + turn.policy.outage_timeout)
 
 
-def _save_last_snapshot(turn: Turn, phase: Stopping) -> None:
+def _save_last_snapshot(turn: Turn, phase: s.Stopping) -> None:
     save = turn.saves.current
     unsaved = [kept for kept in turn.snapshots.kept if kept.can_upload and not turn.holds(kept.moment)]
     if turn.snapshots.has_chosen and not unsaved and not turn.saves.in_doubt:
@@ -77,7 +66,7 @@ def _save_last_snapshot(turn: Turn, phase: Stopping) -> None:
         until = turn.saves.trouble.since + turn.policy.outage_timeout + turn.policy.store_patience
         if phase.deadline < until:
             phases.set_deadline(turn, until)
-    elif turn.store.call and turn.store.call.is_overdue and not isinstance(save, Outage):
+    elif turn.store.call and turn.store.call.is_overdue and not isinstance(save, s.Outage):
         leave(turn)
     if turn.now > turn.phase.deadline:
         if phase.error is None:
@@ -90,7 +79,7 @@ def _save_last_snapshot(turn: Turn, phase: Stopping) -> None:
 def leave(turn: Turn) -> None:
     """Ends the command, unless the machine has gone on to another phase."""
     phase, head, last, kept = turn.phase, turn.store.head.moment, turn.progress.last, turn.snapshots.kept
-    if not isinstance(phase, Stopping):
+    if not isinstance(phase, s.Stopping):
         return
     is_lost = turn.snapshots.has_chosen and not turn.group and all(turn.holds(one.moment) for one in kept)
     if turn.group:

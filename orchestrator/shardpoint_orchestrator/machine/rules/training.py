@@ -8,14 +8,7 @@ from shardpoint.plan.logs import means
 from shardpoint.protocol import messages as m
 from shardpoint_orchestrator.machine import phases
 from shardpoint_orchestrator.machine.commands import Regrouping, Reported
-from shardpoint_orchestrator.machine.rules import (
-    failures,
-    progress,
-    saving,
-    snapshots,
-    waiting,
-    workers,
-)
+from shardpoint_orchestrator.machine.rules import failures, progress, saving, snapshots, waiting, workers
 from shardpoint_orchestrator.machine.rules.requests import add_score, owe
 from shardpoint_orchestrator.machine.state import AfterLoop, FirstStep, Starting, Stopping, Training
 from shardpoint_orchestrator.machine.turn import Turn, with_item
