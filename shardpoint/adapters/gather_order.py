@@ -6,6 +6,7 @@ replica's launcher, so the rows are put in order there.
 """
 
 import functools
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -25,7 +26,8 @@ def follow_replicas(strategy: tf.distribute.Strategy) -> None:
     for group in (group for group in groups if group._group_size > 1):
         launchers = group._launchers
         numbers = [extended._id_in_cluster * len(launchers) + device for device in range(len(launchers))]
-        with ThreadPoolExecutor(len(launchers)) as pool:  # each blocks until all have joined
+        # Each blocks until all have joined. A standby knows by their names that these threads must not be paused.
+        with ThreadPoolExecutor(len(launchers), threading.current_thread().name) as pool:
             rings = list(pool.map(_ring, launchers, numbers))
         for launcher, ring in zip(launchers, rings, strict=True):
             if ring != sorted(ring):
