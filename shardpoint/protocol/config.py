@@ -262,7 +262,7 @@ def _reference(value: object) -> object:
 
 
 class Config(Section):
-    """Describes a Shardpoint run."""
+    """A Shardpoint run."""
 
     train: Annotated[str, BeforeValidator(_reference)]
     """module:function. The config's folder is on the import path."""

@@ -184,12 +184,12 @@ def test_a_slot_that_is_made_after_the_restore_gets_its_value(device, tmp_path):
         assert [trained(1), trained(2)] == [{-1.0}, {-2.5}]
 
 
-def test_one_module_runs_all_collectives():
+def test_one_package_runs_all_collectives():
     for path in (path for folder in ("shardpoint", "workers") for path in (ROOT / folder).rglob("*.py")):
         calls = (node.func for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call))
         methods = {ast.unparse(call) for call in calls if isinstance(call, ast.Attribute)}
         found = {one for one in methods if one.endswith((".all_reduce", ".all_gather", "strategy.reduce", "reduce_to"))}
-        assert bool(found) == (path.name == "collectives.py"), (path, found)
+        assert not found or path.parent.name == "group", (path, found)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int32", "uint32", "bfloat16", "float16", "float64", "complex64"])

@@ -113,7 +113,7 @@ def test_a_frozen_variable_is_not_copied_again(tmp_path, monkeypatch):
     with mirrored(2).scope():
         save = Saves(tmp_path, frozen=tf.Variable(values(0), trainable=False))
     save(2)
-    monkeypatch.delattr(copying, "_copy")
+    monkeypatch.delattr(copying, "copy_slice")
     assert save(2) < SMALL
 
 

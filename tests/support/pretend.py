@@ -2,12 +2,15 @@
 
 import contextlib
 from types import SimpleNamespace
+from unittest import mock
 
 import tensorflow as tf
 from tensorflow.python.distribute import collective_all_reduce_strategy, mirrored_run
 from tensorflow.python.eager.polymorphic_function import atomic_function
 
-from tests.support.tensorflow import replacing
+
+def replacing(owner, name, wrap):
+    return mock.patch.object(owner, name, wrap(getattr(owner, name)))
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import threading
-from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -12,6 +11,7 @@ from tensorflow.python.eager import context
 
 from shardpoint import Checkpointer, checkpoints
 from shardpoint.adapters import private
+from tests.support.pretend import replacing
 
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 3
@@ -40,10 +40,6 @@ def _mirrored(devices):
 @functools.cache
 def _asks_to_be_compiled(function_name):
     return context.context().get_function_def(function_name).attr["_XlaMustCompile"].b
-
-
-def replacing(owner, name, wrap):
-    return mock.patch.object(owner, name, wrap(getattr(owner, name)))
 
 
 @contextlib.contextmanager

@@ -86,11 +86,14 @@ BREAKS = {
 def test_the_simulation_catches_a_machine_that_is_broken_on_purpose(name):
     """Any promise may be the first to break: Hypothesis draws other histories when other modules are loaded."""
     module, right, wrong = BREAKS[name]
-    source, intact = inspect.getsource(module), dict(vars(module))
+    source, intact = inspect.getsource(module), {one: dict(vars(one)) for one in (module, step)}
     assert source.count(right) == 1
     try:
         exec(source.replace(right, wrong), vars(module))
+        if module is not step:
+            exec(inspect.getsource(step), vars(step))  # its tables hold the rules' functions
         with pytest.raises(AssertionError):
             simulate(10 * QUICK, phases=[Phase.generate])
     finally:
-        vars(module).update(intact)
+        for one, names in intact.items():
+            vars(one).update(names)
