@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.checkpoint import saveable_compat
 from tensorflow.python.client import device_lib
-from tensorflow.python.distribute import ps_values, sharded_variable, values
+from tensorflow.python.distribute import device_util, ps_values, sharded_variable, values
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import control_flow_util, gen_resource_variable_ops, resource_variable_ops
@@ -130,9 +130,25 @@ def spans_workers(strategy: tf.distribute.Strategy) -> bool:
     return bool(getattr(strategy.extended, "_num_workers", 1) > 1)
 
 
+def container_of(handle: tf.Tensor) -> tf.Variable | None:
+    """Gives the distributed variable of which this is one replica's handle."""
+    container = getattr(handle, "_distributed_container", None)
+    return container() if container else None
+
+
 def strategy_of(component: tf.Variable) -> tf.distribute.Strategy:
-    container = getattr(component.handle, "_distributed_container", None)
-    return container().distribute_strategy if container and container() is not None else None
+    container = container_of(component.handle)
+    return None if container is None else container.distribute_strategy
+
+
+def set_aggregation(variable: tf.Variable, how: tf.VariableAggregation) -> None:
+    """Changes how the replicas of a variable that is synchronized on reading become one value."""
+    for holder in (variable, *filter(None, [getattr(variable, "_policy", None)])):
+        holder._aggregation = how
+
+
+def current_device() -> str:
+    return str(device_util.current() or "")
 
 
 def overrides_hooks(kind: type) -> bool:

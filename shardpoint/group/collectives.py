@@ -74,10 +74,10 @@ class _Turns:
         self._ends.append([result for result in results if result is not None])
 
 
-def all_gather(value: tf.Tensor) -> tf.Tensor:
+def all_gather(value: tf.Tensor, axis: int = 0) -> tf.Tensor:
     """Gives the rows of all replicas, in their order."""
     context = tf.distribute.get_replica_context()
-    return from_carried(context.all_gather(to_carried(value), axis=0), value.dtype)
+    return from_carried(context.all_gather(to_carried(value), axis=axis), value.dtype)
 
 
 def outside_scope(work: Callable[[], T]) -> T:

@@ -44,6 +44,15 @@ class Group:
         rows[self.rank.number] = numbers
         return self.add_up(rows)
 
+    def gather_bytes(self, data: bytes) -> list[bytes]:
+        """Gives what each worker has passed."""
+        sizes = self.gather([len(data)])[:, 0]
+        starts = np.cumsum([0, *-(-sizes // 8) * 8])
+        joined = np.zeros(starts[-1], np.uint8)
+        joined[starts[self.rank.number] :][: len(data)] = np.frombuffer(data, np.uint8)
+        summed = self.add_up(joined.view(np.int64)).tobytes() if len(joined) else b""
+        return [summed[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+
     def totals(self, arrays: Sequence[ArrayLike]) -> list[Array]:
         """Sums each array over the workers, in float64 and with one collective."""
         flat = np.concatenate([np.zeros(0), *(np.asarray(array, np.float64).ravel() for array in arrays)])

@@ -1,0 +1,78 @@
+"""The private parts of TensorFlow that reading a traced function, and copying its ops into another, need."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.ops import handle_data_util
+from tensorflow.python.saved_model import save_context
+
+from shardpoint.adapters import private
+from shardpoint.adapters.patches import Function, Patch
+from shardpoint.format.dtypes import Nest
+
+# TensorFlow's notes on a copied op, all else of which names the graph that it came from.
+_KEPT_NOTES = ("_read_only_resource_inputs", "_lower_using_switch_merge", "_num_original_outputs", "_kernel")
+
+
+@contextlib.contextmanager
+def without_strategy() -> Iterator[None]:
+    """On this thread no strategy is in force, and distributed variables act as they do in an export: as one replica."""
+    distribute_lib._push_per_thread_mode(distribute_lib._DefaultReplicaThreadMode())
+    try:
+        with save_context.save_context(tf.saved_model.SaveOptions()), Patch.SCATTER_ND.around(_on_first_replica):
+            yield
+    finally:
+        distribute_lib._pop_per_thread_mode()
+
+
+def _on_first_replica(stock: Function, variable: tf.Variable, *args: object, **kwargs: object) -> object:
+    return getattr(private.components(variable)[0], stock.__name__)(*args, **kwargs)
+
+
+def make_variable(arguments: Mapping[str, object]) -> tf.Variable:
+    """Takes what a variable creator is given."""
+    names = ("initial_value", "trainable", "name", "dtype", "constraint", "synchronization", "aggregation", "shape")
+    return tf.Variable(**{name: arguments[name] for name in names if name in arguments})
+
+
+def is_stateful(op: tf.Operation) -> bool:
+    return bool(op._is_stateful)
+
+
+def functions_of(op: tf.Operation, attrs: Sequence[str]) -> list[tf.Graph]:
+    """Gives the functions that these attributes name, or none if they are of TensorFlow 1, which keeps no graph."""
+    functions = [_function_named(op.graph, op.get_attr(attr).name) for attr in attrs]
+    return [function.graph for function in functions] if all(hasattr(one, "graph") for one in functions) else []
+
+
+def copy(op: tf.Operation, inputs: Sequence[tf.Tensor], flags: Mapping[str, bool]) -> list[tf.Tensor]:
+    """Adds an op like this one to the function that is being traced. It stays on the host if it was put there."""
+    graph, given = tf.compat.v1.get_default_graph(), op.node_def.attr
+    attrs = {name: given[name] for name in given if not name.startswith("_") or name in _KEPT_NOTES}
+    attrs |= {name: tf.compat.v1.AttrValue(b=flag) for name, flag in flags.items()}
+    if op.type == "OptionalGetValue":
+        attrs["output_shapes"] = tf.compat.v1.AttrValue(list={"shape": [{"unknown_rank": True}] * len(op.outputs)})
+    called = [value.func.name for value in attrs.values() if value.HasField("func")]
+    for name in [*called, op.type] if op.graph._is_function(op.type) else called:
+        function = _function_named(op.graph, name)
+        graph._add_function_recursive(function) if hasattr(function, "graph") else function.add_to_graph(graph)
+    stays = private.is_host(op.device) and not private.is_host(private.current_device()) and not private.is_compiled()
+    with tf.device(private.HOST) if stays else contextlib.nullcontext():
+        dtypes = [one.dtype for one in op.outputs]
+        return list(graph._create_op_internal(op.type, list(inputs), dtypes, name=op.name, attrs=attrs).outputs)
+
+
+def _function_named(graph: tf.Graph, name: str) -> Any:
+    return graph._get_function(name) or _function_named(graph.outer_graph, name)
+
+
+def dtype_behind(handle: tf.Tensor) -> tf.DType:
+    return tf.as_dtype(handle_data_util.get_resource_handle_data(handle).shape_and_type[0].dtype)
+
+
+def structured(function: tf.types.experimental.ConcreteFunction, tensors: Sequence[tf.Tensor]) -> Nest:
+    """Puts a function's flat results into the structure that it returns."""
+    return tf.nest.pack_sequence_as(function.structured_outputs, list(tensors), expand_composites=True)
