@@ -7,7 +7,7 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
-from shardpoint.adapters import tpu
+from shardpoint.adapters import keras_local, tpu
 from shardpoint.data import tfrecords
 from shardpoint.data.source import Consumer
 from shardpoint.errors import UsageError
@@ -19,6 +19,7 @@ from shardpoint.group.rank import Rank
 from shardpoint.group.workers import Group
 from shardpoint.loop.boundary import Leave, Loop
 from shardpoint.loop.custom import CustomLoop
+from shardpoint.loop.equal import EqualReplicas
 from shardpoint.loop.export import Exporter
 from shardpoint.loop.logs import StepLogs
 from shardpoint.loop.nan_check import NanCheck
@@ -54,12 +55,11 @@ def enter(
     saving = Saving(roots.everything, config, group.rank, peers, store, position, logs, nan_check)
     loop = Loop(config, peers, position, logs, restored, saving, nan_check, streams)
     tracker, sharded = Tracker(roots, config, group, position, restored, loop), ShardedVariables(group, config.seed)
-    new_fit = functools.partial(Fit, consumer, tracker, position, logs, loop)
+    equal = EqualReplicas(group)
+    new_fit = functools.partial(Fit, consumer, tracker, position, logs, loop, equal)
     fits = FitCalls(new_fit, tracker, position, restored, loop, streams)
-    custom, exporter = (
-        CustomLoop(config, consumer, tracker, position, logs, loop),
-        Exporter(settings, group, loop, sharded),
-    )
+    custom = CustomLoop(config, consumer, tracker, position, logs, loop, equal)
+    exporter = Exporter(settings, group, loop, sharded)
 
     if tpu.is_tpu(strategy):
         tpu.accept_lambdas(strategy)
@@ -68,6 +68,7 @@ def enter(
     try:
         with patches:
             patches.enter_context(Slots(group.rank).installed())
+            patches.enter_context(keras_local.as_numbers())
             if settings.resumes:
                 patches.enter_context(postponed.installed())
             if layout.workers > 1:

@@ -251,6 +251,7 @@ class Run:
         validation_freq: int | Sequence[int] = 1,
         map: Transform | None = None,
         validation_map: Transform | None = None,
+        per_replica_statistics: bool = False,
     ) -> keras.callbacks.History:
         """Does what `model.fit` does, on all workers, and resumes where it was. It tracks the model and the callbacks.
 
@@ -261,14 +262,15 @@ class Run:
             model: A Keras 3 model that was made and compiled in `strategy.scope()`. It is tracked as "model".
             examples: Anything that `batches` takes. Without y, a tuple is (x, y) or (x, y, sample_weight).
             x: Another name for examples.
-            epochs: As in Keras. Without it the config's `steps` end the call, and a batch may span two epochs. With
-                neither, there is one epoch.
+            epochs: As in Keras. Without it the config's `steps` end the call. With neither, there is one epoch.
             batch_size: The examples in a step, on all workers together. It is ignored for a source of batches.
-            verbose: Whether worker 0 prints a line for each epoch. "auto" does where epochs is given.
+            verbose: Whether worker 0 prints a line for each epoch.
             validation_data: Of the same kinds as examples.
             shuffle: True, False or "blocks".
             map: A function of a training example and a seed.
             validation_map: The same for validation examples. A map without it is warned of.
+            per_replica_statistics: Whether BatchNormalization uses the moments of each replica's share, and not those
+                of the whole batch. That is faster, but the result then depends on the number of replicas.
 
         Returns:
             Keras's History.
@@ -294,6 +296,7 @@ class Run:
             validation_freq=validation_freq,
             map=map,
             validation_map=validation_map,
+            per_replica_statistics=per_replica_statistics,
         )
         return self._fits.call(model, given)
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from shardpoint.adapters import keras_objects, private
 from shardpoint.adapters.handles import assign, read_replica
-from shardpoint.adapters.patches import Function, Patch
+from shardpoint.adapters.patches import Function, Patch, Scope
 from shardpoint.format.dtypes import Nest
 
 
@@ -36,11 +36,12 @@ def as_local(
     variables: Sequence[keras.Variable],
     totals: Sequence[keras.Variable],
     wholes: Mapping[int, tf.Variable],
+    builds: bool,
 ) -> Iterator[None]:
     """Meanwhile the model has no strategy, and its variables are their first replicas. Its metrics keep their totals.
 
     `wholes` has, by the id of a sharded variable, a plain one that stands for it instead.
-    What the model has yet to make, such as the metrics of a first `evaluate`, is still made in the strategy's scope.
+    With `builds`, what the model has yet to make, such as the metrics of a first `evaluate`, is made in the scope.
     """
     strategy, localized = model._distribute_strategy, contextlib.ExitStack()
 
@@ -54,7 +55,7 @@ def as_local(
 
     def build(_: Function, iterator: Any = None, data_batch: Nest = None) -> None:
         parts = (*model._flatten_layers(), model._compile_metrics, model._compile_loss)
-        if not all(part.built for part in parts if part is not None):
+        if builds and not all(part.built for part in parts if part is not None):
             batch = data_batch if iterator is None else next(next(iter(iterator))[2])
             localized.close()
             with strategy.scope(), private.without_broadcast(strategy) if model.built else contextlib.nullcontext():
@@ -74,3 +75,14 @@ def as_local(
 
 def has_strategy(model: keras.Model) -> bool:
     return isinstance(model, keras.Model) and model._distribute_strategy is not None
+
+
+def as_numbers() -> Scope:
+    """Lets `int` and `float` take a Keras variable that is distributed, such as an optimizer's `iterations`."""
+
+    def convert(stock: Function, variable: keras.Variable) -> object:
+        return (
+            getattr(tf.convert_to_tensor(variable), stock.__name__)() if is_distributed(variable) else stock(variable)
+        )
+
+    return Patch.NUMBER.around(convert)

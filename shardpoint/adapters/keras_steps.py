@@ -1,26 +1,23 @@
 """The private parts of Keras's training step, which `run.fit` calls or wraps."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.losses import loss as losses
 from keras.src.models.functional import Functional
 from keras.src.utils.python_utils import pythonify_logs
+from tensorflow.python.autograph.core import ag_ctx
 
 from shardpoint.adapters.patches import Function, Patch, Scope
 from shardpoint.format.dtypes import Nest
 
-mask_of, set_mask = get_keras_mask, set_keras_mask
 plain_logs = pythonify_logs
 masked_weights = losses.apply_mask
 # Keras 3.15 traces its step for batches of any size, and so gives each the same weight in the mean of an output's loss.
-KNOWS_BATCH_SIZE = not keras.__version__.startswith("3.15.")
-_COUPLING = ("dice", "tversky", "circle")  # Keras's own losses that are no mean over the examples
+_KNOWS_BATCH_SIZE = not keras.__version__.startswith("3.15.")
 
 
 def has_own(model: keras.Model, step: str) -> bool:
@@ -32,6 +29,14 @@ def python_step(model: keras.Model, name: str) -> tuple[Callable[[Any], Any], bo
     step = vars(model).get(name) or getattr(type(model), name)
     function = getattr(step, "python_function", step)
     return function if name in vars(model) else functools.partial(function, model), function is not step
+
+
+def with_autograph(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Converts Python's branches and loops on tensors, as tf.function does."""
+    if tf.executing_eagerly():
+        return step
+    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    return tf.__internal__.autograph.tf_convert(step, enabled, user_requested=True)  # type: ignore[no-any-return]
 
 
 def call(model: keras.Model, x: Nest, training: bool) -> Nest:
@@ -54,17 +59,15 @@ def _zeros_for_outputs(model: keras.Model, x: Nest) -> Nest:
         return None
 
 
-def build_compiled(model: keras.Model, x: Nest, y: Nest, may_skip_call: bool) -> None:
-    """Makes the variables of a compiled model, its loss, its metrics and its optimizer."""
-    predicted = _zeros_for_outputs(model, x) if may_skip_call else None
-    predicted = call(model, x, training=False) if predicted is None else predicted
+def build_compiled(model: keras.Model, x: Nest, y: Nest, training: bool = True) -> None:
+    """Makes the variables of a compiled model, its loss and its metrics."""
+    predicted = _zeros_for_outputs(model, x)
+    predicted = call(model, x, training) if predicted is None else predicted
     if model._compile_loss is not None and not model._compile_loss.built:
         with keras.StatelessScope():  # a call, since that first gives y the structure of the outputs
             model._compile_loss(y, predicted)
     if model._compile_metrics is not None and not model._compile_metrics.built:
         model._compile_metrics.build(y, predicted)
-    if not model.optimizer.built:
-        model.optimizer.build(model.trainable_variables)
 
 
 def asks_for_jit(model: keras.Model) -> bool:
@@ -86,43 +89,6 @@ def output_trackers(model: keras.Model) -> list[keras.Metric]:
     return list(model._compile_loss.metrics) if model._compile_loss else []
 
 
-def compiled_metrics(model: keras.Model) -> list[keras.Metric]:
-    return list(model._compile_metrics.metrics) if model._compile_metrics else []
-
-
-def is_per_example(thing: object) -> bool:
-    """Tells whether a loss or a metric is one of Keras's own, of which that is known."""
-    inner = getattr(thing, "fn", None) or getattr(thing, "_fn", None)
-    is_wrapper = type(thing).__name__ in ("LossFunctionWrapper", "MeanMetricWrapper")
-    if inner is not None and is_wrapper:
-        return is_per_example(inner)
-    kind = thing if hasattr(thing, "__name__") else type(thing)
-    return str(kind.__module__).startswith("keras.") and kind.__name__.lower() not in _COUPLING
-
-
-def may_add_losses(model: keras.Model) -> bool:
-    kinds = {kind for layer in model._flatten_layers() for kind in type(layer).__mro__}
-    methods = (one for kind in kinds if not kind.__module__.startswith("keras.") for one in vars(kind).values())
-    unwrapped = (getattr(method, "__wrapped__", method) for method in methods)
-    return any("add_loss" in getattr(getattr(method, "__code__", None), "co_names", ()) for method in unwrapped)
-
-
-@contextlib.contextmanager
-def around_compiled_losses(model: keras.Model, call: Function) -> Iterator[None]:
-    """Within the block, `call` takes each output's loss, and then that loss's arguments."""
-    compiled, plain = model._compile_loss, tf.autograph.experimental.do_not_convert(call)
-    with contextlib.ExitStack() as stack:
-
-        def swap() -> None:
-            entries = [entry._replace(loss=functools.partial(plain, entry.loss)) for entry in compiled._flat_losses]
-            stack.enter_context(Patch.OUTPUT_LOSSES.wrapped(lambda _: entries, on=compiled))
-
-        def build(stock: Function, *args: object) -> None:
-            stock(*args)
-            swap()
-
-        if compiled and compiled.built:
-            swap()
-        elif compiled:
-            stack.enter_context(Patch.LOSSES_BUILT.around(build, on=compiled))
-        yield
+def weight_in_mean(model: keras.Model, mean: keras.Metric, weight: tf.Tensor) -> tf.Tensor:
+    """Gives the weight that model.fit would have given a batch in a mean."""
+    return weight if _KNOWS_BATCH_SIZE or not any(mean is one for one in output_trackers(model)) else None

@@ -12,7 +12,6 @@ import keras
 import tensorflow as tf
 from keras.src.losses import loss as losses
 from keras.src.random import seed_generator
-from keras.src.trainers.compile_utils import CompileLoss
 from tensorflow.python.distribute import values
 from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended as Extended
 from tensorflow.python.distribute.cross_device_utils import CollectiveReplicaLauncher
@@ -119,20 +118,21 @@ class Patch(enum.Enum):
     OVERWRITE = (_Optimizer, "_overwrite_model_variables_with_average_value", "end_to_end/test_sharding",
                  "Its boxes must be gathered before it replaces the weights.")
     SAVE_SLOTS = (_Optimizer, "save_own_variables", "end_to_end/test_sharding", "Keras would take a box for a slot.")
-    # Making the shares of a step of run.fit add up to the whole batch.
-    APPLY = (_Optimizer, "apply", "fit/test_against_keras", "Gradients are weighted by their share, and summed.")
-    SCALE_LOSS = (_Optimizer, "scale_loss", "fit/test_against_keras", "Keras's own step weights its loss here.")
-    GRADIENT = (tf.GradientTape, "gradient", "fit/test_against_keras", "A loss for each example counts as a sum.")
-    LOSS_SCALING = (losses, "scale_loss_for_distribution unscale_loss_for_distribution", "fit/test_against_keras",
+    # A step of run.fit.
+    APPLY = (_Optimizer, "apply", "fit/test_against_keras", "The replicas must sum their terms of each gradient first.")
+    OPTIMIZER_STRATEGY = (keras.optimizers.Optimizer, "_distribution_strategy", "fit/test_methods",
+                          "In a step that is traced for the whole batch, there is no strategy.")
+    SCATTER_ND = (values.DistributedVariable, "scatter_nd_add scatter_nd_sub scatter_nd_update batch_scatter_update",
+                  "fit/test_methods", "A distributed variable lacks these methods of a plain one.")
+    MEAN = (keras.metrics.Mean, "update_state", "fit/test_fit", "Only this is given the loss of a single step.")
+    NORMALIZATION = (keras.layers.BatchNormalization, "call", "fit/test_fit", "A replica may use its own moments.")
+    NUMBER = (keras.Variable, "__int__ __float__", "fit/test_fit", "A distributed variable is no number to Python.")
+    # A step of run.fit on each replica's share.
+    SCALE_LOSS = (_Optimizer, "scale_loss", "fit/test_shares", "Keras's own step weights its loss here.")
+    LOSS_SCALING = (losses, "scale_loss_for_distribution unscale_loss_for_distribution", "fit/test_shares",
                     "Keras takes all shares to be equal.")
-    REDUCTION = (losses, "reduce_weighted_values", "fit/test_against_keras", "Sums and masks span the whole batch.")
-    OUTPUT_LOSSES = (CompileLoss, "_flat_losses", "fit/test_against_keras", "A user's loss may compare examples.")
-    LOSSES_BUILT = (CompileLoss, "build", "fit/test_against_keras", "Those losses may be made within the step.")
-    ADD_LOSS = (_Layer, "add_loss", "fit/test_against_keras", "What a layer adds may be a sum or a mean.")
-    ADDED_LOSS = (keras.Model, "_aggregate_additional_loss", "fit/test_against_keras", "Keras sums that up here.")
-    MEAN = (keras.metrics.Mean, "update_state", "fit/test_against_keras", "A scalar counts by its share.")
-    METRIC = (keras.metrics.Metric, "update_state", "fit/test_against_keras", "A user's metric gets the whole batch.")
-    RESULT = (keras.metrics.Metric, "result", "fit/test_against_keras", "A logged result must be taken anew.")
+    REDUCTION = (losses, "reduce_weighted_values", "fit/test_shares", "Sums and masks span the whole batch.")
+    RESULT = (keras.metrics.Metric, "result", "fit/test_shares", "A logged result must be taken anew.")
     # fmt: on
 
     def __init__(self, owner: object, names: str, test: str, reason: str) -> None:

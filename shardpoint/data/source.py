@@ -34,6 +34,7 @@ class Consumer:
     afresh: Sequence[str] = ()  # recovery.afresh_on_resize
     may_resize: bool = False
     prepare: Callable[[Nest], Nest] = lambda share: share  # the last thing done to a share, ahead of the loop
+    takes_unequal_parts: bool = False
 
     @property
     def rank(self) -> Rank:
@@ -71,6 +72,8 @@ class Batch(NamedTuple):
     ends_pass: bool
     after: dict[str, Any]  # the fields of Progress that change once it has been trained on
     describe: Callable[[], str] = str  # says which batch it is, for people
+    whole: Callable[[], Nest] | None = None  # gives the global batch, if every worker has read the same
+    is_cut: bool = True  # A batch whose parts differ in length is not cut: all of it is the first replica's share.
 
 
 class Source(Protocol):

@@ -1,8 +1,9 @@
 """The source for data that yields batches: every worker reads all of them, and keeps its share of each."""
 
 import abc
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -41,9 +42,15 @@ class Item(NamedTuple):
     size: int  # of all that it read
     prints: list[int]  # by part: a fingerprint, whose lowest bit says whether the rows differ from each other
     mark: Mark | None
+    whole: Callable[[], Nest] | None = None
+    is_cut: bool = True
 
 
-def as_batch(element: Nest) -> tuple[Nest, int]:
+def _lengths(batch: Nest) -> list[int | None]:
+    return [part.shape[0] if part.shape.rank else None for part in leaves(batch)]
+
+
+def as_batch(element: Nest, may_differ: bool = False) -> tuple[Nest, int]:
     """Gives an element as tensors, with its number of examples. A list of arrays is several inputs, as in Keras."""
 
     def nested(part: Nest) -> Nest:
@@ -56,8 +63,8 @@ def as_batch(element: Nest) -> tuple[Nest, int]:
         return part
 
     batch = tensors(nested(element))
-    lengths = {part.shape[0] if part.shape.rank else None for part in leaves(batch)}
-    if len(lengths) != 1 or not (size := lengths.pop()):
+    lengths = _lengths(batch)
+    if not (size := next(filter(None, lengths), 0)) or (len(set(lengths)) > 1 and not may_differ):
         shapes = ", ".join(str(tuple(part.shape)) for part in leaves(batch))
         raise UsageError(
             f"the data must yield batches, whose parts have one row for each example. It yields the shapes {shapes}. "
@@ -70,7 +77,7 @@ def fingerprints(batch: Nest) -> list[int]:
     prints = [0] * _PARTS
     for number, part in enumerate(leaves(batch)):
         values = part.flat_values if isinstance(part, tf.RaggedTensor) else getattr(part, "values", part)
-        by_row = tf.fingerprint(values).numpy()
+        by_row = tf.fingerprint(values if values.shape.rank else values[None]).numpy()
         differ = bool((by_row != by_row[:1]).any())
         prints[number % _PARTS] = crc32c(by_row.tobytes(), prints[number % _PARTS] >> 1) << 1 | differ
     return prints[: len(leaves(batch))]
@@ -100,7 +107,8 @@ class Stream(abc.ABC):
         agreed = self._agree(item, False, "the first batch")
         if agreed is None:
             raise UsageError("the data yields no batch")
-        return Batch(agreed[0].shares, agreed[0].sizes, agreed[1], False, {})
+        item, total, _ = agreed
+        return Batch(item.shares, item.sizes, total, False, {}, str, item.whole, item.is_cut)
 
     def adopt(self, progress: Progress) -> Progress:
         return in_order_of(progress, self._order, True, self._consumer)
@@ -160,14 +168,8 @@ class Stream(abc.ABC):
             if self.state and item.mark:
                 self.state.mark = item.mark
             after = {"passes": passes + is_last, "position": 0 if is_last else position, "last_batch": item.prints}
-            yield Batch(
-                item.shares,
-                item.sizes,
-                total,
-                is_last,
-                after,
-                f"{place} over the data, which has {total} examples".__str__,
-            )
+            describe = f"{place} over the data, which has {total} examples".__str__
+            yield Batch(item.shares, item.sizes, total, is_last, after, describe, item.whole, item.is_cut)
             if is_last:
                 return
 
@@ -179,11 +181,15 @@ class GlobalBatches(Stream):
 
     def _items(self, elements: Iterator[tuple[Nest, Mark | None]]) -> Iterator[Item]:
         for element, mark in elements:
-            batch, size = as_batch(element)
-            ranges = replica_ranges(size, self._consumer.rank)
-            shares = [batch if b - a == size else rows(batch, *((a, b) if b > a else (0, 1))) for a, b in ranges]
-            prepared = self._consumer.deliver(shares)
-            yield Item(prepared, [stop - start for start, stop in ranges], size, fingerprints(batch), mark)
+            consumer = self._consumer
+            batch, size = as_batch(element, consumer.takes_unequal_parts)
+            ranges, is_cut = replica_ranges(size, consumer.rank), len(set(_lengths(batch))) == 1
+            if not is_cut:
+                ranges = [(0, 0 if consumer.rank.number or device else size) for device in range(len(ranges))]
+            cuts = ((a, b) if b > a else (0, 1) for a, b in ranges)
+            shares = consumer.deliver([rows(batch, a, b) if is_cut and b - a < size else batch for a, b in cuts])
+            sizes, whole = [stop - start for start, stop in ranges], functools.partial(consumer.prepare, batch)
+            yield Item(shares, sizes, size, fingerprints(batch), mark, whole, is_cut)
 
     def _agree(self, item: Item | None, is_last: bool, place: str) -> tuple[Item, int, bool] | None:
         prints = item.prints if item else []
@@ -204,4 +210,4 @@ class GlobalBatches(Stream):
                     "the workers' batches differ in all but parts that are constant, so they may hold different "
                     "examples. Make sure that only an augmentation differs, and not the order"
                 )
-        return item and (item, item.size, is_last)
+        return item and (item if same.all() else item._replace(whole=None), item.size, is_last)

@@ -63,7 +63,7 @@ class FitCalls:
         number, self._count = len(self._ended), self._count + 1
         self._streams.install()
         fit = self._new_fit(model, given, number)
-        with self._streams.lent(number):
+        with self._streams.lent(number, fit.sees_whole_batch):
             if self._loop.stage.has_begun and not self._position.steps_left:
                 logger.warning(
                     "call %d of run.fit trains nothing, as the run's steps are done or it was stopped", self._count

@@ -10,21 +10,23 @@ import numpy as np
 import tensorflow as tf
 
 from shardpoint.adapters import keras_optimizers, keras_steps, tpu
-from shardpoint.data.indexed import Indexed
 from shardpoint.data.per_worker import PerWorker
-from shardpoint.data.source import Batch, Consumer, Source
+from shardpoint.data.source import Batch, Consumer
 from shardpoint.errors import UsageError
 from shardpoint.fit.callbacks import Callbacks
 from shardpoint.fit.inputs import Arguments, sources
-from shardpoint.fit.shares import Shares
-from shardpoint.fit.steps import Logs, Step
+from shardpoint.fit.share_step import ShareStep
+from shardpoint.fit.steps import Logs, Step, StepContext
+from shardpoint.fit.whole_step import WholeStep
 from shardpoint.format.manifest import FitProgress, Progress
 from shardpoint.loop import statistics
 from shardpoint.loop.boundary import Loop, Stage
+from shardpoint.loop.equal import EqualReplicas
 from shardpoint.loop.logs import StepLogs
 from shardpoint.loop.position import Position
 from shardpoint.loop.tracking import Tracker
 from shardpoint.objects.walk import walk
+from shardpoint.updates.sharded_variables import of_users
 
 logger = logging.getLogger("shardpoint")
 
@@ -37,6 +39,7 @@ class Fit:
         position: Position,
         logs: StepLogs,
         loop: Loop,
+        equal: EqualReplicas,
         model: keras.Model,
         given: Arguments,
         number: int,
@@ -47,41 +50,30 @@ class Fit:
         if model.optimizer is None and not keras_steps.has_own(model, "train_step"):
             raise UsageError("run.fit takes a model that was compiled with an optimizer")
         self.model, self.given, self._tracker, self._position, self._logs = model, given, tracker, position, logs
-        self._loop, self._group = loop, (group := consumer.group)
-        self.source, self._validation = sources(
-            model, given, dataclasses.replace(consumer, seed=consumer.seed + number)
-        )
+        self._loop, self._equal, self._group = loop, equal, (group := consumer.group)
+        has_parts = bool(of_users(model.weights))  # Its layers join them with collectives, and so work on shares.
+        consumer = dataclasses.replace(consumer, seed=consumer.seed + number, takes_unequal_parts=not has_parts)
+        self.source, self._validation = sources(model, given, consumer)
         self.callbacks = Callbacks(given.callbacks, group)
         is_sharded = any(map(keras_optimizers.is_sharded, keras_optimizers.innermost(model.optimizer)))
         if is_sharded and self.callbacks.has(keras.callbacks.SwapEMAWeights):
             raise UsageError("SwapEMAWeights needs the whole averages, so it cannot go with run.shard_optimizer")
         if tpu.is_tpu(group.strategy) and model.run_eagerly:
             raise UsageError("a TPU runs only traced steps, so compile the model without run_eagerly")
-        if (group.rank.layout.replicas > 1 or tpu.is_tpu(group.strategy)) and model.jit_compile:
-            model.jit_compile = False  # as Keras does by itself from 3.16 on
-        shares = Shares(group.strategy)
-        self._train, self._test = (
-            Step(model, name, tracker.tracked, group, shares, not isinstance(source, PerWorker))
-            for name, source in (("train_step", self.source), ("test_step", self._validation))
-        )
-        self._train.build(self.source.first(), resumes=position.is_resumed and not loop.stage.has_begun)
-        self._name_differences()
+        context = StepContext(model, tracker.tracked, group, equal, given.per_replica_statistics)
 
-    def _name_differences(self) -> None:
-        if keras_steps.asks_for_jit(self.model) and not (self.model.jit_compile or tpu.is_tpu(self._group.strategy)):
-            logger.warning("jit_compile is off, as Keras cannot compile this model, or a step on several replicas")
-        layers = (thing for thing in walk(self.model).objects if isinstance(thing, keras.layers.BatchNormalization))
-        if self._group.rank.layout.replicas > 1 and any(one.trainable and not one.synchronized for one in layers):
-            logger.warning(
-                "BatchNormalization normalizes each replica's share of a batch by itself, where model.fit has the "
-                "whole batch. That matters little unless shares are small. synchronized=True uses the whole"
-            )
+        def step(name: str, source: object) -> Step:
+            return (ShareStep if has_parts or isinstance(source, PerWorker) else WholeStep)(context, name)
+
+        self._train, self._test = step("train_step", self.source), step("test_step", self._validation)
+        self.sees_whole_batch = isinstance(self._train, WholeStep)
+        self._train.build(self.source.first())
         if self.model.steps_per_execution != 1:
             logger.warning("steps_per_execution is ignored: each step runs by itself, so that a save can follow any")
 
     def is_done(self, progress: Progress) -> bool:
         at, epochs = progress.fit, self.given.epochs
-        return at is not None and epochs is not None and (at.is_stopped or at.epoch >= epochs)
+        return at is not None and (at.is_stopped or (epochs is not None and at.epoch >= epochs))
 
     def start(self, progress: Progress) -> FitProgress:
         """Gives where the call begins. A custom loop before it has left only a position among the examples."""
@@ -96,7 +88,7 @@ class Fit:
         given, steps = self.given, self.given.steps_per_epoch or self.source.steps
         self._epochs = given.epochs
         if given.epochs is None and steps:
-            self._epochs = math.ceil(self._position.last_step / (given.steps_per_epoch or _mean_steps(self.source)))
+            self._epochs = math.ceil(self._position.last_step / steps)
         self.model.stop_training, self.model.history = False, self.callbacks.history
         self.callbacks.call("set_model", self.model)
         self.callbacks.call("set_params", {"verbose": given.verbose, "epochs": self._epochs, "steps": steps})
@@ -112,6 +104,7 @@ class Fit:
         """Trains from the run's position to the end of the call."""
         position, at = self._position, self._position.progress.fit
         assert at is not None
+        self._train.begin()
         self._begin(is_resumed)
         if position.steps_left and not self.is_done(position.progress):
             batches = position.read(self.source)
@@ -159,6 +152,7 @@ class Fit:
         if at.step == 0:
             self._reset_metrics()
             callbacks.call("on_epoch_begin", at.epoch, {})
+            self._equal.follow_first()
         if trains:
             self._train_on(batch, at.step)
         stops = (callbacks.has_train_batch_hooks or at.step == 0) and callbacks.on_any_worker(self.model.stop_training)
@@ -169,12 +163,10 @@ class Fit:
             logger.warning(
                 "the data ran out before steps_per_epoch times epochs, and starts again. An epoch may be short"
             )
-        if batch.ends_pass or (limit and at.step >= limit) or (stops and self.given.epochs is not None):
+        if batch.ends_pass or (limit and at.step >= limit) or stops:
             at = self._end_epoch(at)
             stops = callbacks.on_any_worker(self.model.stop_training)
-        if stops and self.given.epochs is None:
-            self._loop.ask_to_stop()
-        return at.model_copy(update={"is_stopped": True}) if stops and self.given.epochs is not None else at
+        return at.model_copy(update={"is_stopped": True}) if stops else at
 
     def _train_on(self, batch: Batch, number: int) -> None:
         callbacks = self.callbacks
@@ -193,15 +185,12 @@ class Fit:
                 logs |= {f"val_{name}": value for name, value in self._validate().items()}
             logs = keras_steps.plain_logs(logs)
             self.callbacks.call("on_epoch_end", at.epoch, logs)
-        if self.given.epochs is None:  # a checkpoint between two epochs then holds no totals
-            self._reset_metrics()
         self.callbacks.state.warn_of_losses()
         numbers = {name: value for name, value in logs.items() if _is_number(value)}
         self._logs.add(**{"epoch_loss" if name == "loss" else name: value for name, value in numbers.items()})
         if validates or self._validation is None:
             self._logs.note_validation()
-        is_verbose = self.given.epochs is not None if self.given.verbose == "auto" else self.given.verbose
-        if is_verbose and not self._group.rank.number:
+        if self.given.verbose and not self._group.rank.number:
             figures = "".join(f" - {name}: {np.mean(value):.4g}" for name, value in numbers.items())
             print(f"Epoch {at.epoch + 1}{f'/{self._epochs}' if self._epochs else ''}{figures}", flush=True)
         return at.model_copy(update={"epoch": at.epoch + 1, "step": 0, "validations": at.validations + validates})
@@ -210,9 +199,9 @@ class Fit:
         assert self._validation is not None
         callbacks, self.model.stop_evaluating = self.callbacks, False
         callbacks.call("on_test_begin", {})
+        self._test.begin()
         self._reset_metrics()
         for number, batch in enumerate(self._loop.evaluating(self._validation.one_pass(self.given.validation_steps))):
-            self._test.usual = self._test.usual or batch.total
             if callbacks.has_test_batch_hooks:
                 callbacks.call("on_test_batch_begin", number, {})
             self._test(batch)
@@ -221,16 +210,13 @@ class Fit:
                 if callbacks.on_any_worker(self.model.stop_evaluating):
                     break
         logs = self._test.logs(at_end=True)
+        self._train.begin()
         callbacks.call("on_test_end", dict(logs))
         return logs
 
     def _reset_metrics(self) -> None:
         with self._group.strategy.scope():
             self.model.reset_metrics()
-
-
-def _mean_steps(source: Source) -> float:
-    return source.length / source.batch_size if isinstance(source, Indexed) else source.steps or 1
 
 
 def _is_number(value: Any) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from shardpoint.data.examples import Examples
-from shardpoint.data.indexed import Indexed, IndexedEpochs
+from shardpoint.data.indexed import IndexedEpochs
 from shardpoint.data.kinds import source_of, yields_batches
 from shardpoint.data.source import Consumer, Source, Transform, each
 from shardpoint.data.tables import by_position, is_a
@@ -41,6 +41,7 @@ class Arguments:
     validation_freq: Any
     map: Transform | None
     validation_map: Transform | None
+    per_replica_statistics: bool
 
     def __post_init__(self) -> None:
         least = {"epochs": 0, "initial_epoch": 0, "steps_per_epoch": 1, "validation_steps": 1, "batch_size": 1}
@@ -67,7 +68,6 @@ class Arguments:
 
 def sources(model: keras.Model, given: Arguments, consumer: Consumer) -> tuple[Source, Source | None]:
     validation, validation_map = given.validation_data, given.validation_map
-    is_keras_call = given.y is not None or given.epochs is not None
     if yields_batches(given.examples):
         for name in (
             "y",
@@ -78,7 +78,7 @@ def sources(model: keras.Model, given: Arguments, consumer: Consumer) -> tuple[S
                 raise UsageError(f"{name} needs examples with an index, and a {type(given.examples).__name__} has none")
         training = given.examples
     else:
-        training = _examples(given.examples, given.y, given.sample_weight, is_keras_call, given.map)
+        training = _examples(given.examples, given.y, given.sample_weight, given.map)
         if given.validation_split and validation is None:
             training, validation = _split(training, given.validation_split)
     if given.map and validation is not None and not validation_map:
@@ -98,7 +98,7 @@ def sources(model: keras.Model, given: Arguments, consumer: Consumer) -> tuple[S
         is_indexed = isinstance(examples, Examples)
         size = (size or (math.ceil(examples.length / steps) if steps else _USUAL_BATCH)) if is_indexed else None
         reader = dataclasses.replace(consumer, prepare=_preparation(model, weights, is_indexed))
-        return source_of(examples, size, transform, shuffle, reader, Indexed if given.epochs is None else IndexedEpochs)
+        return source_of(examples, size, transform, shuffle, reader, IndexedEpochs)
 
     if given.epochs is not None:
         _require_end(training, given.steps_per_epoch, "steps_per_epoch")
@@ -108,9 +108,7 @@ def sources(model: keras.Model, given: Arguments, consumer: Consumer) -> tuple[S
         return first, None
     if not isinstance(validation, Examples) and not yields_batches(validation):
         is_list_of_parts = isinstance(validation, list) and given.y is not None and len(validation) in (2, 3)
-        validation = _examples(
-            tuple(validation) if is_list_of_parts else validation, None, None, is_keras_call, validation_map
-        )
+        validation = _examples(tuple(validation) if is_list_of_parts else validation, None, None, validation_map)
     _require_end(validation, given.validation_steps, "validation_steps")
     size = given.validation_batch_size or given.batch_size
     return first, source(validation, size, given.validation_steps, None, validation_map, False)
@@ -132,7 +130,7 @@ def _split(examples: Examples, share: float) -> tuple[Examples, Examples]:
     return examples.part(0, at), examples.part(at, examples.length)
 
 
-def _examples(x: Nest, y: Nest, weights: Nest, is_keras_call: bool, transform: Transform | None) -> Examples:
+def _examples(x: Nest, y: Nest, weights: Nest, transform: Transform | None) -> Examples:
     """A list of arrays is several inputs to Keras, and may also be one column of examples. The lengths decide."""
 
     def packed(x: Nest, y: Nest, weights: Nest, as_inputs: bool) -> Nest:
@@ -144,7 +142,7 @@ def _examples(x: Nest, y: Nest, weights: Nest, is_keras_call: bool, transform: T
             parts = (x, y) if weights is None else (x, y, weights)
         return each(lambda part: _array(part, transform is None), _as_tuples(parts) if as_inputs else parts)
 
-    prefers_inputs = is_keras_call and not (transform and y is None)
+    prefers_inputs = not (transform and y is None)
     try:
         return Examples(packed(x, y, weights, prefers_inputs))
     except UsageError as error:

@@ -11,13 +11,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from shardpoint.adapters import keras_local, keras_objects, private
+from shardpoint.adapters import keras_local, keras_objects, keras_steps, private
 from shardpoint.adapters.patches import Function, Patch, Scope, around_each
 from shardpoint.errors import UsageError
 from shardpoint.format.dtypes import Array
 from shardpoint.format.slices import Slice
 from shardpoint.group.collectives import outside_scope
 from shardpoint.objects.walk import walk
+from shardpoint.split.tracing import Alone
 from shardpoint.updates.parts import Parts, spread_shard
 from shardpoint.updates.sharded_variables import of_users
 
@@ -45,7 +46,12 @@ class LocalKeras:
             totals = [variable for metric in model.metrics for variable in metric.variables]
             needed = filter(spread_shard, variables if stock.__name__ in _STORING else model.weights)
             wholes = {id(one): _plain(self._parts.read(one), one) for one in needed}
-            with keras_local.as_local(model, variables, totals, wholes):
+            with contextlib.ExitStack() as stack:
+                strategy, is_own = model.distribute_strategy, _has_own_step(model, stock.__name__)
+                stack.enter_context(keras_local.as_local(model, variables, totals, wholes, builds=not is_own))
+                if is_own:  # the model may have no call, so the step itself must make what is missing
+                    stack.enter_context(private.without_broadcast(strategy))
+                    stack.enter_context(Alone(strategy).entered())
                 return stock(model, *args, **kwargs)
 
         return outside_scope(call) if keras_local.has_strategy(model) else stock(model, *args, **kwargs)
@@ -73,6 +79,11 @@ class LocalKeras:
             outside_scope(lambda: stock(model, *args, **kwargs)) if spread else stock(model, *args, **kwargs)
         for variable, whole in zip(spread, wholes, strict=True):
             variable.assign(_own_part(variable, private.host_view(whole.read_value())))
+
+
+def _has_own_step(model: keras.Model, method: str) -> bool:
+    step = "predict_step" if "predict" in method else "test_step"
+    return method not in (*_STORING, "export") and keras_steps.has_own(model, step)
 
 
 def _variables(model: keras.Model) -> list[keras.Variable]:

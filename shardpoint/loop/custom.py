@@ -14,6 +14,7 @@ from shardpoint.errors import UsageError
 from shardpoint.format.dtypes import Nest
 from shardpoint.loop import elastic, statistics
 from shardpoint.loop.boundary import Loop, Stage
+from shardpoint.loop.equal import EqualReplicas
 from shardpoint.loop.logs import StepLogs, sums
 from shardpoint.loop.position import Position
 from shardpoint.loop.tracking import Tracker
@@ -30,10 +31,17 @@ ONE_LOOP = (
 
 class CustomLoop:
     def __init__(
-        self, config: Config, consumer: Consumer, tracker: Tracker, position: Position, logs: StepLogs, loop: Loop
+        self,
+        config: Config,
+        consumer: Consumer,
+        tracker: Tracker,
+        position: Position,
+        logs: StepLogs,
+        loop: Loop,
+        equal: EqualReplicas,
     ) -> None:
         self._config, self._consumer, self._group, self._tracker = config, consumer, consumer.group, tracker
-        self._position, self._logs, self._loop = position, logs, loop
+        self._position, self._logs, self._loop, self._equal = position, logs, loop, equal
 
     def _require_first(self) -> None:
         if self._loop.stage.has_begun:
@@ -82,7 +90,7 @@ class CustomLoop:
         if isinstance(examples, tf.data.Dataset) and examples.cardinality() == tf.data.INFINITE_CARDINALITY:
             raise UsageError("the data never ends, so it has no mean. Evaluate a part of it, with .take(n)")
         source, on_replicas = source_of(examples, size, map, False, self._consumer), tpu.runner(strategy, function)
-        with statistics.averaged(self._tracker.root, self._group):
+        with self._equal.released(), statistics.averaged(self._tracker.root, self._group):
             for batch in self._loop.evaluating(source.one_pass()):
                 results = on_replicas(distribute(strategy, batch.shares))
                 for result, count in zip(strategy.experimental_local_results(results), batch.sizes, strict=True):

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from shardpoint.adapters import keras_objects, private
 from shardpoint.adapters.handles import assign, read_replica
-from shardpoint.adapters.patches import Patch
+from shardpoint.adapters.patches import Function, Patch
 from shardpoint.format.placement import PerReplica, Reduction
 from shardpoint.format.replicas import fold
 from shardpoint.format.values import Value
@@ -46,6 +46,8 @@ class GlobalStreams:
     def __init__(self, group: Group, exits: contextlib.ExitStack) -> None:
         self._strategy, self._rank, self._exits = group.strategy, group.rank, exits
         self._generators: tuple[Any, Any] | None = None  # Keras's: for the replicas, and for code outside them
+        self._is_untouched = True  # Until a stream has to be seeded, Keras's own is used, as model.fit would.
+        self._is_common = False  # whether all workers draw the same numbers
 
     def install(self) -> None:
         if self._generators is None:
@@ -54,17 +56,19 @@ class GlobalStreams:
             outside = outside_scope(lambda: keras.random.SeedGenerator(0, name="global_seeds"))
             self._generators = in_replicas, outside
 
-            def choose() -> Any:
-                is_in_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
-                return in_replicas if is_in_replica else outside
+            def choose(stock: Function) -> Any:
+                if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
+                    return in_replicas
+                return stock() if self._is_untouched else outside
 
-            self._exits.enter_context(Patch.GLOBAL_SEEDS.wrapped(lambda _: choose))
+            self._exits.enter_context(Patch.GLOBAL_SEEDS.around(choose))
             self._seed_keras(_base(), "before the loop")
 
     def begin(self, step: int) -> None:
-        """TensorFlow's and Keras's then differ by worker, and none repeats what it gave at an earlier step."""
+        """TensorFlow's and Keras's then differ by worker, unless they are common. None repeats an earlier step's."""
         self.install()
-        base, rank = _base(), self._rank.number
+        base, rank = _base(), 0 if self._is_common else self._rank.number
+        self._is_untouched &= self._is_common and not step
         self._seed_keras(base, rank, step)
         if rank or step:
             tf.random.set_seed(_derived(base, rank, step))
@@ -73,11 +77,13 @@ class GlobalStreams:
             np.random.seed(_derived(np.random.randint(1 << 30), step))
 
     @contextlib.contextmanager
-    def lent(self, call: int) -> Iterator[None]:
+    def lent(self, call: int, is_common: bool) -> Iterator[None]:
         """Makes what follows a call of run.fit draw the same on every worker, whether or not the call trained."""
         after = _derived(_base(), "after", call)
+        self._is_common = is_common
         with python_held():
             yield
+        self._is_untouched = False
         tf.random.set_seed(after)
         self._seed_keras(after)
 

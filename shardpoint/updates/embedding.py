@@ -1,8 +1,9 @@
 """An embedding table whose rows are spread over the workers."""
 
+import functools
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import keras
@@ -16,6 +17,8 @@ from shardpoint.format.placement import Sharded
 from shardpoint.group.collectives import all_gather, all_sum
 from shardpoint.objects.resources import Shard, mark
 from shardpoint.objects.tensors import RestoreBuffer
+from shardpoint.split.layouts import WHOLE, Layout, Split
+from shardpoint.split.tracing import Alone, Deferred
 from shardpoint.updates.optimizers import is_minimizing
 
 _BLOCK_ROWS = 4096  # drawn from one seed, so that first values do not depend on who owns them
@@ -89,6 +92,8 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
         ids = tf.cast(ids, tf.int64)
         if not self._is_in_run or self._is_whole():
             found = tf.gather(self.table.value, ids)
+        elif Alone.current:
+            found = self._look_up(ids, functools.partial(self._defer, Alone.current))
         elif self._is_alone or (tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()):
             found = self._look_up(ids)
         else:
@@ -100,15 +105,31 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
         held = keras_objects.backend_variable(self.table)
         return not isinstance(held, private.DistributedVariable) and private.strategy_of(held) is None
 
-    def _look_up(self, ids: tf.Tensor) -> tf.Tensor:
+    def _defer(self, alone: Alone, ids: tf.Tensor) -> tf.Tensor:
+        """In a step for the whole batch, each replica asks for the ids that it has."""
+        if not alone.can_defer:
+            raise UsageError(
+                f"the workers must meet to look up {self.name}, which they cannot inside a tf.cond, a tf.while_loop "
+                "or a nested tf.function"
+            )
+
+        def layouts(given: list[Layout]) -> tuple[list[Layout], list[Layout]]:
+            own = given[1] if isinstance(given[1], Split) else WHOLE
+            return [WHOLE, own, WHOLE], [own]
+
+        row = tf.zeros((1, self.width), self.table.dtype)
+        stand_in = None if tf.executing_eagerly() else tf.gather(row, ids, axis=0)
+        return alone.defer(Deferred(layouts, lambda own, _: [self._exchange(own[1])]), [row, ids, 0], stand_in)
+
+    def _look_up(self, ids: tf.Tensor, exchange: Callable[[tf.Tensor], tf.Tensor] | None = None) -> tf.Tensor:
         flat = tf.reshape(ids, [-1])
-        message = f"{self.name} has {self.rows} rows, and was given an id outside them"
-        tf.debugging.Assert(tf.reduce_all((flat >= 0) & (flat < self.rows)), [message])
-        found = tf.stop_gradient(self._exchange(flat))
+        found = tf.stop_gradient((exchange or self._exchange)(flat))
         return tf.reshape(self._with_gradient(found, flat), tf.concat([tf.shape(ids), [self.width]], 0))
 
     def _exchange(self, ids: tf.Tensor) -> tf.Tensor:
         """Every replica learns all ids, one replica of each worker answers for its rows, and the answers are summed."""
+        message = f"{self.name} has {self.rows} rows, and was given an id outside them"
+        tf.debugging.Assert(tf.reduce_all((ids >= 0) & (ids < self.rows)), [message])
         context, table = tf.distribute.get_replica_context(), self.table.value
         if self._is_alone:
             return tf.gather(table, ids)

@@ -74,6 +74,13 @@ def minimize(
         _apply_tf_keras(optimizer, all_sum(gradients), variables)
 
 
+def refuse_untracked(optimizer: keras.Optimizer) -> None:
+    raise UsageError(
+        f"the step uses the optimizer {optimizer.name}, which would not be saved. Make it an attribute of the model, "
+        "or pass it to run.track"
+    )
+
+
 def _aligned(weights: tf.Tensor, losses: tf.Tensor) -> tf.Tensor:
     """Weights with fewer axes are of the examples, as in Keras. Only if they cannot be are they of the last axes."""
     own, wanted = weights.shape, losses.shape

@@ -1,0 +1,180 @@
+"""A model's train_step or test_step on the whole batch, as model.fit runs it, with its work divided among replicas."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from shardpoint.adapters import keras_optimizers, keras_steps, private, tpu
+from shardpoint.adapters.handles import assign, read_replica
+from shardpoint.adapters.patches import Function, Patch
+from shardpoint.data.source import Batch
+from shardpoint.errors import DivergedError
+from shardpoint.fit import whole_batch
+from shardpoint.fit.normalization import by_replica
+from shardpoint.fit.steps import Logs, StepContext, flat_logs
+from shardpoint.format.dtypes import Nest
+from shardpoint.objects.resources import shard_of
+from shardpoint.split import cost
+from shardpoint.split.function import SplitFunction
+from shardpoint.split.tracing import Alone
+from shardpoint.updates import deferred
+
+logger = logging.getLogger("shardpoint")
+
+Outputs = tuple[Logs, list[tf.Tensor]]  # the logs, and the step's own loss if it has one
+
+_REMEMBERED_SHAPES = 1000
+
+
+class WholeStep:
+    def __init__(self, context: StepContext, name: str) -> None:
+        self._context, self._model, self._group, self._name = context, context.model, context.group, name
+        self._step, self._wants_autograph = keras_steps.python_step(self._model, name)
+        self._alone = Alone(self._group.strategy, self._copy_to_other_devices)
+        self._traced = self._function(self._on_whole)
+        self._by_shapes: dict[Hashable, SplitFunction] = {}
+        self._by_trace: dict[Hashable, SplitFunction] = {}
+        self._logs: Logs | None = None
+
+    @functools.cached_property
+    def _is_plain(self) -> bool:
+        """Tells whether the step needs no other replica, so that it can run just as it was traced."""
+        if self._group.rank.layout.replicas > 1 or tpu.is_tpu(self._group.strategy):
+            return False
+        things = self._context.live().objects
+        return not any(
+            keras_optimizers.is_sharded(one) or (isinstance(one, keras.Variable) and shard_of(one)) for one in things
+        )
+
+    def _function(self, python: Callable[[Nest], Any]) -> Any:
+        """A TPU compiles each shape anew, so there nothing is gained by leaving lengths open."""
+        is_tpu = tpu.is_tpu(self._group.strategy)
+        return tf.function(lambda data: python(data), autograph=False, reduce_retracing=not is_tpu)
+
+    def build(self, batch: Batch) -> None:
+        """Makes all variables before the restore, so that all of it is checked at once. It changes none."""
+        model = self._model
+
+        def build_stock(data: Nest) -> None:
+            with self._alone.entered(), keras.StatelessScope() if model.run_eagerly else contextlib.nullcontext():
+                keras_steps.build_compiled(model, *keras.utils.unpack_x_y_sample_weight(data)[:2])
+
+        is_own = keras_steps.has_own(model, self._name)
+        if not model.run_eagerly:
+            spec = whole_batch.arguments(batch, self._group).spec
+            self._function(self._on_whole if is_own else build_stock).get_concrete_function(spec)
+        elif not is_own:
+            build_stock(whole_batch.whole(batch, self._group))
+        if not is_own and not model.optimizer.built:
+            self._alone.apart(lambda: model.optimizer.build(model.trainable_variables))
+        vars(self).pop("_is_plain", None)
+
+    def begin(self) -> None:
+        self._context.equal.take(self._context.live())
+
+    def __call__(self, batch: Batch) -> tf.Tensor:
+        """Gives the step's own loss. It does not wait for the device."""
+        if self._model.run_eagerly:
+            self._logs, losses = self._eagerly(batch)
+        elif self._is_plain:
+            self._logs, losses = self._plain(batch.shares[0])
+        else:
+            given = whole_batch.arguments(batch, self._group)
+            self._logs, losses = self._split(given)(given.tensors, given.totals)
+        return losses[0] if losses else None
+
+    @functools.cached_property
+    def _plain(self) -> Callable[[Nest], Outputs]:
+        is_compiled = bool(self._model.jit_compile)
+        return tf.function(self._on_whole, autograph=False, reduce_retracing=True, jit_compile=is_compiled)  # type: ignore[no-any-return]
+
+    def _eagerly(self, batch: Batch) -> Outputs:
+        outputs = self._on_whole(whole_batch.whole(batch, self._group))
+        self._copy_to_other_devices()
+        if self._logs is None and self._group.rank.layout.replicas > 1:
+            self.begin()
+            self._say("With run_eagerly nothing is split. So every worker computes the whole batch, and adds no speed")
+        return outputs
+
+    def _copy_to_other_devices(self) -> None:
+        """An eager step changes only the first of a worker's replicas."""
+        for variable in self._context.live().variables().values() if self._group.rank.layout.devices > 1 else ():
+            for part in variable.parts:
+                assign(part.replicas[1:], read_replica(part.replicas[0]))
+
+    def _split(self, given: whole_batch.Arguments) -> SplitFunction:
+        shapes = given.inputs, *given.totals, *(private.shape_of(tensor) for tensor in given.tensors[0])
+        if shapes not in self._by_shapes:
+            traced = self._traced.get_concrete_function(given.spec)
+            if (key := (traced.graph, given.inputs)) not in self._by_trace:
+                self._by_trace[key] = self._plan(traced, given)
+            if len(self._by_shapes) >= _REMEMBERED_SHAPES:
+                self._by_shapes.clear()
+            self._by_shapes[shapes] = self._by_trace[key]
+        return self._by_shapes[shapes]
+
+    def _plan(self, traced: tf.types.experimental.ConcreteFunction, given: whole_batch.Arguments) -> SplitFunction:
+        strategy, model = self._group.strategy, self._model
+        compiles = bool(model.jit_compile or keras_steps.asks_for_jit(model)) and not tpu.is_tpu(strategy)
+        function = SplitFunction(traced, self._alone.deferred, given.inputs, strategy, compiles)
+        prints = self._group.gather([function.plan.program.fingerprint()])[:, 0]
+        if len(differing := (prints != prints[0]).nonzero()[0]):
+            raise DivergedError.among(
+                (0, int(differing[0])),
+                f"{self._name} is not the same program on workers 0 and {differing[0]}. It has a constant, a seed or "
+                "a branch that depends on the worker, such as one made from run.rank or from random numbers without "
+                "a seed. Every worker must compute the same",
+            )
+        used = [private.container_of(variable.handle) or variable for variable in traced.variables]
+        self._context.equal.take(self._context.live(used))
+        totals = {count: given.totals[group] for group, count in function.counts.items()}
+        if totals and self._name == "train_step" and (line := cost.unsplit(function.plan, totals)):
+            self._say(line)
+        return function
+
+    def _say(self, line: str) -> None:
+        if not self._group.rank.number and not self._context.said:
+            self._context.said.append(line)
+            logger.info("%s", line)
+
+    def _on_whole(self, data: Nest) -> Outputs:
+        with tf.init_scope():
+            optimizers = [one for one in self._context.live().objects if isinstance(one, keras.optimizers.Optimizer)]
+            is_plain = self._is_plain
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._alone.entered())
+            stack.enter_context(deferred.updating(self._alone, optimizers, is_plain))
+            if self._context.keeps_statistics_apart and not is_plain:
+                stack.enter_context(by_replica(self._alone))
+            losses = stack.enter_context(self._noting_loss())
+            step = keras_steps.with_autograph(self._step) if self._wants_autograph else self._step
+            logs = {name: tf.convert_to_tensor(one) for name, one in flat_logs(step(data)).items() if one is not None}
+            found = losses[-1:] or [logs[name] for name in logs.keys() & {"loss"}]
+            return logs, [tf.reduce_mean(tf.cast(loss, tf.float32)) for loss in found]
+
+    @contextlib.contextmanager
+    def _noting_loss(self) -> Iterator[list[tf.Tensor]]:
+        """The logs have the epoch's mean so far. The step's own loss is what that mean is given."""
+        losses: list[tf.Tensor] = []
+
+        def update(stock: Function, metric: keras.Metric, values: tf.Tensor, sample_weight: tf.Tensor = None) -> object:
+            if metric.name == "loss" and self._alone.can_defer:
+                losses.append(values)
+            return stock(metric, values, keras_steps.weight_in_mean(self._model, metric, sample_weight))
+
+        with Patch.MEAN.around(update):
+            yield losses
+
+    def logs(self, at_end: bool = False) -> Logs:
+        """Gives Keras's logs of the last batch or the epoch."""
+        if at_end:
+            results = flat_logs(self._model.get_metrics_result())
+            # After a restore, an epoch may end with a skipped batch, before any step has shown what it logs.
+            if self._logs is None or results.keys() == self._logs.keys():
+                return dict(keras_steps.plain_logs(results))
+        return dict(keras_steps.plain_logs(self._logs or {}))
