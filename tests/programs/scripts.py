@@ -12,7 +12,14 @@ import keras
 import numpy as np
 from keras import callbacks, layers, optimizers
 
-from . import own_step_scripts, stock_scripts  # noqa: F401  (they add their scripts to the list)
+from . import (  # noqa: F401  (they add their scripts to the lists)
+    architecture_scripts,
+    generative_scripts,
+    own_step_scripts,
+    representation_scripts,
+    stock_scripts,
+)
+from .method_parts import METHODS
 from .script_parts import SCRIPTS, USUAL, X, Y, mlp, script
 
 
@@ -54,7 +61,7 @@ def outcome(name, scope, fit):
     """All weights, and each History, as plain data."""
     keras.utils.set_random_seed(1)
     found = {}
-    for number, thing in enumerate(SCRIPTS[name](scope, fit)):
+    for number, thing in enumerate({**SCRIPTS, **METHODS}[name](scope, fit)):
         if isinstance(thing, keras.Model):
             found |= {f"{number}/weight {place}": weight for place, weight in enumerate(thing.get_weights())}
         else:
