@@ -36,6 +36,25 @@ def follow_replicas(strategy: tf.distribute.Strategy) -> None:
                 )
 
 
+def allow_empty(strategy: tf.distribute.Strategy) -> None:
+    """TensorFlow crashes when the tensors of all replicas are empty, as a sparse gradient's may be."""
+    for launcher in strategy.extended._cross_device_ops._launchers:
+        Patch.GATHER.keep(functools.partial(_padding, launcher._device, strategy.num_replicas_in_sync), on=launcher)
+
+
+def _padding(device: str, replicas: int, stock: Function) -> object:
+    def all_gather(rows: tf.Tensor, options: object) -> tf.Tensor:  # they have one shape on all replicas
+        if rows.shape.num_elements():
+            return stock(rows, options)
+        with tf.device(device):
+            shape = tf.shape(rows)
+            padded = tf.pad(rows, tf.cast(tf.equal(shape, 0), tf.int32)[:, None] * [0, 1])
+            whole = tf.concat([shape[:1] * replicas, shape[1:]], 0)
+            return tf.slice(stock(padded, options), tf.zeros_like(shape), whole)
+
+    return tf.autograph.experimental.do_not_convert(all_gather)
+
+
 def _ring(launcher: CollectiveReplicaLauncher, number: int) -> list[int]:
     return list(launcher._all_gather(tf.constant([number], tf.int64), None).numpy())
 

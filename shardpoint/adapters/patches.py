@@ -54,7 +54,7 @@ class Patch(enum.Enum):
     FIRST_VALUE = (Extended, "_get_variable_creator_initial_value", "end_to_end/test_accelerators",
                    "Worker 0's first value is not always wanted, and one in bfloat16 cannot be sent.")
     GATHER = (CollectiveReplicaLauncher, "_all_gather", "end_to_end/test_many_workers",
-              "TensorFlow gathers in the order of its ring, and not of the replicas.")
+              "TensorFlow gathers in the order of its ring, and not of the replicas. It crashes on no rows.")
     TPU_RUN = (tf.distribute.TPUStrategy, "run", "adapters/test_tpu",
                "It names an op after the calling function, which fails for a lambda.")
     GLOBAL_SEEDS = (seed_generator, "global_seed_generator", "loop/test_seeds",

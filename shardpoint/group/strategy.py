@@ -53,4 +53,5 @@ def make_strategy(config: Config, addresses: list[str], rank: int, threads: int 
         strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
     private.broadcast_bfloat16_too(strategy)
     gather_order.follow_replicas(strategy)
+    gather_order.allow_empty(strategy)
     return strategy

@@ -4,18 +4,22 @@ import contextlib
 import functools
 import threading
 
+import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.distribute.mirrored_strategy import MirroredExtended
 from tensorflow.python.eager import context
 
 from shardpoint import Checkpointer, checkpoints
-from shardpoint.adapters import private
+from shardpoint.adapters import gather_order, private
 from tests.support.pretend import replacing
 
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 3
 )
+
+# Keras would take the tests' XLA_CPU for an accelerator, and compile each plain model.fit. XLA draws other numbers.
+keras.Model._resolve_auto_jit_compile = lambda model: False
 
 for gpu in tf.config.list_physical_devices("GPU"):  # the workers of a test need most of its memory
     tf.config.experimental.set_memory_growth(gpu, True)
@@ -34,7 +38,10 @@ def mirrored(replicas):
 @functools.cache
 def _mirrored(devices):
     tf.distribute.MirroredStrategy._collective_key_base = 1000 * len(devices)  # or two groups would share a key
-    return tf.distribute.MirroredStrategy(devices)
+    strategy = tf.distribute.MirroredStrategy(devices)
+    if len(devices) > 1:
+        gather_order.allow_empty(strategy)
+    return strategy
 
 
 @functools.cache
@@ -116,3 +123,16 @@ def bits(variables):
     """Of each local replica."""
     values = (getattr(variable, "_value", variable) for variable in variables)
     return [[np.asarray(copy).tobytes() for copy in getattr(value, "_values", [value])] for value in values]
+
+
+@contextlib.contextmanager
+def running_ops():
+    """Gives a set that afterwards has the types of the ops that ran within the block."""
+    types = set()
+    context.enable_run_metadata()
+    try:
+        yield types
+        graphs = (graph for one in context.export_run_metadata().function_graphs for graph in one.partition_graphs)
+        types.update(node.op for graph in graphs for node in graph.node)
+    finally:
+        context.disable_run_metadata()
