@@ -42,6 +42,21 @@ def stored_fit(run, calls=1):
     return histories
 
 
+def stored_statistics(run):
+    """What tests/stored holds of state that differed by replica. It returns the model."""
+    x = np.arange(80, dtype=np.float32).reshape(20, 4) % 7 / 7
+    with run.strategy.scope():
+        layers = [
+            keras.layers.BatchNormalization(momentum=0.5),
+            keras.layers.Dropout(0.5),
+            keras.layers.Dense(1, "sigmoid"),
+        ]
+        model = keras.Sequential([keras.Input((4,)), *layers])
+        model.compile(keras.optimizers.SGD(0.1), "mse", metrics=[keras.metrics.TruePositives(0.0, "count")])
+    run.fit(model, x, np.ones(20), epochs=3, batch_size=6)
+    return model
+
+
 def stored_frozen(run, epochs):
     """What tests/stored holds of a frozen layer. It returns the best weights, which are those of the first epoch."""
     with run.strategy.scope():
