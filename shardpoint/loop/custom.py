@@ -1,5 +1,7 @@
 """A custom training loop: one that the program writes itself, over run.steps or run.batches."""
 
+import functools
+import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -14,6 +16,7 @@ from shardpoint.errors import UsageError
 from shardpoint.format.dtypes import Nest
 from shardpoint.loop import elastic, statistics
 from shardpoint.loop.boundary import Loop, Stage
+from shardpoint.loop.counting import Counting
 from shardpoint.loop.equal import EqualReplicas
 from shardpoint.loop.logs import StepLogs, sums
 from shardpoint.loop.position import Position
@@ -81,6 +84,10 @@ class CustomLoop:
             yield distribute(self._group.strategy, shares)
             statistics.put_back(held)
 
+    @functools.cached_property
+    def _counting(self) -> Counting:
+        return Counting(self._group)
+
     def evaluate(
         self, function: Callable[[Nest], Nest], examples: Nest, size: int | None, map: Transform | None
     ) -> Any:
@@ -90,10 +97,12 @@ class CustomLoop:
         if isinstance(examples, tf.data.Dataset) and examples.cardinality() == tf.data.INFINITE_CARDINALITY:
             raise UsageError("the data never ends, so it has no mean. Evaluate a part of it, with .take(n)")
         source, on_replicas = source_of(examples, size, map, False, self._consumer), tpu.runner(strategy, function)
-        with self._equal.released(), statistics.averaged(self._tracker.root, self._group):
+        with self._equal.released(), statistics.averaged(self._tracker.root, self._group), self._counting.evaluation():
             for batch in self._loop.evaluating(source.one_pass()):
-                results = on_replicas(distribute(strategy, batch.shares))
-                for result, count in zip(strategy.experimental_local_results(results), batch.sizes, strict=True):
+                with self._counting.batch(batch):
+                    results = on_replicas(distribute(strategy, batch.shares))
+                own = itertools.cycle(strategy.experimental_local_results(results))  # the same object comes once
+                for result, count in zip(own, batch.sizes, strict=False):
                     named = result if isinstance(result, Mapping) else {"": result}
                     totals.append(sums({name: [_per_example(value, count)] for name, value in named.items()}))
         if self._loop.stage.has_begun:
