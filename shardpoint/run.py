@@ -12,6 +12,7 @@ from shardpoint.errors import UsageError
 from shardpoint.fit.calls import FitCalls
 from shardpoint.fit.inputs import Arguments
 from shardpoint.format.dtypes import Nest
+from shardpoint.group.rows import gather_rows
 from shardpoint.group.workers import Group
 from shardpoint.loop.boundary import Loop
 from shardpoint.loop.custom import CustomLoop
@@ -21,9 +22,11 @@ from shardpoint.loop.position import Position
 from shardpoint.loop.tracking import Tracker
 from shardpoint.protocol.worker import Settings
 from shardpoint.restoring.status import RestoreStatus
+from shardpoint.split.tracing import Alone
 from shardpoint.stores.store import Options
 from shardpoint.stores.urls import Url
 from shardpoint.updates import optimizers
+from shardpoint.updates.branches import Branches
 from shardpoint.updates.sharded_slots import shard_optimizer
 from shardpoint.updates.sharded_variables import ShardedVariables
 
@@ -60,6 +63,7 @@ class Run:
         self.id, self.seed, self.total_steps = settings.run_id, settings.config.seed, settings.config.steps
         self._position, self._logs, self._tracker, self._loop = position, logs, tracker, loop
         self._custom, self._fits, self._sharded, self._exporter = custom, fits, sharded, exporter
+        self._branches = Branches(group)
         self._rng: tuple[int, np.random.Generator] | None = None
 
     @property
@@ -129,7 +133,7 @@ class Run:
         """Makes one update by the mean loss of the global batch. Call it in the function that `strategy.run` calls.
 
         It sums the replicas' gradients before any clipping or check of the loss scale, so the update is the same on any
-        number of workers.
+        number of workers. The replicas may have taken different branches, and so have reached different variables.
 
         Args:
             optimizer: A Keras 3 or tf-keras optimizer.
@@ -139,7 +143,24 @@ class Run:
             weights: The weight of each loss in the mean. With fewer axes than the losses, they are of the examples if
                 their shape allows it.
         """
-        optimizers.minimize(optimizer, losses, variables, tape, weights)
+        optimizers.minimize(self._branches, optimizer, losses, variables, tape, weights)
+
+    def all_gather(self, tensor: tf.Tensor) -> tf.Tensor:
+        """Gives the rows of all replicas, in the order of the batch. Every replica must call it, within `strategy.run`.
+
+        Gradients flow through it, scaled as `minimize` needs them. In a step of `fit`, which sees the whole batch
+        already, it gives the tensor as it is.
+
+        Args:
+            tensor: This replica's rows. The replicas may have different numbers of them, or none.
+        """
+        return tensor if Alone.current else gather_rows(tensor)
+
+    def barrier(self) -> None:
+        """Returns when every worker has called it. Call it outside tf.function and `strategy.run`."""
+        if tf.inside_function() or (tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()):
+            raise UsageError("call run.barrier outside tf.function and run.strategy.run")
+        self._loop.meet()
 
     def shard_optimizer(self, optimizer: T) -> T:
         """Makes an optimizer hold only this worker's part of each slot, and returns it.
@@ -202,7 +223,7 @@ class Run:
 
         Args:
             function: It takes a replica's batch, and returns a tensor or a dict of tensors. A scalar counts as the mean
-                of its batch. Pass a tf.function for speed. On a TPU it is always traced.
+                of its batch, also if it is given to a Mean. Pass a tf.function for speed. On a TPU it is always traced.
             examples: As for `batches`.
             batch_size: As for `batches`.
             map: As for `batches`.

@@ -17,6 +17,34 @@ def trained_by(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return list(optimizer._trainable_variables)
 
 
+def known_to(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """Gives the weights that it was built for. One of tf-keras keeps no list of them."""
+    return trained_by(optimizer) if isinstance(optimizer, keras.optimizers.Optimizer) and optimizer.built else []
+
+
+def slots_by_weight(optimizer: keras.Optimizer, weights: list[keras.Variable]) -> dict[int, list[keras.Variable]]:
+    """Builds an optimizer of Keras 3 or tf-keras. Gives each weight's slots by its id, but no moving average."""
+    if isinstance(optimizer, keras.optimizers.Optimizer):
+        if not optimizer.built:
+            optimizer.build(weights)
+        places = [(inner, n, one) for inner in innermost(optimizer) for n, one in enumerate(trained_by(inner))]
+    else:
+        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        with tf.init_scope():
+            inner._create_all_weights(weights) if hasattr(inner, "get_slot") else inner.build(weights)
+        if hasattr(inner, "get_slot"):
+            return {id(one): [inner.get_slot(one, name) for name in inner.get_slot_names()] for one in weights}
+        places = [(inner, inner._index_dict[inner._var_key(one)], one) for one in weights]
+    return {id(weight): _entries(inner, place) for inner, place, weight in places}
+
+
+def _entries(optimizer: keras.Optimizer, place: int) -> list[keras.Variable]:
+    count = len(getattr(optimizer, "_trainable_variables_indices", None) or optimizer._index_dict)
+    others = ("_variables", "_trainable_variables", "_model_variables_moving_average", "_self_tracked_trackables")
+    lists = (one for name, one in vars(optimizer).items() if name not in others and isinstance(one, list))
+    return [one[place] for one in lists if len(one) == count and isinstance(one[place], keras.Variable | tf.Variable)]
+
+
 def innermost(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
     """Gives those that hold the slots. A MultiOptimizer knows its own only once it is built."""
     wrapped = getattr(optimizer, "inner_optimizer", optimizer)

@@ -14,6 +14,7 @@ from shardpoint.format.placement import Sharded
 from shardpoint.plan.weights import in_groups
 
 T = TypeVar("T")
+Keep = Callable[[int, tf.Tensor], tf.Tensor]  # from the place of a tensor and its sum to what is kept of that
 
 GPU_DTYPES = (tf.float16, tf.float32, tf.float64, tf.int64)  # TensorFlow refuses to all-reduce others on a GPU
 _SUMMED_TOGETHER_BYTES = 25 << 20
@@ -34,9 +35,11 @@ def from_carried(value: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     return tf.complex(value[..., 0], value[..., 1]) if dtype.is_complex else tf.cast(value, dtype)
 
 
-def all_sum(
-    values: Sequence[tf.Tensor], keep: Callable[[int, tf.Tensor], tf.Tensor] = lambda _, total: total
-) -> list[tf.Tensor]:
+def as_it_is(place: int, total: tf.Tensor) -> tf.Tensor:
+    return total
+
+
+def all_sum(values: Sequence[tf.Tensor], keep: Keep = as_it_is) -> list[tf.Tensor]:
     """Gives the sum of each tensor over all replicas, or what `keep` makes of it. None stays None.
 
     The last go first, since a backward pass has those first.

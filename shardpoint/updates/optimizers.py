@@ -12,12 +12,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shardpoint.adapters import keras_optimizers, private, sparse
+from shardpoint.adapters import keras_optimizers, private, sparse, tpu
 from shardpoint.adapters.private import Gradient
 from shardpoint.errors import UsageError
-from shardpoint.group.collectives import all_sum
+from shardpoint.group.collectives import Keep, all_sum, as_it_is
 from shardpoint.objects.resources import shard_of
 from shardpoint.updates import sharded_update
+from shardpoint.updates.branches import UNREACHED, Branches
 
 logger = logging.getLogger("shardpoint")
 
@@ -48,6 +49,7 @@ def differentiating() -> Iterator[None]:
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
 def minimize(
+    branches: Branches,
     optimizer: keras.Optimizer,
     losses: tf.Tensor,
     variables: Sequence[keras.Variable],
@@ -64,14 +66,17 @@ def minimize(
     scale = optimizer.scale_loss if is_keras_3 else getattr(optimizer, "get_scaled_loss", tf.identity)
     with differentiating():
         gradients = tape.gradient(losses, variables, output_gradients=tf.cast(scale(shares), losses.dtype))
-    if all(gradient is None for gradient in gradients):
-        raise UsageError("the losses depend on none of the variables. Compute them inside the tape that you pass")
     if private.is_compiled():  # XLA cannot gather rows from the replicas, and one replica must give what several give
         gradients = [None if one is None else tf.convert_to_tensor(one) for one in gradients]
-    if is_keras_3:
-        apply_summed(optimizer, gradients, variables)
+    apply = apply_summed if is_keras_3 else _apply_tf_keras
+    if context.num_replicas_in_sync > 1 and not tpu.is_tpu(context.strategy):  # all cores of a TPU run one trace
+        terms = branches.terms(optimizer, gradients, variables)
+        with branches.holding(optimizer, terms):
+            apply(optimizer, terms.gradients, terms.variables, terms.settled)
+    elif all(gradient is None for gradient in gradients):
+        raise UsageError(UNREACHED)
     else:
-        _apply_tf_keras(optimizer, all_sum(gradients), variables)
+        apply(optimizer, gradients, variables)
 
 
 def refuse_untracked(optimizer: keras.Optimizer) -> None:
@@ -98,11 +103,13 @@ def _aligned(weights: tf.Tensor, losses: tf.Tensor) -> tf.Tensor:
     return tf.broadcast_to(weights, tf.shape(losses))
 
 
-def apply_summed(optimizer: keras.Optimizer, gradients: list[Gradient], variables: list[keras.Variable]) -> None:
+def apply_summed(
+    optimizer: keras.Optimizer, gradients: list[Gradient], variables: list[keras.Variable], settle: Keep = as_it_is
+) -> None:
     """Makes, in a replica, one update of a Keras 3 optimizer by the sum of all replicas' gradients."""
     if not optimizer.built:
         optimizer.build(variables)
-    gradients = sharded_update.reduced(optimizer, gradients, variables)
+    gradients = sharded_update.reduced(optimizer, gradients, variables, settle)
 
     def apply(call: Callable[..., Any], gradients: list[Gradient]) -> None:
         with _bypasses(optimizer):
@@ -138,9 +145,12 @@ def _bypasses(optimizer: keras.Optimizer) -> Iterator[None]:
             _Phase.applying -= 1
 
 
-def _apply_tf_keras(optimizer: keras.Optimizer, gradients: list[Gradient], variables: list[keras.Variable]) -> None:
+def _apply_tf_keras(
+    optimizer: keras.Optimizer, gradients: list[Gradient], variables: list[keras.Variable], settle: Keep = as_it_is
+) -> None:
     if any(map(shard_of, variables)):
         raise UsageError("a sharded variable is trained by a Keras 3 optimizer")
+    gradients = all_sum(gradients, settle)
     if hasattr(optimizer, "get_unscaled_gradients"):
         gradients = optimizer.get_unscaled_gradients(gradients)
     sparse.merge_in_order(getattr(optimizer, "inner_optimizer", optimizer))

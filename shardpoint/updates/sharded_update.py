@@ -14,7 +14,7 @@ from shardpoint.adapters.patches import Function, Patch, Scope, around_each
 from shardpoint.adapters.private import Gradient
 from shardpoint.errors import UsageError
 from shardpoint.format.slices import Slice
-from shardpoint.group.collectives import all_sum, local_sum
+from shardpoint.group.collectives import Keep, all_sum, local_sum
 from shardpoint.objects.resources import Shard, shard_of
 from shardpoint.updates.sharded_slots import Slots, assign_gathered, own
 
@@ -27,7 +27,9 @@ def has_boxes(optimizer: keras.Optimizer) -> bool:
     return any(shard_of(one) or _gathered(optimizer, one) for one in keras_optimizers.trained_by(optimizer))
 
 
-def reduced(optimizer: keras.Optimizer, gradients: list[Gradient], variables: list[keras.Variable]) -> list[Gradient]:
+def reduced(
+    optimizer: keras.Optimizer, gradients: list[Gradient], variables: list[keras.Variable], settle: Keep
+) -> list[Gradient]:
     """Gives, in a replica, the gradient over all replicas, and of each only what this worker updates."""
     shards = [shard_of(variable) for variable in variables]
     gathered = {
@@ -37,7 +39,7 @@ def reduced(optimizer: keras.Optimizer, gradients: list[Gradient], variables: li
     }
 
     def own_part(number: int, total: Gradient) -> Gradient:
-        variable = variables[number]
+        variable, total = variables[number], settle(number, total)
         if shard := shards[number]:
             return _own_rows(total, variable, shard)
         shard = gathered.get(id(variable))
