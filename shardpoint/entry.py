@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable
 
 import keras
@@ -69,6 +70,7 @@ def enter(
         with patches:
             patches.enter_context(Slots(group.rank).installed())
             patches.enter_context(keras_local.as_numbers())
+            warnings.filterwarnings("ignore", "`jit_compile=True` is not supported with a multi")  # run.fit honours it
             if settings.resumes:
                 patches.enter_context(postponed.installed())
             if layout.workers > 1:

@@ -19,7 +19,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-os.environ["TF_XLA_FLAGS"] = "--tf_xla_enable_xla_devices"  # XLA_CPU has memory of its own, as an accelerator has
+# XLA_CPU has memory of its own, as an accelerator has. A worker sets the second flag for itself.
+os.environ["TF_XLA_FLAGS"] = "--tf_xla_enable_xla_devices --tf_xla_enable_lazy_compilation=false"
 
 
 def pytest_addoption(parser):

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 from keras.src.losses import loss as losses
 from keras.src.models.functional import Functional
+from keras.src.trainers.trainer import model_supports_jit
 from keras.src.utils.python_utils import pythonify_logs
 from tensorflow.python.autograph.core import ag_ctx
 
@@ -72,7 +73,7 @@ def build_compiled(model: keras.Model, x: Nest, y: Nest, training: bool = True) 
 
 def asks_for_jit(model: keras.Model) -> bool:
     """Keras turns it off on several replicas."""
-    return model._compile_config.config["jit_compile"] is True
+    return model._compile_config.config["jit_compile"] is True and bool(model_supports_jit(model))
 
 
 def making_variables_eagerly() -> Scope:

@@ -91,7 +91,8 @@ class WholeStep:
     @functools.cached_property
     def _plain(self) -> Callable[[Nest], Outputs]:
         is_compiled = bool(self._model.jit_compile)
-        return tf.function(self._on_whole, autograph=False, reduce_retracing=True, jit_compile=is_compiled)  # type: ignore[no-any-return]
+        step = functools.partial(self._on_whole)  # or TensorFlow would count all models' traces as one function's
+        return tf.function(step, autograph=False, reduce_retracing=True, jit_compile=is_compiled)  # type: ignore[no-any-return]
 
     def _eagerly(self, batch: Batch) -> Outputs:
         outputs = self._on_whole(whole_batch.whole(batch, self._group))

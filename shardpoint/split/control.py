@@ -33,7 +33,8 @@ def loop(plans: Sequence[Any], replica: Any, node: Node, inputs: list[tf.Tensor]
 def branches(plans: Sequence[Any], replica: Any, node: Node, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     first, second = plans
     chosen, *arguments = inputs
-    return tf.nest.flatten(tf.cond(chosen, lambda: replica.run(first, arguments), lambda: replica.run(second, arguments)))
+    found = tf.cond(chosen, lambda: replica.run(first, arguments), lambda: replica.run(second, arguments))
+    return list(tf.nest.flatten(found))
 
 
 def once_in_worker(replica: Any, node: Node, inputs: list[tf.Tensor]) -> list[tf.Tensor]:

@@ -21,7 +21,9 @@ HEAVY = {*arithmetic.PRODUCTS, *arithmetic.CONVOLUTIONS, "CudnnRNN", "CudnnRNNV3
 _LINEAR = {
     **dict.fromkeys(("Reshape", "Transpose", "Squeeze", "ExpandDims", "Neg", "Sum", "Mean", "BiasAddGrad"), 0),
     **dict.fromkeys(("Slice", "StridedSlice", "Unpack", "SplitV", "ReverseV2", "RealDiv", "DivNoNan", "Cast"), 0),
-    **{"Pad": 0, "Split": 1, "StridedSliceGrad": 4},
+    "Pad": 0,
+    "Split": 1,
+    "StridedSliceGrad": 4,
 }
 
 

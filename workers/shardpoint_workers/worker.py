@@ -71,6 +71,8 @@ class _Peers(Mailbox):
 class Worker:
     def __init__(self, environment: Forwarded, preload: list[str]) -> None:
         environment.adopt()
+        # Or XLA would compile a part of a step only for shapes that it has seen twice, and so not on all workers.
+        os.environ["TF_XLA_FLAGS"] = f"--tf_xla_enable_lazy_compilation=false {os.environ.get('TF_XLA_FLAGS', '')}"
         self._peers, self._imports = _Peers(), Imports()
         gc.disable()  # importing makes no garbage, and collecting is a fifth of its time
         with self._imports.timed():
