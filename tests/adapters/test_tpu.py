@@ -73,23 +73,23 @@ def test_a_table_can_be_called_outside_the_step(tmp_path):
     traced(function, tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [
-        ({"run_eagerly": True}, "without run_eagerly"),
-        ({"loss": lambda y, predicted: tf.reduce_max(y - predicted)}, "needs the whole batch"),
-        ({"metrics": [lambda y, predicted: tf.reduce_max(y - predicted)]}, "needs the whole batch"),
-    ],
-)
-def test_what_a_tpu_cannot_do_is_refused_before_the_first_step(tmp_path, options, reason):
+def fitting(**options):
     def function(run):
         with run.strategy.scope():
             model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)])
             model.compile(**{"optimizer": "sgd", "loss": "mse", **options})
         run.fit(model, X, X)
 
-    with pretend.tpus(cores=2) as (strategy, graphs), pytest.raises(UsageError, match=reason):
-        train(function, tmp_path, strategy=strategy)
+    return function
+
+
+def test_a_loss_of_the_whole_batch_traces(tmp_path):
+    assert "CrossReplicaSum" in traced(fitting(loss=lambda y, found: tf.sort(y - found, 0)[-2:]), tmp_path)
+
+
+def test_an_eager_step_is_refused_before_the_first(tmp_path):
+    with pretend.tpus(cores=2) as (strategy, graphs), pytest.raises(UsageError, match="without run_eagerly"):
+        train(fitting(run_eagerly=True), tmp_path, strategy=strategy)
     assert not graphs
 
 

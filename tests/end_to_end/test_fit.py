@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.programs import scripts
+from tests.programs import branching, contrastive, scripts
 from tests.support.oracle import assert_as_plain
 from tests.support.runs import Project
 
@@ -64,27 +64,54 @@ def assert_as_plain_keras(project, names, kills, workers):
 
 
 def test_scripts_give_what_plain_keras_gives_on_two_workers_with_kills(project):
-    names = ["transfer_learning", "class_weights", "loss_and_metrics_of_the_whole_batch", "vae", "batch_hooks"]
-    assert_as_plain_keras(project, names, kills=[9, 55], workers=2)
+    names = ["transfer_learning", "loss_and_metrics_of_the_whole_batch", "vae", "batch_hooks"]
+    assert_as_plain_keras(project, names, kills=[9], workers=2)
+
+
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.soak] * (seed > 30)) for seed in range(30, 38)])
+def test_a_random_script_gives_what_plain_keras_gives_through_a_kill_and_a_resize(project, seed):
+    name, (first, second) = f"random {seed}", [(2, 3), (3, 2)][seed % 2]
+    run = project("scripts:train", steps=None, params={"names": [name], "kills": [2]}, workers={"count": first})
+    assert "Recovering" in run.run("recovery.snapshot_every=1", "steps=4")
+    assert "Resumed at step 4 " in run.run(f"workers.count={second}")
+    for rank in range(second):
+        assert_as_plain(name, json.loads((run.out / f"outcomes-{rank}.json").read_text())[name])
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize(("workers", "kills"), [(1, [22]), (2, [7, 22, 37, 52, 67]), (3, []), (3, [44])])
+@pytest.mark.parametrize("names", [list(scripts.METHODS)[first::5] for first in range(5)], ids=lambda names: names[0])
+def test_every_method_gives_what_plain_keras_gives_on_real_workers(project, names):
+    assert_as_plain_keras(project, names, kills=[], workers=2)
+
+
+@pytest.mark.soak
+def test_workers_may_take_different_branches_and_gather_rows(project):
+    for name, expected in (("eager", None), ("traced", None), ("gathering", contrastive.plain())):
+        run = project("branching:train", steps=2 if expected else 6, params={"name": name}, workers={"count": 3})
+        run.run(f"checkpoint.url={run.out / name}")
+        for rank in range(3):
+            found = json.loads((run.out / f"weights-{rank}.json").read_text())
+            for weight, wanted in zip(found, expected or branching.plain(branching.decaying()), strict=True):
+                np.testing.assert_allclose(weight, wanted, atol=2e-5)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(("workers", "kills"), [(1, [22]), (2, [7, 22, 37, 52, 67]), (3, [44])])
 @pytest.mark.parametrize("names", [list(scripts.SCRIPTS)[first::5] for first in range(5)], ids=lambda names: names[0])
 def test_every_script_gives_what_plain_keras_gives_on_real_workers(project, names, workers, kills):
     assert_as_plain_keras(project, names, kills, workers)
 
 
 @pytest.mark.soak
-def test_workers_draw_their_own_numbers_and_only_the_first_writes_files(project):
+def test_workers_draw_the_same_numbers_and_only_the_first_writes_files(project):
     run = project("scripted", steps=None)
     run.order({5: ["die", 1]})
     log = run.run("recovery.snapshot_every=1")
     drawn = {(note["step"], note["rank"]): note for note in run.notes("drawn")}.values()  # a step may be done again
-    assert len({number for note in drawn for number in note["own"]}) == 3 * len(drawn)
+    assert len({number for note in drawn for number in note["own"]}) == len(drawn)
     shared = {(note["step"], note["rank"]): note["shared"] for note in drawn}
     assert all(numbers == shared[step, 0] for (step, _), numbers in shared.items())
-    assert len({number for numbers in shared.values() for number in numbers}) == len(shared)
+    assert len({number for numbers in shared.values() for number in numbers}) == 2 * len(shared)
     first, second = run.ending()
     assert (first["step"], first["loss"]) == (second["step"], second["loss"])
     assert first["step"] == 11

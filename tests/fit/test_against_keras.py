@@ -3,21 +3,18 @@
 import pytest
 
 from tests.programs import scripts
-from tests.support.alone import train
-from tests.support.oracle import assert_as_plain
+from tests.support.oracle import assert_as_plain, outcomes
 
 SEVERAL_CALLS = ["transfer_learning", "teacher_and_student"]
 
 
-def outcomes(name, url, legs):
-    """Each leg has its `steps` and its number of replicas."""
-    found = []
-    for steps, replicas in legs:
-        train(lambda run: found.append(scripts.outcome(name, run.strategy.scope, run.fit)), url, steps, replicas)
-    return found
+SLOW = ["masked_sequences", "sample_weights", "clipping_and_decay", "named_outputs", "validation_options", "add_loss"]
+SLOW += ["class_weights", "generator", "summed_loss_and_regularizers", "unreduced_loss", "batch_size_from_steps", "vae"]
 
 
-@pytest.mark.parametrize("name", scripts.SCRIPTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(one, marks=[pytest.mark.soak] * (one in SLOW)) for one in scripts.SCRIPTS]
+)
 def test_a_script_gives_what_plain_keras_gives(tmp_path, name):
     first = 1 if name in ("constraint_and_xla", "accumulation", "gan", "several_outputs") else 2
     assert_as_plain(name, outcomes(name, tmp_path, [(7, first), (None, 3)])[-1])

@@ -1,5 +1,7 @@
 """What run.fit refuses or warns of, and what it does where plain Keras has no answer."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ import pytest
 import shardpoint
 from shardpoint.errors import MismatchError, UsageError
 from tests.support.alone import train
-from tests.support.tensorflow import bits, tf
+from tests.support.tensorflow import bits, running_ops, tf
 
 X = np.random.default_rng(0).normal(size=(16, 4)).astype(np.float32)
 Y = X[:, :1]
@@ -31,36 +33,65 @@ def with_step(loss_of, optimizer=None):
     return Own
 
 
-LOSSES = {
-    "a sum over the batch": lambda error: tf.reduce_sum(error**2) + tf.reduce_mean(error),
-    "the Sqrt of a mean": lambda error: tf.sqrt(tf.reduce_mean(error**2)),
-    "a product of the batch with itself": lambda error: tf.reduce_mean(tf.matmul(error, error, transpose_b=True)),
-    "": lambda error: tf.reduce_sum(error**2) / tf.cast(tf.shape(error)[0], tf.float32) + tf.reduce_mean(abs(error)),
-}
+def test_the_run_says_once_what_it_could_not_split(tmp_path, caplog):
+    caplog.set_level("INFO", "shardpoint")
+    kind = with_step(lambda error: tf.reduce_mean(tf.sort(error[:, 0])[-3:] ** 2))
+    train(lambda run: run.fit(compiled(run, kind=kind), X[:14], Y[:14], epochs=2, batch_size=8), tmp_path, replicas=2)
+    (line,) = caplog.messages
+    assert line.startswith("These ops need the whole batch: TopKV2")
+    assert "each step gathers 0.0 kB, and every replica repeats about 0% of its products" in line
 
 
-@pytest.mark.parametrize("found", LOSSES)
-def test_an_own_step_whose_loss_is_no_mean_is_warned_of(tmp_path, caplog, found):
-    train(lambda run: run.fit(compiled(run, kind=with_step(LOSSES[found])), X, Y), tmp_path, replicas=2)
-    assert [found in message for message in caplog.messages] == [True] * bool(found)
+def test_jit_compile_compiles_what_each_replica_computes(tmp_path):
+    def function(run):
+        run.fit(compiled(run, lambda: keras.layers.Dense(3, "tanh"), jit_compile=True), X, Y)
+
+    with running_ops() as types:
+        train(function, tmp_path, replicas=2)
+    assert types & {"_XlaRun", "Tanh", "TanhGrad"} == {"_XlaRun"}
+
+
+def test_a_distributed_counter_and_rate_are_numbers(tmp_path):
+    def function(run):
+        run.fit(model := compiled(run), X, Y, batch_size=8)
+        assert (int(model.optimizer.iterations), float(model.optimizer.learning_rate)) == (2, pytest.approx(0.01))
+
+    train(function, tmp_path, replicas=2)
+
+
+def test_each_replica_may_normalize_its_own_share(tmp_path):
+    """Two replicas then train as one does on layers that normalize each half of the batch."""
+
+    class ByHalves(keras.layers.BatchNormalization):
+        def call(self, inputs, training=None):
+            moments = [tf.nn.moments(half, 0) for half in tf.split(inputs, 2)]
+            pairs = zip(tf.split(inputs, 2), moments, strict=True)
+            return tf.concat([tf.nn.batch_normalization(x, *m, self.beta, self.gamma, 1e-3) for x, m in pairs], 0)
+
+    def function(run, kind, **options):
+        model = compiled(run, lambda: keras.layers.Dense(3), kind)
+        run.fit(model, X, Y, epochs=2, batch_size=8, shuffle=False, **options)
+        found.append(np.concatenate([weight.numpy().ravel() for weight in model.trainable_weights]))
+
+    found = []
+    train(lambda run: function(run, ByHalves), tmp_path / "halves")
+    for name, own in (("own", True), ("whole", False)):
+        kind = keras.layers.BatchNormalization
+        train(functools.partial(function, kind=kind, per_replica_statistics=own), tmp_path / name, replicas=2)
+    np.testing.assert_allclose(found[1], found[0], atol=1e-5)
+    assert np.abs(found[2] - found[0]).max() > 1e-3
 
 
 WARNINGS = {
-    "returns an array as loss": lambda run: run.fit(compiled(run, kind=with_step(tf.square)), X, Y),
-    "jit_compile is off": lambda run: run.fit(compiled(run, jit_compile=True), X, Y),
     "steps_per_execution is ignored": lambda run: run.fit(compiled(run, steps_per_execution=2), X, Y),
     "steps end the run in epoch 3 of 9": lambda run: run.fit(compiled(run), X, Y, epochs=9),
     "call 2 of run.fit trains nothing": lambda run: [run.fit(compiled(run), X, Y) for _ in range(2)],
     "ran out before steps_per_epoch": lambda run: run.fit(
         compiled(run), X, Y, epochs=1, batch_size=16, steps_per_epoch=2
     ),
-    "BatchNormalization normalizes each replica's share": lambda run: run.fit(
-        compiled(run, keras.layers.BatchNormalization), X, Y
-    ),
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*jit_compile")
 @pytest.mark.parametrize("message", WARNINGS)
 def test_a_difference_from_plain_keras_is_warned_of(tmp_path, caplog, message):
     train(WARNINGS[message], tmp_path, 2, replicas=2)

@@ -181,3 +181,9 @@ class Sometimes(layers.Layer):
 @method(ROWS, LABELS)
 def stochastic_depth():
     return classifier(keras.Input((6,)), layers.Dense(6), Sometimes(), layers.Dense(3))
+
+
+@method(ROWS, LABELS)
+def compiled_with_dropout():
+    parts = layers.Dense(6), layers.BatchNormalization(), layers.Dropout(0.3), layers.Dense(3)
+    return classifier(keras.Input((6,)), *parts, jit_compile=True)

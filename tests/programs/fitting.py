@@ -53,8 +53,8 @@ def scripted(run, out):
 
     def draw(batch, logs):
         notes.obey()
-        own = [float(tf.random.normal([])), float(keras.random.normal([])), run.rng.random()]
-        notes.write("drawn", own=own, shared=[random.random(), np.random.rand()])
+        shared = [float(tf.random.normal([])), float(keras.random.normal([])), random.random(), np.random.rand()]
+        notes.write("drawn", own=[run.rng.random()], shared=shared)
         model.stop_training = run.step == 10 and run.rank == run.world_size - 1
 
     with run.strategy.scope():

@@ -20,7 +20,9 @@ class Adversaries(keras.Model):
     def descend(self, optimizer, model, loss_of):
         with tf.GradientTape() as tape:
             loss = loss_of()
-        optimizer.apply_gradients(zip(tape.gradient(loss, model.trainable_weights), model.trainable_weights, strict=True))
+        optimizer.apply_gradients(
+            zip(tape.gradient(loss, model.trainable_weights), model.trainable_weights, strict=True)
+        )
         return loss
 
 

@@ -67,7 +67,9 @@ def masked_autoencoder():
         order = tf.argsort(model.uniform(tf.shape(patches)[:2]))
         seen = tf.gather(model.embed(patches) + model.places(tf.range(4)), order[:, :2], batch_dims=1)
         asked = model.places(order[:, 2:])
-        return tf.reduce_mean((model.out(model.attend(asked, seen)) - tf.gather(patches, order[:, 2:], batch_dims=1)) ** 2)
+        return tf.reduce_mean(
+            (model.out(model.attend(asked, seen)) - tf.gather(patches, order[:, 2:], batch_dims=1)) ** 2
+        )
 
     attend = layers.MultiHeadAttention(2, 2)
     return Trainer(loss, embed=layers.Dense(4), places=layers.Embedding(4, 4), attend=attend, out=layers.Dense(32))

@@ -20,6 +20,7 @@ from . import (  # noqa: F401  (they add their scripts to the lists)
     stock_scripts,
 )
 from .method_parts import METHODS
+from .random_scripts import RANDOM
 from .script_parts import SCRIPTS, USUAL, X, Y, mlp, script
 
 
@@ -61,7 +62,7 @@ def outcome(name, scope, fit):
     """All weights, and each History, as plain data."""
     keras.utils.set_random_seed(1)
     found = {}
-    for number, thing in enumerate({**SCRIPTS, **METHODS}[name](scope, fit)):
+    for number, thing in enumerate({**SCRIPTS, **METHODS, **RANDOM}[name](scope, fit)):
         if isinstance(thing, keras.Model):
             found |= {f"{number}/weight {place}": weight for place, weight in enumerate(thing.get_weights())}
         else:

@@ -6,6 +6,7 @@ import functools
 import numpy as np
 
 from tests.programs import scripts
+from tests.support.alone import train
 from tests.support.tensorflow import default_device, tf
 
 
@@ -16,6 +17,14 @@ def plain(name):
             return scripts.outcome(name, contextlib.nullcontext, lambda model, *args, **more: model.fit(*args, **more))
     finally:
         tf.random.set_seed(None)
+
+
+def outcomes(name, url, legs):
+    """Gives what run.fit makes of a script in each leg, which has its `steps` and its number of replicas."""
+    found = []
+    for steps, replicas in legs:
+        train(lambda run: found.append(scripts.outcome(name, run.strategy.scope, run.fit)), url, steps, replicas)
+    return found
 
 
 def assert_as_plain(name, found):
