@@ -15,6 +15,7 @@ import numpy as np
 from benchmarks import clusters
 from benchmarks.contenders import Shapes, gpt2_with_adam
 from benchmarks.finetuning import finetuning
+from benchmarks.fitting import fitting
 from benchmarks.inputs import inputs
 from benchmarks.sharding import sharding
 from benchmarks.table import Targets, show, spread
@@ -179,6 +180,7 @@ PARTS = {
         clusters.loop,
         clusters.shares,
         clusters.table,
+        fitting,
         sharding,
         finetuning,
         inputs,
