@@ -29,6 +29,7 @@ from shardpoint.data.chunks import grouped
 from shardpoint.format.dtypes import Array
 
 _ROUNDS = 8
+_WINDOW = 8192  # positions that are worked out together, as a few take nearly as long
 _MOST_LANES = 64
 _LANES_BYTES = 192 << 20
 
@@ -59,8 +60,16 @@ def _permute(places: Array, length: int, keys: Array) -> Array:
     return values
 
 
+@functools.lru_cache(4)
+def _window(seed: int, length: int, number: int) -> Array:
+    return example_indices(seed, length, np.arange(number * _WINDOW, (number + 1) * _WINDOW))
+
+
 def example_indices(seed: int, length: int, positions: Array) -> Array:
     """Gives the examples that stand at these positions of the endless run of shuffled epochs."""
+    window = int(positions[0]) // _WINDOW if 0 < len(positions) < _WINDOW // 8 <= length else None
+    if window is not None and (positions // _WINDOW == window).all():
+        return np.take(_window(seed, length, window), positions % _WINDOW)
     epochs, places = np.divmod(positions, length)
     indices = np.empty(len(positions), np.int64)
     for epoch in np.unique(epochs):
