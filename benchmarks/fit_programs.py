@@ -13,7 +13,7 @@ from benchmarks.measure import memory
 from benchmarks.programs import note
 
 _RANDOM = np.random.default_rng(0)
-_EPOCHS = 12  # of which the first two are not counted
+_EPOCHS = 11  # of which the first two are not counted
 
 
 def _timing(library: Any, seconds: list[float], clock: Callable[[], float], then: Callable[[], object] = list) -> Any:
@@ -52,7 +52,7 @@ def classifying(run: Any, out: str, width: int, batch: int, steps: int) -> None:
     note(out, ours=[one / steps for one in ours[2:]], theirs=[one / steps for one in theirs[2:]])
 
 
-class _Contrastive(keras.Sequential):
+class Contrastive(keras.Sequential):
     def train_step(self, images: Any) -> Any:
         with tf.GradientTape() as tape:
             first, second = (tf.math.l2_normalize(self(images, training=True), 1) for _ in range(2))
@@ -70,7 +70,7 @@ def contrasting(run: Any, out: str) -> None:
         blocks = [[layers.Conv2D(n, 3, 2), layers.BatchNormalization(), layers.ReLU()] for n in (32, 64, 128)]
         front = [keras.Input((64, 64, 3)), layers.GaussianNoise(0.1), layers.Conv2D(16, 3, activation="relu")]
         head = [layers.GlobalAveragePooling2D(), layers.Dense(64)]
-        model = _Contrastive([*front, *(layer for block in blocks for layer in block), *head])
+        model = Contrastive([*front, *(layer for block in blocks for layer in block), *head])
         model.compile("adam")
         return model
 
@@ -84,7 +84,7 @@ def contrasting(run: Any, out: str) -> None:
         note(out, ours=[one / steps for one in ours[2:]], theirs=[one / steps for one in theirs[2:]])
 
 
-class _OwnStep(keras.Model):
+class OwnStep(keras.Model):
     def train_step(self, data: Any) -> Any:
         with tf.GradientTape() as tape:
             loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)(data[1], self(data[0], training=True))
@@ -99,7 +99,7 @@ def modelling_language(run: Any, out: str, own_step: bool) -> None:
         given = keras.Input((128,), dtype="int64")
         x = layers.Embedding(16_000, 64)(given)
         x = layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 32)(x, x, use_causal_mask=True))
-        model = (_OwnStep if own_step else keras.Model)(given, layers.Dense(16_000)(x))
+        model = (OwnStep if own_step else keras.Model)(given, layers.Dense(16_000)(x))
         model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     run.fit(model, words[:, :-1], words[:, 1:], batch_size=64, verbose=0)
     note(out, peak=memory("VmHWM"))

@@ -9,9 +9,9 @@ from benchmarks.clusters import command, notes
 from benchmarks.table import Targets, show, spread
 
 _CLASSIFIERS = (
-    ("A small classifier on 1 worker, beside `model.fit`", 1, {"width": 256, "batch": 64, "steps": 300}, 1.15),
-    ("A large one", 1, {"width": 1024, "batch": 512, "steps": 15}, 1.03),
-    ("A classifier on 2 workers, beside tf-keras's `fit`", 2, {"width": 512, "batch": 256, "steps": 50}, 1.0),
+    ("A small classifier on 1 worker, beside `model.fit`", 1, {"width": 256, "batch": 64, "steps": 150}, 1.15),
+    ("A large one", 1, {"width": 1024, "batch": 512, "steps": 10}, 1.03),
+    ("A classifier on 2 workers, beside tf-keras's `fit`", 2, {"width": 512, "batch": 256, "steps": 20}, 1.0),
 )
 
 

@@ -73,6 +73,11 @@ def dtype_behind(handle: tf.Tensor) -> tf.DType:
     return tf.as_dtype(handle_data_util.get_resource_handle_data(handle).shape_and_type[0].dtype)
 
 
+def call(function: tf.types.experimental.ConcreteFunction, tensors: list[tf.Tensor]) -> Nest:
+    """Takes flat arguments that are known to fit. Checking them takes a tenth of a small step's time."""
+    return function._call_flat(tensors, function.captured_inputs)
+
+
 def structured(function: tf.types.experimental.ConcreteFunction, tensors: Sequence[tf.Tensor]) -> Nest:
     """Puts a function's flat results into the structure that it returns."""
     return tf.nest.pack_sequence_as(function.structured_outputs, list(tensors), expand_composites=True)

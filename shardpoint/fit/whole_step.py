@@ -4,12 +4,12 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import keras
 import tensorflow as tf
 
-from shardpoint.adapters import keras_optimizers, keras_steps, private, tpu
+from shardpoint.adapters import graphs, keras_optimizers, keras_steps, private, tpu
 from shardpoint.adapters.handles import assign, read_replica
 from shardpoint.adapters.patches import Function, Patch
 from shardpoint.data.source import Batch
@@ -26,6 +26,7 @@ from shardpoint.updates import deferred
 
 logger = logging.getLogger("shardpoint")
 
+T = TypeVar("T")
 Outputs = tuple[Logs, list[tf.Tensor]]  # the logs, and the step's own loss if it has one
 
 _REMEMBERED_SHAPES = 1000
@@ -37,7 +38,7 @@ class WholeStep:
         self._step, self._wants_autograph = keras_steps.python_step(self._model, name)
         self._alone = Alone(self._group.strategy, self._copy_to_other_devices)
         self._traced = self._function(self._on_whole)
-        self._by_shapes: dict[Hashable, SplitFunction] = {}
+        self._by_shapes: dict[Hashable, object] = {}
         self._by_trace: dict[Hashable, SplitFunction] = {}
         self._logs: Logs | None = None
 
@@ -51,10 +52,12 @@ class WholeStep:
             keras_optimizers.is_sharded(one) or (isinstance(one, keras.Variable) and shard_of(one)) for one in things
         )
 
-    def _function(self, python: Callable[[Nest], Any]) -> Any:
+    def _function(self, python: Callable[[Nest], Any], jit_compile: bool = False) -> Any:
         """A TPU compiles each shape anew, so there nothing is gained by leaving lengths open."""
         is_tpu = tpu.is_tpu(self._group.strategy)
-        return tf.function(lambda data: python(data), autograph=False, reduce_retracing=not is_tpu)
+        return tf.function(
+            lambda data: python(data), autograph=False, reduce_retracing=not is_tpu, jit_compile=jit_compile or None
+        )
 
     def build(self, batch: Batch) -> None:
         """Makes all variables before the restore, so that all of it is checked at once. It changes none."""
@@ -89,10 +92,21 @@ class WholeStep:
         return losses[0] if losses else None
 
     @functools.cached_property
-    def _plain(self) -> Callable[[Nest], Outputs]:
-        is_compiled = bool(self._model.jit_compile)
-        step = functools.partial(self._on_whole)  # or TensorFlow would count all models' traces as one function's
-        return tf.function(step, autograph=False, reduce_retracing=True, jit_compile=is_compiled)  # type: ignore[no-any-return]
+    def _compiled(self) -> Any:
+        return self._function(self._on_whole, jit_compile=bool(self._model.jit_compile))
+
+    def _plain(self, data: Nest) -> Outputs:
+        tensors = [one for one in tf.nest.flatten(data, expand_composites=True) if one is not None]
+        shapes = tuple((private.shape_of(one), one.dtype) for one in tensors)
+        function = self._remembered(shapes, lambda: self._compiled.get_concrete_function(data))
+        return graphs.call(function, tensors)  # type: ignore[no-any-return]
+
+    def _remembered(self, shapes: Hashable, make: Callable[[], T]) -> T:
+        if shapes not in self._by_shapes:
+            if len(self._by_shapes) >= _REMEMBERED_SHAPES:
+                self._by_shapes.clear()
+            self._by_shapes[shapes] = make()
+        return cast(T, self._by_shapes[shapes])
 
     def _eagerly(self, batch: Batch) -> Outputs:
         outputs = self._on_whole(whole_batch.whole(batch, self._group))
@@ -109,15 +123,13 @@ class WholeStep:
                 assign(part.replicas[1:], read_replica(part.replicas[0]))
 
     def _split(self, given: whole_batch.Arguments) -> SplitFunction:
-        shapes = given.inputs, *given.totals, *(private.shape_of(tensor) for tensor in given.tensors[0])
-        if shapes not in self._by_shapes:
+        def find() -> SplitFunction:
             traced = self._traced.get_concrete_function(given.spec)
             if (key := (traced.graph, given.inputs)) not in self._by_trace:
                 self._by_trace[key] = self._plan(traced, given)
-            if len(self._by_shapes) >= _REMEMBERED_SHAPES:
-                self._by_shapes.clear()
-            self._by_shapes[shapes] = self._by_trace[key]
-        return self._by_shapes[shapes]
+            return self._by_trace[key]
+
+        return self._remembered((given.inputs, *given.totals, *map(private.shape_of, given.tensors[0])), find)
 
     def _plan(self, traced: tf.types.experimental.ConcreteFunction, given: whole_batch.Arguments) -> SplitFunction:
         strategy, model = self._group.strategy, self._model

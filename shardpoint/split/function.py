@@ -1,6 +1,7 @@
 """A function of the whole batch, traced once as it stands and then run by all replicas together."""
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -44,7 +45,7 @@ class SplitFunction:
         planner = Planner(list(self.counts.values()), strategy.num_replicas_in_sync, is_compiled)
         self.plan = planner.plan(self._program, layouts)
         self._specs = list(map(_spec, self._program.inputs[: len(inputs)], layouts))
-        self._function: Callable[..., list[tf.Tensor]] | None = None
+        self._function: tf.types.experimental.ConcreteFunction | None = None
 
     def _describe(self, inputs: Sequence[Input]) -> dict[int, Length]:
         """Says what is known of the program's inputs, and gives the number of rows in each group."""
@@ -71,7 +72,7 @@ class SplitFunction:
         if self._function is None:
             specs = [self._specs] * len(arguments), [tf.TensorSpec((), tf.int32)] * len(sizes)
             self._function = tf.function(self._on_replicas, autograph=False).get_concrete_function(*specs)
-        return graphs.structured(self._traced, self._function(list(map(list, arguments)), sizes))
+        return graphs.structured(self._traced, graphs.call(self._function, [*itertools.chain(*arguments), *sizes]))
 
     def _on_replicas(self, arguments: list[list[tf.Tensor]], sizes: list[tf.Tensor]) -> list[tf.Tensor]:
         strategy, captured = self._strategy, self._traced.captured_inputs
