@@ -10,10 +10,13 @@ ON_A_DEVICE := tests/test_checkpointer.py tests/test_keras_callback.py tests/tes
 	$(addprefix tests/,saving restoring objects callbacks fit loop updates) --ignore=tests/updates/test_xla_on_gpus.py
 # All that is in one process, and one run of each kind with real processes.
 CORE_RUNS := tests/end_to_end/test_resume.py tests/end_to_end/test_failures.py tests/end_to_end/test_fit.py tests/end_to_end/test_accelerators.py
+# The tests that cover the most for their time.
+QUICK := tests/format tests/plan tests/split tests/loop tests/saving/test_unchanged.py tests/restoring/test_restore.py \
+	tests/test_checkpointer.py tests/fit/test_fit.py
 EXTRAS := --extra gcs --extra azure --extra parquet --group dev
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 
-.PHONY: setup gpt2 setup-versions setup-bench lock demo test soak test-cluster test-accelerator test-gpu test-versions lint bench bench-recovery
+.PHONY: setup gpt2 setup-versions setup-bench lock demo quick test soak test-cluster test-accelerator test-gpu test-versions lint bench bench-recovery
 
 setup: .venv/.installed $(MINIO) $(AZURITE)
 
@@ -64,6 +67,9 @@ lock: .venv/.installed
 
 demo: .venv/.installed
 	$(BIN)/python -m examples.demo
+
+quick: setup lint
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(QUICK)
 
 # The tests that start Ray have deadlines and keep all cores busy, so they run by themselves.
 test: setup

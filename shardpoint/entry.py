@@ -75,8 +75,7 @@ def enter(
                 patches.enter_context(postponed.installed())
             if layout.workers > 1:
                 patches.enter_context(parts.installed())
-            if layout.replicas > 1:
-                patches.enter_context(LocalKeras(parts, loop.meet).installed())
+            patches.enter_context(LocalKeras(parts, loop.meet, layout.replicas).installed())
             function(Run(settings, group, position, logs, tracker, loop, custom, fits, sharded, exporter))
         fits.require_all_calls()
         if not loop.stage.has_begun:

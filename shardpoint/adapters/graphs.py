@@ -20,7 +20,7 @@ _KEPT_NOTES = ("_read_only_resource_inputs", "_lower_using_switch_merge", "_num_
 @contextlib.contextmanager
 def without_strategy() -> Iterator[None]:
     """On this thread no strategy is in force, and distributed variables act as they do in an export: as one replica."""
-    distribute_lib._push_per_thread_mode(distribute_lib._DefaultReplicaThreadMode())
+    distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
     try:
         with save_context.save_context(tf.saved_model.SaveOptions()), Patch.SCATTER_ND.around(_on_first_replica):
             yield

@@ -26,16 +26,19 @@ _STORING = ("save", "save_weights")
 
 
 class LocalKeras:
-    def __init__(self, parts: Parts, meet: Callable[[], None]) -> None:
+    def __init__(self, parts: Parts, meet: Callable[[], None], replicas: int) -> None:
         """`meet` returns when every worker has called it."""
-        self._parts, self._meet = parts, meet
+        self._parts, self._meet, self._replicas = parts, meet, replicas
 
     def installed(self) -> Scope:
         of_models: dict[Patch, Function] = {Patch.MODEL_METHODS: self._alone, Patch.LOAD_WEIGHTS: self._load_weights}
         return around_each({**of_models, Patch.GET_WEIGHTS: self._get_weights, Patch.SET_WEIGHTS: self._set_weights})
 
     def _alone(self, stock: Function, model: keras.Model, *args: object, **kwargs: object) -> object:
-        if stock.__name__ not in _STORING and (sharded := of_users(model.weights)):
+        is_own = _has_own_step(model, stock.__name__)
+        if self._replicas == 1 and not is_own:
+            return stock(model, *args, **kwargs)
+        if self._replicas > 1 and stock.__name__ not in _STORING and (sharded := of_users(model.weights)):
             raise UsageError(
                 f"model.{stock.__name__} would use only this worker's part of {sharded[0].path}. Use run.evaluate, "
                 "run.export, or call the model inside run.strategy.run"
@@ -47,7 +50,7 @@ class LocalKeras:
             needed = filter(spread_shard, variables if stock.__name__ in _STORING else model.weights)
             wholes = {id(one): _plain(self._parts.read(one), one) for one in needed}
             with contextlib.ExitStack() as stack:
-                strategy, is_own = model.distribute_strategy, _has_own_step(model, stock.__name__)
+                strategy = model.distribute_strategy
                 stack.enter_context(keras_local.as_local(model, variables, totals, wholes, builds=not is_own))
                 if is_own:  # the model may have no call, so the step itself must make what is missing
                     stack.enter_context(private.without_broadcast(strategy))

@@ -51,6 +51,32 @@ def test_jit_compile_compiles_what_each_replica_computes(tmp_path):
     assert types & {"_XlaRun", "Tanh", "TanhGrad"} == {"_XlaRun"}
 
 
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_trainer_without_call_evaluates_with_a_layer_that_it_has_yet_to_build(tmp_path, replicas):
+    class Trainer(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.probe, self.score = (
+                keras.layers.Dense(4, kernel_initializer="identity"),
+                keras.metrics.Mean(name="score"),
+            )
+
+        def train_step(self, data):
+            return {}
+
+        def test_step(self, data):
+            return {"score": self.score(self.probe(data[0]) ** 2)}
+
+    def function(run):
+        with run.strategy.scope():
+            (model := Trainer()).compile()
+        run.fit(model, X, Y)
+        found = model.evaluate(X, Y, batch_size=6, verbose=0, return_dict=True)
+        assert found == {"score": pytest.approx(np.mean(X**2), rel=1e-5)}
+
+    train(function, tmp_path, replicas=replicas)
+
+
 def test_a_distributed_counter_and_rate_are_numbers(tmp_path):
     def function(run):
         run.fit(model := compiled(run), X, Y, batch_size=8)
