@@ -77,7 +77,8 @@ test: setup
 	$(BIN)/python -m pytest $(WITH_RAY)
 
 soak: setup gpt2
-	$(BIN)/python -m pytest -m soak -s --timeout 3600
+	$(BIN)/python -m pytest -m soak --timeout 3600 --numprocesses 2 --dist worksteal $(addprefix --ignore=,$(WITH_RAY))
+	$(BIN)/python -m pytest -m soak --timeout 3600 -s $(WITH_RAY)
 
 # It makes hosts out of Linux's namespaces, and so needs root and iproute2.
 test-cluster: setup
