@@ -139,7 +139,7 @@ class WholeStep:
         if len(differing := (prints != prints[0]).nonzero()[0]):
             raise DivergedError.among(
                 (0, int(differing[0])),
-                f"{self._name} is not the same program on workers 0 and {differing[0]}. It has a constant, a seed or "
+                f"{self._name} is not the same program on workers 0 and {differing[0]}. It has a shape, a constant or "
                 "a branch that depends on the worker, such as one made from run.rank or from random numbers without "
                 "a seed. Every worker must compute the same",
             )

@@ -100,8 +100,8 @@ class Program:
     outputs: list[Value]
 
     def fingerprint(self) -> int:
-        """Gives a number that depends on the ops, the numeric constants and the seeds, and not on any name."""
-        digest = hashlib.sha256()
+        """Gives a number that depends on the inputs' shapes, the ops, the numeric constants and the seeds."""
+        digest = hashlib.sha256(str([value.static for value in self.inputs if value.is_data]).encode())
         for node in (one for outer in self.nodes for one in outer.with_inner()):
             attrs = node.op.node_def.attr
             names = ["value"] if node.type == "Const" and node.outputs[0].is_number else ["seed", "seed2"]
