@@ -49,7 +49,9 @@ def all_sum(values: Sequence[tf.Tensor], keep: Keep = as_it_is) -> list[tf.Tenso
     if context.num_replicas_in_sync == 1:
         return [keep(number, value) if number in sizes else None for number, value in enumerate(values)]
     turns = _Turns()
-    for numbers in reversed(in_groups(sizes, _SUMMED_TOGETHER_BYTES)):
+    dtypes = dict.fromkeys(values[number].dtype for number in sizes)  # TensorFlow joins those of a call into one tensor
+    of_each = ({number: size for number, size in sizes.items() if values[number].dtype == one} for one in dtypes)
+    for numbers in [group for some in of_each for group in reversed(in_groups(some, _SUMMED_TOGETHER_BYTES))]:
         with turns.next():
             carried = [to_carried(values[number]) for number in numbers]
         for number, total in zip(numbers, context.all_reduce(tf.distribute.ReduceOp.SUM, carried), strict=True):
