@@ -18,6 +18,7 @@ from . import (  # noqa: F401  (they add their scripts to the lists)
     own_step_scripts,
     representation_scripts,
     stock_scripts,
+    unusual_scripts,
 )
 from .method_parts import METHODS
 from .random_scripts import RANDOM
