@@ -21,8 +21,10 @@ _UNPROVEN_BATCHES = 20
 
 
 class Passes(Protocol):
-    steps: int | None
-    state: Any
+    """Is data that yields whole batches, pass after pass."""
+
+    steps: int | None  # in a pass, if that is known
+    state: Any  # to be saved with the run, or None
     may_vary: bool  # whether two workers may get other values for the same examples, as from an augmentation
 
     def first(self) -> Nest:
@@ -31,9 +33,11 @@ class Passes(Protocol):
     def explain(self) -> None:
         """Says what a user should know before training on it."""
 
-    def skip(self, passes: int) -> None: ...
+    def skip(self, passes: int) -> None:
+        """Behaves from now on as if so many passes had been begun."""
 
-    def open(self, passes: int, start: int) -> Iterator[tuple[Nest, Mark | None]]: ...
+    def open(self, passes: int, start: int) -> Iterator[tuple[Nest, Mark | None]]:
+        """Gives the batches of the pass that follows so many, from `start` on. A mark lets a resume skip ahead."""
 
 
 class Item(NamedTuple):
