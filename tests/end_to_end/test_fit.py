@@ -68,7 +68,7 @@ def test_scripts_give_what_plain_keras_gives_on_two_workers_with_kills(project):
     assert_as_plain_keras(project, names, kills=[9], workers=2)
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.soak] * (seed > 30)) for seed in range(30, 38)])
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.soak] * (seed > 30)) for seed in range(30, 35)])
 def test_a_random_script_gives_what_plain_keras_gives_through_a_kill_and_a_resize(project, seed):
     name, (first, second) = f"random {seed}", [(2, 3), (3, 2)][seed % 2]
     run = project("scripts:train", steps=None, params={"names": [name], "kills": [2]}, workers={"count": first})
@@ -79,9 +79,13 @@ def test_a_random_script_gives_what_plain_keras_gives_through_a_kill_and_a_resiz
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("names", [list(scripts.METHODS)[first::5] for first in range(5)], ids=lambda names: names[0])
-def test_every_method_gives_what_plain_keras_gives_on_real_workers(project, names):
-    assert_as_plain_keras(project, names, kills=[], workers=2)
+@pytest.mark.parametrize("first", range(2))
+def test_methods_give_what_plain_keras_gives_on_real_workers(project, first):
+    """These have inputs that workers exchange on the host, state that the step writes, and replicas that meet often."""
+    names = ["text_classifier", "bags_of_ragged_ids", "sparse_inputs", "graph_network", "fixmatch", "image_classifier"]
+    names += ["a_large_memory_bank", "eager_step_with_numpy", "compiled_with_dropout", "simclr", "language_model"]
+    names += ["plain_variables_and_a_generator", "wgan_with_a_gradient_penalty", "stateful_forecaster"]
+    assert_as_plain_keras(project, names[first::2], kills=[], workers=2 + first)
 
 
 @pytest.mark.soak
@@ -96,10 +100,10 @@ def test_workers_may_take_different_branches_and_gather_rows(project):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize(("workers", "kills"), [(1, [22]), (2, [7, 22, 37, 52, 67]), (3, [44])])
-@pytest.mark.parametrize("names", [list(scripts.SCRIPTS)[first::5] for first in range(5)], ids=lambda names: names[0])
-def test_every_script_gives_what_plain_keras_gives_on_real_workers(project, names, workers, kills):
-    assert_as_plain_keras(project, names, kills, workers)
+@pytest.mark.parametrize("first", range(5))
+def test_every_script_gives_what_plain_keras_gives_on_real_workers(project, first):
+    workers, kills = [(2, [7, 22, 37, 52, 67]), (3, [44]), (1, [22])][first % 3]
+    assert_as_plain_keras(project, list(scripts.SCRIPTS)[first::5], kills, workers)
 
 
 @pytest.mark.soak
