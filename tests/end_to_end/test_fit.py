@@ -68,7 +68,8 @@ def test_scripts_give_what_plain_keras_gives_on_two_workers_with_kills(project):
     assert_as_plain_keras(project, names, kills=[9], workers=2)
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.soak] * (seed > 30)) for seed in range(30, 35)])
+@pytest.mark.soak
+@pytest.mark.parametrize("seed", range(30, 35))
 def test_a_random_script_gives_what_plain_keras_gives_through_a_kill_and_a_resize(project, seed):
     name, (first, second) = f"random {seed}", [(2, 3), (3, 2)][seed % 2]
     run = project("scripts:train", steps=None, params={"names": [name], "kills": [2]}, workers={"count": first})
