@@ -123,7 +123,7 @@ def shape_of(tensor: tf.Tensor) -> tuple[int, ...]:
 def eager_copy(array: Array, dtype: Any) -> tf.Tensor:
     """Makes a tensor on the host, without the dispatch that is most of tf.constant's time for a small array."""
     context.ensure_initialized()
-    return ops.EagerTensor(array, HOST, tf.as_dtype(dtype).as_datatype_enum)
+    return ops.EagerTensor(array.copy(), HOST, tf.as_dtype(dtype).as_datatype_enum)  # it shares an aligned array
 
 
 def spans_workers(strategy: tf.distribute.Strategy) -> bool:

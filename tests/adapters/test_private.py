@@ -47,7 +47,8 @@ def test_a_variable_adopts_the_tensor_that_was_read_into(dtype, size):
 
 
 def test_a_small_tensor_shares_no_memory_with_its_array():
-    array = np.zeros((2, 3), np.float32)
+    memory = np.zeros(100, np.uint8)
+    array = memory[-memory.ctypes.data % 64 :][:24].view(np.float32).reshape(2, 3)  # aligned, so TensorFlow can use it
     tensor = private.eager_copy(array, tf.float32)
     array += 1
     assert private.shape_of(tensor) == (2, 3)
