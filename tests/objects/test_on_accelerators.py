@@ -19,6 +19,7 @@ from shardpoint.group.rank import Rank
 from shardpoint.group.workers import Group
 from shardpoint.objects.tensors import RestoreBuffer, fingerprint, is_on_host
 from shardpoint.saving import copying, device_room
+from shardpoint.updates.branches import Branches
 from shardpoint.updates.optimizers import minimize
 from tests.support.alone import train
 from tests.support.servers import ROOT
@@ -240,11 +241,12 @@ def test_no_replica_adds_repeated_rows_with_an_op_that_uses_atomics(make):
         layer, optimizer = keras.layers.Embedding(9, 3), make()
         layer.build()
         optimizer.build(layer.weights)
+    branches = Branches(Group(strategy, Rank(0, Layout(workers=1, devices=2))))
 
     def step(ids):
         with tf.GradientTape() as tape:
             losses = layer(ids) ** 2
-        minimize(optimizer, losses, layer.weights, tape, None)
+        minimize(branches, optimizer, losses, layer.weights, tape, None)
 
     def source(node, body, position):
         while (node := body[node.input[position].partition(":")[0]]).op in ("Identity", "Cast"):

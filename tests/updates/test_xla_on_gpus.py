@@ -9,6 +9,10 @@ import tf_keras
 
 from shardpoint.adapters import private
 from shardpoint.data.source import distribute
+from shardpoint.format.manifest import Layout
+from shardpoint.group.rank import Rank
+from shardpoint.group.workers import Group
+from shardpoint.updates.branches import Branches
 from shardpoint.updates.optimizers import minimize
 from tests.support import pretend
 from tests.support.forked import forked
@@ -47,13 +51,14 @@ def trained(name, compiled):
         kind = tf.Variable if name == "tf-keras" else keras.Variable
         weights, optimizer = [kind(first), kind(first[:2])], OPTIMIZERS[name]()
         optimizer.build(weights)
+    branches = Branches(Group(strategy, Rank(0, Layout(workers=1, devices=2))))
 
     def step(ids):
         with tf.GradientTape() as tape:
             table = getattr(weights[0], "_value", weights[0])
             rows = tf.gather(table * 1 if compiled == "ordinary" else table, ids)  # a compiled gradient is made dense
             losses = tf.reduce_sum(tf.tanh(rows @ weights[1]), 1)
-        minimize(optimizer, losses, weights, tape, None)
+        minimize(branches, optimizer, losses, weights, tape, None)
 
     function = STEPS[compiled](strategy, step)
     with pretend.xla_on_gpus():
