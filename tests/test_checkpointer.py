@@ -86,6 +86,21 @@ def test_a_failed_save_is_raised_at_the_next_call_and_the_one_after_works(tmp_pa
     assert [info.step for info in shardpoint.checkpoints(tmp_path)] == [3]
 
 
+def test_a_copy_that_fails_in_the_background_is_raised_too(tmp_path, monkeypatch):
+    def fail(*args):
+        raise MemoryError
+
+    monkeypatch.setattr("shardpoint.saving.saver.take_snapshot", fail)
+    with pytest.raises(MemoryError), Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, {"v": tf.Variable(1.0)})
+
+
+def test_a_save_inside_a_traced_function_is_refused(tmp_path):
+    root = {"v": tf.Variable(1.0)}
+    with Checkpointer(tmp_path) as checkpointer, pytest.raises(UsageError, match="saves and restores eagerly"):
+        tf.function(lambda: checkpointer.save(1, root), autograph=False)()
+
+
 SCRIPT = """
 import os, sys, tensorflow as tf, shardpoint
 root = {"v": tf.Variable(tf.ones(9_000_000))}

@@ -10,6 +10,7 @@ IN_CI = (
     *("image_classifier", "language_model_with_its_own_step", "stateful_forecaster", "mixture_of_experts"),
     *("graph_network", "wgan_with_a_gradient_penalty", "sharpness_aware_with_clipping", "accumulation_by_hand"),
     *("moco", "centre_loss", "fixmatch", "metrics_of_every_kind", "eager_step_with_numpy"),
+    *("sparse_inputs", "stochastic_depth"),
 )
 
 

@@ -246,3 +246,21 @@ def test_the_cache_of_a_tokenizer_may_come_from_another_worker():
         "cache/id2value": True,
         "table": False,
     }
+
+
+def test_generators_that_differ_between_replicas_come_back_as_they_were_and_a_new_replica_gets_its_own(tmp_path):
+    def states(replicas):
+        strategy = mirrored(replicas)
+        with strategy.scope():
+            generator = tf.random.Generator.from_seed(1)
+        return generator, strategy.experimental_local_results(generator.state)
+
+    generator, before = states(2)
+    before[1].assign([5, 0, 7])
+    saved(tmp_path, {"noise": generator})
+    generator, after = states(2)
+    shardpoint.restore({"noise": generator}, tmp_path)
+    assert [one.numpy().tolist() for one in after] == [[1, 0, 0], [5, 0, 7]]
+    generator, after = states(3)
+    shardpoint.restore({"noise": generator}, tmp_path)
+    assert len({one.numpy().tobytes() for one in after}) == 3

@@ -100,6 +100,8 @@ MISTAKES = [
     (CLEAN.replace("5400s", "10 parsecs"), "every: should be a number of steps, or a duration"),
     (CLEAN.replace("count: 100", "count: {min: 3, max: 2}"), "min should be at most max"),
     (CLEAN.replace("count: 100", "count: 2\n  tpus: 4"), "count of 1 with tpus"),
+    (CLEAN.replace("count: 100", "count: 1\n  tpus: 3"), "tpus: should be 1, 2, 4 or 8"),
+    (CLEAN.replace("count: 100", "count: 1\n  gpus: 1\n  cpu_devices: 2"), "only one of gpus, tpus and cpu_devices"),
     (CLEAN.replace("train: m:f\n", ""), "train: this key is required"),
     (CLEAN.encode("latin-1"), "Save it as UTF-8"),
 ]
@@ -133,6 +135,7 @@ def test_the_command_masks_secrets_and_its_output_is_a_config(tmp_path, monkeypa
         "params.hub=Bearer ${HF_TOKEN}",
         "checkpoint.storage_options.token=from-the-flag",
         "init_from=ftp://me:pa55word@host/a",
+        "params.mirrors=[{token: from-the-list}]",
     )
     printed = shardpoint("config", tmp_path / "c.yaml", *(f"--set={s}" for s in sets)).stdout
     assert not any(secret in printed for secret in ("007123", "from-the", "pa55word"))

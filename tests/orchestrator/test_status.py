@@ -124,3 +124,6 @@ def test_on_a_full_disk_stop_says_how_else_to_stop(writer, monkeypatch, age):
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(ShardpointError, match="send SIGTERM to here"):
         requests.ask(writer.store, "stop")
+    with pytest.raises(ShardpointError) as refusal:
+        requests.ask(writer.store, "save")
+    assert "SIGTERM" not in str(refusal.value)

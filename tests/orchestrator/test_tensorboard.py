@@ -44,6 +44,7 @@ def test_few_files_hold_each_steps_latest_value_for_a_new_reader_and_a_running_o
     monkeypatch.setattr(tensorboard, "_FULL_BYTES", full_bytes)
     command(tmp_path, 1, 0, 300)
     assert curve(running := reader(tmp_path)) == [(step, 1) for step in range(1, 301)]
+    assert len(list((tmp_path / "events").glob("*tfevents*"))) <= 45
     for claim in range(2, 42):
         command(tmp_path, claim, 240 + claim * 5, 247 + claim * 5)
     expected = {step: min(max((step - 241) // 5, 1), 41) for step in range(1, 453)}

@@ -35,6 +35,8 @@ def test_they_import_neither_tensorflow_nor_ray(run):
 def test_list_rollback_and_gc(run):
     assert cli.shardpoint("list", run).stdout.splitlines()[-1].split()[-3:] == ["head", "loss", "0.3333"]
     assert "It has: 1, 2, 3" in cli.shardpoint("rollback", f"{run}@7", code=2).stderr
+    assert "say which checkpoint" in cli.shardpoint("rollback", run, code=2).stderr
+    assert "has no events" in cli.shardpoint("report", run, code=2).stderr
     assert cli.as_json("rollback", f"{run}@2") == {"step": 2, "abandoned": [3]}
     leftover, *_ = upload(start(run)[0], 4)
     assert cli.as_json("gc", run)["folders"] == []  # its writer may yet commit it

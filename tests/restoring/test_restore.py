@@ -116,6 +116,8 @@ def test_rules_and_partitions_by_name(by_name):
     np.testing.assert_array_equal(tf.concat(parts, 1), table)
     assert bias.numpy().tolist() == [1, 2]
     assert shardpoint.restore({"parts": parts, "b": bias}, prefix, include=["tab*"]).unused == ["scope/bias"]
+    with pytest.raises(shardpoint.ShardpointError, match="scpoe"):
+        shardpoint.restore({"parts": parts, "b": bias}, prefix, rename={"scpoe": "new"})
 
 
 def test_graph_mode_writes_what_we_read_and_reads_what_we_write(tmp_path):

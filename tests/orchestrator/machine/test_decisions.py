@@ -247,3 +247,19 @@ def test_a_silent_head_brings_a_save_and_training_goes_on():
     world.post("cluster", e.HeadSilent())
     world.until(lambda: world.head and world.state.progress.last > world.head.moment.step)
     assert (world.head.moment.step < 20, world.attempt) == (True, 1)
+
+
+def test_a_gap_in_a_workers_messages_is_a_failure_of_that_worker():
+    world = Scripted()
+    world.trains()
+    after_a_gap = e.FromWorker(world.attempt, 1, world.state.group.sequences[1] + 2, ())
+    state, commands = step(world.state, after_a_gap, world.now)
+    assert state.group is None
+    assert "a message from worker 1" in str(commands)
+
+
+def test_nothing_happens_once_the_command_has_ended():
+    world = Scripted(Program(5))
+    world.ends()
+    for event in (e.Tick(), e.Request(), e.Request(StorageError("too late"))):
+        assert step(world.state, event, world.now + 1) == (world.state, [])
