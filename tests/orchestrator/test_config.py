@@ -135,10 +135,10 @@ def test_the_command_masks_secrets_and_its_output_is_a_config(tmp_path, monkeypa
         "params.hub=Bearer ${HF_TOKEN}",
         "checkpoint.storage_options.token=from-the-flag",
         "init_from=ftp://me:pa55word@host/a",
-        "params.mirrors=[{token: from-the-list}]",
+        "params.mirrors=[{token: Zq9}]",
     )
     printed = shardpoint("config", tmp_path / "c.yaml", *(f"--set={s}" for s in sets)).stdout
-    assert not any(secret in printed for secret in ("007123", "from-the", "pa55word"))
+    assert not any(secret in printed for secret in ("007123", "from-the", "pa55word", "Zq9"))
     (tmp_path / "again.yaml").write_text(printed)
     assert shardpoint("config", tmp_path / "again.yaml").stdout == printed
     assert "steps: should be" in shardpoint("run", tmp_path / "c.yaml", "--set", "steps=0", code=2).stderr
