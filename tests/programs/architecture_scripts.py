@@ -132,7 +132,9 @@ def graphs():
 
     shapes = {"float32": [(None, 6)], "int64": [(None, 2), (None,), (None,)], "int32": [()]}
     specs = tuple(tf.TensorSpec(shape, dtype) for dtype, of_one in shapes.items() for shape in of_one)
-    return (tf.data.Dataset.from_generator(batches, output_signature=specs).map(lambda *parts: (parts,)),)
+    dataset = tf.data.Dataset.from_generator(batches, output_signature=specs).map(lambda *parts: (parts,))
+    # Where Keras 3.15 runs into the end of the data, it still counts that step in its metrics and its optimizer.
+    return (dataset.apply(tf.data.experimental.assert_cardinality(3)),)
 
 
 @method(graphs)
