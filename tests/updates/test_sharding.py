@@ -33,6 +33,7 @@ from shardpoint.saving.snapshot import PrivateBuffer
 from shardpoint.saving.steady import Steady
 from shardpoint.saving.upload import files_of, upload
 from shardpoint.stores.store import open_store
+from shardpoint.stores.threads import in_background
 from shardpoint.updates.sharded_slots import Slots, shard_optimizer
 from shardpoint.updates.sharded_variables import ShardedVariables
 from tests.support import arrays
@@ -76,7 +77,8 @@ def save_by(group, roots, url):
     captures = (Plan(walk(root), rank).capture(compare=True) for rank, root in zip(group, roots, strict=True))
     snapshots = [take_snapshot(capture, Progress(step=1), PrivateBuffer(), Steady()) for capture in captures]
     save = Save(writer, Assembler("error").assemble([snapshot.report for snapshot in snapshots]))
-    sent = [upload(writer.store, files_of(*one)) for one in zip(snapshots, save.targets, strict=True)]
+    files = [files_of(*one) for one in zip(snapshots, save.targets, strict=True)]
+    sent = in_background(lambda: [upload(writer.store, one) for one in files]).result()  # it lowers a thread's priority
     return save.commit({}, Sent.total(sent)).folder
 
 
