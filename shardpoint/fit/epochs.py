@@ -150,7 +150,7 @@ class Fit:
     def _step(self, batch: Batch, at: FitProgress, trains: bool = True) -> FitProgress:
         callbacks, limit = self.callbacks, self.given.steps_per_epoch
         if at.step == 0:
-            self._reset_metrics()
+            self._tracker.reset_metrics(self.model)
             callbacks.call("on_epoch_begin", at.epoch, {})
             self._equal.follow_first()
         if trains:
@@ -200,7 +200,7 @@ class Fit:
         callbacks, self.model.stop_evaluating = self.callbacks, False
         callbacks.call("on_test_begin", {})
         self._test.begin()
-        self._reset_metrics()
+        self._tracker.reset_metrics(self.model)
         for number, batch in enumerate(self._loop.evaluating(self._validation.one_pass(self.given.validation_steps))):
             if callbacks.has_test_batch_hooks:
                 callbacks.call("on_test_batch_begin", number, {})
@@ -213,10 +213,6 @@ class Fit:
         self._train.begin()
         callbacks.call("on_test_end", dict(logs))
         return logs
-
-    def _reset_metrics(self) -> None:
-        with self._group.strategy.scope():
-            self.model.reset_metrics()
 
 
 def _is_number(value: Any) -> bool:

@@ -112,7 +112,7 @@ class WholeStep:
         outputs = self._on_whole(whole_batch.whole(batch, self._group))
         self._copy_to_other_devices()
         if self._logs is None and self._group.rank.layout.replicas > 1:
-            self.begin()
+            self._context.equal.take(self._context.live(), has_stepped=True)
             self._say("With run_eagerly nothing is split. So every worker computes the whole batch, and adds no speed")
         return outputs
 

@@ -31,8 +31,11 @@ class EqualReplicas:
         self._taken: weakref.WeakValueDictionary[int, tf.Variable] = weakref.WeakValueDictionary()
         self._totals: weakref.WeakValueDictionary[int, tf.Variable] = weakref.WeakValueDictionary()
 
-    def take(self, live: ObjectGraph) -> None:
-        """Gives every replica the value that a checkpoint would have: the sum, the mean or the first."""
+    def take(self, live: ObjectGraph, has_stepped: bool = False) -> None:
+        """Gives every replica the value that a checkpoint would have: the sum, the mean or the first.
+
+        With `has_stepped`, every replica has already counted one whole batch, so the first one's value is right.
+        """
         new: dict[int, tuple[tf.Variable, object, Variable]] = {}
         for node, variable in live.variables().items() if self._group.rank.layout.replicas > 1 else ():
             thing = live.objects[node]
@@ -53,7 +56,7 @@ class EqualReplicas:
                 self._totals[id(held)] = held
             elif reduction is Reduction.SEED and private.restored_at(thing) < 0:
                 private.mark_restored(thing, 0)  # so that it is not given a stream for each replica
-            primary, stacked = to_primary(reduction, variable.dtype, values)
+            primary, stacked = to_primary(Reduction.FIRST if has_stepped else reduction, variable.dtype, values)
             if stacked is not None:
                 assign(variable.parts[0].replicas, to_tensor(Value(variable.dtype, primary)))
             self._taken[id(held)] = held

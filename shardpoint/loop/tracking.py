@@ -55,6 +55,13 @@ class Tracker:
         self.note_rates(given, live)
         return RestoreStatus(self.root, self._restored.restore)
 
+    def reset_metrics(self, model: keras.Model) -> None:
+        """Keras cannot reset a variable that a step has yet to make, which would then get its stored value."""
+        with self._group.strategy.scope():
+            model.reset_metrics()
+        if self._restored.restore:
+            self._restored.restore.leave_as_made(self.root, model.metrics)
+
     def track_input(self, state: object) -> None:
         """Adds the state of the data that a loop of the program's own reads."""
         self.root[OWN_STATE] = Holder({"input": state})

@@ -5,7 +5,7 @@ import functools
 import logging
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 
 import keras
 import tensorflow as tf
@@ -59,6 +59,7 @@ class Restore:
         self.ledger.check(matched, self.strict)
         self.ledger.refuse_no_match(matched)
         self._first = [(matched, root)]
+        self._outdated: set[int] = set()  # stored nodes. See `leave_as_made`
 
     def load(self, hold_the_rest: bool = False, exchange: Exchange | None = None) -> None:
         """Assigns each value as it is read. After damage, the variables hold a part of the checkpoint."""
@@ -163,6 +164,13 @@ class Restore:
     def untaken(self) -> list[str]:
         return [self.ledger.name(node) for node in sorted(self._waiting() & set(self.ledger.stored_values()))]
 
+    def leave_as_made(self, root: object, things: Iterable[object]) -> None:
+        """The variables that these objects have yet to make keep their first values, and not the stored ones."""
+        if self.untaken():
+            matched, ids = self.ledger.compare(walk(root), 0, is_deferred=True), set(map(id, things))
+            owners = (stored for stored, node in matched.match.pairs if id(matched.live.objects[node]) in ids)
+            self._outdated |= self.ledger.graph.below(owners) & self._waiting()
+
     def _waiting(self) -> set[int]:
         return self.ledger.matcher.wanted - self.ledger.consumed
 
@@ -179,7 +187,8 @@ class Restore:
 
     def _load(self, matched: MatchResult, exchange: Exchange | None = None, in_place: bool = False) -> None:
         due = self._due(matched)
-        self._loader.load([matched.tasks[node][1] for node in due], exchange, in_place)
+        tasks = (matched.tasks[node] for node in due)
+        self._loader.load([task for stored, task in tasks if stored not in self._outdated], exchange, in_place)
         self.ledger.record(matched, due)
         for thing in matched.live.objects:
             if keras_preprocessing.derives_constants(type(thing)):
@@ -273,7 +282,7 @@ class Restore:
             live.variables()[0].placement = placement
             task = self.ledger.matcher.task(stored, live, 0)
             if task and private.restored_at(variable) <= self.uid:
-                self._loader.load([task])
+                self._loader.load([task] * (stored not in self._outdated))
                 private.mark_restored(variable, self.uid)
                 self.ledger.loaded.add(stored)
             for layer in filter(None, (reference() for reference in derived)):
