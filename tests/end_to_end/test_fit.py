@@ -91,9 +91,9 @@ def test_methods_give_what_plain_keras_gives_on_real_workers(project, first):
 
 @pytest.mark.soak
 def test_workers_may_take_different_branches_and_gather_rows(project):
+    run = project("branching:train", workers={"count": 3})
     for name, expected in (("eager", None), ("traced", None), ("gathering", contrastive.plain())):
-        run = project("branching:train", steps=2 if expected else 6, params={"name": name}, workers={"count": 3})
-        run.run(f"checkpoint.url={run.out / name}")
+        run.run(f"checkpoint.url={run.out / name}", f"params.name={name}", f"steps={2 if expected else 6}")
         for rank in range(3):
             found = json.loads((run.out / f"weights-{rank}.json").read_text())
             for weight, wanted in zip(found, expected or branching.plain(branching.decaying()), strict=True):

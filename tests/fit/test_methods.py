@@ -12,6 +12,8 @@ IN_CI = (
     *("moco", "centre_loss", "fixmatch", "metrics_of_every_kind", "eager_step_with_numpy"),
     *("sparse_inputs", "stochastic_depth"),
 )
+# The global random streams give new numbers after a resume, so these can equal plain Keras only without one.
+DRAW_GLOBALLY = ("dcgan_with_spectral_normalization", "diffusion", "global_random_numbers")
 
 
 @pytest.mark.parametrize("name", IN_CI)

@@ -87,7 +87,7 @@ class Own(keras.Sequential):
         if self.manner == "clip":
             gradients, _ = tf.clip_by_global_norm(gradients, 0.5)
         if self.manner == "twice":
-            moves = [gradient * 0.05 / tf.linalg.global_norm(gradients) for gradient in gradients]
+            moves = [gradient * 0.05 / (tf.linalg.global_norm(gradients) + 0.01) for gradient in gradients]
             for weight, move in zip(self.trainable_weights, moves, strict=True):
                 weight.assign_add(move)
             gradients = self.gradients(*data)[2]
