@@ -282,7 +282,8 @@ class Restore:
             live.variables()[0].placement = placement
             task = self.ledger.matcher.task(stored, live, 0)
             if task and private.restored_at(variable) <= self.uid:
-                self._loader.load([task] * (stored not in self._outdated))
+                if stored not in self._outdated:
+                    self._loader.load([task])
                 private.mark_restored(variable, self.uid)
                 self.ledger.loaded.add(stored)
             for layer in filter(None, (reference() for reference in derived)):
