@@ -1,7 +1,9 @@
 """The programs that wrote tests/stored."""
 
+import fsspec
 import keras
 import numpy as np
+import pyarrow.parquet
 import tensorflow as tf
 
 import shardpoint
@@ -76,3 +78,28 @@ def listed_layers(names=("first", "second (b)")):
         layer.build((1, 2))
     model.built = True
     return model
+
+
+def stored_rounds(run, db_pwd="", epochs=2):
+    """What tests/stored holds of two calls of run.fit with one optimizer, on Parquet files. It returns the model."""
+    with fsspec.open("memory://rounds/a.parquet", "wb") as file:
+        pyarrow.parquet.write_table(pyarrow.table({"x": np.arange(8, dtype=np.float32) / 8}), file)
+    rows = shardpoint.Parquet("memory://rounds/*.parquet")
+    with run.strategy.scope():
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="ones")])
+        model.compile(keras.optimizers.SGD(0.1, momentum=0.5, use_ema=True, ema_momentum=0.5), "mse")
+    for count in (2, epochs):
+        run.fit(model, rows, batch_size=4, epochs=count, map=lambda row, seed: ([row["x"]], [-row["x"]]))
+        with run.strategy.scope():
+            model.optimizer.learning_rate.assign(model.optimizer.learning_rate.numpy() / 2)
+    return model
+
+
+def stored_callback(url, epochs):
+    """What tests/stored holds of a KerasCallback that was told of one of two callbacks. It returns both."""
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="ones")])
+    model.compile(keras.optimizers.SGD(0.1), "mse")
+    both = [keras.callbacks.EarlyStopping("loss", mode=mode, patience=99) for mode in ("min", "max")]
+    saving = shardpoint.KerasCallback(url, callbacks=both[1:])
+    model.fit(np.ones((4, 1)), np.zeros(4), epochs=epochs, callbacks=[*both, saving], verbose=0)
+    return both
