@@ -55,3 +55,13 @@ def test_the_settings_of_training_and_of_devices_arrive_but_a_node_keeps_its_own
 
 def test_the_commands_region_wins_under_either_name(node):
     assert node({"AWS_REGION": "eu-west-1"}, AWS_DEFAULT_REGION="us-east-1") == {"AWS_REGION": "eu-west-1"}
+
+
+def test_tensorflows_settings_travel_and_other_tools_secrets_do_not(node):
+    settings = dict.fromkeys(
+        ["TF_CPP_MIN_LOG_LEVEL", "TF_USE_LEGACY_KERAS", "TF_DATA_AUTOTUNE", "GOOGLE_CLOUD_PROJECT"], "1"
+    )
+    others = ["TF_VAR_db", "TF_TOKEN_app_terraform_io", "TF_CLI_ARGS_plan", "TF_HTTP_PASSWORD", "TF_API_TOKEN"]
+    others += ["TF_ENCRYPTION", "GOOGLE_API_KEY", "GOOGLE_CREDENTIALS"]
+    assert node({**settings, **dict.fromkeys(others, "secret")}) == settings
+    assert node({"TF_VAR_db": "a"}, {"TF_VAR_db": "a"}) == {"TF_VAR_db": "a"}

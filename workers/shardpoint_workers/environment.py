@@ -1,6 +1,7 @@
 """What a process on another node gets of the command's environment. It travels in a call, so Ray records none of it."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,9 +13,19 @@ _REPLACING = ("AWS_ENDPOINT_URL", *_AWS_REGIONS, "AWS_EC2_METADATA_DISABLED", "A
 # A node knows its own network and chips best. Which chips a worker may use is for Ray to say.
 _OF_DEVICES = ("NCCL_", "TPU_", "PJRT_DEVICE", "NEXT_PLUGGABLE_DEVICE_USE_C_API")
 _AZURE_IDENTITY = ("AZURE_CLIENT_", "AZURE_TENANT_ID", "AZURE_AUTHORITY_HOST", "AZURE_FEDERATED_TOKEN_FILE")
-_FILLING_IN = ("AWS_PROFILE", "AWS_CA_BUNDLE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "GOOGLE_", "GCSFS_",
-               "STORAGE_EMULATOR_HOST", *_AZURE_IDENTITY, *_OF_DEVICES)  # fmt: skip
+_FILLING_IN = ("AWS_PROFILE", "AWS_CA_BUNDLE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "GCSFS_",
+               "GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE_CLOUD_", "STORAGE_EMULATOR_HOST", *_AZURE_IDENTITY,
+               *_OF_DEVICES)  # fmt: skip
+# Terraform's variables begin with TF_ too, and often hold secrets. No setting of TensorFlow's is one.
+_NOT_TENSORFLOWS = re.compile(
+    r"TF_((VAR|CLI|LOG|CLOUD|HTTP|PLUGIN_CACHE|REGISTRY|WORKSPACE|ENCRYPTION|REATTACH|STATE|ACC)(_|$)"
+    r"|(DATA_DIR|INPUT|IN_AUTOMATION)$|(\w+_)?(TOKEN|SECRET|PASSWORD|KEY|CREDENTIALS?)(_|$))"
+)
 _PATHS = ("_FILE", "_BUNDLE", "_PATH", "_APPLICATION_CREDENTIALS")  # how the name of a variable that holds one ends
+
+
+def is_terraforms(name: str) -> bool:
+    return bool(_NOT_TENSORFLOWS.match(name))
 
 
 class Forwarded(NamedTuple):
@@ -24,7 +35,8 @@ class Forwarded(NamedTuple):
     @classmethod
     def of(cls, environment: Mapping[str, str], given: Mapping[str, str]) -> "Forwarded":
         wanted = (*_AWS_KEYS, *_REPLACING, *_FILLING_IN)
-        return cls({name: value for name, value in environment.items() if name.startswith(wanted)}, dict(given))
+        names = (name for name in environment if name.startswith(wanted) and not is_terraforms(name))
+        return cls({name: environment[name] for name in names}, dict(given))
 
     @property
     def expires(self) -> bool:

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 
 from shardpoint.errors import ShardpointError
 from shardpoint.protocol.config import Workers
+from shardpoint_workers.environment import is_terraforms
 
 
 def is_private() -> bool:
@@ -50,10 +51,13 @@ def _private(cpus: int) -> Iterator[Iterator[str]]:
     if os.environ.get("RAY_AUTH_MODE", "token") == "token":
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     command = [sys.executable, "-P", "-m", "shardpoint_orchestrator.runtime.cluster.private_cluster", str(cpus)]
+    environment = {name: value for name, value in os.environ.items() if not is_terraforms(name)}
     pipe = subprocess.PIPE
     with (
         tempfile.TemporaryFile("w+") as errors,
-        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors, text=True, start_new_session=True) as process,
+        subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=errors, text=True, start_new_session=True, env=environment
+        ) as process,
     ):
 
         def address() -> Iterator[str]:
