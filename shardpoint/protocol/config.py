@@ -253,6 +253,8 @@ class Job(Section):
     env_vars: dict[str, str] = {}
     excludes: Names = []
     """What beside the config not to upload, as in .gitignore."""
+    includes: Names = []
+    """What to upload although it would be left out, as a hidden file, a key file or a link out of the folder is."""
 
 
 def _reference(value: object) -> object:

@@ -7,28 +7,22 @@ import logging
 import os
 import re
 import shlex
-import shutil
 import sys
 import tempfile
 import time
-from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-
-from pathspec import GitIgnoreSpec
 
 from shardpoint.errors import ShardpointError, UsageError
 from shardpoint.stores.urls import local_path
 from shardpoint_orchestrator import output
+from shardpoint_orchestrator.cli.upload import stage
 from shardpoint_orchestrator.config.file import ConfigFile
 from shardpoint_orchestrator.config.secrets import redactor
 from shardpoint_orchestrator.runtime import preflight
 
 logger = logging.getLogger("shardpoint")
 
-MAX_UPLOAD_BYTES = 100_000_000
-_NEVER_UPLOADED = [".git", ".gitignore", ".rayignore", ".venv", "venv", "__pycache__", ".env"]
 _OVERRIDES = "shardpoint-overrides.json"
 _STOP_SECONDS = 600  # between `ray job stop` and its kill; Ray's own 3 s would cut a save short
 _UNREACHABLE_SECONDS = 600
@@ -49,7 +43,9 @@ def submit_job(path: Path, overrides: list[str], address: str, wait: bool) -> in
         raise UsageError("--address is the URL of Ray's dashboard, such as http://head:8265")
     job = {key: [value] if isinstance(value, str) else value for key, value in values.get("job", {}).items()}
     with tempfile.TemporaryDirectory(prefix="shardpoint-job-") as staged:
-        _stage(file, values["train"], job.get("excludes", []), Path(staged))
+        module = file.folder / f"{values['train'].partition(':')[0].replace('.', '/')}.py"
+        needed = [file.path.absolute(), *([module] if module.is_file() else [])]
+        stage(file.folder, needed, job.get("excludes", []), job.get("includes", []), Path(staged))
         # The job record shows the command and the runtime environment to anyone, so the rest travels in files.
         Path(staged, _OVERRIDES).write_text(json.dumps(overrides))
         command = shlex.join(["shardpoint", "run", f"./{path.name}", "--set-from", _OVERRIDES])
@@ -59,43 +55,6 @@ def submit_job(path: Path, overrides: list[str], address: str, wait: bool) -> in
         "Submitted job %s. To stop it with its state saved: ray job stop --address %s %s", job_id, address, job_id
     )
     return _follow(client, job_id) if wait else 0
-
-
-def _stage(file: ConfigFile, function: str, excludes: list[str], staged: Path) -> None:
-    folder = file.folder
-    rules = [(folder, GitIgnoreSpec.from_lines([*_NEVER_UPLOADED, *excludes]))]
-    module = folder / f"{function.partition(':')[0].replace('.', '/')}.py"
-    paths = {*_files(folder, rules), file.path.absolute(), *([module] if module.is_file() else [])}
-    sizes: Counter[str] = Counter()
-    for path in paths:
-        sizes[path.relative_to(folder).parts[0]] += path.stat().st_size
-    if sizes.total() > MAX_UPLOAD_BYTES:
-        largest = ", ".join(f"{name} ({output.size(size)})" for name, size in sizes.most_common(3))
-        raise UsageError(
-            f"{folder} holds {output.size(sizes.total())}, and a job takes {output.size(MAX_UPLOAD_BYTES)}. "
-            f"The largest: {largest}. List them in job.excludes, and read data from a store"
-        )
-    for path in paths:
-        target = staged / path.relative_to(folder)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(path, target)
-
-
-def _files(
-    folder: Path, rules: list[tuple[Path, GitIgnoreSpec]], above: frozenset[Path] = frozenset()
-) -> Iterator[Path]:
-    """Links are followed, but not round in a circle."""
-    if (folder / ".gitignore").is_file():
-        lines = (folder / ".gitignore").read_text("utf-8-sig", "replace").splitlines()
-        rules = [*rules, (folder, GitIgnoreSpec.from_lines(lines))]
-    above |= {folder.resolve()}
-    for path in folder.iterdir():
-        if any(spec.match_file(path.relative_to(base).as_posix() + "/" * path.is_dir()) for base, spec in rules):
-            continue
-        if path.is_file():
-            yield path
-        elif path.is_dir() and path.resolve() not in above:
-            yield from _files(path, rules, above)
 
 
 def _send(address: str, command: str, environment: dict[str, Any]) -> tuple[Any, str]:
