@@ -9,6 +9,7 @@ from typing import NamedTuple
 from crc32c import crc32c
 
 from shardpoint.errors import UsageError
+from shardpoint.format.names import without_credentials
 from shardpoint.stores.store import Options, Store, open_store
 from shardpoint.stores.threads import REMOTE_THREADS, in_parallel
 from shardpoint.stores.urls import Url, split_url
@@ -44,7 +45,8 @@ def find(urls: Url | Iterable[Url], storage_options: Options) -> list[File]:
 
 
 def listing(files: Sequence[File]) -> str:
-    return "\n".join(f"{crc32c(file.version.encode()):08x} {file.url}" for file in files)
+    """It is stored, so the URLs lose their user, password and query, which may be secrets."""
+    return "\n".join(f"{crc32c(file.version.encode()):08x} {without_credentials(file.url)}" for file in files)
 
 
 def changes(before: str, now: str) -> str:

@@ -2,6 +2,8 @@
 
 import base64
 import functools
+import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -51,11 +53,18 @@ class Progress(Stored):
     batch_size: PositiveInt | None = None
     seed: int | None = None
     stopped_before: NonNegativeInt | None = None  # the `steps` that run.stop() cut short
-    params: dict[str, Any] = {}
+    params: dict[str, Any] = {}  # of an old manifest, until it is migrated
+    param_digests: dict[str, str] = {}
     rates: dict[str, float] | None = None  # by optimizer: the learning rate that the program began with
     fit: FitProgress | None = None
     ended_fits: list[FitProgress] = []
     skips: list[PositiveInt] = []  # a step for each batch that is left out before it, as it led to NaN
+
+
+def digests(params: Mapping[str, object]) -> dict[str, str]:
+    """Gives 16 bits of each value. That shows a change, and is too little to confirm a guess at a secret."""
+    texts = {name: json.dumps([name, value], sort_keys=True) for name, value in params.items()}
+    return {name: hashlib.sha256(text.encode()).hexdigest()[:4] for name, text in texts.items()}
 
 
 class Extension(Stored):

@@ -7,13 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from shardpoint.format.manifest import Manifest
+from shardpoint.format.manifest import Manifest, digests
+from shardpoint.format.names import without_credentials
 
 _DETAIL = re.compile(r" \(((?:[^()]|\([^()]*\))*)\)$")
 
 
 def manifest(stored: Manifest) -> Manifest:
-    """An old manifest has each key's detail only in the bracket at the end of its name."""
+    """An old manifest has its params and URLs as they were written, and a key's detail only at the end of its name."""
+    progress = stored.progress
+    changes: dict[str, object] = {"params": {}, "param_digests": progress.param_digests or digests(progress.params)}
+    changes["files"] = progress.files and without_credentials(progress.files)
+    stored = stored.model_copy(update={"progress": progress.model_copy(update=changes)})
     if stored.details is not None:
         return stored
     details = {key: found[1] for key, name in stored.names.items() if (found := _DETAIL.search(name))}

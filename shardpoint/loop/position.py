@@ -14,7 +14,7 @@ class Position:
         self.last_step, self._peers = settings.steps, peers
         self.is_resumed = settings.resumes
         self.has_batches = False  # that a rollback could skip
-        self._given = {"seed": settings.config.seed, "params": settings.stored_params}
+        self._given = {"seed": settings.config.seed, "param_digests": settings.param_digests}
         self._progress = Progress(step=0).model_copy(update=self._given)
         self._after_step: dict[str, object] = {}
 
@@ -45,7 +45,7 @@ class Position:
 
     def leave_fits(self, ended: list[FitProgress]) -> None:
         """Forgets the data and the rates of the last call of run.fit, as another follows."""
-        kept = {name: getattr(self._progress, name) for name in ("step", "seed", "params", "skips")}
+        kept = {name: getattr(self._progress, name) for name in ("step", "seed", "param_digests", "skips")}
         self._progress = Progress(**kept, ended_fits=ended)
 
     def adopt(self, source: Source, fit: FitProgress | None = None) -> None:

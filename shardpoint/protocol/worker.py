@@ -29,7 +29,7 @@ class Settings:
     run_id: str = ""
     folder: str = ""  # of the config, as a worker sees it
     resumes: bool = False
-    stored_params: dict[str, Any] = field(default_factory=dict)  # without secrets or values from the environment
+    param_digests: dict[str, str] = field(default_factory=dict)
     covers: tuple[int | None, ...] = ()  # by rank
 
     @property

@@ -50,7 +50,7 @@ def test_damage_that_one_worker_finds_sends_all_back_and_differing_replicas_fail
     flip(next(Path(run.url).glob("step-000000030*/state.data-00001*")))
     log = run.run(code=1)
     assert "the checkpoint of step 30 is unusable" in log
-    assert "params.diverge was not set and is now True" in log
+    assert "params.diverge has changed" in log
     assert [note["step"] for note in run.notes("start")] == [20, 20]
     assert "step 30 was not saved: the replicas of wide" in log
     assert "worker 0 | worker 1" in log and "That is worker 0 on" in log

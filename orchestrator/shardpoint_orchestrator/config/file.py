@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from shardpoint.errors import UsageError, suggestion
+from shardpoint.format.manifest import digests
 from shardpoint.protocol.config import Checkpoint, Config
 from shardpoint.stores.urls import local_path
 from shardpoint_orchestrator.config.options import option_value
@@ -84,10 +85,10 @@ class ConfigFile:
         stand_ins = {"train": Item("any:any", "")}
         return ConfigFile(self.path, Item({**needed, **stand_ins}, self.tree.origin)).resolve().checkpoint
 
-    def storable_params(self) -> dict[str, Any]:
-        """Gives the params as they were written, so that nothing from the environment is stored."""
+    def param_digests(self) -> dict[str, str]:
+        """Takes the params as they were written, so that nothing of a secret or of the environment is stored."""
         params = self._plain(self.tree.value.get("params", Item({}, "")), ("params",), expand=False)
-        return redactor.data(params or {})  # type: ignore[no-any-return]
+        return digests(redactor.data(params or {}))
 
     def origin(self, key: Key) -> str:
         item = self.tree

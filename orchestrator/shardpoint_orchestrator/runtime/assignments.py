@@ -42,7 +42,7 @@ def policy_of(config: Config, has_checkpoints: bool, warm: Check | None, inherit
 class Assignments:
     def __init__(self, file: ConfigFile, config: Config, run_id: str) -> None:
         self._run_id = run_id
-        self._config, self._params, folder = config, file.storable_params(), str(file.folder)
+        self._config, self._params, folder = config, file.param_digests(), str(file.folder)
         # Each node has its own copy of a job's folder.
         self.program = Program(config.train, os.path.relpath(folder) if is_in_job_copy(folder) else folder)
 

@@ -71,7 +71,7 @@ def launch(file: ConfigFile, config: Config, on_log: OnLog = lambda step, metric
             forwarded = Forwarded.of(os.environ, config.job.env_vars)
             if forwarded.expires and not connection.is_private() and checkpoint.url.startswith("s3"):
                 logger.warning("AWS_SESSION_TOKEN will expire, so only nodes with no credentials of their own get it")
-            observer = Observer(writer.store, display, heartbeat, on_log, config.seed, file.storable_params(), began)
+            observer = Observer(writer.store, display, heartbeat, on_log, config.seed, file.param_digests(), began)
             assignments = Assignments(file, config, identity)
             runtime = Runtime(events, config, assignments, writer, observer, heartbeat, forwarded)
             signals.listener = lambda: events.put(Request())

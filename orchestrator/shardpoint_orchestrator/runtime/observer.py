@@ -48,7 +48,7 @@ class Observer:
         heartbeat: Heartbeat,
         on_log: OnLog,
         seed: int,
-        params: dict[str, object],
+        params: dict[str, str],
         began: float,
     ) -> None:
         """`began` is the time at which the command did."""
@@ -180,7 +180,7 @@ class Observer:
         self._journal.flush()  # so that a kill leaves no gap in the curves before the step that resumes
 
 
-def _name_changes(before: Progress, seed: int, params: dict[str, object]) -> None:
+def _name_changes(before: Progress, seed: int, params: dict[str, str]) -> None:
     if before.seed not in (None, seed):
         logger.warning(
             "the seed was %d and is now %d. The config's wins, so examples come in another order; seed: %d keeps it",
@@ -188,10 +188,6 @@ def _name_changes(before: Progress, seed: int, params: dict[str, object]) -> Non
             seed,
             before.seed,
         )
-    for name in sorted({*before.params, *params}) if before.seed is not None else ():
-        was, now = (repr(given[name]) if name in given else "not set" for given in (before.params, params))
-        if was != now:
-            logger.warning(
-                "params.%s was %s and is now %s. The function gets the new value, but a tracked variable keeps its "
-                "stored one unless it is assigned after run.track", name, was, now,
-            )  # fmt: skip
+    for name in sorted({*before.param_digests, *params}) if before.seed is not None else ():
+        if before.param_digests.get(name) != params.get(name):
+            logger.info("params.%s has changed since the checkpoint, and the function gets the new value", name)
