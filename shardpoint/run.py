@@ -289,7 +289,7 @@ class Run:
             validation_data: Of the same kinds as examples.
             shuffle: True, False or "blocks".
             map: A function of a training example and a seed.
-            validation_map: The same for validation examples. A map without it is warned of.
+            validation_map: The same for validation examples. With `map`, those need one.
             per_replica_statistics: Whether BatchNormalization uses the moments of each replica's share, and not those
                 of the whole batch. That is faster, but the result then depends on the number of replicas.
 

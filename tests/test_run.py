@@ -275,7 +275,7 @@ def test_fit_with_masked_tokens_is_the_same_on_any_layout(tmp_path):
 
 
 @pytest.mark.parametrize("is_given", [True, False])
-def test_validation_has_a_map_of_its_own_and_leaving_it_out_is_warned_of(tmp_path, caplog, is_given):
+def test_validation_has_a_map_of_its_own(tmp_path, is_given):
     def halve(example, seed):
         return example[0] / 2, example[1]
 
@@ -284,13 +284,12 @@ def test_validation_has_a_map_of_its_own_and_leaving_it_out_is_warned_of(tmp_pat
             model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="ones")])
             model.compile(keras.optimizers.SGD(0.0), "mae")
         data = np.full((7, 1), 2, np.float32), np.ones((7, 1), np.float32)
-        given = {"validation_map": halve} if is_given else {}
+        given = {"validation_map": halve if is_given else lambda example, seed: example}
         history = run.fit(model, data, batch_size=7, validation_data=data, map=halve, **given).history
         assert history == {"loss": [0], "val_loss": [0 if is_given else pytest.approx(1)]}
         assert run.evaluate(lambda batch: batch[0], data, 5, map=halve) == 1
 
     train(function, tmp_path, 1, replicas=3)
-    assert ("map is not applied to validation_data" in caplog.text) != is_given
 
 
 def test_fit_ends_on_the_average_of_the_weights_as_keras_does_also_after_its_end(tmp_path):

@@ -81,10 +81,10 @@ def sources(model: keras.Model, given: Arguments, consumer: Consumer) -> tuple[S
         training = _examples(given.examples, given.y, given.sample_weight, given.map)
         if given.validation_split and validation is None:
             training, validation = _split(training, given.validation_split)
-    if given.map and validation is not None and not validation_map:
-        consumer.warn(
-            "map is not applied to validation_data. If it prepares examples, pass it as validation_map too. If it "
-            "only augments them, validation_map=lambda example, seed: example says so"
+    if given.map and validation is not None and not validation_map and not yields_batches(validation):
+        raise UsageError(
+            "run.fit has a map and no validation_map. If map prepares the examples, pass it as validation_map too. If "
+            "it only augments them, pass validation_map=lambda example, seed: example"
         )
 
     def source(

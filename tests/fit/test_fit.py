@@ -232,3 +232,10 @@ def test_a_best_metric_that_is_not_logged_is_named_after_the_first_validation(tm
         tmp_path,
         checkpoint={"keep": {"best": {"metric": metric}}},
     )
+
+
+@pytest.mark.parametrize("validation", [{"validation_split": 0.25}, {"validation_data": (X, Y)}], ids=["split", "data"])
+def test_with_a_map_the_validation_examples_need_one_too(tmp_path, validation):
+    with pytest.raises(UsageError, match="has a map and no validation_map"):
+        train(lambda run: run.fit(compiled(run), X, Y, map=lambda example, seed: example, **validation), tmp_path)
+    assert shardpoint.checkpoints(tmp_path) == []
