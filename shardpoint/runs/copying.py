@@ -1,11 +1,13 @@
 """Copying one checkpoint into a new run."""
 
+import re
 from collections.abc import Callable
 
 import numpy as np
 
 from shardpoint.errors import DamagedError, UsageError
 from shardpoint.format.dtypes import ENCODED
+from shardpoint.format.graph import VARIABLE_VALUE
 from shardpoint.format.index import Index, Piece
 from shardpoint.format.manifest import BLOCK_BYTES, Catalog, Layout, Manifest, Progress, list_files
 from shardpoint.format.records import CheckpointEntry
@@ -15,6 +17,44 @@ from shardpoint.plan.writes import FILE_BYTES, MAX_FILES
 from shardpoint.runs.commit import publish
 from shardpoint.runs.reader import CheckpointReader, open_folder
 from shardpoint.runs.writer import Writer
+
+_ITERATIONS = ("_iterations", "iter")  # as Keras and its legacy optimizers call their counter
+
+
+def step_of(source: CheckpointReader, prefix: str) -> int:
+    """Goes by the counters that it holds. The 7 of `ckpt-7` may count saves or epochs, and so proves nothing."""
+    if source.manifest:
+        return source.manifest.progress.step
+    counters = _counters(source)
+    if len(set(counters.values())) == 1:
+        return next(iter(counters.values()))
+    if not counters and not re.search(r"-\d+$", prefix):
+        return 0
+    found = ", ".join(f"{path} is {value}" for path, value in counters.items()) or "it has no optimizer and no step"
+    raise UsageError(f"{source.files.url} does not show how many steps it has trained: {found}. Give --step")
+
+
+def _counters(source: CheckpointReader) -> dict[str, int]:
+    """Gives each optimizer's count of updates, and each variable that is named for the step."""
+
+    def whole(key: str | None) -> list[int]:
+        tensor = source.tensors.get(key or "")
+        return [int(source.read(key))] if key and tensor and tensor.shape == () and "int" in tensor.dtype else []
+
+    graph = source.graph()
+    if graph is None:
+        return {key: value for key in source.tensors if key.endswith("global_step") for value in whole(key)}
+    paths, found = graph.paths(), dict[str, int]()
+
+    def counts(node: int, names: tuple[str, ...]) -> list[int]:
+        children = (child for name, child in graph.nodes[node].children.items() if name in names)
+        return [value for child in children for value in whole(graph.nodes[child].values.get(VARIABLE_VALUE))]
+
+    optimizers = {node for node in paths if counts(node, _ITERATIONS)}
+    inner = {node: graph.below([node]) & optimizers for node in optimizers}
+    for node in sorted(optimizers.difference(*(within - {node} for node, within in inner.items()))):
+        found[paths[node] or "the optimizer"] = max(value for one in inner[node] for value in counts(one, _ITERATIONS))
+    return found | {name: value for name in ("step", "global_step") for value in counts(0, (name,))}
 
 
 def copy_checkpoint(

@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 
+import keras
 import numpy as np
 import pytest
 
@@ -94,11 +95,11 @@ def test_tensorflows_own_checkpoint_is_inspected_copied_to_s3_and_resumed(tmp_pa
         cli.shardpoint("inspect", tmp_path / "old").stdout.split()
     )
     options = [f"--storage-option={name}={value}" for name, value in bucket.options.items()]
-    assert cli.as_json("copy", tmp_path / "old", f"{bucket.url}/new", *options)["step"] == 40
+    assert cli.as_json("copy", tmp_path / "old", f"{bucket.url}/new", "--step=40", *options)["step"] == 40
     cli.shardpoint("diff", tmp_path / "old/ckpt-40", f"{bucket.url}/new@40", *options)
     assert (
         "already has checkpoints"
-        in cli.shardpoint("copy", tmp_path / "old", f"{bucket.url}/new", *options, code=2).stderr
+        in cli.shardpoint("copy", tmp_path / "old", f"{bucket.url}/new", "--step=40", *options, code=2).stderr
     )
     again = root(0.0)
     assert shardpoint.Checkpointer(f"{bucket.url}/new", storage_options=bucket.options).restore(again).step == 40
@@ -130,3 +131,18 @@ def test_the_best_of_an_accuracy_is_its_highest(tmp_path, metric, best):
 
 def test_the_version():
     assert cli.shardpoint("--version").stdout.strip() == importlib.metadata.version("shardpoint")
+
+
+def test_a_copy_takes_its_step_from_what_tensorflow_stored_and_not_from_the_name(tmp_path):
+    def stored(name, **objects):
+        tf.train.Checkpoint(weights=weights, **objects).write(str(tmp_path / name / "ckpt-7"))
+        return tmp_path / name, tmp_path / f"{name}-copy"
+
+    weights, optimizer = tf.Variable([1.0]), keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam())
+    optimizer.build([weights])
+    optimizer.inner_optimizer.iterations.assign(70_000)
+    assert cli.as_json("copy", *stored("one", optimizer=optimizer))["step"] == 70_000
+    both = stored("both", optimizer=optimizer, step=tf.Variable(9))
+    assert "optimizer is 70000, step is 9. Give --step" in cli.shardpoint("copy", *both, code=2).stderr
+    assert "Give --step" in cli.shardpoint("copy", *stored("none"), code=2).stderr
+    assert cli.as_json("copy", *both, "--step", 12)["step"] == 12

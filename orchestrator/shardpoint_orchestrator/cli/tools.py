@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -14,7 +13,7 @@ import typer
 from shardpoint.errors import DamagedError, ShardpointError, UsageError
 from shardpoint.format.replicas import EXTRA
 from shardpoint.runs import comparing, garbage, retention
-from shardpoint.runs.copying import copy_checkpoint
+from shardpoint.runs.copying import copy_checkpoint, step_of
 from shardpoint.runs.locations import locate, open_run, select, split_selector
 from shardpoint.runs.log import View, read_log, refuse_foreign
 from shardpoint.runs.reader import CheckpointReader, open_folder
@@ -129,6 +128,9 @@ def diff(
 def copy(
     location: Location,
     new_run: Annotated[str, typer.Argument(metavar="NEW_RUN", help="A path or URL with no checkpoints.")],
+    step: Annotated[
+        int | None, typer.Option(min=0, max=1 << 62, help="The steps that a TensorFlow checkpoint has trained.")
+    ] = None,
     options: Options = None,
     as_json: Json = False,
     fencing: Fencing = True,
@@ -136,8 +138,9 @@ def copy(
     """Make a verified copy of one checkpoint, as a new run that resumes from it."""
     located = locate(*target_of(location, options))
     source, store = located.reader, open_store(*target_of(new_run, options))
-    numbered = re.search(r"-(\d{1,18})$", located.prefix)  # as CheckpointManager and Saver name theirs
-    step = source.manifest.progress.step if source.manifest else int(numbered[1]) if numbered else 0
+    if source.manifest and step is not None:
+        raise UsageError("--step is for a checkpoint that TensorFlow wrote. One of Shardpoint's knows its own")
+    step = step_of(source, located.prefix) if step is None else step
     with _progress("Copying and verifying", 2 * _bytes(source)) as advance:
         info = describe(store, copy_checkpoint(source, Writer(store, Retention(), fencing), step, advance))
     show(as_json, dataclasses.asdict(info), f"Copied step {step} ({output.size(info.size)}) to {store.url}")
