@@ -5,6 +5,7 @@ Their private attributes are read in the keras_ modules of this package, and now
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -255,6 +256,12 @@ def holding(variable: keras.Variable, other: tf.Variable) -> Iterator[None]:
 
 def default_signature(model: keras.Model) -> tf.types.experimental.PolymorphicFunction:
     return model._default_save_signature
+
+
+def input_names(model: keras.Model) -> list[str]:
+    """Gives the names of a functional or sequential model's inputs. One that Keras has made up is empty text."""
+    inputs = getattr(getattr(model, "_functional", model), "_inputs", ())
+    return ["" if re.fullmatch(r"(input_layer|keras_tensor)(_\d+)?", one.name) else one.name for one in inputs]
 
 
 def autocast_inner(variable: keras.Variable) -> tf.Variable:

@@ -70,8 +70,28 @@ def written(root: object, signatures: object) -> Iterator[str]:
                     changes.enter_context(private.exporting_children(root, functools.partial(_root_children, live)))
                 elif isinstance(thing, keras.Model):
                     changes.enter_context(private.exporting_children(thing, _without_optimizer))
-            tf.saved_model.save(root, folder, signatures)
+            is_default = signatures is None and isinstance(root, keras.Model) and root.built
+            tf.saved_model.save(root, folder, _with_input_names(root) if is_default else signatures)
         yield folder
+
+
+def _with_input_names(model: keras.Model) -> tf.types.experimental.ConcreteFunction:
+    """Keras's own default signature calls the inputs `inputs`, `inputs_1` and so on, whatever their names are."""
+    default = keras_objects.default_signature(model)
+    specs = keras.tree.flatten_with_path(default.input_signature)
+    given = keras_objects.input_names(model) or [""] * len(specs)
+
+    def named(number: int) -> tf.TensorSpec:
+        path, spec = specs[number]
+        name = (
+            "_".join(str(part) for part in path[1:]) if any(isinstance(part, str) for part in path) else given[number]
+        )
+        return tf.TensorSpec(spec.shape, spec.dtype, name or "inputs" + f"_{number}" * bool(number))
+
+    def serve(*inputs: tf.Tensor) -> object:
+        return default(*keras.tree.pack_sequence_as(default.input_signature, inputs))
+
+    return tf.function(serve, autograph=False).get_concrete_function(*map(named, range(len(specs))))
 
 
 def _without_optimizer(children: dict[str, object]) -> dict[str, object]:

@@ -211,3 +211,23 @@ def test_exporting_again_leaves_the_users_files_and_no_drafts_of_a_killed_export
     shardpoint.export_saved_model(small(2.0), tmp_path)
     assert (float(tf.saved_model.load(tmp_path).v), (tmp_path / name).read_bytes()) == (2, b"mine")
     assert not list(tmp_path.rglob("*.tmp"))
+
+
+@pytest.mark.parametrize("kind", ["list", "dict", "sequential", "subclass", "unnamed"])
+def test_the_default_signature_has_the_names_of_the_inputs(tmp_path, kind):
+    class Ratio(keras.Model):
+        def call(self, inputs):
+            return inputs["price"] / inputs["age"]
+
+    values = {"price": tf.constant([[6.0]]), "age": tf.constant([[2.0]])}
+    price, age = (keras.Input((1,), name=name) for name in values)
+    if kind == "subclass":
+        (model := Ratio())(values)
+    elif kind in ("list", "dict"):
+        model = keras.Model([price, age] if kind == "list" else {"price": price, "age": age}, price / age)
+    else:
+        model = keras.Sequential([price if kind == "sequential" else keras.Input((1,)), keras.layers.Rescaling(0.5)])
+        values = {"price" if kind == "sequential" else "inputs": values["price"]}
+    shardpoint.export_saved_model(model, tmp_path)
+    served = tf.saved_model.load(tmp_path).signatures["serving_default"](**values)
+    assert {name: one.numpy().tolist() for name, one in served.items()} == {"output_0": [[3.0]]}
