@@ -33,6 +33,11 @@ class Node:
         """Tells whether it is one of Keras's, whose slots go by position."""
         return "_iterations" in self.children and ALL_SLOTS in self.children
 
+    @property
+    def is_metric(self) -> bool:
+        """Tells whether it is one of Keras 3's."""
+        return self.children.keys() == {"variables", "metrics"}
+
     def links(self) -> Iterator[tuple[str, int]]:
         optimizer = self.is_optimizer
         return (link for link in self.children.items() if not (optimizer and link[0] == OWNERS))

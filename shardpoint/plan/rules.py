@@ -9,12 +9,15 @@ from fnmatch import fnmatchcase
 from shardpoint.errors import MismatchError
 from shardpoint.format.graph import Graph, Node
 
+_NO_WEIGHTS = {"py_state", "ITERATOR"}  # the attributes of a shardpoint.State and of a tf.data iterator
+
 
 @dataclass(frozen=True)
 class Rules:
     partial: bool = False
     include: tuple[str, ...] = ()  # paths as they are after renaming, with wildcards; a leading ! leaves out
     rename: Mapping[str, str] = field(default_factory=dict)  # from the stored path to the program's
+    is_warm_start: bool = False
 
     @property
     def selective(self) -> bool:
@@ -50,6 +53,15 @@ def included(graph: Graph, patterns: tuple[str, ...]) -> set[int]:
     optimizers = {node for node in chosen if graph.nodes[node].is_optimizer or graph.nodes[node].slots}
     chosen -= graph.below(optimizers - graph.below(optimizers & roots))
     return chosen - graph.below(node for p in patterns if p[:1] == "!" for node in resolve(graph, p[1:]))
+
+
+def progress_of_training(graph: Graph) -> set[int]:
+    """Gives what tells how far training had come, which a warm start takes only where a rule selects it."""
+    return graph.below(
+        number
+        for number, node in enumerate(graph.nodes)
+        if node.is_optimizer or node.slots or node.is_metric or not _NO_WEIGHTS.isdisjoint(node.values)
+    )
 
 
 def renamed(graph: Graph, moves: Mapping[str, str]) -> Graph:

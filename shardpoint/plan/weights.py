@@ -49,7 +49,7 @@ def of_earlier_fits(graph: Graph) -> dict[str, set[str]]:
 def _is_bookkeeping(node: Node, path: str) -> bool:
     """Tells a metric, the state of a random generator, and what a checkpoint or a fit keeps for itself."""
     children = node.children.keys()
-    is_metric = children == {"variables", "metrics"} or path.endswith("keras_api/metrics")
+    is_metric = node.is_metric or path.endswith("keras_api/metrics")
     is_seed = "_state_var" in children or node.extra == {"state"} or node.full_name.endswith("seed_generator_state")
     return is_metric or is_seed or path == SAVE_COUNTER
 

@@ -54,6 +54,8 @@ class _ByStructure:
         self.wanted = {number for number, node in enumerate(self.graph.nodes) if node.values}
         if rules.include:
             self.wanted &= rule.included(self.graph, rules.include)
+        if rules.is_warm_start and not wanted:
+            self.wanted -= rule.progress_of_training(self.graph)
 
     @functools.cached_property
     def _paths(self) -> dict[int, str]:

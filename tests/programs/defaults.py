@@ -1,0 +1,37 @@
+"""Programs that must get the right result with no setting."""
+
+import json
+from pathlib import Path
+
+import keras
+import numpy as np
+
+import shardpoint
+
+X = np.random.default_rng(0).normal(size=(16, 4)).astype(np.float32)
+
+
+def tell(out, name, value):
+    Path(out, f"{name}.json").write_text(json.dumps(value))
+
+
+def told(run, name):
+    return json.loads((run.out / f"{name}.json").read_text())
+
+
+def fitted(run, out, rate=0.1, epochs=2):
+    """It tells what it began with."""
+
+    def begin(logs):
+        optimizer = model.optimizer
+        state = [int(optimizer.iterations), float(optimizer.learning_rate), float(np.abs(optimizer.momentums[0]).sum())]
+        tell(out, "began", [*state, notes["calls"], model.weights[0].numpy().tolist()])
+        notes["calls"] += 1
+
+    with run.strategy.scope():
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(rate, momentum=0.5), "mse")
+    run.track(notes=(notes := shardpoint.State(calls=0)))
+    callback = keras.callbacks.LambdaCallback(on_train_begin=begin)
+    run.fit(model, X, X[:, :1], epochs=epochs, batch_size=8, callbacks=[callback])
+    tell(out, "ended", model.weights[0].numpy().tolist())
