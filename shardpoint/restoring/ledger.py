@@ -5,6 +5,9 @@ import weakref
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+import keras
+import tensorflow as tf
+
 from shardpoint.adapters import keras_objects, private
 from shardpoint.errors import MismatchError
 from shardpoint.format.graph import SAVE_COUNTER
@@ -18,6 +21,10 @@ from shardpoint.restoring.matchers import matcher_for
 from shardpoint.runs.reader import CheckpointReader
 
 _SHOWN = 8
+_NOT_SAVED = (
+    "\nTensorFlow does not save the layers that a Keras 3 model holds in a list or a dict. If it saved their weights "
+    "with an optimizer, build that before you restore. To keep their present values, pass partial=True."
+)
 
 
 def listing(lines: list[str]) -> str:
@@ -117,10 +124,11 @@ class Ledger:
         return matched
 
     def _omitted(self, live: ObjectGraph) -> set[int]:
-        hidden = set(range(len(live.objects))) - live.graph.seen_by_tensorflow()
-        if self.matcher.by_name:  # names do not depend on what holds a weight
-            return {node for node in hidden if not getattr(live.objects[node], "trainable", False)}
-        return hidden
+        """Of what TensorFlow does not save, all may start afresh but a layer's weights."""
+        hidden, variables = set(range(len(live.objects))) - live.graph.seen_by_tensorflow(), live.variables()
+        kinds = (keras.metrics.Metric, keras.random.SeedGenerator, tf.random.Generator)
+        afresh = live.graph.below(node for node, thing in enumerate(live.objects) if isinstance(thing, kinds))
+        return hidden & (afresh | live.graph.below_optimizers() | (live.resources.keys() - variables.keys()))
 
     def _new_slots(self, matched: MatchResult, is_deferred: bool) -> set[int]:
         live, slots = matched.live, set()
@@ -179,6 +187,8 @@ class Ledger:
         return MismatchError(
             f"the program does not fit {self._reader.files.url}:{listing(problems)}"
             + (f"\nStored, and not matched:{listing(unused)}" if unused and matched.missing else "")
+            + _NOT_SAVED
+            * (self._reader.is_foreign and not matched.live.graph.seen_by_tensorflow() >= {*matched.missing})
             + ("" if self.loaded else "\nNo variable was changed.")
         )
 
@@ -189,7 +199,8 @@ class Ledger:
         may_grow = keras_objects.build_method(matched.live.objects[0]) or (
             self.matcher.by_name and any(map(keras_objects.build_method, matched.live.objects))
         )
-        if values and matched.missing and not values & reached and not may_grow:
+        has_reached = any(self.graph.nodes[node].values for node in reached - {self._counter})
+        if values and matched.missing and not has_reached and not may_grow:
             raise self.mismatch(
                 matched, [f"nothing matches, such as {matched.label(node)}" for node in matched.missing]
             )

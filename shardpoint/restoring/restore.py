@@ -69,7 +69,6 @@ class Restore:
             if hold_the_rest:
                 self._hold_the_rest(matched, exchange)
             self._wait_for_more(matched, root)
-        self._warn_of_omitted(matched)
 
     def load_before_fallback(self, replaceable: Callable[[], Container[str]], overwritten: dict[str, object]) -> None:
         """Verifies everything before it assigns anything, so that damage leaves no trace.
@@ -89,21 +88,10 @@ class Restore:
             self._hold_the_rest(matched, None)
             self._load(matched)
             self._wait_for_more(matched, root)
-        self._warn_of_omitted(matched)
 
     def _hold_the_rest(self, matched: MatchResult, exchange: Exchange | None) -> None:
         expected = expected_placements(self.ledger.graph, self.reader.catalog, matched, self._workers)
         self._loader.hold_the_rest(exchange, expected)
-
-    def _warn_of_omitted(self, matched: MatchResult) -> None:
-        omitted = [node for node in matched.excused if node in matched.omitted and self.reader.is_foreign]
-        weights = [matched.label(node) for node in omitted if getattr(matched.live.objects[node], "trainable", False)]
-        if weights:
-            logger.warning(
-                "TensorFlow did not save these weights with the model, so they keep their values. If it saved them "
-                "with an optimizer, build that before you restore:%s",
-                listing(weights),
-            )
 
     def extend(self, root: object) -> None:
         """Takes in objects that were added to the root."""
@@ -131,7 +119,7 @@ class Restore:
             if weights and all(w is not None for w in weights) and keras_objects.build_method(optimizer):
                 keras_objects.build_optimizer(optimizer, weights)
                 has_built = True
-        problems = []
+        problems, own_state = [], matched.live.graph.own_state()  # a part of which is restored apart
         for stored, node in holders if self.strict else ():
             thing = private.unwrapped(matched.live.objects[node])
             empty = keras_objects.is_optimizer(thing) or (keras_objects.is_layer(thing) and not thing.weights)
@@ -143,7 +131,7 @@ class Restore:
             problems += [
                 f"{matched.label(node)} never got its stored value. Make it before the restore, and of the same shape"
                 for node in matched.tasks
-                if not ledger.is_done(matched, node)
+                if not (ledger.is_done(matched, node) or node in own_state)
             ]
         unused = self.untaken() if self.strict else []
         if unused and lossless and not problems:
@@ -204,6 +192,9 @@ class Restore:
                 self._arrived, stored, "/".join(filter(None, [matched.within, live.paths[node], name]))
             )
 
+        # TensorFlow knows the layers of a Sequential only by what that makes of them, once it is built.
+        unbuilt = (n for n, one in enumerate(live.objects) if isinstance(one, keras.Sequential) and not one.built)
+        in_sequence = live.graph.below(live.graph.nodes[node].children.get("layers", node) for node in unbuilt)
         optimizers = []
         for node, wrapper in enumerate(live.objects):
             thing = private.unwrapped(wrapper)
@@ -214,7 +205,7 @@ class Restore:
                     thing, method, self, functools.partial(self._optimizer_built, root, matched.start, matched.within)
                 )
                 self._carry_loss_scale(thing, firsts.get(node))
-            elif method:
+            elif method and (node in firsts or node not in in_sequence):
                 deferred.after_call(thing, method, self, arrival(firsts.get(node), node))
             elif node in matched.tasks and keras_objects.is_unborn(thing):
                 derived = [

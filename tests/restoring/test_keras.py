@@ -296,3 +296,28 @@ def test_a_changed_layer_is_named_before_its_slots(tmp_path):
     with pytest.raises(MismatchError) as raised:
         shardpoint.restore(built(4), tmp_path)
     assert ["optimizer" in line for line in str(raised.value).splitlines()[1:9]] == [False] * 6 + [True] * 2
+
+
+@pytest.mark.parametrize("is_built", [True, False])
+def test_a_weight_that_tensorflow_left_out_is_refused_unless_the_restore_is_partial(tmp_path, is_built):
+    class Listing(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.first, self.rest = keras.layers.Dense(3), [keras.layers.Dense(3)]
+
+        def call(self, x):
+            return self.rest[0](self.first(x))
+
+    def restored(**options):
+        model = Listing()
+        if is_built:
+            model(X)
+        shardpoint.restore({"model": model}, prefix, **options)
+        model(X)
+        return model
+
+    (before := Listing())(X)
+    prefix = tf.train.Checkpoint(model=before).save(tmp_path / "x")
+    with pytest.raises(shardpoint.MismatchError, match=r"(?s)model/rest/0/_kernel .*has no stored value.*partial=True"):
+        restored()
+    assert bits(restored(partial=True).first.weights) == bits(before.first.weights)
