@@ -31,8 +31,13 @@ _DESTINATIONS = {
 WRITTEN = "the text of its file"  # stands among a CSVLogger's attributes
 
 
-def plumbing(callback: keras.callbacks.Callback) -> set[str]:
-    return {name for kind, names in _PLUMBING.items() if isinstance(callback, kind) for name in names}
+def is_state(callback: keras.callbacks.Callback, attribute: str) -> bool:
+    """Where one of Keras's own writes is no state, or a checkpoint could have it write anywhere."""
+    if any(attribute in names for kind, names in _PLUMBING.items() if isinstance(callback, kind)):
+        return False
+    not_saved = getattr(callback, "not_saved", ())
+    listed = [attribute] if not_saved is True else [not_saved] if isinstance(not_saved, str) else not_saved or ()
+    return attribute not in (*listed, "not_saved", _DESTINATIONS.get(type(callback)))
 
 
 def destination(callback: keras.callbacks.Callback) -> str | None:
@@ -47,8 +52,7 @@ def overrides(callback: keras.callbacks.Callback, *hooks: str) -> bool:
 
 
 def attributes(callback: keras.callbacks.Callback) -> dict[str, object]:
-    left_out = plumbing(callback)
-    found = {name: value for name, value in vars(callback).items() if name not in left_out}
+    found = {name: value for name, value in vars(callback).items() if is_state(callback, name)}
     if isinstance(callback, _stock.CSVLogger) and callback.keys is not None and file_utils.exists(callback.filename):
         with file_utils.File(callback.filename, "rb") as file:
             found[WRITTEN] = file.read()

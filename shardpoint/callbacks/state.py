@@ -20,7 +20,9 @@ from crc32c import crc32c
 
 from shardpoint.adapters import keras_callbacks, private
 from shardpoint.callbacks.arrays import Key, Packs
+from shardpoint.callbacks.classes import package_of
 from shardpoint.callbacks.values import Decoder, Encoder, LostError
+from shardpoint.errors import MismatchError
 from shardpoint.format import migrations
 from shardpoint.format.dtypes import Array
 from shardpoint.objects.resources import Dispensable, Portable
@@ -76,7 +78,7 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
         found = {}
         for name, callback in self._callbacks.items():
             for attribute, value in keras_callbacks.attributes(callback).items():
-                encoder = Encoder(self._original, self._elsewhere)
+                encoder = Encoder(self._original, self._elsewhere, package_of(type(callback)))
                 found[name, attribute] = _Encoded(json.dumps(encoder(value)), encoder.arrays, encoder.others)
                 self._original |= encoder.mutable if are_original else {}
         return found
@@ -85,21 +87,26 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
         before = self._baselines
         return {key: now for key, now in self._encode().items() if any(old.get(key) != now.text for old in before)}
 
-    def apply(self) -> None:
-        """Gives the callbacks the restored state."""
+    def apply(self, has_ended: bool = False) -> None:
+        """Gives the callbacks the restored state. Those of a call that `has_ended` have had no on_train_begin."""
         for name, attribute, tree, _ in json.loads(self._values.numpy()):
             callback = self._callbacks.get(name)
+            if callback is None or not keras_callbacks.is_state(callback, attribute):
+                continue
+            decoder = Decoder(self._packs.data((name, attribute)), package_of(type(callback)))
             try:
-                if callback is not None:
-                    decoder = Decoder(self._packs.data((name, attribute)))
-                    self._set(callback, attribute, decoder(tree, vars(callback).get(attribute)))
+                self._set(callback, attribute, decoder(tree, vars(callback).get(attribute)))
             except LostError as error:
-                logger.warning("%s of the callback %s starts afresh, as %s", attribute, type(callback).__name__, error)
+                problem = f"{attribute} of the callback {type(callback).__name__} cannot be restored, as {error}"
+                if not has_ended:
+                    raise MismatchError(f"{problem}. {_afresh(attribute)}") from None
+                vars(callback).pop(attribute, None)  # so that no code takes its first value for its last
+                logger.info("%s. Its call of run.fit has ended, so it is left out", problem)
 
     def _set(self, callback: keras.callbacks.Callback, attribute: str, value: Any) -> None:
         if attribute == keras_callbacks.WRITTEN:
             keras_callbacks.write_again(callback, value)
-        elif attribute not in keras_callbacks.plumbing(callback):
+        else:
             vars(callback)[attribute] = value
 
     def warn_of_losses(self) -> None:
@@ -141,6 +148,10 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
         entries, arrays = migrations.callback_state(tensors["values"].numpy(), tensors["arrays"].numpy())
         self._values, self._packs.small = tf.constant(json.dumps(entries, separators=(",", ":"))), tf.constant(arrays)
         self._packs.places = {(name, attribute): places for name, attribute, _, places in entries}
+
+
+def _afresh(attribute: str) -> str:
+    return f"If it may start afresh after a failure, set not_saved = [{attribute!r}] on the callback"
 
 
 def _likeness(thing: object) -> object:

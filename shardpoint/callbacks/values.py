@@ -11,8 +11,6 @@ import io
 import json
 import pathlib
 import random
-import sys
-import sysconfig
 import types
 from collections.abc import Callable, Container
 from typing import Any
@@ -24,6 +22,7 @@ from crc32c import crc32c
 
 from shardpoint.adapters import private
 from shardpoint.adapters.handles import read_replica
+from shardpoint.callbacks import classes
 from shardpoint.format.dtypes import Array
 from shardpoint.objects.resources import Variable, resource_of
 
@@ -55,24 +54,10 @@ _AS_TEXT: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "range": (range, lambda one: [one.start, one.stop, one.step], lambda parts: range(*parts)),
 }
 _WITH_VARIABLES = (keras.layers.Layer, keras.metrics.Metric, keras.optimizers.Optimizer, tf.Module)
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 class LostError(Exception):
     """A stored value cannot be made again in this program."""
-
-
-def _name(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
-
-
-def _is_record(value: object) -> bool:
-    """Tells whether a value is nothing but its attributes, as that of a dataclass or of the program's own class is."""
-    if dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace):
-        return not isinstance(value, type)
-    files = (getattr(sys.modules.get(kind.__module__), "__file__", None) for kind in type(value).__mro__[:-1])
-    is_own = all(file and not file.startswith(_LIBRARIES) for file in files)
-    return is_own and hasattr(value, "__dict__") and not type(value).__module__.startswith("shardpoint")
 
 
 def _fields(record: Any) -> dict[str, object]:
@@ -88,7 +73,9 @@ def _variables(holder: Any) -> list[keras.Variable]:
 class Encoder:
     """Encodes one value. An `original` object is later restored in place, as others may refer to it."""
 
-    def __init__(self, original: Container[int], elsewhere: Container[int]) -> None:
+    def __init__(self, original: Container[int], elsewhere: Container[int], package: str) -> None:
+        """`package` is that of the callback's class."""
+        self._package = package
         self.arrays: list[Array] = []
         self.mutable: dict[int, object] = {}
         self.others: list[object] = []  # what it could not encode
@@ -124,9 +111,9 @@ class Encoder:
         if isinstance(value, tf.Tensor) and hasattr(value, "numpy"):
             return ["tensor", value.dtype.name, self._array(private.host_view(value))]
         if isinstance(value, enum.Enum):
-            return ["member", _name(type(value)), value.name]
-        if isinstance(value, tuple):
-            return ["tuple", _name(type(value)) if hasattr(value, "_fields") else None, self._all(value)]
+            return ["member", classes.name_of(type(value)), value.name]
+        if isinstance(value, tuple) and (not hasattr(value, "_fields") or classes.is_named_tuple(type(value))):
+            return ["tuple", classes.name_of(type(value)) if hasattr(value, "_fields") else None, self._all(value)]
         if isinstance(value, frozenset):
             return ["frozenset", sorted(self._all(value), key=json.dumps)]
         return next(
@@ -158,14 +145,15 @@ class Encoder:
             return ["random_state", in_place, self(value.get_state(legacy=False))]
         if type(value) is random.Random:
             return ["random", in_place, self(value.getstate())]
-        if _is_record(value):
-            return ["record", in_place, _name(type(value)), {name: self(one) for name, one in _fields(value).items()}]
+        if classes.is_record(type(value), self._package):
+            return [
+                "record",
+                in_place,
+                classes.name_of(type(value)),
+                {name: self(one) for name, one in _fields(value).items()},
+            ]
         self.others.append(value)
         return KEPT
-
-
-def _subclasses(kind: type) -> list[type]:
-    return type.__subclasses__(kind)
 
 
 @functools.cache
@@ -176,25 +164,16 @@ def _bit_generators() -> dict[str, type]:
 class Decoder:
     """Decodes one value. `old` is what stands in its place now."""
 
-    def __init__(self, data: bytes) -> None:
-        self._data = io.BytesIO(data)
+    def __init__(self, data: bytes, package: str) -> None:
+        self._data, self._package = io.BytesIO(data), package
+        self._classes = functools.cache(classes.by_name)
 
-    @functools.cached_property
-    def _classes(self) -> dict[str, type]:
-        """Gives all classes, also those made inside a function. Of two with one name, the later counts."""
-        found: dict[str, type] = {}
-        fresh: list[Any] = [object]
-        seen: set[int] = set()
-        while fresh:
-            fresh = [child for kind in fresh for child in _subclasses(kind) if id(child) not in seen]
-            seen.update(map(id, fresh))
-            found.update({_name(kind): kind for kind in fresh})
-        return found
-
-    def _class(self, name: str, old: Any) -> Any:
-        kind = type(old) if _name(type(old)) == name else self._classes.get(name)
+    def _class(self, name: str, old: Any, is_allowed: Callable[[type], bool]) -> Any:
+        kind = type(old) if classes.name_of(type(old)) == name else self._classes().get(name)
         if kind is None:
             raise LostError(f"the class {name.partition(':')[2]} does not exist yet")
+        if not is_allowed(kind):
+            raise LostError(f"the checkpoint names {name}, which is no plain class of the program's own")
         return kind
 
     def _array(self, dtype: Any, shape: list[int], content: Any) -> Any:
@@ -219,9 +198,10 @@ class Decoder:
             case ["tensor", dtype, array]:
                 return tf.constant(self._array(*array), dtype)
             case ["member", name, member]:
-                return self._class(name, old)[member]
+                return self._class(name, old, lambda kind: issubclass(kind, enum.Enum))[member]
             case ["tuple", name, items]:
-                return tuple.__new__(self._class(name, old) if name else tuple, self._all(items, old))
+                kind = self._class(name, old, classes.is_named_tuple) if name else tuple
+                return tuple.__new__(kind, self._all(items, old))
             case ["frozenset", items]:
                 return frozenset(self._all(items, ()))
             case ["variable", is_keras, array]:
@@ -255,11 +235,7 @@ class Decoder:
             keys, values, name, factory = rest
             return self._dict(into(dict, lambda: _empty_dict(name, factory, old)), keys, values, old)
         if tag == "record":
-            kind = self._class(rest[0], old)
-            record = into(kind, lambda: kind() if kind is types.SimpleNamespace else object.__new__(kind))
-            for name, tree in rest[1].items():
-                object.__setattr__(record, name, self(tree, getattr(old, name, None)))
-            return record
+            return self._record(rest[0], rest[1], old, target)
         if tag in ("list", "deque", "set"):
             items = self._all(rest[0], old)
             kind = _FACTORIES[tag]
@@ -276,6 +252,18 @@ class Decoder:
         else:
             (stream := into(random.Random, random.Random)).setstate(state)
         return stream
+
+    def _record(self, name: str, fields: dict[str, Tree], old: Any, target: Any) -> object:
+        """It calls no method of the class, and no property."""
+        kind = self._class(name, old, lambda kind: classes.is_record(kind, self._package))
+        new = types.SimpleNamespace if kind is types.SimpleNamespace else functools.partial(object.__new__, kind)
+        record, before = target if type(target) is kind else new(), _fields(old) if type(old) is kind else {}
+        for field, tree in fields.items():
+            if isinstance(slot := getattr(kind, field, None), types.MemberDescriptorType):
+                slot.__set__(record, self(tree, before.get(field)))
+            else:
+                vars(record)[field] = self(tree, before.get(field))
+        return record
 
     def _dict(self, result: Any, keys: list[Tree], values: list[Tree], old: Any) -> Any:
         before, factory = dict(old) if isinstance(old, dict) else {}, getattr(result, "default_factory", None)
