@@ -1,8 +1,6 @@
 """Save and resume inside a plain model.fit, in one process."""
 
-import itertools
 import json
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,9 +16,7 @@ from shardpoint.objects.python_state import State
 from shardpoint.objects.walk import walk
 from shardpoint.stores.urls import Url
 
-logger = logging.getLogger("shardpoint")
-
-_MADE_BY_FIT = (keras.callbacks.History, keras.callbacks.ProgbarLogger)
+_NOT_SAVED = (keras.callbacks.History, keras.callbacks.ProgbarLogger, keras.callbacks.BackupAndRestore)
 _ADVICE = "in the on_train_begin of a callback that comes after KerasCallback"
 
 
@@ -31,34 +27,28 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     Args:
         url: The run's folder, on a disk or in a bucket.
-        callbacks: Those whose state should survive too. Give them to `fit` as well, before this one. It warns of
-            others that have state.
+        callbacks: The state of all callbacks of `fit` is saved, except that of a History, which has this call's epochs
+            as it does after `initial_epoch`. A History that is listed here too has those of all calls.
         **options: As for Checkpointer.
     """
 
     def __init__(self, url: Url, *, callbacks: Sequence[keras.callbacks.Callback] = (), **options: Any) -> None:
         super().__init__()
         self._checkpointer = Checkpointer(url, **options)
-        self._others = list(callbacks)
+        self._listed = list(callbacks)
 
     def set_model(self, model: keras.Model) -> None:
         super().set_model(model)
-        self._states = CallbackState(self._others)
+        others = [one for one in keras_callbacks.move_last(self) if not isinstance(one, (*_NOT_SAVED, KerasCallback))]
+        self._states = CallbackState(list({id(one): one for one in (*self._listed, *others)}.values()))
         self._states.before_begin(walk(model))
 
     def on_train_begin(self, logs: Mapping[str, float] | None = None) -> None:
-        beside = keras_callbacks.listed_beside(self)
-        earlier = list(itertools.takewhile(lambda one: one is not self, beside)) if beside else self._others
-        if any(other.model is not self.model for other in self._others):
-            raise UsageError("the callbacks that KerasCallback saves must be given to fit as well, before it")
-        for other in (other for other in self._others if all(other is not one for one in earlier)):
-            logger.warning("%s comes after KerasCallback, so it does not resume. List it before", type(other).__name__)
-        known = {id(one) for one in (self, *self._others)}
-        unlisted = [one for one in beside if id(one) not in known and not isinstance(one, _MADE_BY_FIT)]
-        self._unlisted, self._unlisted_names = CallbackState(unlisted), set[str]()
+        if any(other.model is not self.model for other in self._listed):
+            raise UsageError("the callbacks that KerasCallback lists must be given to fit as well")
         ended, live = State(stopped_before=0, shapes="null"), walk({"model": self.model})
         self._root = {"model": self.model, "callbacks": self._states, "fit": ended}
-        self._has_baseline, rates = False, learning_rates(live)
+        rates = learning_rates(live)
         done = self._checkpointer.restore(self._root).step
         warn_of_edits(rates, ended.setdefault("rates", {} if done else rates), learning_rates(live), _ADVICE)
         self._states.begin()
@@ -70,19 +60,8 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
             stopped = ended["stopped_before"] >= self.params["epochs"]
             keras_objects.set_initial_epoch(self.model, self.params["epochs"] if stopped else done)
 
-    def on_epoch_begin(self, epoch: int, logs: Mapping[str, float] | None = None) -> None:
-        if not self._has_baseline:
-            self._has_baseline = True
-            self._unlisted.before_begin(walk(self.model))
-
     def on_epoch_end(self, epoch: int, logs: Mapping[str, float] | None = None) -> None:
         self._states.is_stale = True
-        self._states.warn_of_losses()
-        for name in sorted({name.rpartition("-")[0] for name, _ in self._unlisted.changed()} - self._unlisted_names):
-            self._unlisted_names.add(name)
-            logger.warning(
-                "a resume would start %s afresh. To save its state, pass it in KerasCallback's callbacks=", name
-            )
         self._root["fit"]["stopped_before"] = self.params["epochs"] if self.model.stop_training else 0
         self._root["fit"]["shapes"] = json.dumps(self.model.get_build_config(), default=list)
         self.model.reset_metrics()  # as the next epoch will, perhaps before a restore can reach them

@@ -71,12 +71,17 @@ def write_again(logger: keras.callbacks.CSVLogger, written: bytes) -> None:
         logger.csv_file, logger.append_header = file_utils.File(logger.filename, "a"), not written
 
 
-def listed_beside(callback: keras.callbacks.Callback) -> list[keras.callbacks.Callback]:
-    """Finds, from within a hook, all callbacks of that call of `fit`. Keras does not tell a callback of them."""
+def move_last(callback: keras.callbacks.Callback) -> list[keras.callbacks.Callback]:
+    """Has a callback run after the others of its call of `fit`, and gives those. Call it from `set_model`.
+
+    Keras does not tell a callback of the others.
+    """
     frame = inspect.currentframe()
     while frame:
         caller = frame.f_locals.get("self")
         if isinstance(caller, _stock.CallbackList) and any(one is callback for one in caller.callbacks):
-            return list(caller.callbacks)
+            others = [one for one in caller.callbacks if one is not callback]
+            caller.callbacks = [*others, callback]  # a new list, as Keras is going through the old one
+            return others
         frame = frame.f_back
     return []

@@ -5,11 +5,13 @@ defines the trees. `places` has [pack, size] for each array of the tree. Pack 0 
 2 are the children `steady` and `changing`.
 """
 
+import contextlib
 import io
 import itertools
 import json
 import logging
 import pickle
+import types
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -22,7 +24,7 @@ from shardpoint.adapters import keras_callbacks, private
 from shardpoint.callbacks.arrays import Key, Packs
 from shardpoint.callbacks.classes import package_of
 from shardpoint.callbacks.values import Decoder, Encoder, LostError
-from shardpoint.errors import MismatchError
+from shardpoint.errors import MismatchError, UsageError
 from shardpoint.format import migrations
 from shardpoint.format.dtypes import Array
 from shardpoint.objects.resources import Dispensable, Portable
@@ -35,6 +37,7 @@ class _Encoded(NamedTuple):
     text: str
     arrays: list[Array]
     others: list[object]
+    needs: set[str]
 
 
 class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[misc]
@@ -47,10 +50,9 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
         self._elsewhere = {id(callback): callback for callback in callbacks}  # what is saved in another way
         self._original: dict[int, object] = {}
         self._baselines: list[dict[Key, str]] = []
-        self._others: dict[Key, list[tuple[Any, object]]] = {}
-        self._warned: set[Key] = set()
+        self._at_begin: dict[Key, tuple[list[object], set[str]]] | None = None  # the likeness of its others; its needs
         self.is_stale = False  # whether a hook may have run since the state was last stored
-        self._values, self._packs = tf.constant("[]"), Packs(self._refresh)
+        self._values, self._packs = tf.constant("[]"), Packs(self.refresh)
 
     def _trackable_children(self, *args: object, **kwargs: object) -> dict[str, object]:
         return {kind.name.lower(): pack for kind, pack in self._packs.large.items()}
@@ -64,7 +66,9 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
         self._add_baseline()
 
     def begin(self) -> None:
-        self._others = {key: [(one, _likeness(one)) for one in now.others] for key, now in self._add_baseline().items()}
+        encoded = self._add_baseline()
+        self._at_begin = {key: (_likenesses(now.others), now.needs) for key, now in encoded.items()}
+        self._require_savable(encoded)
         self.apply()
         self.is_stale = True
 
@@ -79,13 +83,11 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
         for name, callback in self._callbacks.items():
             for attribute, value in keras_callbacks.attributes(callback).items():
                 encoder = Encoder(self._original, self._elsewhere, package_of(type(callback)))
-                found[name, attribute] = _Encoded(json.dumps(encoder(value)), encoder.arrays, encoder.others)
+                found[name, attribute] = _Encoded(
+                    json.dumps(encoder(value)), encoder.arrays, encoder.others, encoder.needs
+                )
                 self._original |= encoder.mutable if are_original else {}
         return found
-
-    def changed(self) -> dict[Key, _Encoded]:
-        before = self._baselines
-        return {key: now for key, now in self._encode().items() if any(old.get(key) != now.text for old in before)}
 
     def apply(self, has_ended: bool = False) -> None:
         """Gives the callbacks the restored state. Those of a call that `has_ended` have had no on_train_begin."""
@@ -109,30 +111,34 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
         else:
             vars(callback)[attribute] = value
 
-    def warn_of_losses(self) -> None:
-        """Names what training has changed, and what no checkpoint can hold."""
-        for key, now in self._encode().items():
-            before = self._others.get(key, [])
-            is_same = len(before) == len(now.others) and all(
-                one is old and _likeness(one) == likeness
-                for one, (old, likeness) in zip(now.others, before, strict=True)
-            )
-            if not is_same and key not in self._warned:
-                self._warned.add(key)
-                logger.warning(
-                    "%s of the callback %s holds a %s, which cannot be saved, so a resume starts it afresh. Keep its "
-                    "state in numbers, text, arrays, containers or dataclasses",
-                    key[1], type(self._callbacks[key[0]]).__name__, type((now.others or before[0])[0]).__name__,
-                )  # fmt: skip
+    def _require_savable(self, encoded: dict[Key, _Encoded]) -> None:
+        """Raises if training has changed something that no resume could bring back."""
+        for key, now in encoded.items() if self._at_begin is not None else ():
+            likenesses, needs = (self._at_begin or {}).get(key, ([], set()))
+            iterators = [one for one in now.others if isinstance(one, Iterator) and not isinstance(one, io.IOBase)]
+            if late := now.needs - needs:
+                problem = f"a {min(late)} that was not there when training began. Make it in __init__ or on_train_begin"
+            elif iterators or _likenesses(now.others) != likenesses:
+                kinds = ", ".join(sorted({type(one).__name__ for one in iterators or now.others})) or "value"
+                problem = f"a changing {kinds}, which cannot be saved. Keep its state in numbers, arrays or containers"
+            else:
+                continue
+            name = type(self._callbacks[key[0]]).__name__
+            raise UsageError(f"{key[1]} of the callback {name} holds {problem}. {_afresh(key[1])}")
 
     def freeze(self) -> None:
         """From here on it stores what the callbacks now are, whatever becomes of them."""
-        self._refresh()
-        self._callbacks, self._elsewhere, self._original, self._others = {}, {}, {}, {}
+        self._at_begin = None
+        self.refresh()
+        self._callbacks, self._elsewhere, self._original = {}, {}, {}
 
-    def _refresh(self) -> None:
+    def refresh(self) -> None:
+        """Takes the callbacks' state as it is now, or raises if it cannot be saved."""
         if self.is_stale:
-            changed, self.is_stale = self.changed(), False
+            encoded, before = self._encode(), self._baselines
+            self._require_savable(encoded)
+            changed = {key: now for key, now in encoded.items() if any(old.get(key) != now.text for old in before)}
+            self.is_stale = False
             self._packs.store({key: one.arrays for key, one in changed.items()})
             entries = (
                 f"[{json.dumps(key[0])},{json.dumps(key[1])},{one.text},{json.dumps(self._packs.places[key])}]"
@@ -141,7 +147,7 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
             self._values = tf.constant(f"[{','.join(entries)}]")
 
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
-        self._refresh()
+        self.refresh()
         return {"values": self._values, "arrays": self._packs.small}
 
     def _restore_from_tensors(self, tensors: dict[str, tf.Tensor]) -> None:
@@ -154,17 +160,23 @@ def _afresh(attribute: str) -> str:
     return f"If it may start afresh after a failure, set not_saved = [{attribute!r}] on the callback"
 
 
-def _likeness(thing: object) -> object:
-    """Changes when the thing does, as far as can be told. Nothing ever loads these pickles."""
-    if isinstance(thing, Iterator) and not isinstance(thing, io.IOBase):
-        return object()
-    if (
-        callable(thing)
-        or isinstance(thing, keras.utils.PyDataset | private.Trackable)
-        or type(thing).__module__.startswith("shardpoint")
-    ):
-        return None
-    try:
-        return crc32c(pickle.dumps(thing))
-    except Exception:  # a lock, a file or a connection
-        return None
+class _Pickler(pickle.Pickler):
+    def persistent_id(self, thing: object) -> str | None:
+        return thing.__qualname__ if isinstance(thing, types.FunctionType) else None
+
+
+def _likenesses(things: list[object]) -> list[object]:
+    """Gives what changes when the things do. Nothing ever loads these pickles.
+
+    A lock, a file, a connection or a progress bar is a line to the outside and no state, and neither is what holds one.
+    """
+    found: list[object] = []
+    for thing in things:
+        is_no_state = isinstance(thing, keras.utils.PyDataset | keras.utils.Progbar | private.Trackable)
+        if isinstance(thing, types.FunctionType | types.MethodType):
+            found.append(thing.__qualname__)
+        elif not (is_no_state or callable(thing) or package_of(type(thing)) == "shardpoint"):
+            with contextlib.suppress(Exception):
+                _Pickler(pickled := io.BytesIO()).dump(thing)
+                found.append(crc32c(pickled.getbuffer()))
+    return found

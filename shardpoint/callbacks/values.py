@@ -22,7 +22,7 @@ from crc32c import crc32c
 
 from shardpoint.adapters import private
 from shardpoint.adapters.handles import read_replica
-from shardpoint.callbacks import classes
+from shardpoint.callbacks import classes, frames
 from shardpoint.format.dtypes import Array
 from shardpoint.objects.resources import Variable, resource_of
 
@@ -79,6 +79,7 @@ class Encoder:
         self.arrays: list[Array] = []
         self.mutable: dict[int, object] = {}
         self.others: list[object] = []  # what it could not encode
+        self.needs: set[str] = set()  # what must exist already when this is decoded, in words
         self._original, self._elsewhere, self._within = original, elsewhere, set[int]()
 
     def __call__(self, value: object) -> Tree:
@@ -133,11 +134,13 @@ class Encoder:
             return ["set", in_place, sorted(self._all(value), key=json.dumps)]
         if isinstance(value, dict):
             factory = getattr(getattr(value, "default_factory", None), "__name__", None)
+            self.needs |= {"defaultdict with a factory of its own"} if factory not in (None, *_FACTORIES) else set()
             return ["dict", in_place, self._all(value), self._all(value.values()), type(value).__name__, factory]
         if isinstance(value, keras.Variable | tf.Variable) and isinstance(variable := resource_of(value), Variable):
             array = private.host_view(read_replica(variable.parts[0].replicas[0]))
             return ["variable", isinstance(value, keras.Variable), self._array(array)]
         if isinstance(value, (*_WITH_VARIABLES, keras.random.SeedGenerator, tf.random.Generator)):
+            self.needs.add(f"{type(value).__name__} with {len(_variables(value))} variables")
             return ["variables", self._all(_variables(value))]
         if isinstance(value, np.random.Generator):
             return ["generator", in_place, self(value.bit_generator.state)]
@@ -145,6 +148,8 @@ class Encoder:
             return ["random_state", in_place, self(value.get_state(legacy=False))]
         if type(value) is random.Random:
             return ["random", in_place, self(value.getstate())]
+        if parts := frames.taken_apart(value):
+            return ["frame", in_place, self(parts)]
         if classes.is_record(type(value), self._package):
             return [
                 "record",
@@ -234,6 +239,8 @@ class Decoder:
         if tag == "dict":
             keys, values, name, factory = rest
             return self._dict(into(dict, lambda: _empty_dict(name, factory, old)), keys, values, old)
+        if tag == "frame":
+            return frames.put_together(self(rest[0]), target)
         if tag == "record":
             return self._record(rest[0], rest[1], old, target)
         if tag in ("list", "deque", "set"):

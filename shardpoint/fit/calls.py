@@ -148,7 +148,7 @@ class FitCalls:
         for layer in walk({"model": fit.model}).objects:
             if keras_preprocessing.derives_constants(type(layer)):
                 keras_preprocessing.derive_constants(layer)
-        state.apply()
+        state.apply(has_ended=True)
         fit.skip_data(at)
         edited = f" It keeps the {at.epochs} epochs that it was given then." * (at.epochs != fit.given.epochs)
         logger.warning(

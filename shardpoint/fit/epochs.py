@@ -155,6 +155,8 @@ class Fit:
             self._equal.follow_first()
         if trains:
             self._train_on(batch, at.step)
+        if at.step == 0:
+            callbacks.state.refresh()
         stops = (callbacks.has_train_batch_hooks or at.step == 0) and callbacks.on_any_worker(self.model.stop_training)
         begun = batch.after.get("passes", 0) + (not batch.ends_pass)
         at = at.model_copy(update={"step": at.step + 1, "passes": begun})
@@ -185,7 +187,7 @@ class Fit:
                 logs |= {f"val_{name}": value for name, value in self._validate().items()}
             logs = keras_steps.plain_logs(logs)
             self.callbacks.call("on_epoch_end", at.epoch, logs)
-        self.callbacks.state.warn_of_losses()
+        self.callbacks.state.refresh()  # so that what cannot be saved is refused long before a save
         numbers = {name: value for name, value in logs.items() if _is_number(value)}
         self._logs.add(**{"epoch_loss" if name == "loss" else name: value for name, value in numbers.items()})
         if validates or self._validation is None:

@@ -1,5 +1,6 @@
-"""Callbacks resume exactly, under run.fit and with KerasCallback, or a warning says what does not."""
+"""Callbacks resume exactly, under run.fit and with KerasCallback, or they are refused."""
 
+import array
 import collections
 import contextlib
 import csv
@@ -8,6 +9,9 @@ import datetime
 import enum
 import pathlib
 import random
+import re
+import shutil
+import threading
 
 import keras
 import ml_dtypes
@@ -16,7 +20,9 @@ import pandas as pd
 import pytest
 
 import shardpoint
+from tests.programs.stored import stored_callback
 from tests.support.alone import train
+from tests.support.servers import ROOT
 from tests.support.tensorflow import tf
 
 X = np.random.default_rng(0).normal(size=(16, 4)).astype(np.float32)
@@ -55,10 +61,10 @@ def under_run_fit(url, make, rates=(0.1, 0.1)):
     return made[-1]
 
 
-def with_keras_callback(url, make, rates=(0.1, 0.1), listed=slice(None)):
+def with_keras_callback(url, make, rates=(0.1, 0.1)):
     for stop, rate in zip((2, None), rates, strict=True):
         callbacks = make()
-        saving = shardpoint.KerasCallback(url, callbacks=callbacks[listed])
+        saving = shardpoint.KerasCallback(url)
 
         def crash(epoch, logs, stop=stop, saving=saving):
             if epoch == stop:
@@ -67,7 +73,7 @@ def with_keras_callback(url, make, rates=(0.1, 0.1), listed=slice(None)):
 
         with contextlib.suppress(KeyboardInterrupt):
             crashing = keras.callbacks.LambdaCallback(on_epoch_begin=crash)
-            compiled(rate).fit(X, X[:, :1], callbacks=[crashing, *callbacks, saving], **GIVEN)
+            compiled(rate).fit(X, X[:, :1], callbacks=[crashing, saving, *callbacks], **GIVEN)
     return callbacks
 
 
@@ -118,19 +124,46 @@ def test_state_of_any_ordinary_type_comes_back_as_it_was(tmp_path, caplog, resum
 
 
 @WAYS
-def test_what_cannot_be_kept_is_named_if_it_changes(tmp_path, caplog, resumed):
+def test_tables_come_back_and_lines_to_the_outside_are_left_alone(tmp_path, resumed):
     class Tabulating(keras.callbacks.Callback):
+        not_saved = ("numbers",)
+
         def __init__(self):
             super().__init__()
-            self.table, self.constant, self.numbers = pd.DataFrame({"a": []}), pd.Series([1]), iter(range(9))
+            self.table, self.constant, self.numbers = pd.DataFrame({"a": [], "b": []}), re.compile("a"), iter(range(9))
+            self.given = [self.table]
 
         def on_epoch_end(self, epoch, logs):
-            self.table.loc[epoch] = next(self.numbers)
+            self.table.loc[epoch] = [epoch / 2, f"epoch {epoch}"]
+            self.series = pd.Series([1, epoch], pd.to_datetime(["2020", "2021"]), name="n")
+            self.lock, self.bar = threading.Lock(), keras.utils.Progbar(3)
 
-    resumed(tmp_path, lambda: [Tabulating()])
-    assert "table of the callback Tabulating holds a DataFrame" in caplog.text
-    assert "numbers of the callback Tabulating" in caplog.text
-    assert "constant" not in caplog.text
+    found, expected = (way(tmp_path, lambda: [Tabulating()])[0] for way in (resumed, plain))
+    pd.testing.assert_frame_equal(found.given[0], expected.table)
+    pd.testing.assert_series_equal(found.series, expected.series)
+
+
+@WAYS
+@pytest.mark.parametrize(
+    ("first", "change", "message"),
+    [
+        (lambda: iter(range(9)), next, "a changing range_iterator"),
+        (lambda: array.array("i"), lambda held: held.append(1) or held, "a changing array"),
+        (lambda: None, lambda held: held or keras.metrics.Mean(), "a Mean with 2 variables that was not there"),
+    ],
+    ids=["iterator", "library", "late"],
+)
+def test_what_cannot_be_brought_back_is_refused_before_any_save(tmp_path, resumed, first, change, message):
+    class Keeping(keras.callbacks.Callback):
+        def on_train_begin(self, logs):
+            self.held = first()
+
+        def on_train_batch_end(self, batch, logs):
+            self.held = change(self.held)
+
+    with pytest.raises(shardpoint.UsageError, match=f"held of the callback Keeping holds {message}.*not_saved"):
+        resumed(tmp_path, lambda: [Keeping()])
+    assert shardpoint.checkpoints(tmp_path) == []
 
 
 def events(folder):
@@ -197,11 +230,10 @@ def test_what_on_train_begin_assigns_does_not_undo_a_resume(tmp_path):
     np.testing.assert_allclose(found[0], expected[0], atol=1e-5)
 
 
-def test_a_callback_with_state_that_keras_callback_was_not_given_is_named(tmp_path, caplog):
-    callbacks = [keras.callbacks.EarlyStopping(patience=9), keras.callbacks.TerminateOnNaN()]
-    with_keras_callback(tmp_path, lambda: callbacks, listed=slice(0))
-    assert "would start EarlyStopping afresh" in caplog.text
-    assert "TerminateOnNaN" not in caplog.text
+def test_a_stored_callback_that_was_listed_keeps_its_state_among_others_of_its_class(tmp_path):
+    shutil.copytree(ROOT / "tests/stored/format-1-callback", tmp_path / "stored")
+    found, expected = (stored_callback(tmp_path / name, 5)[1] for name in ("stored", "whole"))
+    assert (found.wait, found.best) == (expected.wait, expected.best) == (4, 1.0)
 
 
 def test_backup_and_restore_is_left_out(tmp_path, caplog):
