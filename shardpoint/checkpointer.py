@@ -69,11 +69,11 @@ class Checkpointer:
     """Saves and restores in a script of one process, with any number of devices and without Ray.
 
     Its first `restore` or `save` makes it the run's only writer. Leaving a `with` block waits for the last save, and so
-    does a normal exit.
+    does a normal exit. A `keep_` argument that is left out has the value that the run last had, and False turns it off.
 
     Args:
         url: The run's folder, on a disk or in a bucket.
-        keep_last: How many of the newest checkpoints stay.
+        keep_last: How many of the newest checkpoints stay. A new run keeps 3.
         keep_every: Also keeps the first checkpoint at or after each multiple of so many steps.
         keep_best: Also keeps the best: a metric's name, or {"metric": name, "mode": "min" or "max", "count": n}.
         fencing: False for a store that cannot create a file only if it is absent. Two writers can then lose data.
@@ -85,9 +85,9 @@ class Checkpointer:
         self,
         url: Url,
         *,
-        keep_last: int = 3,
+        keep_last: int | None = None,
         keep_every: int | None = None,
-        keep_best: str | Mapping[str, Any] | None = None,
+        keep_best: str | Mapping[str, Any] | Literal[False] | None = None,
         fencing: bool = True,
         storage_options: Options = None,
         replica_check: Literal["error", "warn", "off"] = "error",
@@ -104,8 +104,10 @@ class Checkpointer:
         if replica_check not in ("error", "warn", "off"):
             raise UsageError(f'replica_check is "error", "warn" or "off", not {replica_check!r}')
         self._compares, self._assembler = replica_check != "off", Assembler(replica_check)
-        every = None if keep_every is None else _whole("keep_every", keep_every, least=1)
-        retention = Retention(_whole("keep_last", keep_last, least=1), every, best)
+        every = None if keep_every is None or keep_every is False else _whole("keep_every", keep_every, least=1)
+        last = Retention.last if keep_last is None else _whole("keep_last", keep_last, least=1)
+        given = {"last": keep_last, "every": keep_every, "best": keep_best}
+        retention = Retention(last, every, best, left_out=frozenset(name for name in given if given[name] is None))
         self._writer = Writer(open_store(url, storage_options), retention, fencing)
         self._saver = Saver([PrivateBuffer()])
         self._unsettled: Restore | None = None

@@ -61,6 +61,12 @@ class Best(Stored):
         return value if self.mode == "min" else -value
 
 
+class Keep(Stored):
+    last: PositiveInt
+    every: PositiveInt | None = None
+    until: NonNegativeInt = 0  # a record. All that was committed up to it stays, as its rules are not known
+
+
 class _Fields(Stored):
     number: PositiveInt
     kind: Literal["claim", "commit", "finish"]
@@ -69,6 +75,7 @@ class _Fields(Stored):
     checkpoints: list[CheckpointEntry] = []
     spared: list[PositiveInt] = []  # damaged records, whose folders are never collected
     best: Best | None = None
+    keep: Keep | None = None
     finished: NonNegativeInt | None = None  # the `steps` of a run that has ended
 
 

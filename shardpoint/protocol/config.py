@@ -13,7 +13,9 @@ from pydantic import (
     PlainSerializer,
     PlainValidator,
     TypeAdapter,
+    ValidatorFunctionWrapHandler,
     WithJsonSchema,
+    WrapValidator,
     model_validator,
 )
 
@@ -79,6 +81,7 @@ Duration = Annotated[timedelta, PlainValidator(_duration), PlainSerializer(_show
 Period = Annotated[int | timedelta, PlainValidator(_steps_or_duration), PlainSerializer(_shown), _TEXT_OR_NUMBER]
 Switch = Annotated[bool, WithJsonSchema({"enum": [True, False, "on", "off", "yes", "no"]})]
 Names = Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=list[str] | str)]
+_Off = Literal[False, "off", "no", "never"]
 Text = Annotated[str, Field(min_length=1)]
 
 
@@ -165,18 +168,25 @@ class KeepBest(Section):
         return {"mode": usual_mode(given.get("metric")), **given} if isinstance(given, dict) else given
 
 
+def _off(value: object, check: ValidatorFunctionWrapHandler) -> object:
+    return None if value is False or value in ("off", "no", "never") else check(value)
+
+
 class Keep(Section):
+    """A key that is left out keeps the value that the run last had."""
+
     last: Count = 3
-    every: Count | None = None
+    every: Annotated[Count | None, WrapValidator(_off, json_schema_input_type=Count | _Off | None)] = None
     """Also keep the first checkpoint at or after each multiple of this many steps."""
-    best: KeepBest | None = None
+    best: Annotated[KeepBest | None, WrapValidator(_off, json_schema_input_type=KeepBest | _Off | None)] = None
 
     @property
     def best_metric(self) -> str | None:
         return self.best.metric if self.best else None
 
     def retention(self) -> Retention:
-        return Retention(self.last, self.every, Best(**self.best.model_dump()) if self.best else None)
+        best = Best(**self.best.model_dump()) if self.best else None
+        return Retention(self.last, self.every, best, left_out=frozenset(Keep.model_fields) - self.model_fields_set)
 
 
 class Checkpoint(Section):

@@ -3,11 +3,11 @@
 import math
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from shardpoint.format.manifest import Metrics
-from shardpoint.format.records import Best, CheckpointEntry
+from shardpoint.format.records import Best, CheckpointEntry, Keep, Record
 
 Policy = Callable[[list[CheckpointEntry]], Iterable[CheckpointEntry]]
 
@@ -52,12 +52,29 @@ class Retention:
     last: int = 3
     every: int | None = None
     best: Best | None = None
+    until: int = 0  # as in Keep
+    left_out: frozenset[str] = frozenset()  # which of the first three the user has not given
+
+    @property
+    def stored(self) -> Keep:
+        return Keep(last=self.last, every=self.every, until=self.until)
+
+    def over(self, record: Record | None) -> "Retention":
+        """Takes what was left out from the run's log, so that nothing goes that was kept on purpose."""
+        if record is None or not record.lineage():
+            return self
+        found = replace(self, best=record.best) if "best" in self.left_out else self
+        if not (names := self.left_out - {"best"}):
+            return found
+        if record.keep:
+            return replace(found, until=record.keep.until, **{name: getattr(record.keep, name) for name in names})
+        return replace(found, until=record.number) if found.dropped(record.lineage()) else found
 
     def dropped(self, lineage: list[CheckpointEntry]) -> set[int]:
         """Gives the records to remove. Saving a step again replaces it, unless that loses something."""
         *earlier, head = lineage
         counted = [*(entry for entry in earlier if entry.step != head.step), head]
-        picked = [*last(self.last)(counted), *last_finite(lineage)]
+        picked = [*last(self.last)(counted), *last_finite(lineage), *(e for e in earlier if e.record <= self.until)]
         if self.every:
             picked += every(self.every)(counted)
         if self.best:

@@ -67,8 +67,20 @@ class Writer:
             try:
                 self._append(carried, view.number + 1, "claim", spared=view.spared())
                 view.warn()
+                self._remember_retention(view.record)
             except ReplacedError:
                 continue  # another record came first, and the newest start wins
+
+    def _remember_retention(self, record: Record | None) -> None:
+        given, self.retention = self.retention, self.retention.over(record)
+        if self.retention.until:
+            logger.info(
+                "The run's log does not say why its older checkpoints were kept, so they stay. To remove some, give "
+                "both the last and the every of keep"
+            )
+        names = [name for name in sorted(given.left_out) if getattr(given, name) != getattr(self.retention, name)]
+        if names:
+            logger.info("The run keeps checkpoints as before, by the %s of keep that it had", " and the ".join(names))
 
     def move_head(self, head: CheckpointEntry, damaged: Collection[CheckpointEntry] = ()) -> None:
         """Makes a listed checkpoint the one to resume from. Its descendants stay, abandoned."""
@@ -96,7 +108,8 @@ class Writer:
         dropped = self.retention.dropped([*self.record.lineage(), entry])
         listed = without([*self.record.checkpoints, entry], dropped)
         listed[:-_FULL_METRICS] = map(self._slimmed, listed[:-_FULL_METRICS])
-        self._next("commit", head=entry.record, checkpoints=listed, best=self.retention.best, finished=None)
+        rules = {"best": self.retention.best, "keep": self.retention.stored}
+        self._next("commit", head=entry.record, checkpoints=listed, finished=None, **rules)
 
     def _slimmed(self, entry: CheckpointEntry) -> CheckpointEntry:
         ranking = self.retention.best.metric if self.retention.best else None

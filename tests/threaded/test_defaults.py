@@ -11,3 +11,16 @@ def test_a_warm_start_takes_the_weights_and_nothing_of_how_far_training_was(proj
     weights = told(run, "ended")
     run.run(f"init_from={run.url}", f"checkpoint.url={run.url}-next", "params.rate=0.25")
     assert told(run, "began") == [0, 0.25, 0.0, 0, weights]
+
+
+def test_a_start_that_leaves_keep_out_keeps_as_before(project):
+    def steps():
+        return [info.step for info in run.checkpoints()]
+
+    run = project("counting", steps=12, workers={"count": 1}, checkpoint={"every": 2})
+    run.run("checkpoint.keep={last: 1, every: 6, best: {metric: number, mode: min}}")
+    assert steps() == [1, 6, 12]
+    assert "keeps checkpoints as before" in run.run("steps=20")
+    assert steps() == [1, 6, 12, 18, 20]
+    run.run("steps=22", "checkpoint.keep={every: off, best: off}")
+    assert steps() == [22]

@@ -54,7 +54,7 @@ def launch(file: ConfigFile, config: Config, on_log: OnLog = lambda step, metric
     if config.steps and finished >= config.steps:  # without steps, only the function knows whether there is more to do
         logger.info("%s has finished, at step %d. To train on, raise steps", writer.store.url, lineage[-1].step)
         return
-    preflight.name_another_best(view.record.best if view.record else None, writer.retention.best)
+    config = preflight.with_best_of_run(config, view.record.best if view.record else None)
     warm = None if lineage else _in_time(lambda: preflight.warm_start(config), "init_from.url", config)
     identity = _in_time(lambda: run_id(writer.store), writer.store.url, config)
     events: queue.SimpleQueue[Event] = queue.SimpleQueue()

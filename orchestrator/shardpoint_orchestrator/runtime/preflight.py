@@ -8,7 +8,7 @@ import shardpoint
 from shardpoint.errors import UsageError
 from shardpoint.format.records import Best
 from shardpoint.plan.rules import Rules
-from shardpoint.protocol.config import Config
+from shardpoint.protocol.config import Config, KeepBest
 from shardpoint.protocol.messages import Check, InStore
 from shardpoint.protocol.worker import is_in_job_copy
 from shardpoint.runs.locations import locate
@@ -61,10 +61,17 @@ def warm_start(config: Config) -> Check | None:
     )
 
 
-def name_another_best(before: Best | None, now: Best | None) -> None:
-    if before and (now is None or (before.metric, before.mode) != (now.metric, now.mode)):
+def with_best_of_run(config: Config, before: Best | None) -> Config:
+    """Gives the config the `keep.best` that the run has had, if it leaves that out."""
+    keep = config.checkpoint.keep
+    if before is None:
+        return config
+    if "best" not in keep.model_fields_set:
+        keep = keep.model_copy(update={"best": KeepBest(**before.model_dump())})
+    elif keep.best and (before.metric, before.mode) != (keep.best.metric, keep.best.mode):
         logger.warning(
             "checkpoint.keep.best was the %s of %s. The config's wins, so the next save may remove the best by that",
             before.mode,
             before.metric,
         )
+    return config.model_copy(update={"checkpoint": config.checkpoint.model_copy(update={"keep": keep})})
