@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from types import TracebackType
 from typing import Any, Literal, Self, SupportsFloat
 
+import keras
 from pydantic import ValidationError
 
 from shardpoint.errors import ShardpointError, UsageError
@@ -14,6 +15,7 @@ from shardpoint.format.manifest import Progress
 from shardpoint.format.records import Best, storable
 from shardpoint.group.rank import lone_rank
 from shardpoint.objects import collector
+from shardpoint.objects.directions import mode_of
 from shardpoint.objects.walk import walk
 from shardpoint.plan.rules import Rules
 from shardpoint.restoring.fallback import Restorer
@@ -21,7 +23,7 @@ from shardpoint.restoring.restore import Restore
 from shardpoint.restoring.status import RestoreStatus
 from shardpoint.runs.locations import locate
 from shardpoint.runs.resume import resume
-from shardpoint.runs.retention import Retention, usual_mode
+from shardpoint.runs.retention import Retention
 from shardpoint.runs.writer import Writer
 from shardpoint.saving import exiting
 from shardpoint.saving.capture import Plan, check_savable
@@ -76,6 +78,7 @@ class Checkpointer:
         keep_last: How many of the newest checkpoints stay. A new run keeps 3.
         keep_every: Also keeps the first checkpoint at or after each multiple of so many steps.
         keep_best: Also keeps the best: a metric's name, or {"metric": name, "mode": "min" or "max", "count": n}.
+            The mode may be left out for a loss, and for the usual name of one of Keras's metrics.
         fencing: False for a store that cannot create a file only if it is absent. Two writers can then lose data.
         storage_options: For fsspec.
         replica_check: "error", "warn" or "off": what a save does when replicas that must agree differ.
@@ -92,13 +95,7 @@ class Checkpointer:
         storage_options: Options = None,
         replica_check: Literal["error", "warn", "off"] = "error",
     ) -> None:
-        rule = {"metric": keep_best} if isinstance(keep_best, str) else keep_best
-        try:
-            best = Best(**{"mode": usual_mode(rule.get("metric")), **rule}) if rule else None
-        except (AttributeError, ValidationError):
-            raise UsageError(
-                "keep_best is a metric's name, or {'metric': name, 'mode': 'min' or 'max', 'count': n}"
-            ) from None
+        best = best_rule(keep_best, None)
         if not isinstance(fencing, bool):
             raise UsageError(f"fencing is True or False, not {fencing!r}")
         if replica_check not in ("error", "warn", "off"):
@@ -196,6 +193,19 @@ class Checkpointer:
             self._may_save = not writer.record.checkpoints
         if not self._may_save:
             raise UsageError(f"{writer.store.url} already has checkpoints. Call restore first, or save to another URL")
+
+
+def best_rule(keep_best: object, model: keras.Model | None) -> Best | None:
+    rule: Any = {"metric": keep_best} if isinstance(keep_best, str) else keep_best
+    try:
+        best = Best(**rule) if rule else None
+    except (TypeError, ValidationError):
+        raise UsageError(
+            "keep_best is a metric's name, or {'metric': name, 'mode': 'min' or 'max', 'count': n}"
+        ) from None
+    if best and "mode" not in rule:
+        return best.model_copy(update={"mode": mode_of(best.metric, model, "the 'mode' of keep_best")})
+    return best
 
 
 def _whole(name: str, value: Any, least: int) -> int:

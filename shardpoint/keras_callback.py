@@ -1,5 +1,6 @@
 """Save and resume inside a plain model.fit, in one process."""
 
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from shardpoint.adapters import keras_callbacks, keras_objects
 from shardpoint.callbacks.rates import learning_rates, warn_of_edits
 from shardpoint.callbacks.state import CallbackState
-from shardpoint.checkpointer import Checkpointer
+from shardpoint.checkpointer import Checkpointer, best_rule
 from shardpoint.errors import UsageError
 from shardpoint.objects.python_state import State
 from shardpoint.objects.walk import walk
@@ -34,7 +35,9 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def __init__(self, url: Url, *, callbacks: Sequence[keras.callbacks.Callback] = (), **options: Any) -> None:
         super().__init__()
-        self._checkpointer = Checkpointer(url, **options)
+        self._keep_best = options.pop("keep_best", None)  # its direction may be known only to the model's metric
+        self._open = functools.partial(Checkpointer, url, **options)
+        self._checkpointer = self._open()
         self._listed = list(callbacks)
 
     def set_model(self, model: keras.Model) -> None:
@@ -46,6 +49,10 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def on_train_begin(self, logs: Mapping[str, float] | None = None) -> None:
         if any(other.model is not self.model for other in self._listed):
             raise UsageError("the callbacks that KerasCallback lists must be given to fit as well")
+        if self._keep_best is not None:
+            best = best_rule(self._keep_best, self.model)
+            self._checkpointer.wait()
+            self._checkpointer = self._open(keep_best=best.model_dump() if best else False)
         ended, live = State(stopped_before=0, shapes="null"), walk({"model": self.model})
         self._root = {"model": self.model, "callbacks": self._states, "fit": ended}
         rates = learning_rates(live)

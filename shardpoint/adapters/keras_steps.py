@@ -14,6 +14,7 @@ from tensorflow.python.autograph.core import ag_ctx
 
 from shardpoint.adapters.patches import Function, Patch, Scope
 from shardpoint.format.dtypes import Nest
+from shardpoint.format.manifest import Mode
 
 plain_logs = pythonify_logs
 masked_weights = losses.apply_mask
@@ -93,3 +94,18 @@ def output_trackers(model: keras.Model) -> list[keras.Metric]:
 def weight_in_mean(model: keras.Model, mean: keras.Metric, weight: tf.Tensor) -> tf.Tensor:
     """Gives the weight that model.fit would have given a batch in a mean."""
     return weight if _KNOWS_BATCH_SIZE or not any(mean is one for one in output_trackers(model)) else None
+
+
+def all_metrics(model: keras.Model) -> list[keras.Metric]:
+    """Those that were given to `compile` are among the model's own only once it has run."""
+    compiled = model._compile_metrics if model.compiled else None
+    given = [compiled._user_metrics, compiled._user_weighted_metrics] if compiled else []
+    found = [*model.metrics, *keras.tree.flatten(given)]
+    for metric in found:  # the list grows as it is walked
+        found += getattr(metric, "metrics", ())
+    return [metric for metric in found if isinstance(metric, keras.Metric)]
+
+
+def direction(metric: keras.Metric) -> Mode | None:
+    way = getattr(metric, "_direction", None)
+    return "max" if way == "up" else "min" if way == "down" else None

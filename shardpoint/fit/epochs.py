@@ -68,6 +68,7 @@ class Fit:
         self._train, self._test = step("train_step", self.source), step("test_step", self._validation)
         self.sees_whole_batch = isinstance(self._train, WholeStep)
         self._train.build(self.source.first())
+        loop.find_best_mode(model)
         if self.model.steps_per_execution != 1:
             logger.warning("steps_per_execution is ignored: each step runs by itself, so that a save can follow any")
 

@@ -6,7 +6,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -22,6 +22,7 @@ MANIFEST = "manifest.json"
 MAX_BYTES = 256 << 20
 BLOCK_BYTES = 1 << 20
 Metrics = dict[str, float | None]  # None stands for NaN and infinity, which JSON lacks
+Mode = Literal["min", "max"]
 
 
 class Layout(Stored):
@@ -56,6 +57,7 @@ class Progress(Stored):
     params: dict[str, Any] = {}  # of an old manifest, until it is migrated
     param_digests: dict[str, str] = {}
     rates: dict[str, float] | None = None  # by optimizer: the learning rate that the program began with
+    best_mode: Mode | None = None  # of keep.best, where it was taken from a Keras metric
     fit: FitProgress | None = None
     ended_fits: list[FitProgress] = []
     skips: list[PositiveInt] = []  # a step for each batch that is left out before it, as it led to NaN

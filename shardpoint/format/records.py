@@ -7,7 +7,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from shardpoint.format.manifest import Metrics
+from shardpoint.format.manifest import Metrics, Mode
 from shardpoint.format.sealed import Stored, as_damage
 
 MAX_BYTES = 16 << 20
@@ -50,7 +50,7 @@ class CheckpointEntry(Stored):
 
 class Best(Stored):
     metric: str
-    mode: Literal["min", "max"] = "min"
+    mode: Mode = "min"
     count: PositiveInt = 1
 
     def cost(self, metrics: Metrics) -> float:

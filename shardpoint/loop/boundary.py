@@ -7,6 +7,8 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 
+import keras
+
 from shardpoint.data.source import Batch
 from shardpoint.format.manifest import Progress
 from shardpoint.loop.logs import StepLogs
@@ -15,6 +17,7 @@ from shardpoint.loop.position import Position
 from shardpoint.loop.restoring import Restored
 from shardpoint.loop.saving import Saving
 from shardpoint.loop.seeds import GlobalStreams
+from shardpoint.objects.directions import mode_of
 from shardpoint.objects.pages import Trimmer
 from shardpoint.objects.walk import ObjectGraph
 from shardpoint.plan.logs import Sums
@@ -88,6 +91,12 @@ class Loop:
             self._saving.start_from(self._restored.restore.reader.catalog)
         self._position.resume(order)
         self._nan_check.suspect(order.suspects)
+
+    def find_best_mode(self, model: keras.Model | None) -> None:
+        """Settles the direction of `keep.best` before the first loop, or raises."""
+        best = self._config.checkpoint.keep.best
+        if best and not (best.mode or self._position.progress.best_mode):
+            self._position.direct(mode_of(best.metric, model, "checkpoint.keep.best.mode"))
 
     def ask_to_save(self) -> None:
         self._wants_save = True
@@ -195,7 +204,8 @@ class Loop:
         return False
 
     def _sync(self) -> m.Decision:
-        request = m.SyncRequest(self._position.step, self._wants_save, self._wants_stop, self._score)
+        now = self._position.progress
+        request = m.SyncRequest(now.step, self._wants_save, self._wants_stop, self._score, now.best_mode)
         self._wants_save, self._wants_stop, self._score = False, False, {}
         decision: m.Decision = self._peers.ask(request)
         return decision

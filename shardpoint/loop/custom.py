@@ -51,6 +51,7 @@ class CustomLoop:
             raise UsageError(ONE_LOOP)
         if not self._tracker.root:
             raise UsageError("call run.track(model=..., optimizer=...) before the loop, or nothing would be saved")
+        self._loop.find_best_mode(None)
         if self._config.steps is None and self._position.steps_left and not self._group.rank.number:
             logger.info("The config has no steps, so the loop goes on until a break or run.stop()")
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 
 from shardpoint.data.source import Batch, Source
-from shardpoint.format.manifest import FitProgress, Progress
+from shardpoint.format.manifest import FitProgress, Mode, Progress
 from shardpoint.protocol.messages import Proceed, Skipped
 from shardpoint.protocol.worker import ENDLESS, Peers, Settings
 
@@ -14,7 +14,8 @@ class Position:
         self.last_step, self._peers = settings.steps, peers
         self.is_resumed = settings.resumes
         self.has_batches = False  # that a rollback could skip
-        self._given = {"seed": settings.config.seed, "param_digests": settings.param_digests}
+        self._given: dict[str, object] = {"seed": settings.config.seed, "param_digests": settings.param_digests}
+        self._given["best_mode"] = None
         self._progress = Progress(step=0).model_copy(update=self._given)
         self._after_step: dict[str, object] = {}
 
@@ -40,12 +41,16 @@ class Position:
         self.is_resumed, self._progress = order.progress is not None, order.progress or self._progress
         self._update(**self._given, skips=list(order.skips))
 
+    def direct(self, mode: Mode) -> None:
+        self._given["best_mode"] = mode
+        self._update(best_mode=mode)
+
     def note_first_rates(self, rates: Mapping[str, float]) -> None:
         self._update(rates={**(self._progress.rates or {}), **rates} or None)
 
     def leave_fits(self, ended: list[FitProgress]) -> None:
         """Forgets the data and the rates of the last call of run.fit, as another follows."""
-        kept = {name: getattr(self._progress, name) for name in ("step", "seed", "param_digests", "skips")}
+        kept = {name: getattr(self._progress, name) for name in ("step", "skips", *self._given)}
         self._progress = Progress(**kept, ended_fits=ended)
 
     def adopt(self, source: Source, fit: FitProgress | None = None) -> None:

@@ -19,8 +19,10 @@ from pydantic import (
     model_validator,
 )
 
+from shardpoint.format.manifest import Mode
 from shardpoint.format.records import Best
-from shardpoint.runs.retention import Retention, usual_mode
+from shardpoint.plan.modes import known_mode
+from shardpoint.runs.retention import Retention
 
 _UNITS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _PART = r"(\d+(?:\.\d+)?)\s*(ms|sec|s|min|m|h|d)\s*"
@@ -158,14 +160,14 @@ class Workers(Section):
 
 class KeepBest(Section):
     metric: Text
-    mode: Literal["min", "max"] = "min"
-    """Left out, it is max for an accuracy and the like."""
+    mode: Mode | None = None
+    """It may be left out for a loss, and for a metric of Keras's."""
     count: Count = 1
 
     @model_validator(mode="before")
     @classmethod
-    def _with_usual_mode(cls, given: object) -> object:
-        return {"mode": usual_mode(given.get("metric")), **given} if isinstance(given, dict) else given
+    def _with_known_mode(cls, given: object) -> object:
+        return {"mode": known_mode(given.get("metric")), **given} if isinstance(given, dict) else given
 
 
 def _off(value: object, check: ValidatorFunctionWrapHandler) -> object:
@@ -185,7 +187,7 @@ class Keep(Section):
         return self.best.metric if self.best else None
 
     def retention(self) -> Retention:
-        best = Best(**self.best.model_dump()) if self.best else None
+        best = Best(**self.best.model_dump(exclude_none=True)) if self.best else None
         return Retention(self.last, self.every, best, left_out=frozenset(Keep.model_fields) - self.model_fields_set)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, dataclass_transform
 
 from shardpoint.errors import ShardpointError
-from shardpoint.format.manifest import Catalog, Progress
+from shardpoint.format.manifest import Catalog, Mode, Progress
 from shardpoint.format.slices import Slice
 from shardpoint.plan.logs import Sums
 from shardpoint.plan.reports import Sent
@@ -77,6 +77,7 @@ class SyncRequest(Data):
     save: bool = False
     stop: bool = False
     score: Sums = field(default_factory=dict)
+    best_mode: Mode | None = None  # as in Progress
 
 
 class Decision(Data):

@@ -37,6 +37,7 @@ def commit(writer: Writer, folder: str, assembly: Assembly, metrics: Metrics, se
     if first and all(entry.finite for entry in writer.record.lineage()[-1:]):
         step = manifest.progress.step
         logger.warning("%s holds NaN or infinity at step %d. The last finite checkpoint will be kept", first, step)
+    writer.retention = writer.retention.directed(manifest.progress.best_mode)
     catalog = Catalog(index, manifest.model_copy(update={"metrics": metrics, "non_finite": first}))
     return publish(writer, folder, catalog, {manifest.files[-1].name: assembly.last_file}, sent.reused)
 

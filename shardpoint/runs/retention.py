@@ -1,22 +1,13 @@
 """Which checkpoints stay. A policy picks from the head's lineage, oldest first; what any policy picks is kept."""
 
 import math
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Literal
 
-from shardpoint.format.manifest import Metrics
+from shardpoint.format.manifest import Metrics, Mode
 from shardpoint.format.records import Best, CheckpointEntry, Keep, Record
 
 Policy = Callable[[list[CheckpointEntry]], Iterable[CheckpointEntry]]
-
-_HIGHER_IS_BETTER = re.compile(r"(?:^|[^a-z])(acc|accuracy|auc|precision|recall|f1|f1_score|r2_score|iou|io_u)(_\d+)?$")
-
-
-def usual_mode(metric: object) -> Literal["min", "max"]:
-    """Chooses a mode where none is given. `min` for an accuracy would keep the worst checkpoint."""
-    return "max" if _HIGHER_IS_BETTER.search(str(metric).lower()) and "loss" not in str(metric).lower() else "min"
 
 
 def last(count: int) -> Policy:
@@ -58,6 +49,10 @@ class Retention:
     @property
     def stored(self) -> Keep:
         return Keep(last=self.last, every=self.every, until=self.until)
+
+    def directed(self, mode: Mode | None) -> "Retention":
+        """Takes the direction that the workers have found, where the config has none."""
+        return replace(self, best=self.best.model_copy(update={"mode": mode})) if self.best and mode else self
 
     def over(self, record: Record | None) -> "Retention":
         """Takes what was left out from the run's log, so that nothing goes that was kept on purpose."""

@@ -119,7 +119,9 @@ def test_what_is_not_there(tmp_path):
         assert "there is no" in cli.shardpoint(command, tmp_path / "none", code=2).stderr
 
 
-@pytest.mark.parametrize(("metric", "best"), [("val_accuracy", 2), ("val_auc_1", 2), ("val_loss", 1), ("jacc", 1)])
+@pytest.mark.parametrize(
+    ("metric", "best"), [("val_accuracy", 2), ("val_auc_1", 2), ("val_loss", 1), ("val_fbeta_score", 2)]
+)
 def test_the_best_of_an_accuracy_is_its_highest(tmp_path, metric, best):
     assert KeepBest(metric=metric).mode == ("min", "max")[best - 1]
     assert KeepBest(metric=metric, mode="min").mode == "min"

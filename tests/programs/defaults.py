@@ -30,7 +30,7 @@ def fitted(run, out, rate=0.1, epochs=2):
 
     with run.strategy.scope():
         model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
-        model.compile(keras.optimizers.SGD(rate, momentum=0.5), "mse")
+        model.compile(keras.optimizers.SGD(rate, momentum=0.5), "mse", metrics=[keras.metrics.R2Score(name="fit")])
     run.track(notes=(notes := shardpoint.State(calls=0)))
     callback = keras.callbacks.LambdaCallback(on_train_begin=begin)
     run.fit(model, X, X[:, :1], epochs=epochs, batch_size=8, callbacks=[callback])

@@ -24,3 +24,11 @@ def test_a_start_that_leaves_keep_out_keeps_as_before(project):
     assert steps() == [1, 6, 12, 18, 20]
     run.run("steps=22", "checkpoint.keep={every: off, best: off}")
     assert steps() == [22]
+
+
+def test_the_best_goes_by_the_direction_of_the_models_metric_or_the_run_asks(project):
+    run = project("fitted", params={"epochs": 4, "rate": 0.02}, **ALONE)
+    assert "whether a higher or a lower bleu is better" in run.run("checkpoint.keep.best.metric=bleu", code=2)
+    assert run.checkpoints() == []
+    run.run("checkpoint.keep={last: 1, best: {metric: fit}}")
+    assert [info.step for info in run.checkpoints()] == [8]

@@ -68,7 +68,7 @@ def with_best_of_run(config: Config, before: Best | None) -> Config:
         return config
     if "best" not in keep.model_fields_set:
         keep = keep.model_copy(update={"best": KeepBest(**before.model_dump())})
-    elif keep.best and (before.metric, before.mode) != (keep.best.metric, keep.best.mode):
+    elif keep.best and (before.metric, before.mode) != (keep.best.metric, keep.best.mode or before.mode):
         logger.warning(
             "checkpoint.keep.best was the %s of %s. The config's wins, so the next save may remove the best by that",
             before.mode,

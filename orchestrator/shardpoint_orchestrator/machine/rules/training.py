@@ -172,7 +172,7 @@ def _decide(turn: Turn, requests: tuple[m.SyncRequest, ...]) -> None:
     has_stepped = isinstance(turn.phase, Training)
     save = (has_stepped and _is_save_due(turn)) or any(request.save for request in requests)
     known = (*turn.store.head.metrics, *(storable(unsaved) for _, unsaved in turn.wanted.scores))
-    if score and turn.policy.retention.would_rank(known, storable(score)):
+    if score and turn.policy.retention.directed(requests[0].best_mode).would_rank(known, storable(score)):
         add_score(turn, step, score)
         save = True
     stop = any(request.stop for request in requests)
