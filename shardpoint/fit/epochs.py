@@ -166,7 +166,9 @@ class Fit:
             logger.warning(
                 "the data ran out before steps_per_epoch times epochs, and starts again. An epoch may be short"
             )
-        if batch.ends_pass or (limit and at.step >= limit) or stops:
+        ends_epoch = bool(batch.ends_pass or (limit and at.step >= limit) or stops)
+        self._logs.note_program(has_run=ends_epoch or at.step == 1 or callbacks.has_train_batch_hooks)
+        if ends_epoch:
             at = self._end_epoch(at)
             stops = callbacks.on_any_worker(self.model.stop_training)
         return at.model_copy(update={"is_stopped": True}) if stops else at

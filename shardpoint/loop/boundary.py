@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 import keras
 
 from shardpoint.data.source import Batch
+from shardpoint.errors import UsageError
 from shardpoint.format.manifest import Progress
 from shardpoint.loop.logs import StepLogs
 from shardpoint.loop.nan_check import NanCheck
@@ -162,7 +163,7 @@ class Loop:
                 self._nan_check.follow(live, step)
             if name := self._nan_check.check(step, seconds):  # before the report, which would count as progress
                 self._halt(name, step)
-            checked, self._score = time.perf_counter(), self._logs.end_step() or self._score
+            checked, self._score = time.perf_counter(), self._logs.end_step()
             self._report(step, seconds, snapshot_seconds, waited)
             took_snapshot = self._at_boundary(step, is_first=step == first + 1)
             waited = time.perf_counter() - checked
@@ -193,7 +194,13 @@ class Loop:
     def _at_boundary(self, step: int, is_first: bool) -> bool:
         """Tells whether it took a snapshot and no more."""
         self._saving.check()
-        must_sync = self._peers.must_sync(step, self._wants_save or self._wants_stop or bool(self._score))
+        is_scored = self._logs.is_scored(self._score)
+        must_sync = self._peers.must_sync(step, self._wants_save or self._wants_stop or is_scored)
+        if is_scored and not must_sync:
+            raise UsageError(
+                f"only some workers logged {min(self._score, default='the best metric')} at step {step}, and the others "
+                "have trained on, so that step cannot be kept. Log it on all workers each time, or always on some alone"
+            )
         decision = self._sync() if must_sync else m.Decision(snapshot_every=self._snapshot_every)
         every = self._config.checkpoint.every
         if self._act(decision, saves=isinstance(every, int) and step % every == 0) or self._is_over():

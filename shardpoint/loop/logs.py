@@ -27,7 +27,9 @@ def sums(logged: Mapping[str, Sequence[ArrayLike]]) -> Sums:
 class StepLogs:
     def __init__(self, group: Group, best_metric: str | None) -> None:
         self.of_last_step: LazySums = dict
-        self._strategy, self._best_metric = group.strategy, best_metric
+        self._strategy, self._gather, self._best_metric = group.strategy, group.gather, best_metric
+        self._compares = bool(best_metric) and group.rank.layout.workers > 1  # until all have logged it in one step
+        self._has_run_program = True
         self._logged: dict[str, list[tf.Tensor]] = {}
         self._awaited = None if group.rank.number else best_metric  # until it has been logged, or warned of
         self._seen: set[str] = set()
@@ -49,6 +51,21 @@ class StepLogs:
     def note_validation(self) -> None:
         """A step that validates probably logs every metric that the program ever does."""
         self._has_validated = True
+
+    def note_program(self, has_run: bool) -> None:
+        """Says whether any of the program's Python code, which may log on one worker alone, has run in this step."""
+        self._has_run_program = has_run
+
+    def is_scored(self, score: Sums) -> bool:
+        """Tells whether any worker has logged the metric of `keep.best` in this step. Every worker must call it.
+
+        The others would otherwise train on before they heard of it, and a later step would be saved.
+        """
+        if not (self._compares and self._has_run_program):
+            return bool(score)
+        scored = self._gather([bool(score)])
+        self._compares = not scored.all()
+        return bool(scored.any())
 
     def end_step(self) -> Sums:
         """Gives the metric of `keep.best`, if the step has logged it."""

@@ -1,10 +1,12 @@
 """Programs that must get the right result with no setting."""
 
 import json
+import time
 from pathlib import Path
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 import shardpoint
 
@@ -35,3 +37,15 @@ def fitted(run, out, rate=0.1, epochs=2):
     callback = keras.callbacks.LambdaCallback(on_train_begin=begin)
     run.fit(model, X, X[:, :1], epochs=epochs, batch_size=8, callbacks=[callback])
     tell(out, "ended", model.weights[0].numpy().tolist())
+
+
+def scored_by_one(run, out):
+    """Worker 0 takes a while to score a step, which the other does not wait for. The best is step 6."""
+    with run.strategy.scope():
+        weights = tf.Variable(0.0)
+    run.track(weights=weights)
+    for step in run.steps():
+        weights.assign_add(1.0)
+        if run.rank == 0 and run.every(3):
+            time.sleep(0.1)
+            run.log(val_loss=abs(step + 1 - 6))

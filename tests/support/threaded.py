@@ -115,7 +115,7 @@ class Sums:
             actors.stand_still_if_dead()
             with self._changed:
                 values = self._values[tuple(addresses), next(turns)]
-                values[rank] = value
+                values[rank] = strategy.experimental_local_results(value)[0]
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: len(values) == len(addresses))
             actors.stand_still_if_dead()

@@ -1,5 +1,6 @@
 """What a run does with no setting, across starts."""
 
+import shardpoint
 from tests.programs.defaults import told
 
 ALONE = {"workers": {"count": 1}, "steps": None}
@@ -32,3 +33,11 @@ def test_the_best_goes_by_the_direction_of_the_models_metric_or_the_run_asks(pro
     assert run.checkpoints() == []
     run.run("checkpoint.keep={last: 1, best: {metric: fit}}")
     assert [info.step for info in run.checkpoints()] == [8]
+
+
+def test_the_best_is_the_step_that_one_worker_scored(project):
+    run = project(
+        "scored_by_one", steps=20, checkpoint={"every": 100, "keep": {"last": 1, "best": {"metric": "val_loss"}}}
+    )
+    run.run()
+    assert shardpoint.open_checkpoint(f"{run.url}@best")["weights/.ATTRIBUTES/VARIABLE_VALUE"][...] == 6
