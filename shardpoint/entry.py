@@ -30,6 +30,7 @@ from shardpoint.loop.restoring import Restored, Roots
 from shardpoint.loop.saving import Saving
 from shardpoint.loop.seeds import GlobalStreams
 from shardpoint.loop.tracking import Tracker
+from shardpoint.loop.writes import Writes
 from shardpoint.protocol.messages import Returned
 from shardpoint.protocol.worker import Peers, Settings
 from shardpoint.run import Run
@@ -53,11 +54,12 @@ def enter(
     postponed, streams, parts = Postponed(group), GlobalStreams(group, patches), Parts(strategy, peers)
     restored = Restored(roots, group, store, postponed, config.recovery.afresh_on_resize)
     nan_check = NanCheck(roots.everything, is_on=config.recovery.on_nan != "continue")
-    saving = Saving(roots.everything, config, group.rank, peers, store, position, logs, nan_check)
-    loop = Loop(config, peers, position, logs, restored, saving, nan_check, streams)
+    writes = Writes(roots.everything, strategy, streams, refuses=config.recovery.on_untracked == "error")
+    saving = Saving(roots.everything, config, group.rank, peers, store, position, logs, nan_check, writes)
+    loop = Loop(config, peers, position, logs, restored, saving, nan_check, streams, writes)
     tracker, sharded = Tracker(roots, config, group, position, restored, loop), ShardedVariables(group, config.seed)
     equal = EqualReplicas(group)
-    new_fit = functools.partial(Fit, consumer, tracker, position, logs, loop, equal)
+    new_fit = functools.partial(Fit, consumer, tracker, position, logs, loop, equal, writes)
     fits = FitCalls(new_fit, tracker, position, restored, loop, streams)
     custom = CustomLoop(config, consumer, tracker, position, logs, loop, equal)
     exporter = Exporter(settings, group, loop, sharded)
@@ -70,6 +72,7 @@ def enter(
         with patches:
             patches.enter_context(Slots(group.rank).installed())
             patches.enter_context(keras_local.as_numbers())
+            patches.enter_context(writes.installed())
             warnings.filterwarnings("ignore", "`jit_compile=True` is not supported with a multi")  # run.fit honours it
             if settings.resumes:
                 patches.enter_context(postponed.installed())

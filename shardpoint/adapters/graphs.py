@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.framework import auto_control_deps_utils
 from tensorflow.python.ops import handle_data_util
 from tensorflow.python.saved_model import save_context
 
@@ -76,6 +77,23 @@ def dtype_behind(handle: tf.Tensor) -> tf.DType:
 def call(function: tf.types.experimental.ConcreteFunction, tensors: list[tf.Tensor]) -> Nest:
     """Takes flat arguments that are known to fit. Checking them takes a tenth of a small step's time."""
     return function._call_flat(tensors, function.captured_inputs)
+
+
+def variables_written(function: tf.types.experimental.ConcreteFunction) -> list[tf.Variable]:
+    """Gives the variables of a function, less those that it is known only to read."""
+    graph = function.graph
+    indices = auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
+    inside = {id(graph.inputs[index]) for index in indices}
+    only_read = {id(handle) for handle, placeholder in graph.captures if id(placeholder) in inside}
+    return [variable for variable in replicas_used(function) if id(variable.handle) not in only_read]
+
+
+def replicas_used(function: tf.types.experimental.ConcreteFunction) -> list[tf.Variable]:
+    """Gives them in the order of their first use. TensorFlow's own list has the order of a set."""
+    places = {id(handle): place for place, handle in enumerate(function.captured_inputs)}
+    used = (variable for reference in function.graph._weak_variables if (variable := reference()) is not None)
+    replicas = (one for variable in used for one in getattr(variable, "_values", [variable]))
+    return sorted(replicas, key=lambda replica: places.get(id(replica.handle), len(places)))
 
 
 def structured(function: tf.types.experimental.ConcreteFunction, tensors: Sequence[tf.Tensor]) -> Nest:

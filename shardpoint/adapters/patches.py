@@ -16,7 +16,9 @@ from tensorflow.python.distribute import values
 from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended as Extended
 from tensorflow.python.distribute.cross_device_utils import CollectiveReplicaLauncher
 from tensorflow.python.eager.context import Context
+from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.ops import gen_math_ops, script_ops
+from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable
 from tensorflow.python.trackable.base import Trackable
 
 Function = Callable[..., Any]
@@ -80,6 +82,14 @@ class Patch(enum.Enum):
                          "A SavedModel would have the optimizer, and lack what Keras 3 hides.")
     EXPORTED_VARIABLE = (keras.Variable, "_export_to_saved_model_graph", "saving/test_saved_model",
                          "Keras would store a second variable, and leave a server's own unrestored.")
+    # Knowing what a step has written.
+    VARIABLE_WRITE = (BaseResourceVariable, "assign assign_add assign_sub scatter_add scatter_sub scatter_mul "
+                      "scatter_div scatter_min scatter_max scatter_update batch_scatter_update scatter_nd_add "
+                      "scatter_nd_sub scatter_nd_min scatter_nd_max scatter_nd_update _strided_slice_assign",
+                      "loop/test_writes", "A variable that a step writes must be one that the run saves.")
+    PLAIN_WRITE = (ResourceVariable, "assign assign_add assign_sub", "loop/test_writes", "It has its own of these.")
+    DRAW = (tf.random.Generator, "skip", "loop/test_writes", "A generator writes its state with an op of its own.")
+    FUNCTION_CALL = (ConcreteFunction, "_call_flat", "loop/test_writes", "A traced function writes without Python.")
     # Keras's own methods, on one worker alone.
     MODEL_METHODS = (keras.Model, "evaluate predict test_on_batch predict_on_batch save save_weights export",
                      "fit/test_against_keras", "They fail on several workers, or wait for the others.")

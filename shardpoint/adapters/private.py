@@ -126,6 +126,12 @@ def eager_copy(array: Array, dtype: Any) -> tf.Tensor:
     return ops.EagerTensor(array.copy(), HOST, tf.as_dtype(dtype).as_datatype_enum)  # it shares an aligned array
 
 
+def host_variable(tensor: tf.Tensor) -> tf.Variable:
+    """Makes a plain variable in the host's memory, whatever scope the program has entered."""
+    with tf.device(HOST):
+        return resource_variable_ops.ResourceVariable(tensor, trainable=False)
+
+
 def spans_workers(strategy: tf.distribute.Strategy) -> bool:
     return bool(getattr(strategy.extended, "_num_workers", 1) > 1)
 

@@ -20,7 +20,7 @@ import keras
 import tensorflow as tf
 from crc32c import crc32c
 
-from shardpoint.adapters import keras_callbacks, private
+from shardpoint.adapters import keras_callbacks, keras_objects, private
 from shardpoint.callbacks.arrays import Key, Packs
 from shardpoint.callbacks.classes import package_of
 from shardpoint.callbacks.values import Decoder, Encoder, LostError
@@ -38,6 +38,7 @@ class _Encoded(NamedTuple):
     arrays: list[Array]
     others: list[object]
     needs: set[str]
+    variables: list[tf.Variable]
 
 
 class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[misc]
@@ -84,7 +85,7 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
             for attribute, value in keras_callbacks.attributes(callback).items():
                 encoder = Encoder(self._original, self._elsewhere, package_of(type(callback)))
                 found[name, attribute] = _Encoded(
-                    json.dumps(encoder(value)), encoder.arrays, encoder.others, encoder.needs
+                    json.dumps(encoder(value)), encoder.arrays, encoder.others, encoder.needs, encoder.variables
                 )
                 self._original |= encoder.mutable if are_original else {}
         return found
@@ -125,6 +126,11 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
                 continue
             name = type(self._callbacks[key[0]]).__name__
             raise UsageError(f"{key[1]} of the callback {name} holds {problem}. {_afresh(key[1])}")
+
+    def variables(self) -> list[tf.Variable]:
+        """Gives the variables that the callbacks hold, and whose values are so saved with them."""
+        held = (one for encoded in self._encode().values() for one in encoded.variables)
+        return list(map(keras_objects.backend_variable, held))
 
     def freeze(self) -> None:
         """From here on it stores what the callbacks now are, whatever becomes of them."""

@@ -79,6 +79,7 @@ class Encoder:
         self.arrays: list[Array] = []
         self.mutable: dict[int, object] = {}
         self.others: list[object] = []  # what it could not encode
+        self.variables: list[tf.Variable] = []
         self.needs: set[str] = set()  # what must exist already when this is decoded, in words
         self._original, self._elsewhere, self._within = original, elsewhere, set[int]()
 
@@ -138,6 +139,7 @@ class Encoder:
             return ["dict", in_place, self._all(value), self._all(value.values()), type(value).__name__, factory]
         if isinstance(value, keras.Variable | tf.Variable) and isinstance(variable := resource_of(value), Variable):
             array = private.host_view(read_replica(variable.parts[0].replicas[0]))
+            self.variables.append(value)
             return ["variable", isinstance(value, keras.Variable), self._array(array)]
         if isinstance(value, (*_WITH_VARIABLES, keras.random.SeedGenerator, tf.random.Generator)):
             self.needs.add(f"{type(value).__name__} with {len(_variables(value))} variables")

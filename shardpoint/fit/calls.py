@@ -18,6 +18,7 @@ from shardpoint.callbacks.rates import learning_rates
 from shardpoint.errors import MismatchError, UsageError
 from shardpoint.fit.epochs import Fit
 from shardpoint.fit.inputs import Arguments
+from shardpoint.fit.outside import OUTSIDE, held_outside
 from shardpoint.format.graph import OWN_STATE
 from shardpoint.format.manifest import FitProgress, Progress
 from shardpoint.loop.boundary import Loop, Stage
@@ -27,6 +28,7 @@ from shardpoint.loop.restoring import Restored
 from shardpoint.loop.seeds import GlobalStreams
 from shardpoint.loop.tracking import Tracker
 from shardpoint.objects.walk import walk
+from shardpoint.restoring.own_values import put_back, stored_places
 
 logger = logging.getLogger("shardpoint")
 
@@ -98,6 +100,7 @@ class FitCalls:
                 restored.restore_all()
             elif not is_first:
                 restored.take_in()
+            self._restore_outside(fit)
             tracker.note_rates({path: rate for path, rate in given.items() if not path.startswith(OWN_STATE)}, live)
         if restored.progress is None:  # a warm start takes none of this
             fit.callbacks.state.discard()
@@ -109,6 +112,13 @@ class FitCalls:
             text = "the config's steps end the run in epoch %d of %d. Raise them, or leave them out"
             logger.warning(text, at.epoch + 1, at.epochs)
         return at
+
+    def _restore_outside(self, fit: Fit) -> None:
+        restore, saved = self._restored.restore if self._restored.progress else None, fit.outside.saved
+        if restore and (stored := {place for place in stored_places(restore, ()) if place[0] == OUTSIDE}):
+            put_back(restore, (), held_outside(fit.find_outside()), OUTSIDE, {})
+            saved.children |= {name: fit.outside.used[name] for _, name in sorted(stored)}
+        self._tracker.keep_own(OUTSIDE, saved)
 
     def _keep(self, fit: Fit, at: FitProgress) -> _Ended:
         """Keeps the weights by the paths that they have now, since the program may go on to change the model."""

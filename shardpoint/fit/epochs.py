@@ -15,6 +15,7 @@ from shardpoint.data.source import Batch, Consumer
 from shardpoint.errors import UsageError
 from shardpoint.fit.callbacks import Callbacks
 from shardpoint.fit.inputs import Arguments, sources
+from shardpoint.fit.outside import Outside
 from shardpoint.fit.share_step import ShareStep
 from shardpoint.fit.steps import Logs, Step, StepContext
 from shardpoint.fit.whole_step import WholeStep
@@ -25,6 +26,7 @@ from shardpoint.loop.equal import EqualReplicas
 from shardpoint.loop.logs import StepLogs
 from shardpoint.loop.position import Position
 from shardpoint.loop.tracking import Tracker
+from shardpoint.loop.writes import Writes
 from shardpoint.objects.walk import walk
 from shardpoint.updates.sharded_variables import of_users
 
@@ -40,6 +42,7 @@ class Fit:
         logs: StepLogs,
         loop: Loop,
         equal: EqualReplicas,
+        writes: Writes,
         model: keras.Model,
         given: Arguments,
         number: int,
@@ -60,7 +63,8 @@ class Fit:
             raise UsageError("SwapEMAWeights needs the whole averages, so it cannot go with run.shard_optimizer")
         if tpu.is_tpu(group.strategy) and model.run_eagerly:
             raise UsageError("a TPU runs only traced steps, so compile the model without run_eagerly")
-        context = StepContext(model, tracker.tracked, group, equal, given.per_replica_statistics)
+        self.outside = Outside(writes, self.callbacks.state)
+        context = StepContext(model, tracker.tracked, group, equal, given.per_replica_statistics, self.outside)
 
         def step(name: str, source: object) -> Step:
             return (ShareStep if has_parts or isinstance(source, PerWorker) else WholeStep)(context, name)
@@ -95,6 +99,10 @@ class Fit:
         self.callbacks.call("set_params", {"verbose": given.verbose, "epochs": self._epochs, "steps": steps})
         self.callbacks.state.is_stale = False
 
+    def find_outside(self) -> dict[str, tf.Variable]:
+        self._train.find_outside(self.source.first())
+        return self.outside.used
+
     def skip_data(self, at: FitProgress) -> None:
         """Makes a later call on the same data shuffle as it would have if this one had trained."""
         self.source.skip(at.passes)
@@ -111,7 +119,7 @@ class Fit:
             batches = position.read(self.source)
             if self._validation:
                 self._validation.skip(at.validations)
-        for _ in self._loop.steps(Stage.AFTER_FIT, self.is_done):
+        for _ in self._loop.steps(Stage.AFTER_FIT, self.is_done, self.outside.adopt):
             for batch in position.skipped(batches):
                 at = self._step(batch, at, trains=False)
                 if self.is_done(Progress(step=0, fit=at)):

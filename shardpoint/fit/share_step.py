@@ -59,6 +59,9 @@ class ShareStep:
                     model.optimizer.build(model.trainable_variables)
         self._distribute_totals()
 
+    def find_outside(self, batch: Batch) -> None:
+        """It adopts none, since they may differ by replica. One that it changes is refused."""
+
     def begin(self) -> None:
         self._context.equal.release()
         self._distribute_totals()

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from shardpoint.data.source import Batch
+from shardpoint.fit.outside import Outside
 from shardpoint.group.workers import Group
 from shardpoint.loop.equal import EqualReplicas
 from shardpoint.objects.walk import ObjectGraph, walk
@@ -22,6 +23,7 @@ class StepContext:
     group: Group
     equal: EqualReplicas
     keeps_statistics_apart: bool
+    outside: Outside
     said: list[str] = field(default_factory=list)  # what the run has said of its speed
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
@@ -35,6 +37,9 @@ class Step(Protocol):
 
     def build(self, batch: Batch) -> None:
         """Makes the variables that the step needs, and changes none."""
+
+    def find_outside(self, batch: Batch) -> None:
+        """Finds the variables that it uses and nothing tracks, before it has run. That costs a trace."""
 
     def begin(self) -> None:
         """Prepares the variables for this step, after a restore or after another step has run."""

@@ -77,6 +77,17 @@ class WholeStep:
             self._alone.apart(lambda: model.optimizer.build(model.trainable_variables))
         vars(self).pop("_is_plain", None)
 
+    def find_outside(self, batch: Batch) -> None:
+        if not self._model.run_eagerly:
+            spec = whole_batch.arguments(batch, self._group).spec
+            self._context.outside.find(self._function(self._on_whole).get_concrete_function(spec), self._context.live())
+
+    def _noted(self, traced: T) -> T:
+        if self._name == "train_step" and not self._by_shapes:
+            self._context.outside.find(traced, self._context.live())
+        self._context.outside.before_call(traced)
+        return traced
+
     def begin(self) -> None:
         self._context.equal.take(self._context.live())
 
@@ -98,7 +109,7 @@ class WholeStep:
     def _plain(self, data: Nest) -> Outputs:
         tensors = [one for one in tf.nest.flatten(data, expand_composites=True) if one is not None]
         shapes = tuple((private.shape_of(one), one.dtype) for one in tensors)
-        function = self._remembered(shapes, lambda: self._compiled.get_concrete_function(data))
+        function = self._remembered(shapes, lambda: self._noted(self._compiled.get_concrete_function(data)))
         return graphs.call(function, tensors)  # type: ignore[no-any-return]
 
     def _remembered(self, shapes: Hashable, make: Callable[[], T]) -> T:
@@ -124,7 +135,7 @@ class WholeStep:
 
     def _split(self, given: whole_batch.Arguments) -> SplitFunction:
         def find() -> SplitFunction:
-            traced = self._traced.get_concrete_function(given.spec)
+            traced = self._noted(self._traced.get_concrete_function(given.spec))
             if (key := (traced.graph, given.inputs)) not in self._by_trace:
                 self._by_trace[key] = self._plan(traced, given)
             return self._by_trace[key]

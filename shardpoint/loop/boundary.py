@@ -18,6 +18,7 @@ from shardpoint.loop.position import Position
 from shardpoint.loop.restoring import Restored
 from shardpoint.loop.saving import Saving
 from shardpoint.loop.seeds import GlobalStreams
+from shardpoint.loop.writes import Adopt, Writes
 from shardpoint.objects.directions import mode_of
 from shardpoint.objects.pages import Trimmer
 from shardpoint.objects.walk import ObjectGraph
@@ -69,15 +70,17 @@ class Loop:
         saving: Saving,
         nan_check: NanCheck,
         streams: GlobalStreams,
+        writes: Writes,
     ) -> None:
         self._config, self._peers, self._position, self._logs = config, peers, position, logs
         self._restored, self._saving, self._nan_check, self._streams = restored, saving, nan_check, streams
-        self._stage = Stage.NEW
+        self._writes, self._stage = writes, Stage.NEW
         self._wants_save = self._wants_stop = False
         self._score: Sums = {}  # the metric of `keep.best`, until a sync point has told the coordinator
         self._trimmer: Trimmer | None = None
         self._snapshot_every: int | None = None
         self._is_done: Callable[[Progress], bool] = lambda _: False
+        self._adopt: Adopt | None = None
         self._failure: Exception | None = None
 
     @property
@@ -120,13 +123,16 @@ class Loop:
 
     def evaluating(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """Tells the coordinator of each batch, so that a long validation does not count as a hang."""
-        for batch in batches:
-            self._peers.tell(m.Evaluating)
-            yield batch
+        with self._writes.evaluating():
+            for batch in batches:
+                self._peers.tell(m.Evaluating)
+                yield batch
 
-    def steps(self, then: Stage, is_done: Callable[[Progress], bool] = lambda _: False) -> Iterator[int]:
+    def steps(
+        self, then: Stage, is_done: Callable[[Progress], bool] = lambda _: False, adopt: Adopt | None = None
+    ) -> Iterator[int]:
         """Begins a loop. `is_done` ends this loop and not the run, and must give the same on all workers."""
-        self._stage, self._is_done = Stage.FIRST_STEP, is_done
+        self._stage, self._is_done, self._adopt = Stage.FIRST_STEP, is_done, adopt
         self._streams.begin(self._position.step)
         return self._guarded_steps(then)
 
@@ -142,6 +148,8 @@ class Loop:
         except Exception as error:
             self._failure = error  # the program may swallow it, and must not then pass for finished
             raise
+        finally:
+            self._writes.end()
 
     def _is_over(self) -> bool:
         return not self._position.steps_left or self._is_done(self._position.progress)
@@ -159,6 +167,9 @@ class Loop:
             if self._trimmer:
                 self._trimmer.after_step()
             seconds, step = time.perf_counter() - began, position.finish_step()
+            if step <= first + 2:  # The first may have made a variable. Each snapshot and save looks again.
+                self._writes.check()
+                self._writes.watches_totals = False
             if live := self._settle(has_stepped=True):
                 self._nan_check.follow(live, step)
             if name := self._nan_check.check(step, seconds):  # before the report, which would count as progress
@@ -174,6 +185,7 @@ class Loop:
         """A save that is asked for before the loop waits for the first step if that is to make restored variables."""
         self._position.go_on()
         self._nan_check.begin(self._position.step)
+        self._writes.begin(self._adopt)
         must_wait = self._restored.begin_loop() and self._wants_save
         self._wants_save &= not must_wait
         self._act(self._sync(), saves=False)

@@ -12,6 +12,7 @@ from shardpoint.loop import elastic
 from shardpoint.loop.logs import StepLogs
 from shardpoint.loop.nan_check import NanCheck
 from shardpoint.loop.position import Position
+from shardpoint.loop.writes import Writes
 from shardpoint.objects.walk import walk
 from shardpoint.objects.watch import Watch
 from shardpoint.protocol.config import Config
@@ -40,10 +41,11 @@ class Saving:
         position: Position,
         logs: StepLogs,
         nan_check: NanCheck,
+        writes: Writes,
     ) -> None:
         self._root, self._config, self._rank, self._peers, self._store = root, config, rank, peers, store
         self._position, self._logs, self._nan_check, self._watched = position, logs, nan_check, set[str]()
-        self._saver = Saver(peers.buffers() or [PrivateBuffer()])
+        self._writes, self._saver = writes, Saver(peers.buffers() or [PrivateBuffer()])
         self._planned: tuple[Plan, Watch] | None = None
         self._ticket: Ticket | None = None
         self._is_writing = self._has_seen_claim = self._has_failed = False
@@ -87,6 +89,7 @@ class Saving:
 
     def _capture(self, afresh: bool) -> Capture:
         """A snapshot, which may come every step, walks the objects again only if one of them has changed."""
+        self._writes.check()
         if afresh or self._planned is None or self._planned[1].has_changed():
             live = walk(self._root)
             self._planned = Plan(live, self._rank), Watch(live)

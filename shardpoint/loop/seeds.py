@@ -46,6 +46,7 @@ class GlobalStreams:
     def __init__(self, group: Group, exits: contextlib.ExitStack) -> None:
         self._strategy, self._rank, self._exits = group.strategy, group.rank, exits
         self._generators: tuple[Any, Any] | None = None  # Keras's: for the replicas, and for code outside them
+        self._stock: tuple[Any, ...] = ()  # Keras's own, once it has been used
         self._is_untouched = True  # Until a stream has to be seeded, Keras's own is used, as model.fit would.
         self._is_common = False  # whether all workers draw the same numbers
 
@@ -59,10 +60,19 @@ class GlobalStreams:
             def choose(stock: Function) -> Any:
                 if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
                     return in_replicas
-                return stock() if self._is_untouched else outside
+                if not self._is_untouched:
+                    return outside
+                self._stock = (found := stock(),)
+                return found
 
             self._exits.enter_context(Patch.GLOBAL_SEEDS.around(choose))
             self._seed_keras(_base(), "before the loop")
+
+    def variables(self) -> list[tf.Variable]:
+        """Gives the replicas of Keras's global streams, which are seeded at each start and never saved."""
+        assert self._generators is not None
+        in_replicas, *others = (keras_objects.backend_variable(one.state) for one in (*self._generators, *self._stock))
+        return [*private.components(in_replicas), *others]
 
     def begin(self, step: int) -> None:
         """TensorFlow's and Keras's then differ by worker, unless they are common. None repeats an earlier step's."""

@@ -83,6 +83,12 @@ class Tracker:
         if any(own.values()):
             self.root[OWN_STATE] = Holder({name: thing for name, thing in own.items() if thing})
 
+    def keep_own(self, name: str, holder: Holder | None) -> None:
+        """Adds something to the run's own state, which the restore of the root has no part in, or with None drops it."""
+        own = self.root.setdefault(OWN_STATE, Holder())
+        assert isinstance(own, Holder)
+        own.children = {key: one for key, one in {**own.children, name: holder}.items() if one is not None}
+
     @contextlib.contextmanager
     def taking_in(self, live: ObjectGraph) -> Iterator[None]:
         """Checks objects that are new in the root, before and after the block restores them."""

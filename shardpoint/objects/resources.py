@@ -1,5 +1,6 @@
 """The one table of how each kind of resource maps to stored tensors. A wrapper delegates to what it wraps."""
 
+import copy
 import dataclasses
 import weakref
 from collections.abc import Callable
@@ -87,6 +88,12 @@ Resource = Variable | Opaque
 
 def placement_of(resource: Resource) -> Placement:
     return resource.placement if isinstance(resource, Variable) else PerWorker()
+
+
+class StandIn(private.Trackable):  # type: ignore[misc]
+    """Is saved and restored as the resource that it gives."""
+
+    resource: Resource
 
 
 class Portable:
@@ -221,6 +228,7 @@ def _is(*parents: type) -> Callable[[type], bool]:
 # The first row that fits a class decides.
 _TABLE: list[tuple[Callable[[type], bool], Callable[[Any], Resource | None]]] = [
     (_is(keras_preprocessing.Vocabulary, keras_preprocessing.Bins), lambda learned: learned),
+    (_is(StandIn), lambda one: copy.copy(one.resource) if isinstance(one.resource, Variable) else one.resource),
     (_is(keras.Variable), _keras_variable),
     (_is(private.Delegating), lambda wrapper: resource_of(private.unwrapped(wrapper))),
     (

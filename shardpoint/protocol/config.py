@@ -234,6 +234,8 @@ class Recovery(Section):
     """In a row, with no progress between them."""
     on_nan: Literal["stop", "rollback", "continue"] = "stop"
     """What follows when a trainable weight turns NaN or infinite."""
+    on_untracked: Literal["error", "afresh"] = "error"
+    """What follows when a step changes a variable that is not tracked, and so would start afresh after a failure."""
     retry_on: Annotated[Names, AfterValidator(_class_names)] = ["ConnectionError", "TimeoutError"]
     """Exceptions, with their subclasses, after which the run recovers as from a dead worker."""
     peer_timeout: Duration = timedelta(seconds=10)

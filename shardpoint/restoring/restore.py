@@ -47,11 +47,11 @@ class Restore:
         loader: Loader | None = None,
     ) -> None:
         """Checks that the two fit, and changes nothing."""
-        self.reader, self.rules, self._workers = reader, rules, rank.layout.workers
+        self.reader, self.rules, self.rank = reader, rules, rank
         self.strict = not rules.partial
         self.cancelled = False
-        self._loader = loader or Loader(reader, rank)
-        self.ledger = Ledger(live, reader, self._loader, rules, afresh)
+        self.loader = loader or Loader(reader, rank)
+        self.ledger = Ledger(live, reader, self.loader, rules, afresh)
         self.uid = self.ledger.uid
         nodes = enumerate(self.ledger.graph.nodes)
         self._slots = [(number, *key, slot) for number, node in nodes for key, slot in node.slots.items()]
@@ -79,19 +79,19 @@ class Restore:
         matched, root = self._first.pop()
         tasks = {node: matched.tasks[node][1] for node in self._due(matched)}
         with _eagerly():
-            if self._loader.is_large(tasks.values()):
+            if self.loader.is_large(tasks.values()):
                 keys, variables = replaceable(), matched.live.variables()
                 early = [node for node, task in tasks.items() if node in variables and task.key in keys]
                 overwritten |= {matched.label(node): matched.live.objects[node] for node in early}
-                self._loader.load([tasks[node] for node in early], in_place=self.strict)
+                self.loader.load([tasks[node] for node in early], in_place=self.strict)
                 self.ledger.record(matched, early)
             self._hold_the_rest(matched, None)
             self._load(matched)
             self._wait_for_more(matched, root)
 
     def _hold_the_rest(self, matched: MatchResult, exchange: Exchange | None) -> None:
-        expected = expected_placements(self.ledger.graph, self.reader.catalog, matched, self._workers)
-        self._loader.hold_the_rest(exchange, expected)
+        expected = expected_placements(self.ledger.graph, self.reader.catalog, matched, self.rank.layout.workers)
+        self.loader.hold_the_rest(exchange, expected)
 
     def extend(self, root: object) -> None:
         """Takes in objects that were added to the root."""
@@ -176,7 +176,7 @@ class Restore:
     def _load(self, matched: MatchResult, exchange: Exchange | None = None, in_place: bool = False) -> None:
         due = self._due(matched)
         tasks = (matched.tasks[node] for node in due)
-        self._loader.load([task for stored, task in tasks if stored not in self._outdated], exchange, in_place)
+        self.loader.load([task for stored, task in tasks if stored not in self._outdated], exchange, in_place)
         self.ledger.record(matched, due)
         for thing in matched.live.objects:
             if keras_preprocessing.derives_constants(type(thing)):
@@ -274,7 +274,7 @@ class Restore:
             task = self.ledger.matcher.task(stored, live, 0)
             if task and private.restored_at(variable) <= self.uid:
                 if stored not in self._outdated:
-                    self._loader.load([task])
+                    self.loader.load([task])
                 private.mark_restored(variable, self.uid)
                 self.ledger.loaded.add(stored)
             for layer in filter(None, (reference() for reference in derived)):
@@ -285,7 +285,7 @@ class Restore:
         graph = self.ledger.graph
         scale = None if stored is None else graph.nodes[stored].children.get("dynamic_scale")
         if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) and scale in self.ledger.matcher.wanted:
-            optimizer.initial_scale = self._loader.scalar(graph.nodes[scale].values[VARIABLE_VALUE])
+            optimizer.initial_scale = self.loader.scalar(graph.nodes[scale].values[VARIABLE_VALUE])
 
     def _make_slots(self) -> None:
         ledger = self.ledger

@@ -122,7 +122,7 @@ def test_a_restore_holds_only_its_part_of_the_slots_that_a_whole_optimizer_saved
     root = objects_of(rank, (400, 50), None, True)
     restore = Restore(root, walk(root), open_folder(open_store(tmp_path), folder), rank, Rules())
     restore.load(hold_the_rest=True)
-    assert [box.shape for box, _ in restore._loader._held.values() if box.shape] == [(100, 50)] * 2
+    assert [box.shape for box, _ in restore.loader._held.values() if box.shape] == [(100, 50)] * 2
 
 
 @pytest.mark.parametrize("shape", [(1024, 1024), (300, 9000)])

@@ -1,0 +1,145 @@
+"""The variables that a loop writes. One that is not saved would start afresh after a failure, so it is refused."""
+
+import contextlib
+import gc
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import tensorflow as tf
+
+from shardpoint.adapters import graphs, private
+from shardpoint.adapters.handles import read_replica
+from shardpoint.adapters.patches import Function, Patch
+from shardpoint.errors import UsageError
+from shardpoint.format.dtypes import ENCODED
+from shardpoint.format.values import encode
+from shardpoint.loop.seeds import GlobalStreams
+from shardpoint.objects.resources import LooseVariable
+from shardpoint.objects.tensors import fingerprint, to_value
+from shardpoint.objects.walk import ObjectGraph, walk
+
+Traced = tf.types.experimental.ConcreteFunction
+Adopt = Callable[[tf.Variable], bool]  # has a replica's variable saved if it can, and tells whether it is
+
+
+class Writes:
+    """It notes each write by the loop's own code. A pipeline's threads are not among that.
+
+    A variable that is written is watched, and counts as state once its value differs between two steps.
+    """
+
+    def __init__(self, root: object, strategy: tf.distribute.Strategy, streams: GlobalStreams, refuses: bool) -> None:
+        self._root, self._strategy, self._streams, self._refuses = root, strategy, streams, refuses
+        self._thread: threading.Thread | None = None  # of the loop that is under way
+        self._known: weakref.WeakValueDictionary[int, tf.Variable] = weakref.WeakValueDictionary()
+        self._watched: dict[int, tuple[weakref.ref[tf.Variable], int | None]] = {}  # each with its first fingerprint
+        self._functions: weakref.WeakSet[Traced] = weakref.WeakSet()
+        self._adopt: Adopt = lambda variable: False
+        self.watches_totals = False  # A metric that only a validation updates is reset for it, and so is no state.
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        def write(stock: Function, owner: object, *args: object, **kwargs: object) -> object:
+            if self._is_observing():
+                self._note(_replicas(owner.state if isinstance(owner, tf.random.Generator) else owner))
+            return stock(owner, *args, **kwargs)
+
+        def calling(stock: Function) -> Function:
+            def call(function: Traced, *args: object, **kwargs: object) -> object:
+                if self._is_observing():
+                    self.before_call(function)
+                return stock(function, *args, **kwargs)
+
+            return call
+
+        with Patch.VARIABLE_WRITE.around(write), Patch.DRAW.around(write), Patch.FUNCTION_CALL.wrapped(calling):
+            yield
+
+    def _is_observing(self) -> bool:
+        is_ours = self._thread is threading.current_thread() or tf.distribute.get_strategy() is self._strategy
+        return self._thread is not None and is_ours and bool(tf.executing_eagerly())
+
+    def begin(self, adopt: Adopt | None) -> None:
+        """Without `adopt`, the loop is a custom one."""
+        self._thread, self._adopt = threading.current_thread(), adopt or (lambda variable: False)
+        self._known = weakref.WeakValueDictionary(held_by(walk(self._root)))
+        self._functions, self.watches_totals = weakref.WeakSet(), adopt is None
+
+    def end(self) -> None:
+        self._thread, self._watched = None, {}
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        before, self.watches_totals = self.watches_totals, False
+        try:
+            yield
+        finally:
+            self.watches_totals = before
+
+    def before_call(self, function: Traced) -> None:
+        if function not in self._functions:
+            self._functions.add(function)
+            self._note(graphs.variables_written(function))
+
+    def _note(self, variables: Iterable[tf.Variable]) -> None:
+        for variable in variables:
+            if id(variable) not in self._known and (self.watches_totals or not _is_total(variable)):
+                self._known[id(variable)] = variable
+                self._watched[id(variable)] = weakref.ref(variable), _fingerprint(variable)
+
+    def check(self) -> None:
+        """Raises if a watched variable has changed, and is neither tracked by now nor can be adopted."""
+        changed = self._changed()
+        if not changed:
+            return
+        held = {*held_by(walk(self._root)), *map(id, self._streams.variables())}
+        for key in changed:
+            if key in held or self._adopt(self._watched[key][0]()) or not self._refuses:
+                del self._watched[key]
+        if any(key in self._watched for key in changed):
+            gc.collect()  # one that the program has dropped is no state
+        for variable in (self._watched[key][0]() for key in self._changed()):
+            raise UsageError(
+                f"the loop has changed the variable {private.variable_name(variable)}, {variable.dtype.name}"
+                f"{list(variable.shape or ())}, which is not saved and so would start afresh after a failure. Pass it, "
+                "or the layer, optimizer, metric or generator that holds it, to run.track. If it may start afresh, set "
+                "recovery.on_untracked to afresh"
+            )
+
+    def _changed(self) -> list[int]:
+        found = []
+        for key, (reference, first) in list(self._watched.items()):
+            if (variable := reference()) is None:
+                del self._watched[key]
+            elif first is None:  # the function that wrote it also made it
+                self._watched[key] = reference, _fingerprint(variable)
+            elif _fingerprint(variable) != first:
+                found.append(key)
+        return found
+
+
+def _replicas(variable: tf.Variable) -> tuple[tf.Variable, ...]:
+    return private.components(variable) if isinstance(variable, private.DistributedVariable) else (variable,)
+
+
+def _is_total(variable: tf.Variable) -> bool:
+    is_on_read = variable.synchronization == tf.VariableSynchronization.ON_READ
+    return bool(is_on_read and variable.aggregation != tf.VariableAggregation.MEAN)
+
+
+def held_by(live: ObjectGraph) -> Mapping[int, tf.Variable]:
+    """Gives every replica of every variable, by its id."""
+    found = [
+        one for resource in live.resources.values() if isinstance(resource, LooseVariable) for one in resource.replicas
+    ]
+    found += (one for variable in live.variables().values() for part in variable.parts for one in part.replicas)
+    return {id(one): one for one in found}
+
+
+def _fingerprint(variable: tf.Variable) -> int | None:
+    try:
+        value = read_replica(variable)
+    except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
+        return None
+    return encode(to_value(value)).crc if value.dtype.name in ENCODED else fingerprint(value)
