@@ -127,7 +127,7 @@ def test_after_a_break_the_state_is_saved(tmp_path):
 
     train(function, tmp_path, 9)
     shardpoint.restore({"state": (state := shardpoint.State())}, tmp_path)
-    assert state["n"] == 3
+    assert state["n"] == shardpoint.checkpoints(tmp_path)[-1].step == 3
 
 
 def test_a_variable_unrestored_after_the_first_step_commits_nothing(tmp_path):

@@ -81,6 +81,8 @@ class Loop:
         self._snapshot_every: int | None = None
         self._is_done: Callable[[Progress], bool] = lambda _: False
         self._adopt: Adopt | None = None
+        self._step_began: float | None = None  # while the program has a step
+        self._broken_seconds: float | None = None  # of a step that a `break` left after its update
         self._failure: Exception | None = None
 
     @property
@@ -141,6 +143,7 @@ class Loop:
             yield from self._steps()
             self._stage = then
         except GeneratorExit:  # a `break`, or an exception in the loop's body
+            self._note_exit()
             self._peers.tell(m.LoopExited)
             raise
         except NotFiniteSnapshotError as error:
@@ -150,6 +153,12 @@ class Loop:
             raise
         finally:
             self._writes.end()
+
+    def _note_exit(self) -> None:
+        """A step that a `break` has left counts if it has made its update. Otherwise a resume would make that again."""
+        if self._step_began is not None and self._writes.has_updated():
+            self._broken_seconds = time.perf_counter() - self._step_began
+        self._step_began = None
 
     def _is_over(self) -> bool:
         return not self._position.steps_left or self._is_done(self._position.progress)
@@ -162,8 +171,10 @@ class Loop:
         elif position.progress.stopped_before == position.last_step == ENDLESS and not self._peers.rank:
             logger.info("The function ended its loop at step %d. To train on, give the config steps", first)
         while not self._is_over():
-            began = time.perf_counter()
+            self._writes.begin_step()
+            self._step_began = began = time.perf_counter()
             yield position.step
+            self._step_began = None
             if self._trimmer:
                 self._trimmer.after_step()
             seconds, step = time.perf_counter() - began, position.finish_step()
@@ -292,6 +303,13 @@ class Loop:
             return
         if self._failure:
             raise self._failure
+        self._note_exit()  # the program may still hold the loop's iterator
+        self._writes.end()
+        if self._broken_seconds is not None:
+            step = self._position.finish_step()
+            self._settle(has_stepped=True)
+            self._logs.end_step()
+            self._report(step, self._broken_seconds, 0.0, 0.0)
         self._peers.send(m.LoggedAfterLoop(self._position.step, self._logs.end_function()))
         if self._stage.is_in_loop:
             self._position.stop()

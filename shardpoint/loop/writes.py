@@ -1,25 +1,26 @@
-"""The variables that a loop writes. One that is not saved would start afresh after a failure, so it is refused."""
+"""What a loop writes. That tells whether a step has made its update, and whether all of its state is saved."""
 
 import contextlib
 import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TypeAlias
 
 import tensorflow as tf
 
 from shardpoint.adapters import graphs, private
 from shardpoint.adapters.handles import read_replica
-from shardpoint.adapters.patches import Function, Patch
+from shardpoint.adapters.patches import Function, Patch, around_each
 from shardpoint.errors import UsageError
 from shardpoint.format.dtypes import ENCODED
 from shardpoint.format.values import encode
 from shardpoint.loop.seeds import GlobalStreams
-from shardpoint.objects.resources import LooseVariable
+from shardpoint.objects.resources import LooseVariable, PythonValue
 from shardpoint.objects.tensors import fingerprint, to_value
 from shardpoint.objects.walk import ObjectGraph, walk
 
-Traced = tf.types.experimental.ConcreteFunction
+Traced: TypeAlias = tf.types.experimental.ConcreteFunction
 Adopt = Callable[[tf.Variable], bool]  # has a replica's variable saved if it can, and tells whether it is
 
 
@@ -34,15 +35,19 @@ class Writes:
         self._thread: threading.Thread | None = None  # of the loop that is under way
         self._known: weakref.WeakValueDictionary[int, tf.Variable] = weakref.WeakValueDictionary()
         self._watched: dict[int, tuple[weakref.ref[tf.Variable], int | None]] = {}  # each with its first fingerprint
-        self._functions: weakref.WeakSet[Traced] = weakref.WeakSet()
+        self._functions: weakref.WeakKeyDictionary[Traced, bool] = weakref.WeakKeyDictionary()  # whether it updates
         self._adopt: Adopt = lambda variable: False
+        self._has_weights = self._has_updated = self._is_evaluating = False
+        self._values: list[PythonValue] = []
+        self._values_before: list[object] = []
         self.watches_totals = False  # A metric that only a validation updates is reset for it, and so is no state.
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         def write(stock: Function, owner: object, *args: object, **kwargs: object) -> object:
             if self._is_observing():
-                self._note(_replicas(owner.state if isinstance(owner, tf.random.Generator) else owner))
+                self._note(written := _replicas(owner.state if isinstance(owner, tf.random.Generator) else owner))
+                self._has_updated |= bool(written[0].trainable) or not (self._has_weights or _is_total(written[0]))
             return stock(owner, *args, **kwargs)
 
         def calling(stock: Function) -> Function:
@@ -53,7 +58,8 @@ class Writes:
 
             return call
 
-        with Patch.VARIABLE_WRITE.around(write), Patch.DRAW.around(write), Patch.FUNCTION_CALL.wrapped(calling):
+        writing = dict.fromkeys((Patch.VARIABLE_WRITE, Patch.PLAIN_WRITE, Patch.DRAW), write)
+        with around_each(writing), Patch.FUNCTION_CALL.wrapped(calling):
             yield
 
     def _is_observing(self) -> bool:
@@ -63,28 +69,47 @@ class Writes:
     def begin(self, adopt: Adopt | None) -> None:
         """Without `adopt`, the loop is a custom one."""
         self._thread, self._adopt = threading.current_thread(), adopt or (lambda variable: False)
-        self._known = weakref.WeakValueDictionary(held_by(walk(self._root)))
-        self._functions, self.watches_totals = weakref.WeakSet(), adopt is None
+        self._known = weakref.WeakValueDictionary(held_by(live := walk(self._root)))
+        self._functions, self.watches_totals = weakref.WeakKeyDictionary(), adopt is None
+        self._has_weights = any(variable.trainable for variable in self._known.values())
+        self._values = [one for one in live.resources.values() if isinstance(one, PythonValue) and not self._known]
+
+    def begin_step(self) -> None:
+        self._has_updated, self._values_before = False, self._python_values()
+
+    def _python_values(self) -> list[object]:
+        return [value.state.serialize() for value in self._values]
+
+    def has_updated(self) -> bool:
+        """Tells whether the step under way has used its batch, by writing a weight or anything in a traced function.
+
+        Where a program has no weights, any variable counts, and where it has no variables, its Python values do.
+        """
+        return self._has_updated or self._python_values() != self._values_before
 
     def end(self) -> None:
         self._thread, self._watched = None, {}
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        before, self.watches_totals = self.watches_totals, False
+        self._is_evaluating = True
         try:
             yield
         finally:
-            self.watches_totals = before
+            self._is_evaluating = False
 
     def before_call(self, function: Traced) -> None:
-        if function not in self._functions:
-            self._functions.add(function)
-            self._note(graphs.variables_written(function))
+        updates = self._functions.get(function)
+        if updates is None:
+            self._note(written := graphs.variables_written(function))
+            self._functions[function] = updates = not all(map(_is_total, written))
+        self._has_updated |= updates
 
     def _note(self, variables: Iterable[tf.Variable]) -> None:
         for variable in variables:
-            if id(variable) not in self._known and (self.watches_totals or not _is_total(variable)):
+            if self._is_evaluating and _is_total(variable):
+                self._watched.pop(id(variable), None)
+            elif id(variable) not in self._known and (self.watches_totals or not _is_total(variable)):
                 self._known[id(variable)] = variable
                 self._watched[id(variable)] = weakref.ref(variable), _fingerprint(variable)
 
@@ -99,7 +124,7 @@ class Writes:
                 del self._watched[key]
         if any(key in self._watched for key in changed):
             gc.collect()  # one that the program has dropped is no state
-        for variable in (self._watched[key][0]() for key in self._changed()):
+        for variable in (one for key in self._changed() if (one := self._watched[key][0]()) is not None):
             raise UsageError(
                 f"the loop has changed the variable {private.variable_name(variable)}, {variable.dtype.name}"
                 f"{list(variable.shape or ())}, which is not saved and so would start afresh after a failure. Pass it, "

@@ -27,7 +27,7 @@ class Data:
 
 
 class Moment(NamedTuple):
-    """Says where in a run some state is from. After a `break`, it has the step before, and other values."""
+    """Says where in a run some state is from. A `break` may leave the step as it was, and other values."""
 
     step: int
     stopped_before: int = 0  # the `steps` that a `break` or run.stop() cut short

@@ -111,3 +111,19 @@ def test_run_fit_saves_the_variables_of_a_closure_that_training_changes(tmp_path
         train(function, tmp_path / url, steps, replicas)
     assert endings[-1] == endings[0]
     assert sum("/outside/" in key and "ended" not in key for key in shardpoint.open_checkpoint(tmp_path / "whole")) == 2
+
+
+BREAKS = {
+    "after": (3, lambda run, made, update: (update(), run.step == 2 and run.total_steps == 5 and "break")[1]),
+    "before": (2, lambda run, made, update: "break" if run.step == 2 and run.total_steps == 5 else update()),
+}
+
+
+@pytest.mark.parametrize("is_traced", [True, False], ids=["traced", "eager"])
+@pytest.mark.parametrize("where", BREAKS)
+def test_after_a_break_each_batch_is_still_applied_once(tmp_path, where, is_traced):
+    (saved, body), endings = BREAKS[where], []
+    for url, steps in (("whole", 6), ("broken", 5), ("broken", 6)):
+        train(lambda run: endings.append(custom(run, is_traced=is_traced, body=body)), tmp_path / url, steps, 2)
+    assert [info.step for info in shardpoint.checkpoints(tmp_path / "broken")] == [saved, 6]
+    assert endings[2] == endings[0]
