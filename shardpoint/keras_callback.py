@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from shardpoint.adapters import keras_callbacks, keras_objects
-from shardpoint.callbacks.rates import learning_rates, warn_of_edits
+from shardpoint.callbacks.rates import apply_edits, learning_rates
 from shardpoint.callbacks.state import CallbackState
 from shardpoint.checkpointer import Checkpointer, best_rule
 from shardpoint.errors import UsageError
@@ -18,7 +18,6 @@ from shardpoint.objects.walk import walk
 from shardpoint.stores.urls import Url
 
 _NOT_SAVED = (keras.callbacks.History, keras.callbacks.ProgbarLogger, keras.callbacks.BackupAndRestore)
-_ADVICE = "in the on_train_begin of a callback that comes after KerasCallback"
 
 
 class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
@@ -57,7 +56,8 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._root = {"model": self.model, "callbacks": self._states, "fit": ended}
         rates = learning_rates(live)
         done = self._checkpointer.restore(self._root).step
-        warn_of_edits(rates, ended.setdefault("rates", {} if done else rates), learning_rates(live), _ADVICE)
+        apply_edits(live, rates, ended.get("rates", {}))
+        ended["rates"] = rates
         self._states.begin()
         if done is not None:
             if not self.model.built and (shapes := json.loads(ended["shapes"])):  # there may be no epoch left to do it

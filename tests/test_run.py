@@ -143,21 +143,19 @@ def test_a_variable_unrestored_after_the_first_step_commits_nothing(tmp_path):
     assert [info.step for info in shardpoint.checkpoints(tmp_path)] == [1]
 
 
-def test_changes_are_named_with_what_wins(tmp_path, caplog):
-    def function(run, rate, size):
+def test_an_edited_learning_rate_wins_once(tmp_path):
+    def function(run):
         with run.strategy.scope():
-            optimizer = keras.optimizers.SGD(rate)
+            optimizer = keras.optimizers.SGD(given)
         run.track(optimizer=optimizer)
-        list(run.batches(np.arange(size * 10), size))
+        for _ in run.steps():
+            rates.append(float(optimizer.learning_rate.numpy()))
+            optimizer.learning_rate.assign(rates[-1] / 2)
 
-    train(lambda run: function(run, 0.5, 2), tmp_path, 1)
-    train(lambda run: function(run, 0.25, 3), tmp_path, 2)
-    for text in (
-        "learning rate of optimizer, 0.5, wins over the program's 0.25",
-        "batch size was 2 and is now 3",
-        "examples was 20 and is now 30",
-    ):
-        assert text in caplog.text
+    rates = []
+    for steps, given in enumerate((4.0, 4.0, 0.5, 0.5, 4.0), 1):  # noqa: B007
+        train(function, tmp_path, steps, replicas=2)
+    assert rates == [4, 2, 0.5, 0.25, 4]
 
 
 def test_dropout_differs_by_replica_on_any_layout(tmp_path):

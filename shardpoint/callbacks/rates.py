@@ -1,11 +1,14 @@
-"""Noticing that a program's learning rate has been edited, which a restore would undo."""
+"""Letting an edited learning rate win over the stored one. One that a callback has lowered is no edit."""
 
 import logging
+from collections.abc import Mapping
 
 import keras
+import tensorflow as tf
 
 from shardpoint.adapters import private
-from shardpoint.adapters.handles import read_replica
+from shardpoint.adapters.handles import assign, read_replica
+from shardpoint.objects.resources import Variable
 from shardpoint.objects.walk import ObjectGraph
 
 logger = logging.getLogger("shardpoint")
@@ -13,23 +16,45 @@ logger = logging.getLogger("shardpoint")
 Rates = dict[str, float]  # by the path of each optimizer
 
 
-def learning_rates(live: ObjectGraph, restored_too: bool = True) -> Rates:
-    variables = live.variables()
+def _rate_nodes(live: ObjectGraph) -> dict[str, int]:
     return {
-        live.paths[number]: float(read_replica(variables[rate].parts[0].replicas[0]))
+        live.paths[number]: rate
         for number, node in enumerate(live.graph.nodes)
         if node.is_optimizer
         and not isinstance(live.objects[number], keras.optimizers.LossScaleOptimizer)
-        and (rate := node.children.get("_learning_rate", -1)) in variables
-        and (restored_too or private.restored_at(live.objects[rate]) < 0)
+        and isinstance(live.resources.get(rate := node.children.get("_learning_rate", -1)), Variable)
     }
 
 
-def warn_of_edits(given: Rates, began_with: Rates, restored: Rates, advice: str) -> None:
-    """A stored rate that a callback has lowered is no edit: the program still gives what the run began with."""
-    for name, rate in given.items():
-        if rate not in (began_with.get(name), restored.get(name, rate)):
+def learning_rates(live: ObjectGraph, restored_too: bool = True) -> Rates:
+    variables = live.variables()
+    return {
+        name: float(read_replica(variables[rate].parts[0].replicas[0]))
+        for name, rate in _rate_nodes(live).items()
+        if restored_too or private.restored_at(live.objects[rate]) < 0
+    }
+
+
+def set_rates(live: ObjectGraph, rates: Rates) -> None:
+    for name, node in _rate_nodes(live).items():
+        if name in rates:
+            variable = live.variables()[node]
+            assign(variable.parts[0].replicas, tf.constant(rates[name], variable.dtype))
+
+
+def edited(given: Rates, began_with: Mapping[str, float]) -> Rates:
+    return {name: rate for name, rate in given.items() if rate != began_with.get(name, rate)}
+
+
+def apply_edits(live: ObjectGraph, given: Rates, began_with: Mapping[str, float]) -> None:
+    """Takes the rates that the program gives now, and those that it gave when the restored state was saved."""
+    restored, edits = learning_rates(live), edited(given, began_with)
+    set_rates(live, edits)
+    for name, rate in edited(given, restored).items():
+        if name in edits:
+            logger.info("The learning rate of %s was edited, so %g replaces the stored %g", name, rate, restored[name])
+        elif name not in began_with:
             logger.warning(
-                "the stored learning rate of %s, %g, wins over the program's %g. To use the program's, assign it %s",
-                name, restored[name], rate, advice,
+                "the checkpoint does not say which learning rate %s began with, so the stored %g is used, and not the "
+                "program's %g. An edit wins from the next save on", name, restored[name], rate,
             )  # fmt: skip

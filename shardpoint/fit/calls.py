@@ -14,7 +14,6 @@ import tensorflow as tf
 
 from shardpoint.adapters import keras_preprocessing, private
 from shardpoint.adapters.keras_objects import Holder
-from shardpoint.callbacks.rates import learning_rates
 from shardpoint.errors import MismatchError, UsageError
 from shardpoint.fit.epochs import Fit
 from shardpoint.fit.inputs import Arguments
@@ -89,7 +88,7 @@ class FitCalls:
         tracker.track_fit(fit.model, fit.callbacks.state, fit.source.state, holders)
         live = walk(tracker.root)
         with tracker.taking_in(live):
-            given = learning_rates(live, restored_too=bool(number))
+            given = tracker.given_rates(live, is_first_call=not number)
             if is_first := self._loop.stage is Stage.NEW:
                 self._loop.resume(live)
             stored = position.progress.ended_fits

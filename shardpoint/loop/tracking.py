@@ -8,7 +8,7 @@ import keras
 from shardpoint.adapters.datasets import is_distributed_iterator, savable_iterator
 from shardpoint.adapters.keras_objects import Holder
 from shardpoint.adapters.keras_preprocessing import Vocabulary
-from shardpoint.callbacks.rates import Rates, learning_rates, warn_of_edits
+from shardpoint.callbacks.rates import Rates, apply_edits, learning_rates
 from shardpoint.errors import DivergedError, UsageError
 from shardpoint.format.graph import OWN_STATE
 from shardpoint.format.values import encode
@@ -33,6 +33,7 @@ class Tracker:
     ) -> None:
         self.root, self.tracked = roots
         self._config, self._group, self._position, self._restored, self._loop = config, group, position, restored, loop
+        self._tracked_rates: Rates = {}  # as they were when they were tracked, until a call of run.fit takes them
 
     def track(self, objects: Mapping[str, object]) -> RestoreStatus:
         if not self._loop.stage.may_begin_loop or not objects or objects.keys() & self.root.keys():
@@ -43,7 +44,8 @@ class Tracker:
             name: savable_iterator(one) if is_distributed_iterator(one) else one for name, one in objects.items()
         }
         live = walk({**self.root, **objects})
-        given = learning_rates(live, restored_too=False)
+        given = {name: rate for name, rate in learning_rates(live, False).items() if name not in self._tracked_rates}
+        self._tracked_rates |= given
         with self.taking_in(live):
             elastic.warn_of_iterators(live, self._config)
             self.tracked.update(objects)
@@ -52,7 +54,8 @@ class Tracker:
                 self._loop.resume(live)
             else:
                 self._restored.take_in()
-        self.note_rates(given, live)
+        if not self._position.progress.ended_fits:  # or they are of an earlier call than the restored one
+            self.note_rates(given, live)
         return RestoreStatus(self.root, self._restored.restore)
 
     def reset_metrics(self, model: keras.Model) -> None:
@@ -110,8 +113,16 @@ class Tracker:
                         "token. Sort it, or adapt it on the same data"
                     )
 
-    def note_rates(self, given: Rates, live: ObjectGraph) -> None:
-        now = learning_rates(live)
-        if not self._group.rank.number:
-            warn_of_edits(given, self._position.progress.rates or {}, now, "after run.track")
-        self._position.note_first_rates({name: rate for name, rate in given.items() if now[name] == rate})
+    def given_rates(self, live: ObjectGraph, is_first_call: bool) -> Rates:
+        """Gives the learning rates that the program has set for a call of run.fit."""
+        tracked, self._tracked_rates = self._tracked_rates, {}
+        return {**learning_rates(live, restored_too=not is_first_call), **tracked}
+
+    def note_rates(self, given: Rates, live: ObjectGraph, is_known: bool = True) -> None:
+        """Without `is_known`, the program's rates may follow from restored ones, and so prove no edit."""
+        if self._restored.restore:
+            began_with = self._position.progress.rates or {}
+            apply_edits(
+                live, given, {name: rate for name, rate in began_with.items() if is_known or given.get(name) == rate}
+            )
+        self._position.note_first_rates(given)

@@ -216,9 +216,14 @@ def test_a_csv_file_loses_the_epochs_that_are_done_again(tmp_path):
 
 @WAYS
 @pytest.mark.parametrize("rate", [0.1, 0.2])
-def test_an_edited_learning_rate_is_warned_of_and_a_lowered_one_is_not(tmp_path, caplog, resumed, rate):
-    resumed(tmp_path, lambda: [keras.callbacks.ReduceLROnPlateau(patience=1, min_delta=99)], rates=(0.1, rate))
-    assert ("0.01, wins over the program's" in caplog.text) == (rate == 0.2)
+def test_an_edited_learning_rate_wins_and_a_lowered_one_stays(tmp_path, caplog, resumed, rate):
+    def make():
+        return [keras.callbacks.ReduceLROnPlateau(factor=0.5, patience=1, min_delta=99)]
+
+    caplog.set_level("INFO", "shardpoint")
+    (lowering,) = resumed(tmp_path, make, rates=(0.1, rate))
+    assert float(lowering.model.optimizer.learning_rate) == pytest.approx(rate / (8 if rate == 0.1 else 4))
+    assert ("was edited, so 0.2 replaces the stored 0.05" in caplog.text) == (rate == 0.2)
 
 
 def test_what_on_train_begin_assigns_does_not_undo_a_resume(tmp_path):
