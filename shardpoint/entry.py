@@ -14,6 +14,7 @@ from shardpoint.data.source import Consumer
 from shardpoint.errors import UsageError
 from shardpoint.fit.calls import FitCalls
 from shardpoint.fit.epochs import Fit
+from shardpoint.fit.kept import Copier
 from shardpoint.fit.local_keras import LocalKeras
 from shardpoint.format.manifest import Layout
 from shardpoint.group.rank import Rank
@@ -60,7 +61,7 @@ def enter(
     tracker, sharded = Tracker(roots, config, group, position, restored, loop), ShardedVariables(group, config.seed)
     equal = EqualReplicas(group)
     new_fit = functools.partial(Fit, consumer, tracker, position, logs, loop, equal, writes)
-    fits = FitCalls(new_fit, tracker, position, restored, loop, streams)
+    fits = FitCalls(new_fit, tracker, position, restored, loop, streams, Copier(group))
     custom = CustomLoop(config, consumer, tracker, position, logs, loop, equal)
     exporter = Exporter(settings, group, loop, sharded)
 

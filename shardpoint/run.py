@@ -74,13 +74,12 @@ class Run:
     @property
     def step(self) -> int:
         """Gives the number of finished steps, over all restarts. A step finishes when the loop asks for the next."""
-        return self._position.step
+        return self._position.shown[0]
 
     @property
     def epoch(self) -> int:
         """Gives the number of finished passes over the examples."""
-        progress = self._position.progress
-        return progress.position // progress.examples if progress.examples else progress.passes or 0
+        return self._position.shown[1]
 
     @property
     def rng(self) -> np.random.Generator:

@@ -15,6 +15,7 @@ from shardpoint.data.source import Batch, Consumer
 from shardpoint.errors import UsageError
 from shardpoint.fit.callbacks import Callbacks
 from shardpoint.fit.inputs import Arguments, sources
+from shardpoint.fit.kept import state_of
 from shardpoint.fit.outside import Outside
 from shardpoint.fit.share_step import ShareStep
 from shardpoint.fit.steps import Logs, Step, StepContext
@@ -27,6 +28,7 @@ from shardpoint.loop.logs import StepLogs
 from shardpoint.loop.position import Position
 from shardpoint.loop.tracking import Tracker
 from shardpoint.loop.writes import Writes
+from shardpoint.objects.copies import Held, Place
 from shardpoint.objects.walk import walk
 from shardpoint.updates.sharded_variables import of_users
 
@@ -53,7 +55,7 @@ class Fit:
         if model.optimizer is None and not keras_steps.has_own(model, "train_step"):
             raise UsageError("run.fit takes a model that was compiled with an optimizer")
         self.model, self.given, self._tracker, self._position, self._logs = model, given, tracker, position, logs
-        self._loop, self._equal, self._group = loop, equal, (group := consumer.group)
+        self._loop, self._equal, self._group, self._afresh = loop, equal, (group := consumer.group), consumer.afresh
         has_parts = bool(of_users(model.weights))  # Its layers join them with collectives, and so work on shares.
         consumer = dataclasses.replace(consumer, seed=consumer.seed + number, takes_unequal_parts=not has_parts)
         self.source, self._validation = sources(model, given, consumer)
@@ -103,7 +105,19 @@ class Fit:
         self._train.find_outside(self.source.first())
         return self.outside.used
 
-    def skip_data(self, at: FitProgress) -> None:
+    def state(self) -> dict[Place, Held]:
+        return state_of(self.model, self._tracker.tracked, self._afresh)
+
+    def release_replicas(self) -> None:
+        """Lets a restore tell each replica's part of a total from the sum, whatever an earlier call has done."""
+        self._equal.release()
+
+    def skip(self, at: FitProgress) -> None:
+        """Leaves the data and the replicas as the call would have, had it trained."""
+        self._train.begin()
+        self._skip_data(at)
+
+    def _skip_data(self, at: FitProgress) -> None:
         """Makes a later call on the same data shuffle as it would have if this one had trained."""
         self.source.skip(at.passes)
         if self._validation:
@@ -137,7 +151,7 @@ class Fit:
 
     def _end(self, at: FitProgress) -> FitProgress:
         callbacks, optimizer = self.callbacks, self.model.optimizer
-        self.skip_data(at)
+        self._skip_data(at)
         statistics.average({"model": self.model}, self._group)
         if isinstance(optimizer, keras.optimizers.Optimizer) and optimizer.built and self.given.epochs != 0:
             with self._group.strategy.scope():  # with use_ema, the weights become their average

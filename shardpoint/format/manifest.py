@@ -41,6 +41,10 @@ class FitProgress(Stored):
     is_stopped: bool = False  # by a callback
     passes: NonNegativeInt = 0  # begun over its examples
     validations: NonNegativeInt = 0
+    # Of a call that has ended, and absent where an old checkpoint holds its weights as they were at the save.
+    run_step: NonNegativeInt | None = None
+    run_epoch: NonNegativeInt = 0
+    rates: dict[str, float] = {}  # as in Progress
 
 
 class Progress(Stored):

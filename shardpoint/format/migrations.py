@@ -3,10 +3,12 @@
 import io
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from shardpoint.format.graph import OWN_STATE, Graph, Node
 from shardpoint.format.manifest import Manifest, digests
 from shardpoint.format.names import without_credentials
 
@@ -23,6 +25,25 @@ def manifest(stored: Manifest) -> Manifest:
         return stored
     details = {key: found[1] for key, name in stored.names.items() if (found := _DETAIL.search(name))}
     return stored.model_copy(update={"details": details})
+
+
+def graph(stored: Graph) -> Graph:
+    """An old checkpoint holds the optimizers of an ended call of run.fit as objects, and not as `rest` by path."""
+    nodes = stored.nodes
+
+    def children(node: int | None) -> dict[str, int]:
+        return {} if node is None else nodes[node].children
+
+    def by_path(path: str, node: int, depth: int) -> Iterator[tuple[str, int]]:
+        yield from [(path, node)] if nodes[node].values else ()
+        for name, child in nodes[node].links() if depth else ():
+            yield from by_path(f"{path}/{name}", child, depth - 1)
+
+    for call in children(children(nodes[0].children.get(OWN_STATE)).get("ended")).values():
+        if optimizers := children(nodes[call].children.get("optimizers")):
+            nodes[call].children["rest"] = len(nodes)
+            nodes.append(Node(dict(item for path, node in optimizers.items() for item in by_path(path, node, 4))))
+    return stored
 
 
 def callback_state(values: bytes, arrays: bytes) -> tuple[list[Any], bytes]:

@@ -17,6 +17,7 @@ class Position:
         self._given: dict[str, object] = {"seed": settings.config.seed, "param_digests": settings.param_digests}
         self._given["best_mode"] = None
         self._progress = Progress(step=0).model_copy(update=self._given)
+        self._shown: tuple[int, int] | None = None
         self._after_step: dict[str, object] = {}
 
     @property
@@ -26,6 +27,16 @@ class Position:
     @property
     def step(self) -> int:
         return self._progress.step
+
+    @property
+    def _epoch(self) -> int:
+        progress = self._progress
+        return progress.position // progress.examples if progress.examples else progress.passes or 0
+
+    @property
+    def shown(self) -> tuple[int, int]:
+        """Gives the step and the epoch, as the program is to see them."""
+        return self._shown or (self.step, self._epoch)
 
     @property
     def steps_left(self) -> int:
@@ -48,10 +59,21 @@ class Position:
     def note_first_rates(self, rates: Mapping[str, float]) -> None:
         self._update(rates={**(self._progress.rates or {}), **rates} or None)
 
-    def leave_fits(self, ended: list[FitProgress]) -> None:
+    def leave_fits(self) -> None:
         """Forgets the data and the rates of the last call of run.fit, as another follows."""
-        kept = {name: getattr(self._progress, name) for name in ("step", "skips", *self._given)}
-        self._progress = Progress(**kept, ended_fits=ended)
+        self._progress = Progress(**{name: getattr(self._progress, name) for name in ("step", "skips", *self._given)})
+
+    def keep_fits(self, ended: list[FitProgress]) -> None:
+        self._update(ended_fits=ended)
+
+    def at_end(self, at: FitProgress) -> FitProgress:
+        """Gives what to keep of a call that ends now."""
+        now = {"run_step": self.step, "run_epoch": self._epoch, "rates": self._progress.rates or {}}
+        return at.model_copy(update=now)
+
+    def show_call(self, ended: FitProgress | None) -> None:
+        """Has the program see where the run stood after a call that a resume has passed over."""
+        self._shown = ended and (ended.run_step or 0, ended.run_epoch)
 
     def adopt(self, source: Source, fit: FitProgress | None = None) -> None:
         """Carries the stored place in the data over to this source."""

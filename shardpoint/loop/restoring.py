@@ -8,7 +8,9 @@ import tensorflow as tf
 
 from shardpoint.adapters.handles import read_replica
 from shardpoint.errors import ShardpointError, plain
+from shardpoint.format.graph import OWN_STATE
 from shardpoint.format.manifest import Progress
+from shardpoint.format.replicas import EXTRA
 from shardpoint.format.values import encode
 from shardpoint.group.workers import Group
 from shardpoint.loop.postponed import Postponed
@@ -95,22 +97,15 @@ class Restored:
         if self.restore:
             self.restore.extend(self._own if self._whole else self._root)
 
-    def restore_part(self, part: dict[str, object]) -> Restore:
-        return self._again(part, Rules(partial=True))
-
     def restore_all(self) -> None:
         """Restores the call of run.fit that was under way, undoing what the code between the calls has done again."""
         assert self._whole is not None and self.restore is not None
-        self._whole.is_for_several, self.restore.cancelled = False, True
-        self.restore = self._unsettled = self._again(self._root, Rules())
-        self._whole = None
-
-    def _again(self, root: dict[str, object], rules: Rules) -> Restore:
-        assert self.restore is not None
-        restore = Restore(root, walk(root), self.restore.reader, self._rank, rules, self._afresh, self._whole)
-        restore.load()
-        restore.cancelled = rules.partial
-        return restore
+        loader, reader, self._whole = self._whole, self.restore.reader, None
+        loader.is_for_several, self.restore.cancelled = False, True
+        self.restore = Restore(self._root, walk(self._root), reader, self._rank, Rules(), self._afresh, loader)
+        self._unsettled = self.restore
+        self.restore.load()
+        loader.drop(f"{EXTRA}{OWN_STATE}/ended/")
 
     def start_over(self) -> None:
         """Ends the restore before a loop that follows the restored one, as what that loop makes is new."""

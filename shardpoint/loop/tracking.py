@@ -71,7 +71,7 @@ class Tracker:
         if self._restored.progress:
             self._restored.take_in()
 
-    def track_fit(self, model: keras.Model, callbacks: object, state: object, ended: Mapping[str, Holder]) -> None:
+    def track_fit(self, model: keras.Model, callbacks: object, state: object) -> None:
         """Replaces what the last call of run.fit added to the root. `state` is that of the data."""
         self.root.clear()
         self.root.update(self.tracked)
@@ -82,12 +82,12 @@ class Tracker:
         self.root["callbacks"] = callbacks
         reached = walk(self.root).numbers
         metrics = {str(n): metric for n, metric in enumerate(model.metrics) if id(metric) not in reached}
-        own = {"input": state, "metrics": metrics and Holder(metrics), "ended": ended and Holder(ended)}
+        own = {"input": state, "metrics": metrics and Holder(metrics)}
         if any(own.values()):
             self.root[OWN_STATE] = Holder({name: thing for name, thing in own.items() if thing})
 
     def keep_own(self, name: str, holder: Holder | None) -> None:
-        """Adds something to the run's own state, which the restore of the root has no part in, or with None drops it."""
+        """Adds to the run's own state something that is restored apart from the root. None drops it."""
         own = self.root.setdefault(OWN_STATE, Holder())
         assert isinstance(own, Holder)
         own.children = {key: one for key, one in {**own.children, name: holder}.items() if one is not None}

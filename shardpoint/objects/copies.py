@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import keras
 import tensorflow as tf
 
 from shardpoint.adapters import private
@@ -16,9 +17,11 @@ from shardpoint.format.placement import PerReplica
 from shardpoint.format.values import Value, encode
 from shardpoint.objects.pages import are_equal
 from shardpoint.objects.resources import Part, Resource, StandIn, Variable
-from shardpoint.objects.walk import ObjectGraph
+from shardpoint.objects.walk import ObjectGraph, walk
 
-Place = tuple[str, str]  # a group, such as "weights", and a path within it
+Place = tuple[str, str]  # a group, and a path within it
+
+WEIGHTS = "weights"  # the group of a model's own variables
 
 
 class Held(NamedTuple):
@@ -28,6 +31,15 @@ class Held(NamedTuple):
 
 def held_in(group: str, live: ObjectGraph, nodes: set[int]) -> dict[Place, Held]:
     return {(group, live.paths[node]): Held(live.objects[node], live.resources[node]) for node in sorted(nodes)}
+
+
+def weights_of(model: keras.Model) -> dict[Place, Held]:
+    """Gives a model's variables, but for those of its optimizers and metrics."""
+    live = walk({"model": model})
+    others = live.graph.below(
+        n for n, one in enumerate(live.objects) if isinstance(one, keras.Metric | keras.Optimizer)
+    )
+    return held_in(WEIGHTS, live, live.variables().keys() - others)
 
 
 def _differing(variable: Variable) -> list[tuple[tf.Variable, ...]]:

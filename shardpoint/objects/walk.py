@@ -14,7 +14,7 @@ from shardpoint.format.graph import OWNERS, Graph, Node, escape
 from shardpoint.format.placement import MEAN, REPLICATED, PerReplica, Reduction, Sharded
 from shardpoint.format.replicas import EXTRA
 from shardpoint.objects import collector
-from shardpoint.objects.resources import Hooked, Resource, Variable, resource_of
+from shardpoint.objects.resources import Hooked, Resource, StandIn, Variable, resource_of
 
 _PLAIN = (dict, list, tuple)
 
@@ -36,6 +36,8 @@ class ObjectGraph:
         return f"{path} ({name})" if (name := self.keras_name(node)) else path
 
     def keras_name(self, node: int) -> str:
+        if isinstance(self.objects[node], StandIn) and isinstance(copy := self.resources.get(node), Variable):
+            return copy.name
         return str(self.objects[node].path) if isinstance(self.objects[node], keras.Variable) else ""
 
     def variables(self) -> dict[int, Variable]:

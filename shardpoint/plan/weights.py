@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import TypeVar
 
-from shardpoint.format.graph import OWN_STATE, SAVE_COUNTER, VARIABLE_VALUE, Graph, Node
+from shardpoint.format.graph import SAVE_COUNTER, VARIABLE_VALUE, Graph, Node
 from shardpoint.format.manifest import Catalog
 from shardpoint.plan import rules
 
@@ -34,15 +34,6 @@ def weights_of(catalog: Catalog, graph: Graph | None, include: tuple[str, ...]) 
     return {
         given[node] if "/" in given[node] and uses[given[node]] == 1 else paths[node] or "root": key
         for node, key in keys.items()
-    }
-
-
-def of_earlier_fits(graph: Graph) -> dict[str, set[str]]:
-    """Gives the keys of each model that only an ended call of run.fit holds, by the path that selects them."""
-    paths, own = graph.paths(), graph.own_state()
-    return {
-        paths[model]: {key for n in graph.below([model]) & own if (key := graph.nodes[n].values.get(VARIABLE_VALUE))}
-        for model in sorted(rules.resolve(graph, f"{OWN_STATE}/ended/*/weights"))
     }
 
 

@@ -148,6 +148,10 @@ class Loader:
             item.key: (item.slice, got) for item, got in zip(items, self._fetch(items, exchange), strict=True)
         }
 
+    def drop(self, prefix: str) -> None:
+        """Frees what it holds of the keys that begin so."""
+        self._held = {key: held for key, held in self._held.items() if not key.startswith(prefix)}
+
     def _check_sizes(self, items: list[ReadItem]) -> None:
         if self._reader.manifest is None:
             self._reader.check_sizes(item.key for item in items if item.key not in self._held)

@@ -132,9 +132,8 @@ class CheckpointReader:
             return None
         data = self.read(GRAPH_KEY) if self.tensors[GRAPH_KEY][:2] == ("string", ()) else None
         with _blaming(self.files.url):
-            return read_graph(
-                b"" if data is None else data.item(), self.manifest.graph if self.manifest else Extension()
-            )
+            extension = self.manifest.graph if self.manifest else Extension()
+            return migrations.graph(read_graph(b"" if data is None else data.item(), extension))
 
     def check_sizes(self, keys: Iterable[str]) -> None:
         """Sees that the files are long enough for these tensors, before memory is set aside on the index's word."""

@@ -13,7 +13,7 @@ import safetensors.numpy
 
 from shardpoint.errors import StorageError, UsageError
 from shardpoint.format.dtypes import DTYPES, ENCODED
-from shardpoint.plan.weights import in_groups, of_earlier_fits, weights_of
+from shardpoint.plan.weights import in_groups, weights_of
 from shardpoint.runs.reader import CheckpointReader
 from shardpoint.stores.store import Store
 from shardpoint.stores.threads import REMOTE_THREADS, in_parallel
@@ -27,9 +27,6 @@ FILE_BYTES = 5 * 10**9
 def choose(reader: CheckpointReader, include: tuple[str, ...]) -> dict[str, str]:
     graph = reader.graph()
     keys = weights_of(reader.catalog, graph, include)
-    for path, own in of_earlier_fits(graph).items() if graph and not include else ():
-        if own:
-            logger.warning("the model of an earlier call of run.fit is left out. To export it, give --include %s", path)
     for name, key in list(keys.items()):
         dtype = reader.tensors[key].dtype
         if dtype in ENCODED:

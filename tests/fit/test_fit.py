@@ -130,18 +130,9 @@ def untracked_optimizer(run):
     run.fit(compiled(run, kind=with_step(tf.reduce_mean, optimizer)), X, Y)
 
 
-def returning_optimizer(run):
-    model = compiled(run)
-    with run.strategy.scope():
-        for optimizer in (model.optimizer, keras.optimizers.SGD(), model.optimizer):
-            model.compile(optimizer, "mse")
-            run.fit(model, X, Y)
-
-
 ENDLESS = tf.data.Dataset.from_tensors((X, Y)).repeat()
 ERRORS = {
     "which would not be saved": untracked_optimizer,
-    "was replaced by a compile": returning_optimizer,
     "needs steps_per_epoch": lambda run: run.fit(compiled(run), ENDLESS, epochs=2),
     "needs validation_steps": lambda run: run.fit(compiled(run), X, Y, validation_data=ENDLESS),
     "validation_split needs examples with an index": lambda run: run.fit(compiled(run), ENDLESS, validation_split=0.1),
@@ -203,7 +194,7 @@ def test_several_calls_resume_bit_for_bit(tmp_path, caplog):
     for url, steps in (("whole", None), *(("resumed", steps) for steps in (3, 8, 9, 14, None))):
         train(lambda run: endings.append(two_calls(run)), tmp_path / url, steps, replicas=2)
     assert endings[-1] == endings[0]
-    assert "call 1 of run.fit had ended" in caplog.text
+    assert "had ended" not in caplog.text
     with pytest.raises(MismatchError, match=r"reached call 2 of run\.fit, and the program makes 1"):
         train(lambda run: two_calls(run, calls=1), tmp_path / "resumed", replicas=2)
 
@@ -230,7 +221,7 @@ def test_a_best_metric_that_is_not_logged_is_named_after_the_first_validation(tm
     train(
         lambda run: run.fit(compiled(run), X, Y, epochs=2, batch_size=8, validation_data=(X, Y), callbacks=callbacks),
         tmp_path,
-        checkpoint={"keep": {"best": {"metric": metric}}},
+        checkpoint={"keep": {"best": {"metric": metric, "mode": "min"}}},
     )
 
 

@@ -63,7 +63,7 @@ def test_include_rules(fitted, tmp_path):
     assert "The nearest: model" in cli.shardpoint("export", url, tmp_path / "x", "--include=modle", code=1).stderr
 
 
-def test_the_model_of_an_earlier_fit_is_named_when_it_is_left_out(tmp_path):
+def test_the_model_of_an_earlier_fit_is_exported_only_by_its_path(tmp_path):
     def function(run):
         for name in ("teacher", "student", None):
             with run.strategy.scope():
@@ -74,8 +74,7 @@ def test_the_model_of_an_earlier_fit_is_named_when_it_is_left_out(tmp_path):
 
     train(function, tmp_path / "run")
     rule = "_shardpoint/ended/0/weights"
-    said = cli.shardpoint("export", tmp_path / "run", tmp_path / "out").stderr
-    assert (f"--include {rule}" in said, said.count("is left out")) == (True, 1)
+    assert set(exported(tmp_path / "run", tmp_path)) == {"student/only/kernel", "student/only/bias"}
     assert set(exported(tmp_path / "run", tmp_path, rule)) == {"teacher/only/kernel", "teacher/only/bias"}
 
 
