@@ -59,9 +59,9 @@ def enter(
     saving = Saving(roots.everything, config, group.rank, peers, store, position, logs, nan_check, writes)
     loop = Loop(config, peers, position, logs, restored, saving, nan_check, streams, writes)
     tracker, sharded = Tracker(roots, config, group, position, restored, loop), ShardedVariables(group, config.seed)
-    equal = EqualReplicas(group)
-    new_fit = functools.partial(Fit, consumer, tracker, position, logs, loop, equal, writes)
-    fits = FitCalls(new_fit, tracker, position, restored, loop, streams, Copier(group))
+    equal, copier = EqualReplicas(group), Copier(group)
+    new_fit = functools.partial(Fit, consumer, tracker, position, logs, loop, equal, copier, writes)
+    fits = FitCalls(new_fit, tracker, position, restored, loop, streams, copier)
     custom = CustomLoop(config, consumer, tracker, position, logs, loop, equal)
     exporter = Exporter(settings, group, loop, sharded)
 

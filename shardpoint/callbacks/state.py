@@ -52,6 +52,7 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
         self._original: dict[int, object] = {}
         self._baselines: list[dict[Key, str]] = []
         self._at_begin: dict[Key, tuple[list[object], set[str]]] | None = None  # the likeness of its others; its needs
+        self._is_held = False
         self.is_stale = False  # whether a hook may have run since the state was last stored
         self._values, self._packs = tf.constant("[]"), Packs(self.refresh)
 
@@ -132,6 +133,16 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
         held = (one for encoded in self._encode().values() for one in encoded.variables)
         return list(map(keras_objects.backend_variable, held))
 
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Within the block it stores what the callbacks were before it."""
+        self.refresh()
+        self._is_held = True
+        try:
+            yield
+        finally:
+            self._is_held = False
+
     def freeze(self) -> None:
         """From here on it stores what the callbacks now are, whatever becomes of them."""
         self._at_begin = None
@@ -140,7 +151,7 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
 
     def refresh(self) -> None:
         """Takes the callbacks' state as it is now, or raises if it cannot be saved."""
-        if self.is_stale:
+        if self.is_stale and not self._is_held:
             encoded, before = self._encode(), self._baselines
             self._require_savable(encoded)
             changed = {key: now for key, now in encoded.items() if any(old.get(key) != now.text for old in before)}

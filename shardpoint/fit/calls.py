@@ -26,7 +26,7 @@ from shardpoint.loop.position import Position
 from shardpoint.loop.restoring import Restored
 from shardpoint.loop.seeds import GlobalStreams
 from shardpoint.loop.tracking import Tracker
-from shardpoint.objects.copies import WEIGHTS, Copy, Place, holder_of
+from shardpoint.objects.copies import LAST_STEP, WEIGHTS, Copy, Place, holder_of
 from shardpoint.objects.walk import walk
 from shardpoint.restoring.own_values import put_back, restore_own, stored_places
 
@@ -101,6 +101,8 @@ class FitCalls:
             elif not is_first:
                 restored.take_in()
             self._restore_outside(fit)
+            if restored.restore and restored.progress and restored.progress.is_ending:
+                put_back(restored.restore, (LAST_STEP,), fit.state(), WEIGHTS, tracker.root)
             tracker.note_rates(given, live, self._is_exact)
         if self._ended:
             position.keep_fits([ended.at for ended in self._ended])

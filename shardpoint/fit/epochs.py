@@ -1,8 +1,10 @@
 """The epochs of one call of run.fit, in the order of events that model.fit has."""
 
+import contextlib
 import dataclasses
 import logging
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -15,7 +17,7 @@ from shardpoint.data.source import Batch, Consumer
 from shardpoint.errors import UsageError
 from shardpoint.fit.callbacks import Callbacks
 from shardpoint.fit.inputs import Arguments, sources
-from shardpoint.fit.kept import state_of
+from shardpoint.fit.kept import Copier, is_learned, state_of
 from shardpoint.fit.outside import Outside
 from shardpoint.fit.share_step import ShareStep
 from shardpoint.fit.steps import Logs, Step, StepContext
@@ -28,7 +30,7 @@ from shardpoint.loop.logs import StepLogs
 from shardpoint.loop.position import Position
 from shardpoint.loop.tracking import Tracker
 from shardpoint.loop.writes import Writes
-from shardpoint.objects.copies import Held, Place
+from shardpoint.objects.copies import LAST_STEP, Copy, Held, Place, holder_of
 from shardpoint.objects.walk import walk
 from shardpoint.updates.sharded_variables import of_users
 
@@ -44,6 +46,7 @@ class Fit:
         logs: StepLogs,
         loop: Loop,
         equal: EqualReplicas,
+        copier: Copier,
         writes: Writes,
         model: keras.Model,
         given: Arguments,
@@ -65,7 +68,7 @@ class Fit:
             raise UsageError("SwapEMAWeights needs the whole averages, so it cannot go with run.shard_optimizer")
         if tpu.is_tpu(group.strategy) and model.run_eagerly:
             raise UsageError("a TPU runs only traced steps, so compile the model without run_eagerly")
-        self.outside = Outside(writes, self.callbacks.state)
+        self.outside, self._copier = Outside(writes, self.callbacks.state), copier
         context = StepContext(model, tracker.tracked, group, equal, given.per_replica_statistics, self.outside)
 
         def step(name: str, source: object) -> Step:
@@ -142,23 +145,41 @@ class Fit:
                 batch = next(batches)
                 at = self._step(batch, at)
             position.train_on(batch, at)
-        return self._end(at)
+        last_step = self._copier.copies(self.state())
+        with self._ending(at):
+            self._save_ending(last_step)
+        return at
 
     def train_nothing(self) -> FitProgress:
         """Runs the callbacks of a call that has no step to do, and saves nothing."""
         self._begin(is_resumed=False)
-        return self._end(FitProgress(epochs=self.given.epochs))
+        with self._ending(at := FitProgress(epochs=self.given.epochs)):
+            return at
 
-    def _end(self, at: FitProgress) -> FitProgress:
+    @contextlib.contextmanager
+    def _ending(self, at: FitProgress) -> Iterator[None]:
+        """Ends the call. The block sees the model as it ends, and the callbacks and statistics as they were before."""
         callbacks, optimizer = self.callbacks, self.model.optimizer
         self._skip_data(at)
+        with callbacks.state.held():
+            with statistics.averaged({"model": self.model}, self._group):
+                if isinstance(optimizer, keras.optimizers.Optimizer) and optimizer.built and self.given.epochs != 0:
+                    with self._group.strategy.scope():  # with use_ema, the weights become their average
+                        optimizer.finalize_variable_values(self.model.trainable_weights)
+                callbacks.call("on_train_end", callbacks.last_logs())
+            callbacks.on_any_worker(False)  # so that the files that worker 0 writes are there when any worker goes on
+            yield
         statistics.average({"model": self.model}, self._group)
-        if isinstance(optimizer, keras.optimizers.Optimizer) and optimizer.built and self.given.epochs != 0:
-            with self._group.strategy.scope():  # with use_ema, the weights become their average
-                optimizer.finalize_variable_values(self.model.trainable_weights)
-        callbacks.call("on_train_end", callbacks.last_logs())
-        callbacks.on_any_worker(False)  # so that the files that worker 0 writes are there when any worker goes on
-        return at
+
+    def _save_ending(self, last_step: dict[Place, Copy]) -> None:
+        """The newest checkpoint must have the weights that the call returns with, and those to train on from."""
+        now = {place: held for place, held in self.state().items() if place in last_step}
+        differing = self._copier.differing([(last_step[place], held) for place, held in now.items()])
+        changed = {place: last_step[place] for place, differs in zip(now, differing, strict=True) if differs}
+        if any(is_learned(now[place]) for place in changed):
+            self._tracker.keep_own(LAST_STEP, holder_of(changed))
+            self._loop.save_ending()
+            self._tracker.keep_own(LAST_STEP, None)
 
     def _begin(self, is_resumed: bool) -> None:
         """What on_train_begin does to variables, it did before they were saved."""

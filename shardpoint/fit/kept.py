@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from shardpoint.format.dtypes import DTYPES
+from shardpoint.format.placement import MEAN, PerReplica
 from shardpoint.group.workers import Group
 from shardpoint.objects.copies import Copy, Held, Place, held_in, weights_of
 from shardpoint.objects.resources import Hooked, Variable
@@ -33,6 +34,13 @@ def state_of(model: keras.Model, tracked: Mapping[str, object], afresh: Sequence
     return {**weights, **held_in("rest", live, live.resources.keys() - left_out)}
 
 
+def is_learned(held: Held) -> bool:
+    """Tells a variable of the model's from a seed or a total, which a last prediction or evaluation may move."""
+    if not isinstance(held.resource, Variable):
+        return False
+    return not isinstance(held.resource.placement, PerReplica) or held.resource.placement == MEAN
+
+
 class Copier:
     """Copies the state of one call after another. What has not changed since its last copy shares that."""
 
@@ -43,7 +51,7 @@ class Copier:
     def differing(self, pairs: Sequence[tuple[Copy, Held]]) -> list[bool]:
         """Tells of each copy whether it differs on any worker. Every worker must call it."""
         own = [not copy.is_like(held.resource) for copy, held in pairs]
-        return list(self._group.gather(own).any(axis=0)) if own else []
+        return [bool(column.any()) for column in self._group.gather(own).T] if own else []
 
     def copies(self, state: Mapping[Place, Held]) -> dict[Place, Copy]:
         keys = {place: id(one.thing) if isinstance(one.resource, Variable) else place for place, one in state.items()}

@@ -59,6 +59,7 @@ class Progress(Stored):
     seed: int | None = None
     stopped_before: NonNegativeInt | None = None  # the `steps` that run.stop() cut short
     params: dict[str, Any] = {}  # of an old manifest, until it is migrated
+    is_ending: bool = False  # the model is as run.fit left it, and the run's own state has what the last step did
     param_digests: dict[str, str] = {}
     rates: dict[str, float] | None = None  # by optimizer: the learning rate that the program began with
     best_mode: Mode | None = None  # of keep.best, where it was taken from a Keras metric

@@ -271,6 +271,20 @@ class Loop:
             self._stage = Stage.LEFT
             raise self._leave()
 
+    def save_ending(self) -> None:
+        """Saves the step again, as the end of a call of run.fit has changed the model."""
+        if not self._position.progress.is_ending:
+            self._restored.settle_if_waiting()
+            self._position.mark_ending()
+            self._logs.forget_score()
+            self._park_after_loop(self._position.step)
+
+    def _park_after_loop(self, step: int, has_returned: bool = False) -> None:
+        try:
+            self._park(has_returned=has_returned)
+        except NotFiniteSnapshotError as error:
+            self._halt(self._nan_check.check_all(step) or error.key, step)
+
     def _leave(self) -> Leave:
         """If a bare `except:` swallows it, the thread stops as that block ends, before the code after the loop."""
         leave, thread = Leave(), threading.get_ident()
@@ -313,7 +327,4 @@ class Loop:
         self._peers.send(m.LoggedAfterLoop(self._position.step, self._logs.end_function()))
         if self._stage.is_in_loop:
             self._position.stop()
-            try:
-                self._park(has_returned=True)
-            except NotFiniteSnapshotError as error:
-                self._halt(self._nan_check.check_all(error.step + 1) or error.key, error.step + 1)
+            self._park_after_loop(self._position.step + (self._broken_seconds is None), has_returned=True)

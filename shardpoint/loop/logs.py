@@ -74,6 +74,11 @@ class StepLogs:
         self.of_last_step, self._has_validated = functools.cache(lambda: sums(logged)), False
         return sums({self._best_metric: logged[self._best_metric]}) if self._best_metric in logged else {}
 
+    def forget_score(self) -> None:
+        """The metric of `keep.best` is that of the last step's weights, and not of what has replaced them."""
+        before = self.of_last_step
+        self.of_last_step = lambda: {name: one for name, one in before().items() if name != self._best_metric}
+
     def end_function(self) -> Sums:
         """Gives what was logged after the last step, and counts it among that step's metrics."""
         before, after = self.of_last_step, sums(self._logged)

@@ -104,5 +104,8 @@ class Position:
     def stop(self) -> None:
         self._update(stopped_before=self.last_step)
 
+    def mark_ending(self) -> None:
+        self._update(is_ending=True)
+
     def go_on(self) -> None:
-        self._update(stopped_before=None)
+        self._update(stopped_before=None, is_ending=False)

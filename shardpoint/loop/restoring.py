@@ -109,11 +109,14 @@ class Restored:
 
     def start_over(self) -> None:
         """Ends the restore before a loop that follows the restored one, as what that loop makes is new."""
-        if self._unsettled:
-            self.settle(has_stepped=False)
+        self.settle_if_waiting()
         if self.restore:
             self.restore.cancelled = True
         self.restore = self.progress = None
+
+    def settle_if_waiting(self) -> None:
+        if self._unsettled:
+            self.settle(has_stepped=False)
 
     def begin_loop(self) -> bool:
         """Gives whether stored values still wait for their variables, so that a save would drop them."""

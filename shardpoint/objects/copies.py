@@ -21,6 +21,7 @@ from shardpoint.objects.walk import ObjectGraph, walk
 
 Place = tuple[str, str]  # a group, and a path within it
 
+LAST_STEP = "last_step"  # in the run's own state: what the end of a fit has replaced, to train on from
 WEIGHTS = "weights"  # the group of a model's own variables
 
 
@@ -68,7 +69,7 @@ class Copy(StandIn):
         self._of = of
         if isinstance(of, Variable):
             with tf.device(private.HOST):
-                read = (lambda one: tf.zeros(one.shape, one.dtype)) if is_blank else read_replica
+                read = _zeros if is_blank else read_replica
                 self._tensors = [[tf.identity(read(one)) for one in replicas] for replicas in _differing(of)]
         else:
             self._values = _Values(of.read())
@@ -103,6 +104,10 @@ class Copy(StandIn):
                     assign((replica,), tensor)
         elif not self.is_like(other):
             other.write(self._values.read())
+
+
+def _zeros(replica: tf.Variable) -> tf.Tensor:
+    return tf.zeros(replica.shape, replica.dtype)
 
 
 def _are_equal(a: tf.Tensor, b: tf.Tensor) -> bool:

@@ -10,6 +10,7 @@ COPY = "/copy"  # ends the name of a part that a keeper has copied from the node
 class SnapshotId(NamedTuple):
     step: int
     stopped_before: int
+    is_ending: bool
     attempt: int
 
 

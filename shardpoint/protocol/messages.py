@@ -31,10 +31,11 @@ class Moment(NamedTuple):
 
     step: int
     stopped_before: int = 0  # the `steps` that a `break` or run.stop() cut short
+    is_ending: bool = False  # as in Progress
 
     @classmethod
     def of(cls, progress: Progress) -> "Moment":
-        return cls(progress.step, progress.stopped_before or 0)
+        return cls(progress.step, progress.stopped_before or 0, progress.is_ending)
 
 
 # Requests, each with its replies.

@@ -95,3 +95,8 @@ class RestoreStatus:
             return []
         ledger = self._restore.ledger
         return [ledger.name(node) for node in ledger.stored_values() if (node in ledger.loaded) == loaded]
+
+
+def restore_of(status: RestoreStatus) -> Restore:
+    """Is for Shardpoint's own use, and so no method."""
+    return status._required()

@@ -5,7 +5,7 @@ from shardpoint.plan.snapshots import Held, Part, SnapshotId, cover, whole_snaps
 
 
 def held(keeper, step, rank, data, stopped_before=0, attempt=1):
-    return Held(keeper, Part(SnapshotId(step, stopped_before, attempt), f"{rank}/{step}/{data}", 2, rank, data))
+    return Held(keeper, Part(SnapshotId(step, stopped_before, False, attempt), f"{rank}/{step}/{data}", 2, rank, data))
 
 
 def steps(*holdings):

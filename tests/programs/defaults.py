@@ -21,7 +21,7 @@ def told(run, name):
     return json.loads((run.out / f"{name}.json").read_text())
 
 
-def fitted(run, out, rate=0.1, epochs=2):
+def telling(run, out, rate=0.1, epochs=2, use_ema=False):
     """It tells what it began with."""
 
     def begin(logs):
@@ -32,7 +32,11 @@ def fitted(run, out, rate=0.1, epochs=2):
 
     with run.strategy.scope():
         model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
-        model.compile(keras.optimizers.SGD(rate, momentum=0.5), "mse", metrics=[keras.metrics.R2Score(name="fit")])
+        model.compile(
+            keras.optimizers.SGD(rate, momentum=0.5, use_ema=use_ema),
+            "mse",
+            metrics=[keras.metrics.R2Score(name="fit")],
+        )
     run.track(notes=(notes := shardpoint.State(calls=0)))
     callback = keras.callbacks.LambdaCallback(on_train_begin=begin)
     run.fit(model, X, X[:, :1], epochs=epochs, batch_size=8, callbacks=[callback])

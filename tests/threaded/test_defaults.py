@@ -7,7 +7,7 @@ ALONE = {"workers": {"count": 1}, "steps": None}
 
 
 def test_a_warm_start_takes_the_weights_and_nothing_of_how_far_training_was(project):
-    run = project("fitted", **ALONE)
+    run = project("telling", **ALONE)
     run.run()
     weights = told(run, "ended")
     run.run(f"init_from={run.url}", f"checkpoint.url={run.url}-next", "params.rate=0.25")
@@ -28,7 +28,7 @@ def test_a_start_that_leaves_keep_out_keeps_as_before(project):
 
 
 def test_the_best_goes_by_the_direction_of_the_models_metric_or_the_run_asks(project):
-    run = project("fitted", params={"epochs": 4, "rate": 0.02}, **ALONE)
+    run = project("telling", params={"epochs": 4, "rate": 0.02}, **ALONE)
     assert "whether a higher or a lower bleu is better" in run.run("checkpoint.keep.best.metric=bleu", code=2)
     assert run.checkpoints() == []
     run.run("checkpoint.keep={last: 1, best: {metric: fit}}")
@@ -41,3 +41,14 @@ def test_the_best_is_the_step_that_one_worker_scored(project):
     )
     run.run()
     assert shardpoint.open_checkpoint(f"{run.url}@best")["weights/.ATTRIBUTES/VARIABLE_VALUE"][...] == 6
+
+
+def test_the_head_has_the_average_and_the_best_has_the_weights_that_were_scored(project):
+    def kernel(location):
+        stored = shardpoint.open_checkpoint(location).values()
+        return next(one for one in stored if one.name.startswith("model/") and "kernel" in one.name)[...].tolist()
+
+    run = project("telling", params={"use_ema": True}, checkpoint={"keep": {"best": {"metric": "epoch_loss"}}}, **ALONE)
+    for _ in range(2):
+        assert "warning" not in run.run()
+        assert kernel(run.url) == told(run, "ended") != kernel(f"{run.url}@best")

@@ -72,7 +72,7 @@ def test_a_snapshot_describes_itself_and_the_coordinator_hears_nothing(worker):
     assert worker.messages() == []
     for keeper, data in ((worker.own, (0,)), (worker.covering, ())):
         parts = sorted(keeper.parts(ended=0))
-        assert [(part.snapshot, part.data) for part in parts] == [((step, 0, 7), data) for step in (2, 3, 4)]
+        assert [(part.snapshot, part.data) for part in parts] == [((step, 0, False, 7), data) for step in (2, 3, 4)]
         report, _ = unpack_report(keeper.describe(parts[-1])[0])
         assert (report.progress.step, report.logs, report.files) == (4, {"loss": (4, 1)}, [700_000])
 
@@ -89,7 +89,7 @@ def test_a_buffer_that_is_being_written_holds_no_snapshot(worker):
 def test_a_copy_outlasts_its_keeper_and_a_release_spares_what_is_named(worker):
     worker.save(1)
     worker.save(2)
-    worker.own.release(8, [SnapshotId(1, 0, 7)])
+    worker.own.release(8, [SnapshotId(1, 0, False, 7)])
     (part,) = worker.own.parts(ended=0)
     worker.covering.copy(Direct(worker.own), part, part.name)
     worker.own.release(8, ())

@@ -179,7 +179,7 @@ class Listing(NamedTuple):
 
 
 def moment_of(snapshot: Whole) -> Moment:
-    return Moment(snapshot.id.step, snapshot.id.stopped_before)
+    return Moment(*snapshot.id[:3])
 
 
 class Kept(NamedTuple):

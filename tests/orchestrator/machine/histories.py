@@ -127,7 +127,7 @@ class Observer:
 
     def _note_whole(self, world):
         holdings = [Held(n, part) for n, keeper in world.keepers.items() for part, _ in keeper.parts.values()]
-        whole = [Moment(*one.id[:2]) for one in whole_snapshots(holdings) if one.id.attempt == world.attempt]
+        whole = [Moment(*one.id[:3]) for one in whole_snapshots(holdings) if one.id.attempt == world.attempt]
         self.best_whole = whole[0] if whole else self.best_whole
 
     def bereaved(self, world, keeps_snapshots):
@@ -211,7 +211,7 @@ def _check_end(world, observer):
         assert world.head.skips == (world.program.poison,) * is_poisoned, "it skipped other batches than the poisoned"
         last = world.program.end
         # After a restore at the very step of a `break`, there is nothing new to save.
-        assert head == last or (head == (last.step, 0) and last.step == world.program.breaks_at), (
+        assert head == last or (head == Moment(last.step) and last.step == world.program.breaks_at), (
             "exit 0 without the last step"
         )
         assert world.is_finished, "exit 0 without the record of the finish"

@@ -43,7 +43,7 @@ class Folder(NamedTuple):
 
 
 def restorable(content, workers=1):
-    step, stopped_before = content.moment
+    step, stopped_before, _ = content.moment
     progress = Progress.model_construct(step=step, stopped_before=stopped_before, skips=content.skips)
     return e.Restorable(progress, workers, "")
 

@@ -17,8 +17,8 @@ GENERATIONS = 3  # of snapshots: one being written, one being uploaded or behind
 BUFFER = ""  # its key among the files of a snapshot, where the steady ones go by their SHA-256
 HEADER_BYTES = 64  # all zero while the buffer is being written
 
-# The step, stopped_before and attempt; the number of workers, the rank and the covered rank; where the report lies.
-_FIELDS = struct.Struct("<3Q3i2Q")
+# The fields of a SnapshotId; the number of workers, the rank and the covered rank; where the report lies.
+_FIELDS = struct.Struct("<2Q?Q3i2Q")
 
 
 def allocate(size: int, total: int = 0) -> IO[bytes]:
@@ -47,6 +47,6 @@ def read_header(name: str, descriptor: int) -> tuple[Part, int, int] | None:
     data = os.pread(descriptor, _FIELDS.size + 4, 0)
     if crc32c(data[:-4]).to_bytes(4, "little") != data[-4:]:
         return None
-    step, stopped_before, attempt, workers, rank, covered, report_at, report_size = _FIELDS.unpack(data[:-4])
+    *identity, workers, rank, covered, report_at, report_size = _FIELDS.unpack(data[:-4])
     ranks = (rank,) if covered < 0 else (rank, covered)
-    return Part(SnapshotId(step, stopped_before, attempt), name, workers, rank, ranks), report_at, report_size
+    return Part(SnapshotId(*identity), name, workers, rank, ranks), report_at, report_size

@@ -120,7 +120,7 @@ class SharedMemory:
         Sharded bytes are nowhere else, so then the cover's keeper copies the buffer, and any steady file
         that it lacks.
         """
-        self.newest = Moment(*part.snapshot[:2])
+        self.newest = Moment(*part.snapshot[:3])
         if self._keepers.covering is None:
             return
         if is_sharded:
