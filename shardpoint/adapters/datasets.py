@@ -43,6 +43,12 @@ def ops_in_functions(dataset: tf.data.Dataset) -> set[str]:
     return found
 
 
+def constants(dataset: tf.data.Dataset) -> list[tf.Tensor]:
+    """Gives the tensors that a dataset is made from, such as its examples or the names of its files."""
+    found = (one for stage in _stages(dataset) for one in getattr(stage, "_tensors", ()))
+    return [one for one in found if one.dtype != tf.variant and one.shape.num_elements()]
+
+
 def with_state(ops: set[str]) -> set[str]:
     """Gives the kinds of op that have state, such as random numbers and calls of Python."""
     known = ((name, op_def_registry.get(name)) for name in ops)

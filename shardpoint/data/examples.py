@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from shardpoint.data.chunks import ChunkCache, ChunkedFiles
+from shardpoint.data.prints import column_print
 from shardpoint.data.source import Transform, each, leaves
 from shardpoint.data.tables import Column, by_position, is_a
 from shardpoint.errors import UsageError
@@ -31,6 +32,10 @@ class Examples:
         part = copy.copy(self)
         part.first, part.length = self.first + start, stop - start
         return part
+
+    def prints(self, length: int) -> list[int]:
+        """Gives a fingerprint of each column of the first so many."""
+        return [column_print(column, self.first, self.first + length) for column in leaves(self._columns)]
 
     def in_chunks(self) -> Self:
         cached = copy.copy(self)

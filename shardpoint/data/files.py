@@ -34,11 +34,11 @@ def find(urls: Url | Iterable[Url], storage_options: Options) -> list[File]:
     for url in [urls] if isinstance(urls, str | os.PathLike) else urls:
         folder, name = split_url(url)
         store = store_at(folder)
-        names = [n for n in store.names() if fnmatchcase(n, name.replace("[", "[[]"))] if "*" in name else [name]
-        if not names:
+        matched = [n for n in store.names() if fnmatchcase(n, name.replace("[", "[[]"))] if "*" in name else [name]
+        if not matched:
             hint = ". A * matches within a file's name, and not in a folder's" * ("*" in folder)
             raise UsageError(f"no file matches {store.url_of(name)}{hint}")
-        found += [(store, name) for name in names]
+        found += [(store, name) for name in matched]
     if not found:
         raise UsageError("a data set needs at least one file")
     return list(in_parallel(lambda one: File(*one, one[0].version(one[1])), found, REMOTE_THREADS))
@@ -47,6 +47,10 @@ def find(urls: Url | Iterable[Url], storage_options: Options) -> list[File]:
 def listing(files: Sequence[File]) -> str:
     """It is stored, so the URLs lose their user, password and query, which may be secrets."""
     return "\n".join(f"{crc32c(file.version.encode()):08x} {without_credentials(file.url)}" for file in files)
+
+
+def names(listing: str) -> list[str]:
+    return [line.rpartition("/")[2] for line in listing.split("\n")]
 
 
 def changes(before: str, now: str) -> str:

@@ -8,11 +8,24 @@ import numpy as np
 
 from shardpoint.data import files
 from shardpoint.data.examples import Examples
+from shardpoint.data.prints import are_of_other_rows
 from shardpoint.data.shuffle import Blocks, example_indices, example_seeds, lanes_for
-from shardpoint.data.source import Batch, Consumer, Transform, in_order_of, prefetched, replica_ranges, tensors
+from shardpoint.data.source import (
+    Batch,
+    Consumer,
+    Transform,
+    at_next_pass,
+    is_within_pass,
+    prefetched,
+    replica_ranges,
+    tensors,
+)
+from shardpoint.errors import DivergedError
 from shardpoint.format.dtypes import Array
-from shardpoint.format.manifest import Progress
+from shardpoint.format.manifest import Earlier, Progress
 
+_AS_STORED = "as stored"
+_COMPARED = 16  # columns, between the workers
 _WELL_MIXED_LANES = 16
 _NAMED_EXAMPLES = 4096
 _GROUP_EXAMPLES, _GROUP_BYTES = 4096, 8 << 20
@@ -28,14 +41,17 @@ class Indexed:
     """Each batch has `batch_size` examples, and may span two epochs."""
 
     state = None
+    starts_anew = False
 
     def __init__(
         self, examples: Examples, batch_size: int, transform: Transform | None, shuffle: Any, consumer: Consumer
     ) -> None:
         self._transform, self._consumer, self.batch_size, self.length = transform, consumer, batch_size, examples.length
         self.steps: int | None = -(-examples.length // batch_size)
-        self._order = None if shuffle else "as stored"
+        self._order = None if shuffle else _AS_STORED
         self._blocks: Blocks | None = None
+        self._earlier: Earlier | None = None
+        self._earlier_blocks: Blocks | None = None
         self._group = 1  # how many batches are fetched together
         if examples.files and (shuffle is not True or not all(one.has_random_access for one in examples.files)):
             chunked, examples = examples.files[0], examples.in_chunks()
@@ -44,7 +60,9 @@ class Indexed:
             if shuffle:
                 starts = np.unique(np.clip(chunked.starts - examples.first, 0, examples.length))
                 self._use_blocks(starts, chunked.sizes)
-        self._examples = examples
+        self._examples, self._prints = examples, examples.prints(examples.length)
+        listed = [file for one in examples.files for file in one.files]
+        self._listing = files.listing(listed) if listed else None
 
     def _use_blocks(self, starts: Array, sizes: Array) -> None:
         lanes = lanes_for(sizes)
@@ -59,23 +77,66 @@ class Indexed:
         plan = self._plan(range(self._next_stop(0)))
         return self._batch(plan, self._examples, [np.arange(len(share)) % self.length for share in plan.shares])
 
-    def adopt(self, progress: Progress) -> Progress:
-        progress = in_order_of(progress, self._order, False, self._consumer)
-        sizes = (
-            ("batch size", progress.batch_size, self.batch_size),
-            ("number of examples", progress.examples, self.length),
+    def adopt(self, progress: Progress, is_reseeded: bool) -> Progress:
+        consumer, before = self._consumer, progress.examples
+        reason = self._why_position_is_void(progress, is_reseeded)
+        if self._agreed(bool(reason)):
+            self.starts_anew = is_within_pass(progress)
+            progress = at_next_pass(progress, self.length, consumer, reason)
+        elif before and before < self.length:
+            progress = self._grown(progress, before)
+        if self._listing and progress.files and (changes := files.changes(progress.files, self._listing)):
+            consumer.say("The files are not those that the checkpoint was trained on: %s", changes)
+        if progress.batch_size not in (None, self.batch_size):
+            consumer.say("The batch size was %d and is now %d", progress.batch_size, self.batch_size)
+        earlier = progress.earlier
+        self._earlier = earlier if earlier and progress.position // self.length == earlier.epoch else None
+        self._earlier_blocks = self._earlier and self._blocks and self._blocks.of_first(self._earlier.examples)
+        now = {"examples": self.length, "batch_size": self.batch_size, "files": self._listing, "prints": self._prints}
+        return progress.model_copy(update={**now, "order": self._order, "earlier": self._earlier})
+
+    def _why_position_is_void(self, progress: Progress, is_reseeded: bool) -> str:
+        """Gives empty text if the examples are the same, or are known to begin with the stored ones."""
+        before = progress.examples
+        if before is None:
+            return "The data is of another kind" * (progress.passes is not None)
+        if progress.order != self._order or (is_reseeded and self._order != _AS_STORED):
+            return "The examples come in another order"
+        if before > self.length:
+            return f"There were {before:,} examples, and are now {self.length:,}"
+        prints = self._prints if before == self.length else self._examples.prints(before)
+        if self._listing and progress.files:
+            is_prefix = self._listing.startswith(f"{progress.files}\n")
+            holds = files.names(self._listing) == files.names(progress.files) if before == self.length else is_prefix
+        elif before == self.length:
+            holds = not are_of_other_rows(prints, progress.prints)
+        else:
+            holds = prints == progress.prints and any(one & 1 for one in prints)
+        return "" if holds else f"The {self.length:,} examples are not known to begin with the {before:,} earlier ones"
+
+    def _agreed(self, is_void: bool) -> bool:
+        """Goes by worker 0, whose files are those that a checkpoint lists. It raises if the workers' examples differ."""
+        prints = [*self._prints, *[0] * _COMPARED][:_COMPARED]
+        first, *others = self._consumer.group.gather([is_void, self.length, *prints]).tolist()
+        for rank, notes in enumerate(others, 1):
+            if notes[1] != first[1] or are_of_other_rows(notes[2:], first[2:]):
+                raise DivergedError(
+                    f"workers 0 and {rank} have different examples, or have them in another order. Every worker must "
+                    "load all examples, and Shardpoint shares them out. Give each split and shuffle a seed"
+                )
+        return bool(first[0])
+
+    def _grown(self, progress: Progress, before: int) -> Progress:
+        """The rest of the epoch under way takes the last positions of an epoch of the new length."""
+        epoch, within = divmod(progress.position, before)
+        if not within:
+            return progress.model_copy(update={"position": epoch * self.length, "earlier": None})
+        self._consumer.say("There are now %d examples. The epoch under way ends on the earlier %d", self.length, before)
+        is_shortened = progress.earlier and progress.earlier.epoch == epoch
+        earlier = progress.earlier if is_shortened else Earlier(epoch=epoch, examples=before)
+        return progress.model_copy(
+            update={"position": (epoch + 1) * self.length - (before - within), "earlier": earlier}
         )
-        for name, before, now in sizes:
-            if before not in (None, now):
-                self._consumer.warn(
-                    "the %s was %d and is now %d. The new one wins, from example %d on; go back to %d to see the "
-                    "batches of an uninterrupted run", name, before, now, progress.position, before,
-                )  # fmt: skip
-        listed = [file for one in self._examples.files for file in one.files]
-        listing = files.listing(listed) if listed and not self._consumer.rank.number else None  # worker 0's is stored
-        if listing and progress.files and (changes := files.changes(progress.files, listing)):
-            self._consumer.warn("the files are not those that the checkpoint was trained on: %s", changes)
-        return progress.model_copy(update={"examples": self.length, "batch_size": self.batch_size, "files": listing})
 
     def skip(self, passes: int) -> None:
         pass
@@ -103,9 +164,19 @@ class Indexed:
         return _Plan(span, shares, [stop - start for start, stop in ranges])
 
     def _indices(self, positions: Array) -> Array:
-        if self._blocks:
-            return self._blocks.indices(positions)
-        return positions % self.length if self._order else example_indices(self._consumer.seed, self.length, positions)
+        if self._earlier is None:
+            return self._in_order(positions, self.length, self._blocks)
+        epochs, length = self._earlier.epoch + 1, self._earlier.examples
+        is_earlier, indices = positions < epochs * self.length, np.empty(len(positions), np.int64)
+        moved = positions[is_earlier] - epochs * (self.length - length)
+        indices[is_earlier] = self._in_order(moved, length, self._earlier_blocks)
+        indices[~is_earlier] = self._in_order(positions[~is_earlier], self.length, self._blocks)
+        return indices
+
+    def _in_order(self, positions: Array, length: int, blocks: Blocks | None) -> Array:
+        if blocks and len(positions):
+            return blocks.indices(positions)
+        return positions % length if self._order else example_indices(self._consumer.seed, length, positions)
 
     def _groups(self, spans: Iterator[range]) -> Iterator[tuple[list[_Plan], Array]]:
         while plans := list(map(self._plan, itertools.islice(spans, self._group))):

@@ -36,7 +36,7 @@ class PerWorker(Stream):
         self._stand_in: Nest = None
         self._has_warned = False
 
-    def adopt(self, progress: Progress) -> Progress:
+    def adopt(self, progress: Progress, is_reseeded: bool) -> Progress:
         may_start_afresh = not {NAME, "*"}.isdisjoint(self._consumer.afresh)
         if self._consumer.may_resize and not may_start_afresh:
             self._consumer.warn("%s", resize_warning("each worker has a pipeline of its own", NAME))
@@ -46,15 +46,16 @@ class PerWorker(Stream):
                     f"the position in the data is that of {progress.order}. Resume on that number, or start the pass "
                     f"afresh with recovery.afresh_on_resize: [{NAME}]"
                 )
+            self.starts_anew = bool(progress.position)
             if progress.position:
-                self._consumer.warn("the number of workers has changed, so their pipelines start this pass afresh")
+                self._consumer.say("The number of workers has changed, so their pipelines start this pass afresh")
             progress = progress.model_copy(update={"order": self._order, "position": 0})
             self.state.mark = None
-        return super().adopt(progress)
+        return super().adopt(progress, is_reseeded)
 
-    def _compare(self, item: Item | None, progress: Progress) -> None:
-        if item:  # only worker 0's last batch is stored, and only it warns
-            super()._compare(item, progress)
+    def _is_out_of_place(self, item: Item | None, progress: Progress) -> bool:
+        """Only worker 0's last batch is stored, and its data may have run out before the others'."""
+        return super()._is_out_of_place(item, progress) if item else self._has_changed
 
     def _items(self, elements: Iterator[tuple[Nest, Mark | None]]) -> Iterator[Item]:
         while group := list(itertools.islice(elements, self._per_step)):

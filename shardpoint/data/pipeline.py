@@ -17,6 +17,7 @@ import numpy as np
 import tensorflow as tf
 
 from shardpoint.adapters import datasets, private
+from shardpoint.data.prints import column_print, files_print
 from shardpoint.data.shuffle import example_seeds
 from shardpoint.data.source import Consumer
 from shardpoint.format.dtypes import Nest
@@ -84,6 +85,11 @@ class Pipeline:
             iterator, taken = self._begin()
             self._peeked = iterator, taken or list(itertools.islice(iterator, 1))
         return next(iter(self._peeked[1]), None)
+
+    def prints(self) -> list[int]:
+        found = [one if one.shape.rank else one[None] for one in datasets.constants(self._dataset)]
+        of_files = [files_print(one) for one in found if one.dtype == tf.string]
+        return [*(column_print(one, 0, len(one)) for one in found), *of_files]
 
     def explain(self) -> None:
         if not self._can_mark and not self._consumer.rank.number:

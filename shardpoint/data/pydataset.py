@@ -28,6 +28,9 @@ class Items:
     def first(self) -> Nest:
         return self._dataset[0] if self.steps != 0 else None
 
+    def prints(self) -> list[int]:
+        return []
+
     def explain(self) -> None:
         pass
 

@@ -112,6 +112,10 @@ class Blocks:
         self._sequence = functools.lru_cache(2)(self._make_sequence)
         self._within = functools.lru_cache(2 * lanes)(self._make_within)
 
+    def of_first(self, length: int) -> "Blocks":
+        """Gives the order that the first so many examples had alone."""
+        return Blocks(self._seed, np.unique(np.minimum(self._starts, length)), len(self._lane_of_turn))
+
     def _make_sequence(self, epoch: int) -> tuple[Array, Array]:
         chunks = _shuffled(f"chunks/{self._seed}/{epoch}", len(self._starts) - 1)
         counts = np.diff(self._starts)[chunks]

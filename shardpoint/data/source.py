@@ -45,6 +45,10 @@ class Consumer:
         devices = self.group.strategy.extended.worker_devices
         return [_on_device(self.prepare(share), device) for share, device in zip(shares, devices, strict=False)]
 
+    def say(self, message: str, *values: object) -> None:
+        if self.rank.number == 0:
+            logger.info(message, *values)
+
     def warn(self, message: str, *values: object) -> None:
         if self.rank.number == 0:
             logger.warning(message, *values)
@@ -81,12 +85,13 @@ class Source(Protocol):
 
     steps: int | None  # in a pass, if that is known
     state: Any  # to be saved with the run, if Progress is not enough
+    starts_anew: bool  # whether it has given up the pass that was under way, as its data or its order is another
 
     def first(self) -> Batch:
         """Gives a batch to build a model with. It does not count as read."""
 
-    def adopt(self, progress: Progress) -> Progress:
-        """Takes over the stored position, and names what has changed since it was stored."""
+    def adopt(self, progress: Progress, is_reseeded: bool) -> Progress:
+        """Takes over the stored position, in such a way that each later pass is whole."""
 
     def read(self, progress: Progress, most: int) -> Iterator[Batch]:
         """Gives the batches from that position on. It has found the position by the time it returns."""
@@ -168,15 +173,14 @@ def prefetched(items: Iterator[T]) -> Iterator[T]:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def in_order_of(progress: Progress, order: str | None, counts_batches: bool, consumer: Consumer) -> Progress:
-    """A position among examples says nothing of batches, so between those two kinds the next pass begins."""
-    if progress.order != order and (progress.position or progress.passes):
-        consumer.warn(
-            "the examples came in the order %r, and now come in the order %r. The pass that was under way may repeat "
-            "some and miss others", progress.order or "shuffled", order or "shuffled",
-        )  # fmt: skip
-    if counts_batches == (progress.passes is not None):
-        return progress.model_copy(update={"order": order})
-    done = progress.position // progress.examples if progress.examples else 0
-    cleared: dict[str, object] = {"position": 0, "examples": None, "batch_size": None, "files": None, "last_batch": []}
-    return progress.model_copy(update={**cleared, "order": order, "passes": done if counts_batches else None})
+def is_within_pass(progress: Progress) -> bool:
+    return bool(progress.position % progress.examples if progress.examples else progress.position)
+
+
+def at_next_pass(progress: Progress, examples: int | None, consumer: Consumer, reason: str) -> Progress:
+    """Gives up the pass under way, if any. Without `examples`, the position then counts batches."""
+    if is_within := is_within_pass(progress):
+        consumer.say("%s, so the pass over the data that was under way begins again", reason)
+    done = (progress.position // progress.examples if progress.examples else progress.passes or 0) + is_within
+    place = {"position": done * (examples or 0), "passes": None if examples else done, "examples": examples}
+    return progress.model_copy(update={**place, "earlier": None, "last_batch": []})

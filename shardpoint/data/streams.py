@@ -11,7 +11,17 @@ import tensorflow as tf
 from crc32c import crc32c
 
 from shardpoint.data.pipeline import Mark
-from shardpoint.data.source import Batch, Consumer, in_order_of, leaves, prefetched, replica_ranges, rows, tensors
+from shardpoint.data.source import (
+    Batch,
+    Consumer,
+    at_next_pass,
+    is_within_pass,
+    leaves,
+    prefetched,
+    replica_ranges,
+    rows,
+    tensors,
+)
 from shardpoint.errors import DivergedError, UsageError
 from shardpoint.format.dtypes import Nest
 from shardpoint.format.manifest import Progress
@@ -29,6 +39,9 @@ class Passes(Protocol):
 
     def first(self) -> Nest:
         """Gives None if there is nothing."""
+
+    def prints(self) -> list[int]:
+        """Gives fingerprints of what it is made from, as far as that can be seen."""
 
     def explain(self) -> None:
         """Says what a user should know before training on it."""
@@ -91,12 +104,15 @@ class Stream(abc.ABC):
     """Before each step the workers compare notes, so that they all see the end of a pass at once."""
 
     _per_step = 1  # elements that a worker reads
+    starts_anew = False
 
     def __init__(self, passes: Passes, consumer: Consumer, order: str) -> None:
         self._passes, self._consumer, self._order = passes, consumer, order
         self._gather = consumer.group.gather
         self.steps, self.state = passes.steps, passes.state
         self._evaluations = 0
+        self._prints = [] if consumer.rank.number else [(self.steps or 0) << 1, *passes.prints()]
+        self._has_changed = False
 
     @abc.abstractmethod
     def _items(self, elements: Iterator[tuple[Nest, Mark | None]]) -> Iterator[Item]: ...
@@ -114,8 +130,16 @@ class Stream(abc.ABC):
         item, total, _ = agreed
         return Batch(item.shares, item.sizes, total, False, {}, str, item.whole, item.is_cut)
 
-    def adopt(self, progress: Progress) -> Progress:
-        return in_order_of(progress, self._order, True, self._consumer)
+    def adopt(self, progress: Progress, is_reseeded: bool) -> Progress:
+        if progress.passes is None or progress.order != self._order:
+            self.starts_anew = is_within_pass(progress)
+            progress = at_next_pass(progress, None, self._consumer, "The data is of another kind")
+        is_other = is_reseeded or bool(progress.prints and progress.prints != self._prints)
+        self._has_changed = bool(self._gather([is_other])[0, 0])
+        if self.state and self._has_changed:  # an iterator's state would not show that it is of other data
+            self.state.mark = None
+        now = {"order": self._order, "prints": self._prints, "batch_size": None, "files": None}
+        return progress.model_copy(update=now)
 
     def skip(self, passes: int) -> None:
         self._passes.skip(passes)
@@ -131,8 +155,11 @@ class Stream(abc.ABC):
         mark = self.state and self.state.mark
         again = bool(start and progress.last_batch) and not (mark and mark.read >= start * self._per_step)
         items = self._items(self._passes.open(passes, (start - again) * self._per_step))
-        if again:
-            self._compare(next(items, None), progress)
+        is_out_of_place = again and self._is_out_of_place(next(items, None), progress)
+        if start and self._gather([is_out_of_place])[0, 0]:
+            self.starts_anew, progress = True, at_next_pass(progress, None, self._consumer, "The data has changed")
+            del items  # an iterator that is dropped midway may have to be gone before the next is made
+            passes, start, items = passes + 1, 0, self._items(self._passes.open(passes + 1, 0))
         self._passes.explain()
 
         def endless(items: Iterator[Item], passes: int, start: int) -> Iterator[Batch]:
@@ -145,16 +172,20 @@ class Stream(abc.ABC):
 
         return endless(items, passes, start)
 
-    def _compare(self, item: Item | None, progress: Progress) -> None:
+    def _is_out_of_place(self, item: Item | None, progress: Progress) -> bool:
         """The batch before the position should be the one that the run last trained on."""
         pairs = list(zip(item.prints, progress.last_batch, strict=False)) if item else []
         telling = [now == before for now, before in pairs if now != before or now & 1]
-        if not pairs or not (any(telling) or not telling if self._passes.may_vary else all(telling)):
+        if pairs and (any(telling) or not telling if self._passes.may_vary else all(telling)):
+            return False
+        if pairs and self._passes.may_vary and not self._has_changed:
             self._consumer.warn(
-                "batch %d of pass %d is not what it was before the resume, so the rest of this pass may repeat some "
-                "examples and miss others. The data has changed, or its order does not follow from a seed",
+                "no part of batch %d of pass %d is what it was before the resume. That is harmless if all parts are "
+                "random augmentations. If the order of the examples is random, give it a seed",
                 progress.position, (progress.passes or 0) + 1,
             )  # fmt: skip
+            return False
+        return True
 
     def _one(self, items: Iterator[Item], passes: int, start: int) -> Iterator[Batch]:
         following = next(items, None)

@@ -134,6 +134,8 @@ class Fit:
         self._begin(is_resumed)
         if position.steps_left and not self.is_done(position.progress):
             batches = position.read(self.source)
+            if self.source.starts_anew and not self.given.steps_per_epoch:
+                at = at.model_copy(update={"step": 0})
             if self._validation:
                 self._validation.skip(at.validations)
         for _ in self._loop.steps(Stage.AFTER_FIT, self.is_done, self.outside.adopt):

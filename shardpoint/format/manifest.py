@@ -47,6 +47,13 @@ class FitProgress(Stored):
     rates: dict[str, float] = {}  # as in Progress
 
 
+class Earlier(Stored):
+    """Describes an epoch that began with fewer examples, and ends on those."""
+
+    epoch: NonNegativeInt
+    examples: PositiveInt
+
+
 class Progress(Stored):
     step: NonNegativeInt
     position: NonNegativeInt = 0  # examples consumed; or where there are `passes`, the batches of the current one
@@ -55,6 +62,8 @@ class Progress(Stored):
     last_batch: list[int] = []  # a fingerprint of each of its parts
     files: str | None = None  # of the examples: a line for each, with its version and its URL
     examples: PositiveInt | None = None
+    earlier: Earlier | None = None
+    prints: list[int] = []  # a fingerprint of each part of the data. Its lowest bit says whether the rows differ
     batch_size: PositiveInt | None = None
     seed: int | None = None
     stopped_before: NonNegativeInt | None = None  # the `steps` that run.stop() cut short

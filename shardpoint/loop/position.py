@@ -17,6 +17,7 @@ class Position:
         self._given: dict[str, object] = {"seed": settings.config.seed, "param_digests": settings.param_digests}
         self._given["best_mode"] = None
         self._progress = Progress(step=0).model_copy(update=self._given)
+        self._is_reseeded = False
         self._shown: tuple[int, int] | None = None
         self._after_step: dict[str, object] = {}
 
@@ -50,6 +51,7 @@ class Position:
 
     def resume(self, order: Proceed) -> None:
         self.is_resumed, self._progress = order.progress is not None, order.progress or self._progress
+        self._is_reseeded = self._progress.seed not in (None, self._given["seed"])
         self._update(**self._given, skips=list(order.skips))
 
     def direct(self, mode: Mode) -> None:
@@ -79,7 +81,7 @@ class Position:
         """Carries the stored place in the data over to this source."""
         if fit:
             self._update(fit=fit)
-        self._progress = source.adopt(self._progress)
+        self._progress = source.adopt(self._progress, self._is_reseeded)
 
     def read(self, source: Source) -> Iterator[Batch]:
         """Gives the batches of the remaining steps, among them those that must be skipped."""

@@ -134,6 +134,7 @@ def test_parquet_columns_keep_their_types_from_any_store(tmp_path, bucket):
 
 
 def test_files_that_have_changed_are_named_at_the_resume(tmp_path, caplog):
+    caplog.set_level("INFO", "shardpoint")
     for name, count in (("same", 9), ("edited", 9), ("removed", 9)):
         write_records(tmp_path / f"{name}.data", count)
     read(tmp_path / "run", lambda: shardpoint.TFRecords(tmp_path / "*.data"), 1)

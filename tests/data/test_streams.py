@@ -99,9 +99,10 @@ def test_the_cost_of_a_pipeline_that_cannot_be_saved_is_said_once(tmp_path, capl
 
 
 def test_data_that_has_changed_is_noticed_at_the_resume(tmp_path, caplog):
+    caplog.set_level("INFO", "shardpoint")
     seen(tmp_path, lambda: Dataset.range(20).batch(4), [(2, 1)])
     seen(tmp_path, lambda: Dataset.range(1, 21).batch(4), [(3, 1)])
-    assert "batch 2 of pass 1 is not what it was" in caplog.text
+    assert "The data has changed, so the pass over the data that was under way begins again" in caplog.text
 
 
 def test_a_replica_without_an_example_gets_none_and_keeps_its_statistics(tmp_path):

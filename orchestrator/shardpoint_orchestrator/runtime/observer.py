@@ -182,12 +182,7 @@ class Observer:
 
 def _name_changes(before: Progress, seed: int, params: dict[str, str]) -> None:
     if before.seed not in (None, seed):
-        logger.warning(
-            "the seed was %d and is now %d. The config's wins, so examples come in another order; seed: %d keeps it",
-            before.seed,
-            seed,
-            before.seed,
-        )
+        logger.info("The seed was %d and is now %d", before.seed, seed)
     for name in sorted({*before.param_digests, *params}) if before.seed is not None else ():
         if before.param_digests.get(name) != params.get(name):
             logger.info("params.%s has changed since the checkpoint, and the function gets the new value", name)
