@@ -13,6 +13,7 @@ from shardpoint.data.shuffle import Blocks, example_indices, example_seeds, lane
 from shardpoint.data.source import (
     Batch,
     Consumer,
+    Identity,
     Transform,
     at_next_pass,
     is_within_pass,
@@ -91,7 +92,7 @@ class Indexed:
             consumer.say("The batch size was %d and is now %d", progress.batch_size, self.batch_size)
         earlier = progress.earlier
         self._earlier = earlier if earlier and progress.position // self.length == earlier.epoch else None
-        self._earlier_blocks = self._earlier and self._blocks and self._blocks.of_first(self._earlier.examples)
+        self._earlier_blocks = self._blocks.of_first(self._earlier.examples) if self._earlier and self._blocks else None
         now = {"examples": self.length, "batch_size": self.batch_size, "files": self._listing, "prints": self._prints}
         return progress.model_copy(update={**now, "order": self._order, "earlier": self._earlier})
 
@@ -115,7 +116,7 @@ class Indexed:
         return "" if holds else f"The {self.length:,} examples are not known to begin with the {before:,} earlier ones"
 
     def _agreed(self, is_void: bool) -> bool:
-        """Goes by worker 0, whose files are those that a checkpoint lists. It raises if the workers' examples differ."""
+        """Goes by worker 0, whose files a checkpoint lists. It raises if the workers' examples differ."""
         prints = [*self._prints, *[0] * _COMPARED][:_COMPARED]
         first, *others = self._consumer.group.gather([is_void, self.length, *prints]).tolist()
         for rank, notes in enumerate(others, 1):
@@ -137,6 +138,9 @@ class Indexed:
         return progress.model_copy(
             update={"position": (epoch + 1) * self.length - (before - within), "earlier": earlier}
         )
+
+    def identity(self) -> Identity:
+        return Identity(self.length, self._listing, self._prints)
 
     def skip(self, passes: int) -> None:
         pass

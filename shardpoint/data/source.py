@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import tensorflow as tf
+from crc32c import crc32c
 
 from shardpoint.adapters import private
+from shardpoint.data.files import changes
 from shardpoint.errors import UsageError
 from shardpoint.format.dtypes import Nest
 from shardpoint.format.manifest import Progress
@@ -80,6 +82,28 @@ class Batch(NamedTuple):
     is_cut: bool = True  # A batch whose parts differ in length is not cut: all of it is the first replica's share.
 
 
+class Identity(NamedTuple):
+    examples: int | None
+    files: str | None
+    prints: list[int]
+
+    @classmethod
+    def of(cls, progress: Progress) -> "Identity":
+        return cls(progress.examples, progress.files, progress.prints)
+
+    @property
+    def checksum(self) -> int:
+        return crc32c(repr(tuple(self)).encode())
+
+    def change_since(self, before: "Identity") -> str:
+        """Gives empty text if nothing is known to have changed."""
+        if self.files and before.files and (found := changes(before.files, self.files)):
+            return found
+        if self.examples and before.examples and self.examples != before.examples:
+            return f"there were {before.examples:,} examples, and are now {self.examples:,}"
+        return "the examples or their files differ" * bool(before.prints and self.prints != before.prints)
+
+
 class Source(Protocol):
     """Batches for all workers, pass after pass. Every worker makes the same calls."""
 
@@ -92,6 +116,9 @@ class Source(Protocol):
 
     def adopt(self, progress: Progress, is_reseeded: bool) -> Progress:
         """Takes over the stored position, in such a way that each later pass is whole."""
+
+    def identity(self) -> Identity:
+        """Describes the data as a checkpoint does. Only worker 0's counts."""
 
     def read(self, progress: Progress, most: int) -> Iterator[Batch]:
         """Gives the batches from that position on. It has found the position by the time it returns."""

@@ -14,6 +14,7 @@ from shardpoint.data.pipeline import Mark
 from shardpoint.data.source import (
     Batch,
     Consumer,
+    Identity,
     at_next_pass,
     is_within_pass,
     leaves,
@@ -140,6 +141,9 @@ class Stream(abc.ABC):
             self.state.mark = None
         now = {"order": self._order, "prints": self._prints, "batch_size": None, "files": None}
         return progress.model_copy(update=now)
+
+    def identity(self) -> Identity:
+        return Identity(None, None, self._prints)
 
     def skip(self, passes: int) -> None:
         self._passes.skip(passes)

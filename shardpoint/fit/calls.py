@@ -82,7 +82,7 @@ class FitCalls:
         tracker, position, restored, is_new = self._tracker, self._position, self._restored, self._loop.stage.has_begun
         position.show_call(None)
         if is_new and fit.is_done(Progress(step=0, fit=fit.start(Progress(step=0)))):
-            return position.at_end(fit.train_nothing())
+            return position.at_end(fit.train_nothing()).model_copy(update={"data": None})
         if is_new:
             restored.start_over()
             position.leave_fits()
@@ -112,7 +112,7 @@ class FitCalls:
             fit.callbacks.state.discard()
             if fit.source.state:
                 fit.source.state.mark = None
-        position.adopt(fit.source, fit.start(position.progress))
+        self._loop.adopt(fit.source, fit.start(position.progress))
         at = fit.train(is_resumed=restored.progress is not None)
         if fit.given.epochs is not None and not fit.is_done(position.progress) and position.step >= position.last_step:
             text = "the config's steps end the run in epoch %d of %d. Raise them, or leave them out"
@@ -144,8 +144,10 @@ class FitCalls:
         fit.skip(at)
         if at.epochs != fit.given.epochs:
             logger.warning("call %d of run.fit had ended, so it keeps the %s epochs that it had", number + 1, at.epochs)
+        if at.data not in (None, fit.source.identity().checksum):
+            self._position.note_change(f"call {number + 1} of run.fit has other examples or files")
         if at.run_step is None:
-            self._is_exact, at = False, self._position.at_end(at)
+            self._is_exact, at = False, self._position.at_end(at).model_copy(update={"data": None})
             logger.warning(
                 "an earlier release did not store what call %d of run.fit ended on, so the code after that call sees "
                 "the weights of step %d", number + 1, at.run_step,

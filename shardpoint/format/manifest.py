@@ -45,6 +45,7 @@ class FitProgress(Stored):
     run_step: NonNegativeInt | None = None
     run_epoch: NonNegativeInt = 0
     rates: dict[str, float] = {}  # as in Progress
+    data: int | None = None  # a checksum of the `examples`, `files` and `prints` of its Progress
 
 
 class Earlier(Stored):

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 
 import keras
 
-from shardpoint.data.source import Batch
+from shardpoint.data.source import Batch, Source
 from shardpoint.errors import UsageError
-from shardpoint.format.manifest import Progress
+from shardpoint.format.manifest import FitProgress, Progress
 from shardpoint.loop.logs import StepLogs
 from shardpoint.loop.nan_check import NanCheck
 from shardpoint.loop.position import Position
@@ -56,7 +56,7 @@ class Stage(enum.Enum):
 
 
 class Leave(BaseException):
-    """Ends the training function for a signal or a resize. Its state is safe."""
+    """Ends the training function for a signal or a resize, or in a run that has finished. Its state is safe."""
 
 
 class Loop:
@@ -97,6 +97,14 @@ class Loop:
             self._saving.start_from(self._restored.restore.reader.catalog)
         self._position.resume(order)
         self._nan_check.suspect(order.suspects)
+
+    def adopt(self, source: Source, fit: FitProgress | None = None) -> None:
+        """Carries the position over to a source. A run that has done its `steps` was only started to look at that."""
+        self._position.adopt(source, fit)
+        if self._position.had_finished and self._config.steps and not self._position.steps_left:
+            self._position.require_trained_on_changes()
+            self._stage = Stage.LEFT
+            raise self._leave()
 
     def find_best_mode(self, model: keras.Model | None) -> None:
         """Settles the direction of `keep.best` before the first loop, or raises."""
@@ -221,8 +229,8 @@ class Loop:
         must_sync = self._peers.must_sync(step, self._wants_save or self._wants_stop or is_scored)
         if is_scored and not must_sync:
             raise UsageError(
-                f"only some workers logged {min(self._score, default='the best metric')} at step {step}, and the others "
-                "have trained on, so that step cannot be kept. Log it on all workers each time, or always on some alone"
+                f"only some workers logged {min(self._score, default='the best metric')} at step {step}, and the "
+                "others have trained on, so that step cannot be kept. Log it on all workers each time, or never on all"
             )
         decision = self._sync() if must_sync else m.Decision(snapshot_every=self._snapshot_every)
         every = self._config.checkpoint.every
@@ -317,11 +325,11 @@ class Loop:
             return
         if self._failure:
             raise self._failure
+        self._position.require_trained_on_changes()
         self._note_exit()  # the program may still hold the loop's iterator
         self._writes.end()
         if self._broken_seconds is not None:
             step = self._position.finish_step()
-            self._settle(has_stepped=True)
             self._logs.end_step()
             self._report(step, self._broken_seconds, 0.0, 0.0)
         self._peers.send(m.LoggedAfterLoop(self._position.step, self._logs.end_function()))

@@ -67,7 +67,7 @@ class CustomLoop:
         source = source_of(examples, size, map, shuffle, self._consumer)
         if source.state:
             self._tracker.track_input(source.state)
-        self._position.adopt(source)
+        self._loop.adopt(source)
         batches = self._position.read(source) if self._position.steps_left else iter(())
         return self._shares(batches, self._loop.steps(then=Stage.AFTER_LOOP))
 

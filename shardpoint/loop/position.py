@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Iterator, Mapping
 
-from shardpoint.data.source import Batch, Source
+from shardpoint.data.source import Batch, Identity, Source
+from shardpoint.errors import MismatchError
 from shardpoint.format.manifest import FitProgress, Mode, Progress
 from shardpoint.protocol.messages import Proceed, Skipped
 from shardpoint.protocol.worker import ENDLESS, Peers, Settings
@@ -17,6 +18,8 @@ class Position:
         self._given: dict[str, object] = {"seed": settings.config.seed, "param_digests": settings.param_digests}
         self._given["best_mode"] = None
         self._progress = Progress(step=0).model_copy(update=self._given)
+        self._finished_at, self._change = settings.finished_at, ""
+        self.had_finished = self._finished_at is not None  # until it trains again
         self._is_reseeded = False
         self._shown: tuple[int, int] | None = None
         self._after_step: dict[str, object] = {}
@@ -51,6 +54,7 @@ class Position:
 
     def resume(self, order: Proceed) -> None:
         self.is_resumed, self._progress = order.progress is not None, order.progress or self._progress
+        self.had_finished &= self._finished_at == self.step
         self._is_reseeded = self._progress.seed not in (None, self._given["seed"])
         self._update(**self._given, skips=list(order.skips))
 
@@ -71,17 +75,30 @@ class Position:
     def at_end(self, at: FitProgress) -> FitProgress:
         """Gives what to keep of a call that ends now."""
         now = {"run_step": self.step, "run_epoch": self._epoch, "rates": self._progress.rates or {}}
-        return at.model_copy(update=now)
+        return at.model_copy(update={**now, "data": Identity.of(self._progress).checksum})
 
     def show_call(self, ended: FitProgress | None) -> None:
         """Has the program see where the run stood after a call that a resume has passed over."""
-        self._shown = ended and (ended.run_step or 0, ended.run_epoch)
+        self._shown = (ended.run_step or 0, ended.run_epoch) if ended else None
 
     def adopt(self, source: Source, fit: FitProgress | None = None) -> None:
         """Carries the stored place in the data over to this source."""
         if fit:
             self._update(fit=fit)
+        self.note_change(source.identity().change_since(Identity.of(self._progress)))
         self._progress = source.adopt(self._progress, self._is_reseeded)
+
+    def note_change(self, change: str) -> None:
+        if not self._peers.rank:
+            self._change = self._change or change
+
+    def require_trained_on_changes(self) -> None:
+        """Raises if a run that had finished has other data now, and has trained on none of it."""
+        if self.had_finished and self._change:
+            raise MismatchError(
+                f"the run had finished, and its data has changed since: {self._change}. Nothing was trained on that. "
+                "To train on, raise steps or epochs. To train anew, give checkpoint.url another place"
+            )
 
     def read(self, source: Source) -> Iterator[Batch]:
         """Gives the batches of the remaining steps, among them those that must be skipped."""
@@ -110,4 +127,5 @@ class Position:
         self._update(is_ending=True)
 
     def go_on(self) -> None:
+        self.had_finished = False
         self._update(stopped_before=None, is_ending=False)

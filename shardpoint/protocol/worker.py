@@ -31,6 +31,7 @@ class Settings:
     resumes: bool = False
     param_digests: dict[str, str] = field(default_factory=dict)
     covers: tuple[int | None, ...] = ()  # by rank
+    finished_at: int | None = None  # the step, if the run had finished when the command began
 
     @property
     def steps(self) -> int:

@@ -53,3 +53,21 @@ def scored_by_one(run, out):
         if run.rank == 0 and run.every(3):
             time.sleep(0.1)
             run.log(val_loss=abs(step + 1 - 6))
+
+
+def daily(run, out, kind, epochs=None):
+    """It trains on all of the day's files, and then ships the model."""
+    files = sorted(Path(out).glob("*.tfrecord"))
+    with run.strategy.scope():
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+    if kind == "files":
+        records = shardpoint.TFRecords(f"{out}/*.tfrecord")
+        run.fit(model, records, batch_size=2, epochs=epochs, map=lambda record, seed: ([float(record)], [1.0]))
+    elif kind == "pipeline":
+        records = tf.data.TFRecordDataset(files).map(lambda record: (tf.strings.to_number(record)[None], [1.0]))
+        run.fit(model, records.batch(2), epochs=epochs)
+    else:
+        x = np.array([[float(record.numpy())] for record in tf.data.TFRecordDataset(files)])
+        run.fit(model, x, np.ones(len(x)), batch_size=2, epochs=epochs)
+    tell(out, "shipped", run.step)

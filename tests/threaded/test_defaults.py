@@ -1,7 +1,10 @@
 """What a run does with no setting, across starts."""
 
+import pytest
+
 import shardpoint
 from tests.programs.defaults import told
+from tests.support.tensorflow import tf
 
 ALONE = {"workers": {"count": 1}, "steps": None}
 
@@ -52,3 +55,25 @@ def test_the_head_has_the_average_and_the_best_has_the_weights_that_were_scored(
     for _ in range(2):
         assert "warning" not in run.run()
         assert kernel(run.url) == told(run, "ended") != kernel(f"{run.url}@best")
+
+
+@pytest.mark.parametrize(
+    ("kind", "length", "name"),
+    [("files", "steps", "b"), ("files", "params.epochs", "a"), ("pipeline", "steps", "a"), ("arrays", "steps", "a")],
+)
+def test_a_finished_run_whose_data_has_changed_fails_or_trains_on(project, kind, length, name):
+    def write(name, *values):
+        with tf.io.TFRecordWriter(str(run.out / f"{name}.tfrecord")) as writer:
+            for value in values:
+                writer.write(str(value))
+
+    run = project("daily", params={"kind": kind}, **ALONE)
+    write("a", 1, 2)
+    run.run(f"{length}=2")
+    (run.out / "shipped.json").unlink()
+    run.run(f"{length}=2")
+    assert (run.out / "shipped.json").exists() == (length != "steps")
+    write(name, 3, 4)
+    assert "the run had finished, and its data has changed" in run.run(f"{length}=2", code=1)
+    run.run(f"{length}=3")
+    assert told(run, "shipped") > 2

@@ -40,8 +40,8 @@ def policy_of(config: Config, has_checkpoints: bool, warm: Check | None, inherit
 
 
 class Assignments:
-    def __init__(self, file: ConfigFile, config: Config, run_id: str) -> None:
-        self._run_id = run_id
+    def __init__(self, file: ConfigFile, config: Config, run_id: str, finished_at: int | None) -> None:
+        self._run_id, self._finished_at = run_id, finished_at
         self._config, self._params, folder = config, file.param_digests(), str(file.folder)
         # Each node has its own copy of a job's folder.
         self.program = Program(config.train, os.path.relpath(folder) if is_in_job_copy(folder) else folder)
@@ -52,8 +52,9 @@ class Assignments:
         workers, nodes = self._config.workers, [site.node for site in sites]
         covers = cover(nodes) if self._config.recovery.takes_snapshots else ()
         settings = Settings(
-            self._config, len(nodes), self._run_id, self.program.folder, command.resumes, self._params, covers
-        )
+            self._config, len(nodes), self._run_id, self.program.folder, command.resumes, self._params, covers,
+            self._finished_at,
+        )  # fmt: skip
         threads = None
         if not (workers.gpus or workers.tpus):  # a private cluster has the machine to itself
             threads = max(int(workers.cpus), (os.cpu_count() or 1) // len(sites) if connection.is_private() else 0, 1)

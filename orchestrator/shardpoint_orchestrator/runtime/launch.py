@@ -31,6 +31,7 @@ logger = logging.getLogger("shardpoint")
 T = TypeVar("T")
 
 _SLOW_SECONDS = 15
+_HAS_FINISHED = "%s has finished, at step %d. To train on, raise steps"
 
 
 def launch(file: ConfigFile, config: Config, on_log: OnLog = lambda step, metrics: None) -> None:
@@ -51,8 +52,9 @@ def launch(file: ConfigFile, config: Config, on_log: OnLog = lambda step, metric
     lineage = view.lineage()
     preflight.refuse_resume(config, bool(lineage))
     finished = (view.record.finished or 0) if view.record and lineage and not view.damaged else 0
-    if config.steps and finished >= config.steps:  # without steps, only the function knows whether there is more to do
-        logger.info("%s has finished, at step %d. To train on, raise steps", writer.store.url, lineage[-1].step)
+    is_done = bool(config.steps and finished >= config.steps)  # without steps, only the function knows
+    if is_done and not _in_time(lambda: preflight.has_source(writer.store, lineage[-1]), writer.store.url, config):
+        logger.info(_HAS_FINISHED, writer.store.url, lineage[-1].step)
         return
     config = preflight.with_best_of_run(config, view.record.best if view.record else None)
     warm = None if lineage else _in_time(lambda: preflight.warm_start(config), "init_from.url", config)
@@ -72,12 +74,16 @@ def launch(file: ConfigFile, config: Config, on_log: OnLog = lambda step, metric
             if forwarded.expires and not connection.is_private() and checkpoint.url.startswith("s3"):
                 logger.warning("AWS_SESSION_TOKEN will expire, so only nodes with no credentials of their own get it")
             observer = Observer(writer.store, display, heartbeat, on_log, config.seed, file.param_digests(), began)
-            assignments = Assignments(file, config, identity)
+            assignments = Assignments(file, config, identity, lineage[-1].step if finished else None)
             runtime = Runtime(events, config, assignments, writer, observer, heartbeat, forwarded)
             signals.listener = lambda: events.put(Request())
             end = runtime.run(policy_of(config, bool(lineage), warm, runtime.inheritance(view)))
             observer.close(end)
             _conclude(end, file, config, writer, heartbeat.was_asked_to_leave)
+            if is_done and writer.record.lineage()[-1:] == lineage[-1:]:
+                logger.info(_HAS_FINISHED, writer.store.url, end.saved)
+            else:
+                logger.info("Finished at step %d. The checkpoints are in %s", end.saved, writer.store.url)
     except ShardpointError as error:
         heartbeat.close("failed", error)
         raise
@@ -110,4 +116,3 @@ def _conclude(end: Exit, file: ConfigFile, config: Config, writer: Writer, was_a
     if best and not any(best.metric in entry.metrics for entry in lineage):
         hint = suggestion(best.metric, sorted({name for entry in lineage for name in entry.metrics}))
         logger.warning("no best checkpoint was kept, as %s was never logged in the loop. %s", best.metric, hint)
-    logger.info("Finished at step %d. The checkpoints are in %s", end.saved, writer.store.url)

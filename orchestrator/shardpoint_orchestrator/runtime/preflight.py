@@ -1,17 +1,20 @@
 """What can be known before Ray starts."""
 
+import contextlib
 import logging
 import re
 from pathlib import Path
 
 import shardpoint
-from shardpoint.errors import UsageError
-from shardpoint.format.records import Best
+from shardpoint.errors import DamagedError, UsageError
+from shardpoint.format.records import Best, CheckpointEntry
 from shardpoint.plan.rules import Rules
 from shardpoint.protocol.config import Config, KeepBest
 from shardpoint.protocol.messages import Check, InStore
 from shardpoint.protocol.worker import is_in_job_copy
 from shardpoint.runs.locations import locate
+from shardpoint.runs.reader import read_manifest
+from shardpoint.stores.store import Store
 
 _PACKAGES = ("shardpoint", "shardpoint_workers", "shardpoint_orchestrator")
 RELATIVE_IN_JOB = (
@@ -46,6 +49,14 @@ def refuse_resume(config: Config, has_checkpoints: bool) -> None:
         raise UsageError(
             f"resume is never, and {config.checkpoint.url} has checkpoints. Give the run another checkpoint.url"
         )
+
+
+def has_source(store: Store, head: CheckpointEntry) -> bool:
+    """Tells whether a run reads data that may have changed since. Only its function can show whether it has."""
+    with contextlib.suppress(DamagedError):
+        progress = read_manifest(store, head.folder).progress
+        return progress.examples is not None or progress.passes is not None
+    return True
 
 
 def warm_start(config: Config) -> Check | None:
