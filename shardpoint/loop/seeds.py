@@ -19,7 +19,7 @@ from shardpoint.format.values import Value
 from shardpoint.group.collectives import outside_scope
 from shardpoint.group.rank import Rank
 from shardpoint.group.workers import Group
-from shardpoint.objects.randomness import python_held
+from shardpoint.objects.randomness import python_held, unseeded
 from shardpoint.objects.tensors import to_tensor
 from shardpoint.objects.walk import ObjectGraph
 
@@ -82,6 +82,8 @@ class GlobalStreams:
         self._seed_keras(base, rank, step)
         if rank or step:
             tf.random.set_seed(_derived(base, rank, step))
+            unseeded.reseed(rank, step)
+        unseeded.is_on = False
         if step:
             random.seed(_derived(random.getrandbits(32), step))
             np.random.seed(_derived(np.random.randint(1 << 30), step))
@@ -93,7 +95,7 @@ class GlobalStreams:
         self._is_common = is_common
         with python_held():
             yield
-        self._is_untouched = False
+        self._is_untouched, unseeded.is_on = False, True
         tf.random.set_seed(after)
         self._seed_keras(after)
 

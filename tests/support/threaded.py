@@ -15,6 +15,8 @@ from concurrent.futures import wait
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
+
 from shardpoint.adapters import patches
 from shardpoint.errors import ShardpointError
 from shardpoint.saving.capture import Plan
@@ -173,6 +175,7 @@ class ThreadedProject(Project):
             replacing(memory._Buffer, "complete", _only_while_alive),
             replacing(patches, "_replacing", undone_at_the_end),
             # The programs replace these, as they would in a process of their own.
+            mock.patch.object(np.random, "default_rng", np.random.default_rng),
             mock.patch.object(os, "fsync", os.fsync),
             mock.patch.object(LocalBackend, "open", LocalBackend.open),
             mock.patch.object(Plan, "__init__", Plan.__init__),

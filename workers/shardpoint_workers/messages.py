@@ -15,6 +15,7 @@ from shardpoint_workers.accelerators import Environment
 class Program(NamedTuple):
     function: str
     folder: str
+    seed: int
 
 
 class Keepers(NamedTuple):

@@ -9,9 +9,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+import keras
+
 from shardpoint.entry import enter
 from shardpoint.errors import ShardpointError
 from shardpoint.group.strategy import make_strategy
+from shardpoint.objects.randomness import python_held, unseeded
 from shardpoint.protocol.messages import Failed
 from shardpoint.protocol.worker import Peers
 from shardpoint_workers.ahead import Pause
@@ -28,10 +31,11 @@ class Entry:
         self._program = program._replace(folder=os.path.abspath(program.folder))
         self._assignment, self._imports = functools.cache(wait_for_assignment), imports
         self._made, self._pause = Future[Any](), Pause(self._strategy)
+        self._is_seeded = False
 
     def _strategy(self) -> Any:
         if not self._made.done():
-            with self._imports.interrupted():
+            with self._imports.interrupted(), python_held():
                 try:
                     given = self._assignment()
                     self._made.set_result(
@@ -41,12 +45,20 @@ class Entry:
                     self._made.set_exception(error)
         return self._made.result()
 
+    def _load(self) -> Callable[..., Any]:
+        """The seeds come first, so that a split at the top of the module is the same in every process."""
+        if not self._is_seeded:
+            keras.utils.set_random_seed(self._program.seed)
+            unseeded.install(self._program.seed)
+            self._is_seeded = True
+        with self._imports.timed():
+            return load_function(self._program.function, self._program.folder)
+
     def import_ahead(self) -> bool:
         """Gives whether it worked. If not, `train` tries again and reports what fails."""
         try:
             self._pause.begin()
-            with self._imports.timed():
-                load_function(*self._program)
+            self._load()
         except BaseException:
             return False
         gc.freeze()
@@ -59,8 +71,7 @@ class Entry:
             self._pause.end()
             settings = dataclasses.replace(self._assignment().settings, folder=self._program.folder)
             strategy = self._strategy()  # first, as importing the user's module may run an op
-            with self._imports.timed():
-                function = load_function(*self._program)
+            function = self._load()
             retried = kinds_named(
                 settings.config.recovery.retry_on, sys.modules.get(settings.config.train.partition(":")[0])
             )

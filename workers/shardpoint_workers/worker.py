@@ -105,13 +105,15 @@ class Worker:
         self._port.admit_server()
         self._started.set()
         self._assignment.set_result(assignment)
-        self._begin(Program(config.train, assignment.settings.folder), assignment.accelerators, is_ahead=False)
+        self._begin(
+            Program(config.train, assignment.settings.folder, config.seed), assignment.accelerators, is_ahead=False
+        )
 
     def _begin(self, program: Program, environment: accelerators.Environment, is_ahead: bool) -> bool:
         """One thread imports the module and runs the function, since Keras keeps its settings by thread."""
         with self._lock:
             if is_first := not self._has_thread:
-                self._peers.sources, self._has_thread = Sources(*program), True
+                self._peers.sources, self._has_thread = Sources(program.function, program.folder), True
                 accelerators.adopt(environment)
                 threading.Thread(
                     target=self._train, args=(program, is_ahead), name="shardpoint-train", daemon=True

@@ -44,7 +44,7 @@ class Assignments:
         self._run_id, self._finished_at = run_id, finished_at
         self._config, self._params, folder = config, file.param_digests(), str(file.folder)
         # Each node has its own copy of a job's folder.
-        self.program = Program(config.train, os.path.relpath(folder) if is_in_job_copy(folder) else folder)
+        self.program = Program(config.train, os.path.relpath(folder) if is_in_job_copy(folder) else folder, config.seed)
 
     def make(
         self, command: StartWorkers, sites: Sequence[Site], addresses: list[str], keepers: Sequence[Keepers]

@@ -20,6 +20,11 @@ def is_private() -> bool:
     return os.environ.get("RAY_ADDRESS", "local") in ("", "local")
 
 
+def hashing() -> dict[str, str]:
+    """Gives the variable that makes a set of strings come in the same order in every worker."""
+    return {"PYTHONHASHSEED": given if (given := os.environ.get("PYTHONHASHSEED", "")).isdecimal() else "0"}
+
+
 @contextlib.contextmanager
 def connected(workers: Workers) -> Iterator[None]:
     """Ray reads some of its environment on import, so it must not have been imported before this."""
@@ -51,7 +56,7 @@ def _private(cpus: int) -> Iterator[Iterator[str]]:
     if os.environ.get("RAY_AUTH_MODE", "token") == "token":
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     command = [sys.executable, "-P", "-m", "shardpoint_orchestrator.runtime.cluster.private_cluster", str(cpus)]
-    environment = {name: value for name, value in os.environ.items() if not is_terraforms(name)}
+    environment = {name: value for name, value in os.environ.items() if not is_terraforms(name)} | hashing()
     pipe = subprocess.PIPE
     with (
         tempfile.TemporaryFile("w+") as errors,

@@ -147,7 +147,10 @@ class Reservations:
 
     def _start_standby(self, bundle: Bundle) -> None:
         if bundle.standby is None:
-            bundle.standby = bundle.actor(Worker, num_cpus=0).remote(self._standbys.environment, self._standbys.preload)
+            options = {} if connection.is_private() else {"runtime_env": {"env_vars": connection.hashing()}}
+            bundle.standby = bundle.actor(Worker, num_cpus=0, **options).remote(
+                self._standbys.environment, self._standbys.preload
+            )
 
     def _warm_up(self, bundle: Bundle) -> None:
         self._start_standby(bundle)
