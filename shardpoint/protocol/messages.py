@@ -222,7 +222,9 @@ class Logged(Data):
 
 
 class Imported(Data):
-    sources: dict[str, int]  # the checksum of each of the program's own files that the worker runs
+    """The worker has imported files of the program's own that the coordinator had not read."""
+
+    sources: dict[str, bytes]  # by path
 
 
 class Entered(Data):

@@ -21,13 +21,12 @@ ALONE = {"workers": {"count": 1}}
 WITHOUT_NOHUP = "import os, signal as s, sys; s.signal(s.SIGHUP, s.SIG_DFL); os.execv(sys.argv[1], sys.argv[1:])"
 
 
-def test_a_death_after_the_loop_keeps_the_weights_that_the_first_step_made_and_an_edit_is_announced(project):
+def test_a_death_after_the_loop_keeps_the_weights_that_the_first_step_made(project):
     run = project("counting", steps=5, **ALONE)
-    run.order({2: ["edit", 0], 5: ["die", 0]})
+    run.order({5: ["die", 0]})
     log = run.run()
     assert "Resumed at step 5 from memory" in log
     assert [info.step for info in run.checkpoints()] == [counted_head(run)] == [5]
-    assert log.count("programs/notes.py has changed since the workers last started") == 1
 
 
 @pytest.mark.soak

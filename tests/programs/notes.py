@@ -67,6 +67,4 @@ class Notes:
             getattr(self.run, action)()
         if action == "block writes":  # as on a hard NFS mount whose server is gone
             in_this_process(os, "fsync", hang)
-        if action == "edit":
-            Path(__file__).write_text(Path(__file__).read_text() + "# edited\n")
         return action

@@ -6,12 +6,14 @@ Several workers can sum with `strategy.reduce`, and have no other collective. A 
 
 import contextlib
 import itertools
+import linecache
 import logging
 import os
 import sys
 import threading
 from collections import defaultdict
 from concurrent.futures import wait
+from importlib.machinery import SourceFileLoader
 from types import SimpleNamespace
 from unittest import mock
 
@@ -163,6 +165,9 @@ class ThreadedProject(Project):
             actors.in_place_of_ray(),
             mock.patch.dict(os.environ, RAY_ADDRESS="local"),
             mock.patch.multiple(sys, argv=["shardpoint", *map(str, arguments)], path=list(sys.path)),
+            mock.patch.object(linecache, "updatecache", linecache.updatecache),
+            mock.patch.object(sys, "meta_path", list(sys.meta_path)),
+            mock.patch.object(SourceFileLoader, "get_code", SourceFileLoader.get_code),
             mock.patch.multiple(logger, handlers=[], propagate=True),
             mock.patch.multiple(output, end=codes.append, print_in_background=lambda: None),
             mock.patch.multiple(worker, gc=mock.Mock(), forward_output=lambda mailbox: None),

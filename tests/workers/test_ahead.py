@@ -1,9 +1,7 @@
 """Where a standby's import pauses, and when a standby is out of date."""
 
 import contextlib
-import importlib
 import os
-import sys
 
 import pytest
 
@@ -35,12 +33,9 @@ def test_an_import_pauses_once_at_what_depends_on_the_strategy(name):
     assert len(resumed) == 1
 
 
-def test_an_edit_outside_the_configs_folder_outdates_a_standby(tmp_path, monkeypatch):
-    (helper := tmp_path / "a_helper.py").write_text("VALUE = 1")
-    monkeypatch.syspath_prepend(tmp_path)
-    sources = Sources("train:train", str(tmp_path / "configs"))
-    importlib.import_module("a_helper")
-    assert not sources.have_changed()
-    os.utime(helper, (1, 1))
-    assert sources.have_changed()
-    del sys.modules["a_helper"]
+def test_a_standby_that_has_imported_an_edited_file_from_elsewhere_is_outdated(tmp_path):
+    (helper := tmp_path / "a_helper.py").write_text("VALUE = 2")
+    sources = Sources((told := []).append)
+    assert sources._source(str(helper)) == b"VALUE = 2"
+    assert [message.sources for message in told] == [{str(helper): b"VALUE = 2"}]
+    assert (sources.take({str(helper): b"VALUE = 2"}), sources.take({str(helper): b"VALUE = 1"})) == (True, False)

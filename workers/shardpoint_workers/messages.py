@@ -10,12 +10,14 @@ from shardpoint.plan.reports import Digest
 from shardpoint.plan.writes import Target, WriteItem
 from shardpoint.protocol.worker import Settings
 from shardpoint_workers.accelerators import Environment
+from shardpoint_workers.sources import Code
 
 
 class Program(NamedTuple):
     function: str
     folder: str
     seed: int
+    code: Code  # which grows, as workers import more
 
 
 class Keepers(NamedTuple):

@@ -1,62 +1,105 @@
-"""Checksums of the program's own source files, by which the coordinator notices an edit during a run."""
+"""The program's own source files as they were when the command began, which every worker of that command runs.
+
+The coordinator reads those in the config's folder at its start. Any other is kept as the first worker imports it. Files
+keep their paths, so `__file__` and tracebacks are as usual.
+"""
 
 import contextlib
+import functools
+import importlib.util
+import itertools
+import linecache
+import logging
 import os
+import re
 import sys
-import threading
-import time
+import sysconfig
+from collections import deque
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType
+from typing import Any
 
-from crc32c import crc32c
-
+import shardpoint
 from shardpoint.protocol.messages import Imported
+
+logger = logging.getLogger("shardpoint")
+
+Code = dict[str, bytes]  # by absolute path
+
+_LIBRARY = tuple(
+    one + os.sep
+    for one in (sysconfig.get_path("stdlib"), os.path.dirname(__file__), os.path.dirname(shardpoint.__file__))
+)
+_ENVIRONMENTS = {"pyvenv.cfg", "conda-meta"}  # what marks the folder of one
+_ENTRIES_A_FOLDER, _ENTRIES, _BYTES = 2_000, 50_000, 64 << 20  # beyond which it is data, and not searched
+
+
+def read_code(folder: Path) -> Code:
+    """Reads the modules that could be imported from a folder, the nearest first."""
+    code, folders, entries, size = Code(), deque([folder]), 0, 0
+    while folders and entries < _ENTRIES and size < _BYTES:
+        with contextlib.suppress(OSError), os.scandir(current := folders.popleft()) as scan:
+            found = list(itertools.islice(scan, _ENTRIES if current == folder else _ENTRIES_A_FOLDER))
+            entries += len(found)
+            for entry in found if current == folder or _ENVIRONMENTS.isdisjoint(one.name for one in found) else ():
+                with contextlib.suppress(OSError):
+                    if entry.name.endswith(".py") and entry.is_file():
+                        code[os.path.abspath(entry)] = source = Path(entry).read_bytes()
+                        size += len(source)
+                    elif entry.name.isidentifier() and entry.name != "node_modules" and entry.is_dir():
+                        folders.append(Path(entry))
+    return code
+
+
+def _is_own(path: str) -> bool:
+    is_generated = os.path.basename(path).startswith("__autograph_generated")
+    return not (path.startswith(_LIBRARY) or bool(re.search(r"/(site|dist)-packages/", path)) or is_generated)
 
 
 class Sources:
-    """Follows the training module, wherever it lies, and the modules that were imported from the config's folder."""
+    def __init__(self, tell: Callable[[Imported], None]) -> None:
+        self._code, self._tell = Code(), tell
 
-    def __init__(self, function: str, folder: str) -> None:
-        self._module, self._folder = function.partition(":")[0], os.path.abspath(folder) + os.sep
-        self._seen: dict[str, float | None] = {}  # by the path of every module: when it was last changed
-        self._checksums: dict[str, int] = {}  # by path
-        self._told: set[str] = set()
-        self._began = time.time()
-        self._lock = threading.Lock()
+    def take(self, code: Code) -> bool:
+        """Gives whether this process can still run that code, which it cannot once it has imported other."""
+        return all(self._code.setdefault(path, source) == source for path, source in code.items())
 
-    def note(self) -> None:
-        """Takes the checksums of what has been imported since the last call."""
-        with self._lock:
-            for name, module in list(sys.modules.items()):
-                path = vars(module).get("__file__") if type(module) is ModuleType else None
-                if not isinstance(path, str) or path in self._seen:
-                    continue
-                self._seen[path] = _changed_at(path)
-                shown = path.removeprefix(self._folder)
-                is_ours = name == self._module or (shown != path and "-packages" not in shown)  # such as a .venv's
-                if is_ours and (checksum := _checksum(path)) is not None:
-                    self._checksums[path] = checksum
+    def install(self) -> None:
+        stock, stock_lines = SourceFileLoader.get_code, linecache.updatecache
 
-    def newly_imported(self) -> Imported:
-        self.note()
-        fresh, self._told = self._checksums.keys() - self._told, set(self._checksums)
-        return Imported({path.removeprefix(self._folder): self._checksums[path] for path in fresh})
+        @functools.wraps(stock)
+        def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+            path = os.path.abspath(loader.path)
+            if not _is_own(path):
+                return stock(loader, name)
+            return loader.source_to_code(self._source(path), loader.path)
 
-    def have_changed(self) -> bool:
-        """Tells whether any module was edited since it was imported, or one of the program's own while it was."""
-        self.note()
-        seen = dict(self._seen)
-        is_late = any(self._began < (seen[path] or 0) <= time.time() for path in list(self._checksums))
-        return is_late or any(_changed_at(path) != then for path, then in seen.items())
+        def lines(filename: str, module_globals: dict[str, Any] | None = None) -> list[str]:
+            """AutoGraph compiles a function anew from these, and has them read again first."""
+            if (source := self._code.get(os.path.abspath(filename))) is None:
+                return stock_lines(filename, module_globals)
+            found = [f"{line}\n" for line in importlib.util.decode_source(source).split("\n")]
+            linecache.cache[filename] = len(source), None, found, filename
+            return found
 
+        linecache.updatecache = lines
+        SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
+        sys.meta_path.insert(0, self)
 
-def _changed_at(path: str) -> float | None:
-    with contextlib.suppress(OSError):
-        return os.stat(path).st_mtime
-    return None
+    def _source(self, path: str) -> bytes:
+        if path not in self._code:
+            self._tell(Imported({path: self._code.setdefault(path, Path(path).read_bytes())}))
+        elif not os.path.isfile(path) or Path(path).read_bytes() != self._code[path]:
+            logger.info("%s has been edited. This command goes on with the code that it began with", path)
+        return self._code[path]
 
-
-def _checksum(path: str) -> int | None:
-    with contextlib.suppress(OSError):
-        return crc32c(Path(path).read_bytes())
-    return None
+    def find_spec(self, name: str, folders: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        """Finds a module whose file has since been removed."""
+        for folder in sys.path if folders is None else folders:
+            stem = os.path.abspath(os.path.join(folder, name.rpartition(".")[2]))
+            for path, within in ((os.path.join(stem, "__init__.py"), [stem]), (f"{stem}.py", None)):
+                if path in self._code and not os.path.exists(path):
+                    return importlib.util.spec_from_file_location(name, path, submodule_search_locations=within)
+        return None

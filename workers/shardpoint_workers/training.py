@@ -23,7 +23,6 @@ from shardpoint_workers.function import bind_params, load_function
 from shardpoint_workers.imports import Imports
 from shardpoint_workers.messages import Assignment, Program
 from shardpoint_workers.retries import Kinds, kinds_named
-from shardpoint_workers.sources import Sources
 
 
 class Entry:
@@ -64,7 +63,7 @@ class Entry:
         gc.freeze()
         return True
 
-    def train(self, peers: Peers, sources: Sources) -> Failed:
+    def train(self, peers: Peers) -> Failed:
         """It returns only on a failure. At any other end the coordinator ends the process."""
         retried: Kinds = ()
         try:
@@ -75,7 +74,6 @@ class Entry:
             retried = kinds_named(
                 settings.config.recovery.retry_on, sys.modules.get(settings.config.train.partition(":")[0])
             )
-            peers.send(sources.newly_imported())
             peers.send(self._imports.message())
             params = bind_params(function, settings.config.params)
             enter(lambda run: function(run, **params), strategy, peers, settings)

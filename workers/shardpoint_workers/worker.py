@@ -17,7 +17,7 @@ import ray
 from ray import ObjectRef
 from ray.actor import ActorHandle
 
-from shardpoint.protocol.messages import NotFinite, PartWanted, Ready, Request
+from shardpoint.protocol.messages import NotFinite, PartWanted, Request
 from shardpoint.protocol.worker import PartAnswer
 from shardpoint.runs.reader import Files
 from shardpoint_workers import accelerators
@@ -37,7 +37,6 @@ _PREPARING_SECONDS = 120.0  # after which a run that could grow stops waiting fo
 class _Peers(Mailbox):
     rank = 0
     memory: SharedMemory | None = None
-    sources: Sources
     workers: ObjectRef = None
     answer: Callable[[PartWanted], PartAnswer] | None = None
 
@@ -55,8 +54,6 @@ class _Peers(Mailbox):
 
     def ask(self, request: Request) -> Any:
         flush_output()
-        if isinstance(request, Ready):  # the function may have imported more on its way here
-            self.send(self.sources.newly_imported())
         if isinstance(request, NotFinite) and self.memory:
             request = dataclasses.replace(request, snapshot=self.memory.newest)
         return super().ask(request)
@@ -81,6 +78,7 @@ class Worker:
         gc.freeze()
         gc.set_threshold(50_000)  # tracing a step makes millions of objects that live on
         gc.enable()
+        self._sources = Sources(self._peers.send)
         self._port, self._lock = ReservedPort(), threading.Lock()
         self._assignment = Future[Assignment]()
         self._started, self._is_idle = threading.Event(), threading.Event()
@@ -91,10 +89,11 @@ class Worker:
         if TRAINING in sys.modules and self._begin(program, environment, is_ahead=True):
             self._is_idle.wait(_PREPARING_SECONDS)
 
-    def introduce(self) -> tuple[str, int]:
+    def introduce(self, program: Program) -> tuple[str, int]:
         """Gives an address for TensorFlow's server, and the process id. It raises if a new process would do better."""
-        if self._has_thread and (self._has_failed_ahead or self._peers.sources.have_changed()):
-            raise ImportError("the training module has changed since this standby imported it, or that failed")
+        if self._has_failed_ahead or not self._sources.take(program.code):
+            raise ImportError("this standby has imported other code than the workers before it, or that failed")
+        self._program = program
         host = ray.util.get_node_ip_address()
         return f"[{host}]:{self._port.number}" if ":" in host else f"{host}:{self._port.number}", os.getpid()
 
@@ -105,15 +104,15 @@ class Worker:
         self._port.admit_server()
         self._started.set()
         self._assignment.set_result(assignment)
-        self._begin(
-            Program(config.train, assignment.settings.folder, config.seed), assignment.accelerators, is_ahead=False
-        )
+        self._begin(self._program, assignment.accelerators, is_ahead=False)
 
     def _begin(self, program: Program, environment: accelerators.Environment, is_ahead: bool) -> bool:
         """One thread imports the module and runs the function, since Keras keeps its settings by thread."""
         with self._lock:
             if is_first := not self._has_thread:
-                self._peers.sources, self._has_thread = Sources(program.function, program.folder), True
+                self._has_thread = True
+                self._sources.take(program.code)
+                self._sources.install()
                 accelerators.adopt(environment)
                 threading.Thread(
                     target=self._train, args=(program, is_ahead), name="shardpoint-train", daemon=True
@@ -137,7 +136,6 @@ class Worker:
 
     def _wait_for_assignment(self) -> Assignment:
         if not self._assignment.done():
-            self._peers.sources.note()
             self._is_idle.set()
         assignment = self._assignment.result()
         if assignment.settings.config.workers.gpus or assignment.settings.config.workers.tpus:
@@ -151,7 +149,7 @@ class Worker:
         with self._imports.timed():
             entry = importlib.import_module(TRAINING).Entry(program, self._wait_for_assignment, self._imports)
         self._has_failed_ahead = is_ahead and not entry.import_ahead()
-        failed, memory = entry.train(self._peers, self._peers.sources), self._peers.memory
+        failed, memory = entry.train(self._peers), self._peers.memory
         flush_output()
         self._peers.send(dataclasses.replace(failed, snapshot=memory.newest if memory else None))
 

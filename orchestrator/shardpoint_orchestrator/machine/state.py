@@ -225,7 +225,6 @@ class RunProgress(NamedTuple):
     trained: int = 0  # the last attempt that completed its restore
     last: int = 0  # the step that was finished, or restored, most recently
     furthest: int = -1
-    sources: tuple[tuple[str, int], ...] = ()  # of the program, as last imported
 
 
 class Wanted(NamedTuple):

@@ -11,7 +11,6 @@ from shardpoint_orchestrator.machine.rules import (
     failures,
     not_finite,
     placing,
-    progress,
     requests,
     restoring,
     routes,
@@ -130,8 +129,6 @@ def _from_worker(turn: Turn, event: e.FromWorker) -> None:
                 not_finite.reported(turn, message)
             case m.Skipped() | m.Entered():
                 turn.emit(message)
-            case m.Imported(sources):
-                progress.imported(turn, sources)
             case m.NoRoom(reason):
                 snapshots.no_room(turn, rank, reason)
             case _:

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from shardpoint.plan.snapshots import cover
 from shardpoint.protocol.config import Config
-from shardpoint.protocol.messages import Check
+from shardpoint.protocol.messages import Check, Imported
 from shardpoint.protocol.worker import Settings, is_in_job_copy
 from shardpoint_orchestrator.config.file import ConfigFile
 from shardpoint_orchestrator.machine.commands import StartWorkers
@@ -14,6 +14,7 @@ from shardpoint_orchestrator.machine.state import Inheritance, Policy
 from shardpoint_orchestrator.runtime.cluster import connection
 from shardpoint_workers.messages import Assignment, Keepers, Program
 from shardpoint_workers.snapshots.keeper import Site
+from shardpoint_workers.sources import Code
 
 
 def policy_of(config: Config, has_checkpoints: bool, warm: Check | None, inheritance: Inheritance | None) -> Policy:
@@ -40,11 +41,15 @@ def policy_of(config: Config, has_checkpoints: bool, warm: Check | None, inherit
 
 
 class Assignments:
-    def __init__(self, file: ConfigFile, config: Config, run_id: str, finished_at: int | None) -> None:
+    def __init__(self, file: ConfigFile, config: Config, run_id: str, finished_at: int | None, code: Code) -> None:
         self._run_id, self._finished_at = run_id, finished_at
         self._config, self._params, folder = config, file.param_digests(), str(file.folder)
         # Each node has its own copy of a job's folder.
-        self.program = Program(config.train, os.path.relpath(folder) if is_in_job_copy(folder) else folder, config.seed)
+        shown = os.path.relpath(folder) if is_in_job_copy(folder) else folder
+        self.program = Program(config.train, shown, config.seed, code)
+
+    def keep_code(self, imported: Imported) -> None:
+        self.program.code.update(imported.sources | self.program.code)
 
     def make(
         self, command: StartWorkers, sites: Sequence[Site], addresses: list[str], keepers: Sequence[Keepers]

@@ -25,6 +25,7 @@ from shardpoint_orchestrator.runtime.display import Display, OnLog
 from shardpoint_orchestrator.runtime.heartbeat import Heartbeat
 from shardpoint_orchestrator.runtime.signals import InterruptedRunError, Signals
 from shardpoint_workers.environment import Forwarded
+from shardpoint_workers.sources import read_code
 
 logger = logging.getLogger("shardpoint")
 
@@ -42,6 +43,7 @@ def launch(file: ConfigFile, config: Config, on_log: OnLog = lambda step, metric
     os.environ.update(config.job.env_vars)
     for folder in (file.folder, Path.cwd()):
         preflight.refuse_shadowing(folder)
+    code = read_code(file.folder)
     preflight.refuse_temporary(config)
     preflight.warn_of_variable(config)
     checkpoint = config.checkpoint
@@ -74,7 +76,7 @@ def launch(file: ConfigFile, config: Config, on_log: OnLog = lambda step, metric
             if forwarded.expires and not connection.is_private() and checkpoint.url.startswith("s3"):
                 logger.warning("AWS_SESSION_TOKEN will expire, so only nodes with no credentials of their own get it")
             observer = Observer(writer.store, display, heartbeat, on_log, config.seed, file.param_digests(), began)
-            assignments = Assignments(file, config, identity, lineage[-1].step if finished else None)
+            assignments = Assignments(file, config, identity, lineage[-1].step if finished else None, code)
             runtime = Runtime(events, config, assignments, writer, observer, heartbeat, forwarded)
             signals.listener = lambda: events.put(Request())
             end = runtime.run(policy_of(config, bool(lineage), warm, runtime.inheritance(view)))

@@ -1,4 +1,4 @@
-"""How far the run has come, and with which code."""
+"""How far the run has come."""
 
 from shardpoint_orchestrator.machine.turn import Turn
 
@@ -24,13 +24,3 @@ def restored(turn: Turn, step: int, is_snapshot: bool) -> None:
 def count_restart(turn: Turn) -> int:
     turn.progress = turn.progress._replace(restarts=turn.progress.restarts + 1)
     return turn.progress.restarts
-
-
-def imported(turn: Turn, sources: dict[str, int]) -> None:
-    known = dict(turn.progress.sources)
-    for path in sorted(path for path, checksum in sources.items() if known.get(path, checksum) != checksum):
-        turn.warn(
-            f"{path} has changed since the workers last started, and the new workers run the new code. To keep edits "
-            "out of a run, start it from a copy, as `shardpoint submit` does"
-        )
-    turn.progress = turn.progress._replace(sources=tuple({**known, **sources}.items()))

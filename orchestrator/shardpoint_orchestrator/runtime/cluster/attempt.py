@@ -10,7 +10,7 @@ from ray.actor import ActorHandle
 
 from shardpoint.errors import ShardpointError
 from shardpoint.plan.snapshots import cover
-from shardpoint.protocol.messages import Check
+from shardpoint.protocol.messages import Check, Imported
 from shardpoint.stores.threads import in_background
 from shardpoint_orchestrator.machine.commands import StartWorkers
 from shardpoint_orchestrator.machine.events import FromWorker, Request, RoutesChecked, WorkerLost
@@ -52,7 +52,7 @@ class Attempt:
 
     def _take_standby(self, rank: int, is_first: bool) -> None:
         self._workers[rank] = worker = self._reservations.take_standby(self._bundles[rank])
-        self._when_done(worker.introduce.remote(), self._introduced, rank, is_first)
+        self._when_done(worker.introduce.remote(self._assignments.program), self._introduced, rank, is_first)
 
     def _is_in_place(self, rank: int) -> bool:
         site = self._bundles[rank].site
@@ -99,7 +99,12 @@ class Attempt:
         elif error:
             self._post(WorkerLost(self.number, rank, _cause(error)))
         else:
-            self._post(FromWorker(self.number, rank, *result.result()))
+            sequence, messages = result.result()
+            for imported in (one for one in messages if isinstance(one, Imported)):
+                self._assignments.keep_code(imported)
+            self._post(
+                FromWorker(self.number, rank, sequence, tuple(m for m in messages if not isinstance(m, Imported)))
+            )
             self._collect(rank)
 
     def _name(self, rank: int) -> str:
