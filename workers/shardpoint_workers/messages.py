@@ -18,6 +18,7 @@ class Program(NamedTuple):
     folder: str
     seed: int
     code: Code  # which grows, as workers import more
+    directory: str = ""  # the command's working directory, unless it is a job's
 
 
 class Keepers(NamedTuple):

@@ -111,6 +111,8 @@ class Worker:
         with self._lock:
             if is_first := not self._has_thread:
                 self._has_thread = True
+                if os.path.isdir(program.directory):  # or relative paths would lead to wherever Ray was started
+                    os.chdir(program.directory)
                 self._sources.take(program.code)
                 self._sources.install()
                 accelerators.adopt(environment)

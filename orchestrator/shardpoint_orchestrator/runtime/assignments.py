@@ -46,7 +46,7 @@ class Assignments:
         self._config, self._params, folder = config, file.param_digests(), str(file.folder)
         # Each node has its own copy of a job's folder.
         shown = os.path.relpath(folder) if is_in_job_copy(folder) else folder
-        self.program = Program(config.train, shown, config.seed, code)
+        self.program = Program(config.train, shown, config.seed, code, "" if is_in_job_copy(folder) else os.getcwd())
 
     def keep_code(self, imported: Imported) -> None:
         self.program.code.update(imported.sources | self.program.code)
