@@ -85,11 +85,13 @@ def enter(
         if not loop.stage.has_begun:
             raise UsageError("the training function returned without a loop over run.batches or run.steps, or run.fit")
         loop.close()
+        peers.keep_files(is_last=True)
     except Leave:
-        pass
+        peers.keep_files()
     except BaseException:
         with contextlib.suppress(Exception):
             saving.finish_snapshot()  # it may be the last, and become the checkpoint
+            peers.keep_files()
         if config.recovery.on_nan == "rollback":
             loop.require_finite()  # the exception may follow from NaN, as TerminateOnNaN's does. A rollback cures both
         raise

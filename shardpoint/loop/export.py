@@ -4,12 +4,11 @@ import contextlib
 
 import tensorflow as tf
 
-from shardpoint.errors import UsageError
 from shardpoint.group.workers import Group
 from shardpoint.loop import statistics
 from shardpoint.loop.boundary import Loop
 from shardpoint.objects.walk import walk
-from shardpoint.protocol.worker import Settings, is_in_job_copy
+from shardpoint.protocol.worker import Settings
 from shardpoint.runs import exports
 from shardpoint.saving import saved_model
 from shardpoint.stores.store import Options, open_store
@@ -23,10 +22,6 @@ class Exporter:
 
     def export(self, root: object, url: Url, signatures: object, options: Options) -> None:
         path, is_first = local_path(url, self._settings.folder), not self._group.rank.number
-        if path and is_in_job_copy(path):
-            raise UsageError(
-                f"{url} lies in the job's temporary copy, which Ray deletes. Export to a bucket or a shared disk"
-            )
         options = self._settings.config.checkpoint.options_for(str(url)) if options is None else options
         self._loop.require_finite()
         self._loop.meet()

@@ -58,11 +58,13 @@ class Saving:
         self._saver.start_from(restored)
 
     def snapshot(self, afresh: bool = False) -> None:
+        self._peers.keep_files()  # no state may be newer than they are, as a callback knows what it has written
         self._saver.save(functools.partial(self._capture, afresh), self._position.progress)
 
     def checkpoint(self, from_snapshot: bool = False) -> bool:
         """Offers a new snapshot, or the last. False if it cannot, as the writes of an earlier save are stuck."""
         self.wait()
+        self._peers.keep_files()
         self._ticket = self._peers.new_ticket()
         offer = functools.partial(self._offer, self._ticket)
         if self._is_writing:

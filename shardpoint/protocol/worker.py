@@ -69,6 +69,9 @@ class Peers(Protocol):
     def buffers(self) -> Sequence[Any]:
         """Gives the shared memory for snapshots, or nothing where they are off."""
 
+    def keep_files(self, is_last: bool = False) -> None:
+        """Makes the files that the program has written safe, where they would be lost with a job's folder."""
+
     def open_snapshot(self, source: Any) -> Files: ...
 
     def fetch(self, rank: int, wanted: PartWanted) -> PartAnswer: ...

@@ -105,7 +105,7 @@ def _remove_stages(store: Store, but: str | None) -> None:
     for stage in _stages(store).values():
         if stage != but:
             store.delete(stage + _GRAPH)
-            in_parallel(store.delete, list(_files_under(store, stage[:-1])), REMOTE_THREADS)
+            in_parallel(store.delete, list(files_under(store, stage[:-1])), REMOTE_THREADS)
             for folder in (f"{stage}variables/", f"{stage}assets/", stage):
                 store.delete(folder)
 
@@ -129,7 +129,7 @@ def fetch(store: Store, folder: str) -> None:
 
     try:
         before = versions()
-        files = [name for top in _FOLDERS for name in _files_under(store, within + top)]
+        files = [name for top in _FOLDERS for name in files_under(store, within + top)]
         in_parallel(read, [graph, *files], REMOTE_THREADS)
         if versions() == before:
             return
@@ -139,9 +139,9 @@ def fetch(store: Store, folder: str) -> None:
     raise RemovedError(f"the SavedModel at {store.url} was replaced while it was being read. Load it again")
 
 
-def _files_under(store: Store, folder: str) -> Iterator[str]:
+def files_under(store: Store, folder: str) -> Iterator[str]:
     for name in store.names(folder):
         if name.endswith("/") and name not in ("/", "./", "../"):  # in a bucket these are keys like any other
-            yield from _files_under(store, f"{folder}/{name[:-1]}")
+            yield from files_under(store, f"{folder}/{name[:-1]}")
         elif not name.endswith("/") and name not in (".", ".."):
             yield f"{folder}/{name}"

@@ -1,6 +1,7 @@
 """Ray jobs, against a real head node with token authentication."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
 from ray.job_submission import JobSubmissionClient
@@ -69,3 +70,11 @@ def test_a_wrong_token_is_named(project, cluster):
     run = project()
     run.environment["RAY_AUTH_TOKEN"] = "0" * 64
     assert "RAY_AUTH_TOKEN" in run.run(command=("submit", "--address", cluster.dashboard), code=1)
+
+
+def test_the_files_that_a_job_writes_are_kept_with_its_run(project, cluster):
+    run = project("writing", steps=None, workers={"count": 1})
+    del run.environment["RAY_ADDRESS"]
+    assert f"are kept in {run.url}/files" in run.run(command=("submit", "--address", cluster.dashboard))
+    kept = sorted(path.relative_to(run.url).as_posix() for path in Path(run.url, "files").rglob("*.*"))
+    assert kept == ["files/last.keras", "files/models/1.keras", "files/models/2.keras"]

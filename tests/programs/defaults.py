@@ -71,3 +71,11 @@ def daily(run, out, kind, epochs=None):
         x = np.array([[float(record.numpy())] for record in tf.data.TFRecordDataset(files)])
         run.fit(model, x, np.ones(len(x)), batch_size=2, epochs=epochs)
     tell(out, "shipped", run.step)
+
+
+def writing(run, out):
+    with run.strategy.scope():
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+    run.fit(model, X, X[:, :1], epochs=2, callbacks=[keras.callbacks.ModelCheckpoint("models/{epoch}.keras")])
+    model.save("last.keras")

@@ -77,6 +77,9 @@ class Alone:
         self._ticket = Ticket()
         return self._ticket
 
+    def keep_files(self, is_last=False):
+        pass
+
     def buffers(self):
         return []
 

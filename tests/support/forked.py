@@ -23,6 +23,9 @@ class Uncoordinated:
     def __init__(self, rank, barrier):
         self.rank, self._barrier = rank, barrier
 
+    def keep_files(self, is_last=False):
+        pass
+
     def ask(self, request):
         self._barrier.wait()
         replies = {m.Ready: m.Proceed(False, None, None), m.SyncRequest: m.Decision(), m.Parked: m.GoOn(leave=False)}

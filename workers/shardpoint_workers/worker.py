@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, cast
 
 import ray
@@ -18,11 +19,13 @@ from ray import ObjectRef
 from ray.actor import ActorHandle
 
 from shardpoint.protocol.messages import NotFinite, PartWanted, Request
-from shardpoint.protocol.worker import PartAnswer
+from shardpoint.protocol.worker import PartAnswer, is_in_job_copy
 from shardpoint.runs.reader import Files
+from shardpoint.stores.store import open_store
 from shardpoint_workers import accelerators
 from shardpoint_workers.environment import Forwarded
 from shardpoint_workers.imports import Imports
+from shardpoint_workers.job_files import JobFiles
 from shardpoint_workers.mailbox import Mailbox
 from shardpoint_workers.messages import Assignment, InMemory, Keepers, Program
 from shardpoint_workers.output import flush_output, forward_output
@@ -37,6 +40,7 @@ _PREPARING_SECONDS = 120.0  # after which a run that could grow stops waiting fo
 class _Peers(Mailbox):
     rank = 0
     memory: SharedMemory | None = None
+    files: JobFiles | None = None
     workers: ObjectRef = None
     answer: Callable[[PartWanted], PartAnswer] | None = None
 
@@ -57,6 +61,10 @@ class _Peers(Mailbox):
         if isinstance(request, NotFinite) and self.memory:
             request = dataclasses.replace(request, snapshot=self.memory.newest)
         return super().ask(request)
+
+    def keep_files(self, is_last: bool = False) -> None:
+        if self.files:
+            self.files.keep(is_last)
 
     def buffers(self) -> list[Any]:
         return self.memory.buffers if self.memory else []
@@ -113,6 +121,7 @@ class Worker:
                 self._has_thread = True
                 if os.path.isdir(program.directory):  # or relative paths would lead to wherever Ray was started
                     os.chdir(program.directory)
+                self._peers.files = JobFiles(Path.cwd()) if is_in_job_copy(os.getcwd()) else None
                 self._sources.take(program.code)
                 self._sources.install()
                 accelerators.adopt(environment)
@@ -142,6 +151,9 @@ class Worker:
         assignment = self._assignment.result()
         if assignment.settings.config.workers.gpus or assignment.settings.config.workers.tpus:
             _outlast_earlier_workers(assignment)
+        if self._peers.files:
+            checkpoint = assignment.settings.config.checkpoint
+            self._peers.files.fetch(open_store(checkpoint.url, checkpoint.storage_options))
         return assignment
 
     def _train(self, program: Program, is_ahead: bool) -> None:
