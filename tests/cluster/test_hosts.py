@@ -3,6 +3,8 @@
 import copy
 import json
 import re
+import subprocess
+import sys
 from itertools import pairwise
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import pytest
 import shardpoint
 from shardpoint.stores.store import open_store
 from shardpoint_orchestrator.control import heartbeats, requests
+from tests.support.hosts import Host
 from tests.support.runs import Project
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
@@ -226,3 +229,30 @@ def test_a_run_starts_from_no_nodes_under_the_autoscaler_and_has_it_add_the_most
     run.order({"seconds a step": 0.5})
     with run.running("steps=100000", "workers.count={min: 2, max: 3}", wrapper=hosts[1].wrapper):
         run.says("going from 2 workers to 3")
+
+
+PROBE = """
+import socket, sys
+for port in sys.argv[2:]:
+    with socket.socket() as probe:
+        probe.settimeout(2)
+        print(port) if probe.connect_ex((sys.argv[1], int(port))) == 0 else None
+"""
+
+
+def test_nothing_of_a_private_cluster_can_be_reached_from_another_host(tmp_path, hosts):
+    def reached_from(host, address):
+        command = [*host.wrapper, sys.executable, "-c", PROBE, address, *ports]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+
+    own, other = (hosts.setdefault(number, Host(number, "1g")) for number in (1, 2))
+    run = Project(tmp_path, "counting", steps=5)
+    run.order({2: ["pause", 0]})
+    with run.running(wrapper=[*own.wrapper, "env", "-u", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]):
+        run.reaches(2)
+        listening = subprocess.run([*own.wrapper, "ss", "-Hltn"], capture_output=True, text=True, check=True).stdout
+        ports = [line.split()[3].rpartition(":")[2] for line in listening.splitlines()]
+        assert sum(20_000 <= int(port) < 32_000 for port in reached_from(own, "127.0.0.1")) == 2, listening
+        assert reached_from(other, own.address) == [], listening
+        run.release(2)
+        run.exits()

@@ -174,7 +174,7 @@ class ThreadedProject(Project):
             mock.patch.object(launch, "Signals", lambda: self._signals),
             mock.patch.object(connection, "connected", contextlib.nullcontext),
             mock.patch.object(loop, "Reservations", self._cluster),
-            mock.patch.object(training, "make_strategy", Sums().strategy),
+            mock.patch.multiple(training, make_strategy=Sums().strategy, confined=contextlib.nullcontext),
             replacing(Mailbox, "must_sync", actors.after_a_look),
             replacing(memory._Buffer, "reserve", _only_while_alive),
             replacing(memory._Buffer, "complete", _only_while_alive),

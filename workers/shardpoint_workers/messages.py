@@ -37,6 +37,7 @@ class Assignment:
     neighbours: int  # workers on this node, itself included
     keepers: Keepers
     settings: Settings
+    is_private: bool = False  # whether the cluster is the command's own, on one machine
     workers: ObjectRef = None  # a reference to the list of all workers' actors, which few programs need
 
 

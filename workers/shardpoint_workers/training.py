@@ -1,5 +1,6 @@
 """One entry of the training function, from its import and the strategy's set-up to what it failed with."""
 
+import contextlib
 import dataclasses
 import functools
 import gc
@@ -21,6 +22,7 @@ from shardpoint_workers.ahead import Pause
 from shardpoint_workers.failures import failure_of
 from shardpoint_workers.function import bind_params, load_function
 from shardpoint_workers.imports import Imports
+from shardpoint_workers.loopback import confined
 from shardpoint_workers.messages import Assignment, Program
 from shardpoint_workers.retries import Kinds, kinds_named
 
@@ -37,9 +39,10 @@ class Entry:
             with self._imports.interrupted(), python_held():
                 try:
                     given = self._assignment()
-                    self._made.set_result(
-                        make_strategy(given.settings.config, given.addresses, given.rank, given.threads)
-                    )
+                    port = int(given.addresses[given.rank].rpartition(":")[2])
+                    with confined(port) if given.is_private and len(given.addresses) > 1 else contextlib.nullcontext():
+                        strategy = make_strategy(given.settings.config, given.addresses, given.rank, given.threads)
+                    self._made.set_result(strategy)
                 except BaseException as error:
                     self._made.set_exception(error)
         return self._made.result()

@@ -73,6 +73,7 @@ class Assignments:
                 nodes.count(site.node),
                 keepers[rank],
                 settings,
+                connection.is_private(),
             )
             for rank, site in enumerate(sites)
         ]
