@@ -31,7 +31,7 @@ class Callbacks:
         listed = given.callbacks if isinstance(given, keras.callbacks.CallbackList) else keras.tree.flatten(given or [])
         callbacks = [one for one in listed if not isinstance(one, keras.callbacks.BackupAndRestore)]
         if len(callbacks) < len(listed):
-            logger.warning("BackupAndRestore is left out, as the run's own checkpoints do its work")
+            logger.info("BackupAndRestore is left out, as the run's own checkpoints do its work")
         self._gather, rank = group.gather, group.rank.number
         places = [crc32c(place.encode()) + 1 if (place := keras_callbacks.destination(c)) else 0 for c in callbacks]
         of_first = self._gather([*filter(None, places), *[0] * _WRITERS][:_WRITERS])[0]

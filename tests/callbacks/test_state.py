@@ -222,7 +222,7 @@ def test_an_edited_learning_rate_wins_and_a_lowered_one_stays(tmp_path, caplog, 
 
     caplog.set_level("INFO", "shardpoint")
     (lowering,) = resumed(tmp_path, make, rates=(0.1, rate))
-    assert float(lowering.model.optimizer.learning_rate) == pytest.approx(rate / (8 if rate == 0.1 else 4))
+    assert lowering.model.optimizer.learning_rate.numpy() == pytest.approx(rate / (8 if rate == 0.1 else 4))
     assert ("was edited, so 0.2 replaces the stored 0.05" in caplog.text) == (rate == 0.2)
 
 
@@ -242,6 +242,7 @@ def test_a_stored_callback_that_was_listed_keeps_its_state_among_others_of_its_c
 
 
 def test_backup_and_restore_is_left_out(tmp_path, caplog):
+    caplog.set_level("INFO", "shardpoint")
     under_run_fit(tmp_path / "run", lambda: [keras.callbacks.BackupAndRestore(tmp_path / "backup")])
     assert "BackupAndRestore is left out" in caplog.text
     assert not (tmp_path / "backup").exists()

@@ -137,10 +137,11 @@ class Observer:
         self._journal.add("attempt", step=self._step, workers=workers, source=start.source, **times)
 
     def _went_back(self, back: c.WentBack) -> None:
+        """The failure has had its own warning."""
         if back.last > back.step:
-            logger.warning("going back from step %d to step %d: %s", back.last, back.step, back.reason)
+            logger.info("The run is going back from step %d to step %d: %s", back.last, back.step, back.reason)
         else:
-            logger.warning("any step after %d is done again: %s", back.step, back.reason)
+            logger.info("So any step after %d is done again: %s", back.step, back.reason)
 
     def _reported(self, report: c.Reported) -> None:
         key = report.step, report.done is None
