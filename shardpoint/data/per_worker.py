@@ -9,12 +9,13 @@ import tensorflow as tf
 from shardpoint.data.pipeline import Bookmark, Mark, Pipeline
 from shardpoint.data.source import Consumer, rows
 from shardpoint.data.streams import Item, Stream, as_batch, fingerprints
-from shardpoint.errors import MismatchError, UsageError
+from shardpoint.errors import DivergedError, MismatchError, UsageError
 from shardpoint.format.dtypes import Nest
 from shardpoint.format.manifest import Progress
 from shardpoint.protocol.config import resize_warning
 
 NAME = "input"  # in recovery.afresh_on_resize
+_NO_CHANCE = 3  # batches
 _ORDER = "a pipeline on each of"
 
 
@@ -34,7 +35,7 @@ class PerWorker(Stream):
         lengths = self._gather([-1 if self.steps is None else self.steps])
         self.steps = None if lengths.min() < 0 else -(-int(lengths.max()) // layout.devices)
         self._stand_in: Nest = None
-        self._has_warned = False
+        self._alike = 0  # batches in a row that two workers have had in common
 
     def adopt(self, progress: Progress, is_reseeded: bool) -> Progress:
         may_start_afresh = not {NAME, "*"}.isdisjoint(self._consumer.afresh)
@@ -72,10 +73,11 @@ class PerWorker(Stream):
         sizes, lasts, prints = self._gather([item.size if item else 0, is_last, telling]).T
         if not sizes.any():
             return None
-        if len(set(prints[prints > 0])) < (prints > 0).sum() and not self._has_warned:
-            self._has_warned = True
-            self._consumer.warn(
-                "two workers read the same examples at %s. Shard the pipeline by the context's input_pipeline_id", place
+        self._alike = (self._alike + 1) * (len(set(prints[prints > 0])) < (prints > 0).sum())
+        if self._alike == _NO_CHANCE:
+            raise DivergedError(
+                f"two workers read the same examples, up to {place}. Shard the pipeline by the context's "
+                "input_pipeline_id, or pass the tf.data.Dataset itself"
             )
         if item is None:
             item = Item([self._any_example()] * self._per_step, [0] * self._per_step, 0, [], None)
