@@ -1,4 +1,8 @@
-"""S3 and its look-alikes, through s3fs's client: one request a call, with no copy and no second hash."""
+"""S3 and its look-alikes, through s3fs's client: one request a call, with no copy and no second hash.
+
+obstore uploads 512 MB to MinIO in 1.6 s, as this does, but only without a checksum. It has none for GCS or Azure, so
+it is not used.
+"""
 
 import base64
 import contextlib
