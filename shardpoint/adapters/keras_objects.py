@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import global_state
+from keras.src.backend.common import global_state, symbolic_scope
 from keras.src.initializers import random_initializers
 
 from shardpoint.adapters import private
@@ -195,6 +195,11 @@ def build_method(thing: object) -> Patch | None:
     if isinstance(thing, keras.layers.Layer):
         return Patch.LAYER_BUILT
     return Patch.TF_KERAS_BUILD if hasattr(thing, "_build") else Patch.BUILD
+
+
+def is_symbolic() -> bool:
+    """Tells whether Keras is calling layers only to build them."""
+    return bool(symbolic_scope.in_symbolic_scope())
 
 
 def is_unborn(variable: keras.Variable) -> bool:

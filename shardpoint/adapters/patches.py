@@ -74,6 +74,8 @@ class Patch(enum.Enum):
                      "A variable of a symbolic build can be restored only once it has memory.")
     LAYER_BUILT = (_Layer, "_post_build", "restoring/test_keras",
                    "A layer's weights can be restored only once it has made them.")
+    LAYER_CALL = (_Layer, "call", "restoring/test_keras",
+                  "Keras swallows the errors of a symbolic build, and so those of a restore that it sets off.")
     BUILD = (_Optimizer, "build", "restoring/test_keras",
              "The same holds for slots. An optimizer must also be able to update a sharded variable's part.")
     TF_KERAS_BUILD = (None, "_build", "restoring/test_keras",

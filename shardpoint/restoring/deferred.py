@@ -1,10 +1,14 @@
 """Calling restores back when a program makes the objects that they wait for."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from shardpoint.adapters import private
+import keras
+
+from shardpoint.adapters import keras_objects, private
 from shardpoint.adapters.patches import Patch
+from shardpoint.errors import ShardpointError
 
 
 class Pending(Protocol):
@@ -68,8 +72,25 @@ class _Hook:
         del vars(self._owner)[self._name]
         if self._shadowed is not None:
             vars(self._owner)[self._name] = self._shadowed
-        self.waiters(self._owner)
+        try:
+            self.waiters(self._owner)
+        except ShardpointError as error:
+            if isinstance(self._owner, keras.Layer) and keras_objects.is_symbolic():
+                _raise_when_called(self._owner, error)
+            raise
         return result
+
+
+def _raise_when_called(layer: keras.Layer, error: ShardpointError) -> None:
+    """Keras swallows what a symbolic build raises, and would go on with weights that were not restored."""
+
+    def call(*args: object, **kwargs: object) -> None:
+        if not keras_objects.is_symbolic():
+            patch.close()
+        raise error
+
+    patch = contextlib.ExitStack()
+    patch.enter_context(Patch.LAYER_CALL.around(call, on=layer))
 
 
 def after_call(owner: object, method: Patch, restore: Pending, arrived: Callable[[object, bool], None]) -> None:

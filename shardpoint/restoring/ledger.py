@@ -184,11 +184,11 @@ class Ledger:
     def mismatch(self, matched: MatchResult, problems: list[str]) -> MismatchError:
         used = self.consumed | {stored for stored, _ in matched.tasks.values()}
         unused = [self.name(node) for node in self.stored_values() if node not in used]
+        seen = set() if matched.start is None else matched.live.graph.seen_by_tensorflow()
         return MismatchError(
             f"the program does not fit {self._reader.files.url}:{listing(problems)}"
             + (f"\nStored, and not matched:{listing(unused)}" if unused and matched.missing else "")
-            + _NOT_SAVED
-            * (self._reader.is_foreign and not matched.live.graph.seen_by_tensorflow() >= {*matched.missing})
+            + _NOT_SAVED * (self._reader.is_foreign and not seen.issuperset(matched.missing))
             + ("" if self.loaded else "\nNo variable was changed.")
         )
 
