@@ -2,6 +2,7 @@
 
 import functools
 import json
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from shardpoint.adapters import keras_callbacks, keras_objects
 from shardpoint.adapters.keras_objects import Holder
-from shardpoint.callbacks.rates import apply_edits, learning_rates
+from shardpoint.callbacks.rates import Rates, apply_edits, learning_rates
 from shardpoint.callbacks.state import CallbackState
 from shardpoint.checkpointer import Checkpointer, best_rule
 from shardpoint.errors import UsageError
@@ -23,6 +24,8 @@ from shardpoint.restoring.status import restore_of
 from shardpoint.stores.urls import Url
 
 _NOT_SAVED = (keras.callbacks.History, keras.callbacks.ProgbarLogger, keras.callbacks.BackupAndRestore)
+# By optimizer: the rates that the program gave, and those that its last fit left. Only a change of those is an edit.
+_RATES: weakref.WeakKeyDictionary[object, tuple[Rates, Rates]] = weakref.WeakKeyDictionary()
 
 
 class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
@@ -61,12 +64,13 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
             self._checkpointer = self._open(keep_best=best.model_dump() if best else False)
         ended, live = State(stopped_before=0, shapes="null"), walk({"model": self.model})
         self._root = {"model": self.model, "callbacks": self._states, "fit": ended}
-        rates = learning_rates(live)
+        given, left = _RATES.get(self.model.optimizer or self.model, ({}, {}))
+        rates = {name: given[name] if rate == left.get(name) else rate for name, rate in learning_rates(live).items()}
         status, self._last_step = self._checkpointer.restore(self._root), None
         done = status.step
-        apply_edits(live, rates, ended.get("rates", {}))
+        edits = apply_edits(live, rates, ended.get("rates", {}))
         ended["rates"] = rates
-        self._states.begin()
+        self._states.begin(edits)
         if done is not None:
             if not self.model.built and (shapes := json.loads(ended["shapes"])):  # there may be no epoch left to do it
                 self.model.build_from_config(shapes)
@@ -95,6 +99,8 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_train_end(self, logs: Mapping[str, float] | None = None) -> None:
         keras_objects.set_initial_epoch(self.model, None)
+        left = learning_rates(walk({"model": self.model}))
+        _RATES[self.model.optimizer or self.model] = self._root["fit"]["rates"], left
         if self._last_step:  # restore_best_weights and use_ema have changed the model by now
             (epochs, numbers, copies), now, self._last_step = self._last_step, weights_of(self.model), None
             changed = {at: one for at, one in copies.items() if at in now and not one.is_like(now[at].resource)}

@@ -96,3 +96,13 @@ def test_a_finished_fit_with_an_average_of_its_weights_ends_on_it_again(tmp_path
 
     plain, resumed, again = (resumed_at(tmp_path, crash_at, list, optimizer)[0] for crash_at in (None, 3, 99))
     assert bits(plain.weights) == bits(resumed.weights) == bits(again.weights)
+
+
+def test_a_rate_that_an_earlier_fit_has_lowered_is_no_edit(tmp_path):
+    for last in (3, 4):
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(0.125), "mse")
+        for epochs in (2, last):
+            halving = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
+            model.fit(X, X[:, :1], epochs=epochs, callbacks=[halving, shardpoint.KerasCallback(tmp_path)], verbose=0)
+    assert float(model.optimizer.learning_rate) == 0.125 / 16

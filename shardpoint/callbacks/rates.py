@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from shardpoint.adapters import private
@@ -46,8 +47,8 @@ def edited(given: Rates, began_with: Mapping[str, float]) -> Rates:
     return {name: rate for name, rate in given.items() if rate != began_with.get(name, rate)}
 
 
-def apply_edits(live: ObjectGraph, given: Rates, began_with: Mapping[str, float]) -> None:
-    """Takes the rates that the program gives now, and those that it gave when the restored state was saved."""
+def apply_edits(live: ObjectGraph, given: Rates, began_with: Mapping[str, float]) -> Rates:
+    """Takes the rates that the program gives now, and those that it gave at the save. It gives the edits."""
     restored, edits = learning_rates(live), edited(given, began_with)
     set_rates(live, edits)
     for name, rate in edited(given, restored).items():
@@ -58,3 +59,10 @@ def apply_edits(live: ObjectGraph, given: Rates, began_with: Mapping[str, float]
                 "the checkpoint does not say which learning rate %s began with, so the stored %g is used, and not the "
                 "program's %g. An edit wins from the next save on", name, restored[name], rate,
             )  # fmt: skip
+    return edits
+
+
+def is_among(value: object, rates: Rates) -> bool:
+    """Tells whether an attribute of a callback is a copy of one of these rates."""
+    is_number = isinstance(value, float | np.floating | np.ndarray | tf.Tensor) and np.shape(value) == ()
+    return is_number and any(np.asarray(value) == np.asarray(rate, np.float32) for rate in rates.values())

@@ -23,6 +23,7 @@ from crc32c import crc32c
 from shardpoint.adapters import keras_callbacks, keras_objects, private
 from shardpoint.callbacks.arrays import Key, Packs
 from shardpoint.callbacks.classes import package_of
+from shardpoint.callbacks.rates import Rates, is_among
 from shardpoint.callbacks.values import Decoder, Encoder, LostError
 from shardpoint.errors import MismatchError, UsageError
 from shardpoint.format import migrations
@@ -67,11 +68,16 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
         self._elsewhere |= {id(thing): thing for thing in tracked.objects if not isinstance(thing, tuple)}
         self._add_baseline()
 
-    def begin(self) -> None:
+    def begin(self, edits: Rates) -> None:
+        """A callback that has just read an edited learning rate, as the base of its schedule, keeps that."""
         encoded = self._add_baseline()
         self._at_begin = {key: (_likenesses(now.others), now.needs) for key, now in encoded.items()}
         self._require_savable(encoded)
+        own = (vars(callback) for callback in self._callbacks.values())
+        bases = [(one, name, value) for one in own for name, value in one.items() if is_among(value, edits)]
         self.apply()
+        for attributes, name, value in bases:
+            attributes[name] = value
         self.is_stale = True
 
     def _add_baseline(self) -> dict[Key, _Encoded]:

@@ -191,7 +191,7 @@ class Fit:
         state.before_begin(live)
         self.callbacks.call("on_train_begin", {})
         statistics.put_back(held)
-        state.begin()
+        state.begin(self._tracker.take_edits())
 
     def _step(self, batch: Batch, at: FitProgress, trains: bool = True) -> FitProgress:
         callbacks, limit = self.callbacks, self.given.steps_per_epoch

@@ -33,6 +33,7 @@ class Tracker:
     ) -> None:
         self.root, self.tracked = roots
         self._config, self._group, self._position, self._restored, self._loop = config, group, position, restored, loop
+        self._edits: Rates = {}
         self._tracked_rates: Rates = {}  # as they were when they were tracked, until a call of run.fit takes them
 
     def track(self, objects: Mapping[str, object]) -> RestoreStatus:
@@ -118,11 +119,15 @@ class Tracker:
         tracked, self._tracked_rates = self._tracked_rates, {}
         return {**learning_rates(live, restored_too=not is_first_call), **tracked}
 
+    def take_edits(self) -> Rates:
+        edits, self._edits = self._edits, {}
+        return edits
+
     def note_rates(self, given: Rates, live: ObjectGraph, is_known: bool = True) -> None:
         """Without `is_known`, the program's rates may follow from restored ones, and so prove no edit."""
         if self._restored.restore:
             began_with = self._position.progress.rates or {}
-            apply_edits(
+            self._edits |= apply_edits(
                 live, given, {name: rate for name, rate in began_with.items() if is_known or given.get(name) == rate}
             )
         self._position.note_first_rates(given)

@@ -226,6 +226,20 @@ def test_an_edited_learning_rate_wins_and_a_lowered_one_stays(tmp_path, caplog, 
     assert ("was edited, so 0.2 replaces the stored 0.05" in caplog.text) == (rate == 0.2)
 
 
+@WAYS
+@pytest.mark.parametrize("rate", [0.125, 0.25])
+def test_a_schedule_that_has_read_the_rate_goes_on_from_an_edited_one(tmp_path, resumed, rate):
+    class Decaying(keras.callbacks.Callback):
+        def on_train_begin(self, logs):
+            self.base = float(self.model.optimizer.learning_rate.numpy())
+
+        def on_epoch_begin(self, epoch, logs):
+            self.model.optimizer.learning_rate = self.base / (1 + epoch)
+
+    (decaying,) = resumed(tmp_path, lambda: [Decaying()], rates=(0.125, rate))
+    assert decaying.model.optimizer.learning_rate.numpy() == rate / 4
+
+
 def test_what_on_train_begin_assigns_does_not_undo_a_resume(tmp_path):
     class Resetting(keras.callbacks.Callback):
         def on_train_begin(self, logs):
