@@ -1,5 +1,10 @@
 """The files that a job's function writes follow the run from node to node."""
 
+import os
+import time
+from unittest import mock
+
+from shardpoint.errors import StorageError
 from shardpoint.stores.store import open_store
 from shardpoint_workers.job_files import JobFiles
 
@@ -29,3 +34,25 @@ def test_they_are_kept_brought_to_another_node_and_removed(tmp_path, bucket):
     node("a")
     assert stored() == {"out/best.keras": b"22", "log.csv": b"ab"}
     assert (tmp_path / "a/log.csv").read_text() == "ab"
+
+
+def test_a_stored_file_replaces_neither_a_new_upload_nor_what_was_written_before_the_store_answered(tmp_path):
+    def node(name, uploaded):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "words").write_text(uploaded)
+        return JobFiles(tmp_path / name)
+
+    store = open_store(tmp_path / "run")
+    (first := node("a", "1")).fetch(store)
+    for name in ("words", "model"):
+        (tmp_path / "a" / name).write_text("old")
+    first.keep()
+    node("same", "1").fetch(store)
+    node("edited", "2").fetch(store)
+    assert [(tmp_path / name / "words").read_text() for name in ("same", "edited")] == ["old", "2"]
+    with mock.patch.object(type(store), "names", side_effect=StorageError("away")):
+        (late := node("late", "1")).fetch(store)
+    (tmp_path / "late/model").write_text("new")
+    os.utime(tmp_path / "late/model", ns=(time.time_ns(),) * 2)  # a file's own clock is coarser
+    late.keep(is_last=True)
+    assert (tmp_path / "run/files/model").read_text() == "new"

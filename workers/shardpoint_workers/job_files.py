@@ -11,10 +11,13 @@ import mmap
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
+
+from crc32c import crc32c
 
 from shardpoint.errors import MissingError, StorageError
 from shardpoint.plan.reads import REQUEST_BYTES
@@ -25,10 +28,18 @@ from shardpoint.stores.threads import REMOTE_THREADS, in_background, in_parallel
 logger = logging.getLogger("shardpoint")
 
 _IN_RUN = "files"
+_ORIGINS = "files/.origins"  # the `origin` of each stored file that has one
 _NOTE = ".shardpoint-files"
 _PATIENCE = 30.0  # seconds, after which training goes on beside the upload
 
-Notes = dict[str, list[Any]]  # by name: the size and time here, and the stored version, or None for the job's own file
+
+class _Note(NamedTuple):
+    look: list[int] = []  # the file's size and time here, when it was last sent or fetched
+    version: str | None = None  # in the store
+    origin: str | None = None  # the checksum of the file of that name that came with the job
+
+
+Notes = dict[str, _Note]
 
 
 class JobFiles:
@@ -41,7 +52,7 @@ class JobFiles:
 
     def fetch(self, store: Store) -> None:
         """Brings the files that workers on other nodes, or of earlier jobs, have written."""
-        self._store = store
+        self._store, self._began = store, time.time_ns()
         self.keep()
 
     def keep(self, is_last: bool = False) -> None:
@@ -70,7 +81,9 @@ class JobFiles:
         with open(path.with_suffix(".lock"), "a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             before = path.read_text() if path.exists() else ""
-            notes = json.loads(before) if before else {name: [*now, None] for name, now in self._scan().items()}
+            notes = {name: _Note(*note) for name, note in json.loads(before or "{}").items()}
+            for name, look in () if before else self._scan().items():
+                notes[name] = _Note(look, None, str(crc32c((self._folder / name).read_bytes())))
             try:
                 yield notes
             finally:
@@ -95,13 +108,16 @@ class JobFiles:
                         file.write(self._store.read_range(stored, start, min(REQUEST_BYTES, size - start)))
 
             name = stored.removeprefix(f"{_IN_RUN}/")
+            path, note = self._folder / name, notes.get(name, _Note())
             with contextlib.suppress(MissingError):
+                if note.origin and self._store.read(f"{_ORIGINS}/{name}").decode() != note.origin:
+                    return  # the user has changed it since
                 version = self._store.version(stored)
-                if notes.get(name, [None])[-1] != version and not name.rpartition("/")[2].startswith("."):
-                    _replace(self._folder / name, write)
-                    notes[name] = [*_look(self._folder / name), version]
+                if note.version != version and not (path.exists() and _look(path)[1] > self._began):
+                    _replace(path, write)
+                    notes[name] = note._replace(look=_look(path), version=version)
 
-        in_parallel(download, list(files_under(self._store, _IN_RUN)), REMOTE_THREADS)
+        in_parallel(download, [one for one in files_under(self._store, _IN_RUN) if "/." not in one], REMOTE_THREADS)
 
     def _send(self, notes: Notes) -> None:
         def upload(name: str) -> None:
@@ -111,17 +127,19 @@ class JobFiles:
                 copy.flush()
                 data = memoryview(mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)) if copy.tell() else b""
                 self._store.write(f"{_IN_RUN}/{name}", data)
-                notes[name] = [*now[name], self._store.version(f"{_IN_RUN}/{name}")]
+                if origin := notes.get(name, _Note()).origin:
+                    self._store.write(f"{_ORIGINS}/{name}", origin.encode())
+                notes[name] = _Note(now[name], self._store.version(f"{_IN_RUN}/{name}"), origin)
 
         now = self._scan()
-        if changed := [name for name in now if notes.get(name, [])[:2] != now[name]]:
+        if changed := [name for name in now if notes.get(name, _Note()).look != now[name]]:
             in_parallel(upload, changed, REMOTE_THREADS)
             logger.info(
                 "The files that the function writes in the job's folder are kept in %s", self._store.url_of(_IN_RUN)
             )
         for name in notes.keys() - now.keys():
             with contextlib.suppress(MissingError):
-                if notes[name][-1] and notes[name][-1] == self._store.version(f"{_IN_RUN}/{name}"):
+                if notes[name].version and notes[name].version == self._store.version(f"{_IN_RUN}/{name}"):
                     self._store.delete(f"{_IN_RUN}/{name}")
             del notes[name]
 
