@@ -47,7 +47,7 @@ class Writes:
         def write(stock: Function, owner: object, *args: object, **kwargs: object) -> object:
             if self._is_observing():
                 self._note(written := _replicas(owner.state if isinstance(owner, tf.random.Generator) else owner))
-                self._has_updated |= bool(written[0].trainable) or not (self._has_weights or _is_total(written[0]))
+                self._has_updated |= self._learns(written[0])
             return stock(owner, *args, **kwargs)
 
         def calling(stock: Function) -> Function:
@@ -81,7 +81,7 @@ class Writes:
         return [value.state.serialize() for value in self._values]
 
     def has_updated(self) -> bool:
-        """Tells whether the step under way has used its batch, by writing a weight or anything in a traced function.
+        """Tells whether the step under way has used its batch, by writing a weight, or an array in a traced function.
 
         Where a program has no weights, any variable counts, and where it has no variables, its Python values do.
         """
@@ -102,8 +102,11 @@ class Writes:
         updates = self._functions.get(function)
         if updates is None:
             self._note(written := graphs.variables_written(function))
-            self._functions[function] = updates = not all(map(_is_total, written))
+            self._functions[function] = updates = any(self._learns(one) or _is_array(one) for one in written)
         self._has_updated |= updates
+
+    def _learns(self, variable: tf.Variable) -> bool:
+        return bool(variable.trainable) or not (self._has_weights or _is_total(variable))
 
     def _note(self, variables: Iterable[tf.Variable]) -> None:
         for variable in variables:
@@ -151,6 +154,11 @@ def _replicas(variable: tf.Variable) -> tuple[tf.Variable, ...]:
 def _is_total(variable: tf.Variable) -> bool:
     is_on_read = variable.synchronization == tf.VariableSynchronization.ON_READ
     return bool(is_on_read and variable.aggregation != tf.VariableAggregation.MEAN)
+
+
+def _is_array(variable: tf.Variable) -> bool:
+    """Tells a sum of gradients or a statistic from a seed, a counter or a learning rate."""
+    return bool(variable.dtype.is_floating and variable.shape.rank and not _is_total(variable))
 
 
 def held_by(live: ObjectGraph) -> Mapping[int, tf.Variable]:

@@ -115,6 +115,7 @@ def test_run_fit_saves_the_variables_of_a_closure_that_training_changes(tmp_path
 
 BREAKS = {
     "after": (3, lambda run, made, update: (update(), run.step == 2 and run.total_steps == 5 and "break")[1]),
+    "before, with a count": (2, lambda run, made, update: (made(), BREAKS["before"][1](run, made, update))[1]),
     "before": (2, lambda run, made, update: "break" if run.step == 2 and run.total_steps == 5 else update()),
 }
 
@@ -123,7 +124,12 @@ BREAKS = {
 @pytest.mark.parametrize("where", BREAKS)
 def test_after_a_break_each_batch_is_still_applied_once(tmp_path, where, is_traced):
     (saved, body), endings = BREAKS[where], []
+
+    def function(run):
+        run.track(count=(count := tf.Variable(0, False)))
+        endings.append(custom(run, lambda: tf.function(lambda: count.assign_add(1)), is_traced=is_traced, body=body))
+
     for url, steps in (("whole", 6), ("broken", 5), ("broken", 6)):
-        train(lambda run: endings.append(custom(run, is_traced=is_traced, body=body)), tmp_path / url, steps, 2)
+        train(function, tmp_path / url, steps, 2)
     assert [info.step for info in shardpoint.checkpoints(tmp_path / "broken")] == [saved, 6]
     assert endings[2] == endings[0]
