@@ -45,8 +45,16 @@ def ops_in_functions(dataset: tf.data.Dataset) -> set[str]:
 
 def constants(dataset: tf.data.Dataset) -> list[tf.Tensor]:
     """Gives the tensors that a dataset is made from, such as its examples or the names of its files."""
-    found = (one for stage in _stages(dataset) for one in getattr(stage, "_tensors", ()))
-    return [one for one in found if one.dtype != tf.variant and one.shape.num_elements()]
+    found = []
+    for stage in _stages(dataset):
+        names = getattr(stage, "_filenames", None)
+        found += [
+            *getattr(stage, "_tensors", ()),
+            *(constants(names) if isinstance(names, tf.data.Dataset) else [names]),
+        ]
+        found += (one for wrapper in stage._functions() for one in wrapper.function.captured_inputs)
+    tensors = (one for one in found if isinstance(one, tf.Tensor) and one.dtype not in (tf.variant, tf.resource))
+    return [one for one in tensors if one.shape.num_elements()]
 
 
 def with_state(ops: set[str]) -> set[str]:

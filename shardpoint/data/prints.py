@@ -45,11 +45,13 @@ def _row_bytes(row: object) -> bytes | None:
 
 
 def files_print(names: tf.Tensor) -> int:
-    """Goes by the size and the time of the local files that some text names, if it names any."""
-    found = []
-    for name in private.host_view(names).ravel() if names.shape.num_elements() <= _FILES else ():
-        with contextlib.suppress(OSError, ValueError):
-            found += [((status := os.stat(name)).st_size, status.st_mtime_ns)] if os.path.isfile(name) else []
+    """Goes by the size and both ends of the local files that some text names, if it names any."""
+    found, count = [], names.shape.num_elements()
+    for name in filter(os.path.isfile, private.host_view(names).ravel()) if count <= _FILES else ():
+        with contextlib.suppress(OSError), open(name, "rb") as file:
+            size, start = os.path.getsize(name), file.read(_BYTES // count)
+            file.seek(max(size - len(start), len(start)))
+            found.append((size, crc32c(file.read(), crc32c(start))))
     return crc32c(repr(found).encode()) << 1
 
 

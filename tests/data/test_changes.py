@@ -6,6 +6,7 @@ import pyarrow.parquet
 import pytest
 
 import shardpoint
+from shardpoint.data.pipeline import Pipeline
 from tests.support.alone import train
 from tests.support.tensorflow import tf
 
@@ -80,3 +81,13 @@ def test_the_epochs_of_run_fit_count_each_example_once(tmp_path, later, expected
     train(lambda run: fit(run, range(8)), tmp_path, 2)
     train(lambda run: counts.extend(fit(run, later)), tmp_path)
     assert counts == expected
+
+
+def test_a_pipelines_fingerprint_follows_its_text_files_and_captured_arrays_and_not_their_times(tmp_path):
+    def prints(text, offset):
+        (tmp_path / "lines").write_text(text)
+        offsets = tf.fill([999], offset)
+        lines = tf.data.TextLineDataset(str(tmp_path / "lines")).map(lambda line: tf.strings.to_number(line) + offsets)
+        return Pipeline(lines.batch(2), None, None).prints()
+
+    assert prints("1\n2", 0.0) == prints("1\n2", 0.0) != prints("1\n3", 0.0) != prints("1\n3", 1.0)
