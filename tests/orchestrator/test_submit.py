@@ -60,7 +60,7 @@ def test_hidden_files_keys_and_links_out_stay_behind_unless_they_are_included(tm
     usual = ["a/data.txt", "c.yaml", "credentials/reader.py", "inner", "m.py", "shardpoint-overrides.json"]
     assert sent == usual
     assert all(text in caplog.text for text in (".ssh/ (hidden)", "account.json (a key file)", "out/ (a link out of"))
-    submit.submit_job(folder / "c.yaml", ["job.includes=[.config/a, out, '*.PEM']"], "http://127.0.0.1:1", False)
+    submit.submit_job(folder / "c.yaml", ["job.includes=[.config/a, out, '*.PEM', a]"], "http://127.0.0.1:1", False)
     assert sent == sorted([*usual, ".config/a", "out/data", "a/server.PEM"])
     with pytest.raises(UsageError, match=r"job\.includes has \.cnofig, which matches no file"):
         submit.submit_job(folder / "c.yaml", ["job.includes=.cnofig"], "http://127.0.0.1:1", False)

@@ -32,6 +32,8 @@ Rules = list[tuple[Path, GitIgnoreSpec]]  # each with the folder that it is rela
 class _Selection:
     def __init__(self, top: Path, includes: list[str]) -> None:
         self._top, self._real_top, self._includes = top, top.resolve(), GitIgnoreSpec.from_lines(includes)
+        self._each = [GitIgnoreSpec.from_lines([rule]) for rule in includes]
+        self._allowed: set[Path] = set()  # what would be left out as a danger, and was included all the same
         self._named = tuple(rule.lstrip("/") for rule in includes)
         self.left_out: list[str] = []
 
@@ -46,15 +48,25 @@ class _Selection:
             if _NEVER.match_file(name) or path.resolve() in above:
                 continue
             stays = is_left_out or any(spec.match_file(_name(path, base)) for base, spec in rules)
-            if self._includes.match_file(name):
-                stays = False
-            elif not stays and (reason := self._danger(path)):
-                stays = True
-                self.left_out.append(f"{name} ({reason})")
+            is_included = self._includes.match_file(name)
+            stays &= not is_included
+            if not stays and (reason := self._danger(path)):
+                if is_included and (folder in self._allowed or self._is_named(path)):
+                    self._allowed.add(path)
+                else:
+                    stays = True
+                    self.left_out.append(f"{name} ({reason})")
             if path.is_file() and not stays:
                 yield path
             elif path.is_dir() and (not stays or any(rule.startswith(name) for rule in self._named)):
                 yield from self.files(path, rules, above, stays)
+
+    def _is_named(self, path: Path) -> bool:
+        """Tells whether a rule matches the path itself, and not just an ordinary folder that it lies in."""
+        own, parent = _name(path, self._top), _name(path.parent, self._top)
+        return any(
+            rule.match_file(own) and not (path.parent != self._top and rule.match_file(parent)) for rule in self._each
+        )
 
     def _danger(self, path: Path) -> str | None:
         target = path.resolve()
