@@ -14,7 +14,7 @@ import pickle
 import types
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import keras
 import tensorflow as tf
@@ -200,6 +200,9 @@ def _likenesses(things: list[object]) -> list[object]:
             found.append(thing.__qualname__)
         elif not (is_no_state or callable(thing) or package_of(type(thing)) == "shardpoint"):
             with contextlib.suppress(Exception):
+                if type(thing).__module__.startswith("scipy.sparse"):  # reading one changes its caches
+                    (entries := cast(Any, thing).tocoo(copy=True)).sum_duplicates()
+                    thing = entries.row, entries.col, entries.data
                 _Pickler(pickled := io.BytesIO()).dump(thing)
                 found.append(crc32c(pickled.getbuffer()))
     return found

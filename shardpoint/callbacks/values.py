@@ -142,6 +142,8 @@ class Encoder:
             self.variables.append(value)
             return ["variable", isinstance(value, keras.Variable), self._array(array)]
         if isinstance(value, (*_WITH_VARIABLES, keras.random.SeedGenerator, tf.random.Generator)):
+            if all(id(variable) in self._elsewhere for variable in _variables(value)):  # as in a view of the model
+                return KEPT
             self.needs.add(f"{type(value).__name__} with {len(_variables(value))} variables")
             return ["variables", self._all(_variables(value))]
         if isinstance(value, np.random.Generator):

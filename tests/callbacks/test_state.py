@@ -18,6 +18,7 @@ import ml_dtypes
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 
 import shardpoint
 from tests.programs.stored import stored_callback
@@ -131,12 +132,13 @@ def test_tables_come_back_and_lines_to_the_outside_are_left_alone(tmp_path, resu
         def __init__(self):
             super().__init__()
             self.table, self.constant, self.numbers = pd.DataFrame({"a": [], "b": []}), re.compile("a"), iter(range(9))
-            self.given = [self.table]
+            self.given, self.sparse = [self.table], scipy.sparse.csr_matrix(X)
 
         def on_epoch_end(self, epoch, logs):
             self.table.loc[epoch] = [epoch / 2, f"epoch {epoch}"]
             self.series = pd.Series([1, epoch], pd.to_datetime(["2020", "2021"]), name="n")
             self.lock, self.bar = threading.Lock(), keras.utils.Progbar(3)
+            self.view, self.largest = keras.Model(self.model.inputs, self.model.outputs), self.sparse.max()
 
     found, expected = (way(tmp_path, lambda: [Tabulating()])[0] for way in (resumed, plain))
     pd.testing.assert_frame_equal(found.given[0], expected.table)
