@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from shardpoint.adapters import keras_optimizers, keras_steps, tpu
 from shardpoint.data.per_worker import PerWorker
-from shardpoint.data.source import Batch, Consumer
+from shardpoint.data.source import Batch, Consumer, Identity
 from shardpoint.errors import UsageError
 from shardpoint.fit.callbacks import Callbacks
 from shardpoint.fit.inputs import Arguments, sources
@@ -91,6 +91,9 @@ class Fit:
         if progress.fit is None and progress.examples and progress.batch_size:
             epoch, within = divmod(progress.position, progress.examples)
             at = FitProgress(epoch=epoch, step=within // progress.batch_size)
+        if at.is_stopped and (self.given.epochs or math.inf) > (at.epochs or 0):  # it was stopped on other data
+            has_changed = not self._group.rank.number and self.source.identity().change_since(Identity.of(progress))
+            at = at.model_copy(update={"is_stopped": not self.callbacks.on_any_worker(bool(has_changed))})
         return at.model_copy(update={"epochs": None if self.given.epochs is None else int(self.given.epochs)})
 
     def introduce(self) -> None:

@@ -65,12 +65,12 @@ def test_another_seed_begins_a_whole_epoch(tmp_path, source):
     assert epochs(seen_in(tmp_path, source(tmp_path, list(range(20))), 15, seed=1), 20) == [list(range(20))]
 
 
-def fit(run, x, epochs=2):
+def fit(run, x, epochs=2, **more):
     with run.strategy.scope():
         model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, "sigmoid")])
         model.compile(keras.optimizers.SGD(0.0), "mse", metrics=[keras.metrics.TruePositives(0.0, "count")])
     x = np.array(x, np.float32)[:, None] / 100
-    return run.fit(model, x, np.ones(len(x)), batch_size=2, epochs=epochs).history.get("count")
+    return run.fit(model, x, np.ones(len(x)), batch_size=2, epochs=epochs, **more).history.get("count")
 
 
 @pytest.mark.parametrize(
@@ -91,3 +91,13 @@ def test_a_pipelines_fingerprint_follows_its_text_files_and_captured_arrays_and_
         return Pipeline(lines.batch(2), None, None).prints()
 
     assert prints("1\n2", 0.0) == prints("1\n2", 0.0) != prints("1\n3", 0.0) != prints("1\n3", 1.0)
+
+
+def test_a_fit_that_stopped_early_trains_on_only_with_new_examples_and_more_epochs(tmp_path):
+    def function(run):
+        counts.append(fit(run, range(length), epochs, callbacks=[keras.callbacks.EarlyStopping("count", mode="min")]))
+
+    counts = []
+    for length, epochs in ((4, 5), (4, 6), (6, 6)):  # noqa: B007
+        train(function, tmp_path)
+    assert counts == [[4, 4], [4, 4], [4, 4, 6]]
