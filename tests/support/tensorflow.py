@@ -79,6 +79,7 @@ def default_device(device):
 
     with (
         replacing(tf.random, "stateless_uniform", on_host),
+        replacing(tf.random, "stateless_normal", on_host),
         replacing(tf.nn.experimental, "stateless_dropout", on_host),
         replacing(MirroredExtended, "_input_workers_with_options", fetching_to_host),
         replacing(threading.Thread, "run", on_device),
