@@ -92,7 +92,7 @@ def replicas_used(function: tf.types.experimental.ConcreteFunction) -> list[tf.V
     """Gives them in the order of their first use. TensorFlow's own list has the order of a set."""
     places = {id(handle): place for place, handle in enumerate(function.captured_inputs)}
     used = (variable for reference in function.graph._weak_variables if (variable := reference()) is not None)
-    replicas = (one for variable in used for one in getattr(variable, "_values", [variable]))
+    replicas = (one for variable in used for one in private.replicas_of(variable))
     return sorted(replicas, key=lambda replica: places.get(id(replica.handle), len(places)))
 
 

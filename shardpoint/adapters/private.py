@@ -70,6 +70,11 @@ def components(variable: tf.Variable) -> tuple[tf.Variable, ...]:
     return tuple(variable._values)
 
 
+def replicas_of(variable: tf.Variable) -> tuple[tf.Variable, ...]:
+    """A plain variable is its own only replica."""
+    return components(variable) if isinstance(variable, DistributedVariable) else (variable,)
+
+
 def variable_name(variable: tf.Variable) -> str:
     info = variable._save_slice_info
     return str(info.full_name if info else variable._shared_name)

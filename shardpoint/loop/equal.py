@@ -85,7 +85,7 @@ class EqualReplicas:
         taken = list(self._taken.values())
         for held in (held for held in taken if id(held) in self._totals):
             private.set_aggregation(held, tf.VariableAggregation.SUM)
-            replicas = private.components(held) if isinstance(held, private.DistributedVariable) else (held,)
+            replicas = private.replicas_of(held)
             assign(replicas[not self._group.rank.number :], tf.zeros(held.shape, held.dtype))
         self._taken.clear()
         return taken

@@ -46,7 +46,7 @@ class GlobalStreams:
     def __init__(self, group: Group, exits: contextlib.ExitStack) -> None:
         self._strategy, self._rank, self._exits = group.strategy, group.rank, exits
         self._generators: tuple[Any, Any] | None = None  # Keras's: for the replicas, and for code outside them
-        self._stock: tuple[Any, ...] = ()  # Keras's own, once it has been used
+        self._stock: dict[int, keras.random.SeedGenerator] = {}  # Keras's own, of each thread that has used it
         self._is_untouched = True  # Until a stream has to be seeded, Keras's own is used, as model.fit would.
         self._is_common = False  # whether all workers draw the same numbers
 
@@ -62,8 +62,7 @@ class GlobalStreams:
                     return in_replicas
                 if not self._is_untouched:
                     return outside
-                self._stock = (found := stock(),)
-                return found
+                return self._stock.setdefault(id(found := stock()), found)
 
             self._exits.enter_context(Patch.GLOBAL_SEEDS.around(choose))
             self._seed_keras(_base(), "before the loop")
@@ -71,8 +70,10 @@ class GlobalStreams:
     def variables(self) -> list[tf.Variable]:
         """Gives the replicas of Keras's global streams, which are seeded at each start and never saved."""
         assert self._generators is not None
-        in_replicas, *others = (keras_objects.backend_variable(one.state) for one in (*self._generators, *self._stock))
-        return [*private.components(in_replicas), *others]
+        generators = [*self._generators, *self._stock.values()]
+        return [
+            replica for one in generators for replica in private.replicas_of(keras_objects.backend_variable(one.state))
+        ]
 
     def begin(self, step: int) -> None:
         """TensorFlow's and Keras's then differ by worker, unless they are common. None repeats an earlier step's."""

@@ -46,7 +46,9 @@ class Writes:
     def installed(self) -> Iterator[None]:
         def write(stock: Function, owner: object, *args: object, **kwargs: object) -> object:
             if self._is_observing():
-                self._note(written := _replicas(owner.state if isinstance(owner, tf.random.Generator) else owner))
+                self._note(
+                    written := private.replicas_of(owner.state if isinstance(owner, tf.random.Generator) else owner)
+                )
                 self._has_updated |= self._learns(written[0])
             return stock(owner, *args, **kwargs)
 
@@ -145,10 +147,6 @@ class Writes:
             elif _fingerprint(variable) != first:
                 found.append(key)
         return found
-
-
-def _replicas(variable: tf.Variable) -> tuple[tf.Variable, ...]:
-    return private.components(variable) if isinstance(variable, private.DistributedVariable) else (variable,)
 
 
 def _is_total(variable: tf.Variable) -> bool:

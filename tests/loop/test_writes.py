@@ -133,3 +133,19 @@ def test_after_a_break_each_batch_is_still_applied_once(tmp_path, where, is_trac
         train(function, tmp_path / url, steps, 2)
     assert [info.step for info in shardpoint.checkpoints(tmp_path / "broken")] == [saved, 6]
     assert endings[2] == endings[0]
+
+
+def test_a_callback_may_draw_from_kerass_global_stream_within_the_scope(tmp_path):
+    def function(run):
+        keras.backend.clear_session()  # so that the stream is made in the scope
+        with run.strategy.scope():
+            model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+            model.compile("sgd", "mse")
+            drawing = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_: keras.random.normal(()))
+            run.fit(model, X, X[:, :1], batch_size=8, callbacks=[drawing])
+
+    try:
+        train(function, tmp_path, replicas=2)
+    finally:
+        keras.backend.clear_session()
+    assert shardpoint.checkpoints(tmp_path)[-1].step == 2
