@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import shardpoint
 from benchmarks.measure import memory
-from shardpoint.data import tfrecords
+from shardpoint.data.formats import tfrecords
 from shardpoint.data.kinds import source_of
 from shardpoint.data.source import Consumer
 from shardpoint.format.manifest import Layout, Progress

@@ -19,8 +19,8 @@ from shardpoint.errors import (
 
 if TYPE_CHECKING:
     from shardpoint.checkpointer import Checkpointer, restore
-    from shardpoint.data.parquet import Parquet
-    from shardpoint.data.tfrecords import TFRecords
+    from shardpoint.data.formats.parquet import Parquet
+    from shardpoint.data.formats.tfrecords import TFRecords
     from shardpoint.keras_callback import KerasCallback
     from shardpoint.objects.python_state import State
     from shardpoint.run import Run
@@ -65,8 +65,8 @@ _MODULES = {
     ".keras_callback": ("KerasCallback",),
     ".updates.embedding": ("ShardedEmbedding",),
     ".run": ("Run",),
-    ".data.parquet": ("Parquet",),
-    ".data.tfrecords": ("TFRecords",),
+    ".data.formats.parquet": ("Parquet",),
+    ".data.formats.tfrecords": ("TFRecords",),
     "shardpoint_orchestrator.embedded.caller": ("launch",),
 }
 

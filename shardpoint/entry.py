@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from shardpoint.adapters import keras_local, tpu
-from shardpoint.data import tfrecords
+from shardpoint.data.formats import tfrecords
 from shardpoint.data.source import Consumer
 from shardpoint.errors import UsageError
 from shardpoint.fit.calls import FitCalls

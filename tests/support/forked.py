@@ -15,7 +15,7 @@ from shardpoint.protocol import messages as m
 from shardpoint.protocol.config import Config
 from shardpoint.protocol.worker import Settings
 from shardpoint_workers.function import load_function
-from shardpoint_workers.ports import ReservedPort
+from shardpoint_workers.network.ports import ReservedPort
 from tests.support.servers import ROOT
 
 

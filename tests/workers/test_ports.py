@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from shardpoint_workers.ports import ReservedPort
+from shardpoint_workers.network.ports import ReservedPort
 
 
 def test_workers_on_one_node_never_draw_the_same_port():

@@ -22,8 +22,8 @@ from shardpoint_workers.ahead import Pause
 from shardpoint_workers.failures import failure_of
 from shardpoint_workers.function import bind_params, load_function
 from shardpoint_workers.imports import Imports
-from shardpoint_workers.loopback import confined
 from shardpoint_workers.messages import Assignment, Program
+from shardpoint_workers.network.loopback import confined
 from shardpoint_workers.retries import Kinds, kinds_named
 
 

@@ -28,8 +28,8 @@ from shardpoint_workers.imports import Imports
 from shardpoint_workers.job_files import JobFiles
 from shardpoint_workers.mailbox import Mailbox
 from shardpoint_workers.messages import Assignment, InMemory, Keepers, Program
+from shardpoint_workers.network.ports import ReservedPort
 from shardpoint_workers.output import flush_output, forward_output
-from shardpoint_workers.ports import ReservedPort
 from shardpoint_workers.snapshots.memory import SharedMemory, SnapshotFiles
 from shardpoint_workers.sources import Sources
 

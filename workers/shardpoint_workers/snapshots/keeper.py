@@ -22,9 +22,9 @@ from ray.actor import ActorHandle
 
 from shardpoint.errors import DamagedError, ShardpointError, plain
 from shardpoint.plan.snapshots import Part, SnapshotId
-from shardpoint_workers import routes
 from shardpoint_workers.accelerators import Environment, own_environment
 from shardpoint_workers.environment import Forwarded
+from shardpoint_workers.network import routes
 from shardpoint_workers.snapshots import buffers, processes
 
 if TYPE_CHECKING:

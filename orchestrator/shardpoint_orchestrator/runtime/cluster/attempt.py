@@ -18,7 +18,7 @@ from shardpoint_orchestrator.runtime.assignments import Assignments
 from shardpoint_orchestrator.runtime.cluster.reservations import Bundle, Reservations
 from shardpoint_orchestrator.runtime.threads import Post, TaskQueue
 from shardpoint_workers.messages import Keepers
-from shardpoint_workers.routes import CONNECT_SECONDS
+from shardpoint_workers.network.routes import CONNECT_SECONDS
 
 
 class Attempt:

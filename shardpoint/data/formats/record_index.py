@@ -11,7 +11,7 @@ import numpy as np
 
 from shardpoint.data.chunks import CHUNK_BYTES, first_of_each_chunk
 from shardpoint.data.files import File
-from shardpoint.data.inflate import WINDOW_BYTES, InflateError, inflate
+from shardpoint.data.formats.inflate import WINDOW_BYTES, InflateError, inflate
 from shardpoint.errors import DamagedError, MissingError, StorageError, UsageError
 from shardpoint.format.coding import masked_crc
 from shardpoint.format.dtypes import Array

@@ -13,7 +13,7 @@ from crc32c import crc32c
 
 from shardpoint.data.chunks import ChunkCache, ChunkedFiles
 from shardpoint.data.files import find
-from shardpoint.data.record_index import FOOTER, HEADER, CompressedIndex, PlainIndex
+from shardpoint.data.formats.record_index import FOOTER, HEADER, CompressedIndex, PlainIndex
 from shardpoint.errors import DamagedError, UsageError
 from shardpoint.format.coding import mask, masked_crc
 from shardpoint.format.dtypes import Array

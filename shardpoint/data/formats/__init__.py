@@ -1,0 +1,1 @@
+"""The readers of TFRecord and Parquet files."""

@@ -1,0 +1,1 @@
+"""The ports of the workers, who may reach them, and whether their peers can."""
