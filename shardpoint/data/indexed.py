@@ -1,5 +1,6 @@
 """The source for examples that have an index: one number says where in them a run is."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -61,9 +62,16 @@ class Indexed:
             if shuffle:
                 starts = np.unique(np.clip(chunked.starts - examples.first, 0, examples.length))
                 self._use_blocks(starts, chunked.sizes)
-        self._examples, self._prints = examples, examples.prints(examples.length)
-        listed = [file for one in examples.files for file in one.files]
-        self._listing = files.listing(listed) if listed else None
+        self._examples = examples
+
+    @functools.cached_property
+    def _prints(self) -> list[int]:
+        return self._examples.prints(self.length)
+
+    @functools.cached_property
+    def _listing(self) -> str | None:
+        listed = [file for one in self._examples.files for file in one.files]
+        return files.listing(listed) if listed else None
 
     def _use_blocks(self, starts: Array, sizes: Array) -> None:
         lanes = lanes_for(sizes)

@@ -112,8 +112,11 @@ class Stream(abc.ABC):
         self._gather = consumer.group.gather
         self.steps, self.state = passes.steps, passes.state
         self._evaluations = 0
-        self._prints = [] if consumer.rank.number else [(self.steps or 0) << 1, *passes.prints()]
         self._has_changed = False
+
+    @functools.cached_property
+    def _prints(self) -> list[int]:
+        return [] if self._consumer.rank.number else [(self.steps or 0) << 1, *self._passes.prints()]
 
     @abc.abstractmethod
     def _items(self, elements: Iterator[tuple[Nest, Mark | None]]) -> Iterator[Item]: ...
