@@ -208,6 +208,6 @@ def at_next_pass(progress: Progress, examples: int | None, consumer: Consumer, r
     """Gives up the pass under way, if any. Without `examples`, the position then counts batches."""
     if is_within := is_within_pass(progress):
         consumer.say("%s, so the pass over the data that was under way begins again", reason)
-    done = (progress.position // progress.examples if progress.examples else progress.passes or 0) + is_within
+    done = progress.epochs_done + is_within
     place = {"position": done * (examples or 0), "passes": None if examples else done, "examples": examples}
     return progress.model_copy(update={**place, "earlier": None, "last_batch": []})

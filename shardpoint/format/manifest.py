@@ -77,6 +77,11 @@ class Progress(Stored):
     ended_fits: list[FitProgress] = []
     skips: list[PositiveInt] = []  # a step for each batch that is left out before it, as it led to NaN
 
+    @property
+    def epochs_done(self) -> int:
+        """Gives the number of finished passes over the data."""
+        return self.position // self.examples if self.examples else self.passes or 0
+
 
 def digests(params: Mapping[str, object]) -> dict[str, str]:
     """Gives 16 bits of each value. That shows a change, and is too little to confirm a guess at a secret."""

@@ -33,14 +33,9 @@ class Position:
         return self._progress.step
 
     @property
-    def _epoch(self) -> int:
-        progress = self._progress
-        return progress.position // progress.examples if progress.examples else progress.passes or 0
-
-    @property
     def shown(self) -> tuple[int, int]:
         """Gives the step and the epoch, as the program is to see them."""
-        return self._shown or (self.step, self._epoch)
+        return self._shown or (self.step, self._progress.epochs_done)
 
     @property
     def steps_left(self) -> int:
@@ -74,7 +69,7 @@ class Position:
 
     def at_end(self, at: FitProgress) -> FitProgress:
         """Gives what to keep of a call that ends now."""
-        now = {"run_step": self.step, "run_epoch": self._epoch, "rates": self._progress.rates or {}}
+        now = {"run_step": self.step, "run_epoch": self._progress.epochs_done, "rates": self._progress.rates or {}}
         return at.model_copy(update={**now, "data": Identity.of(self._progress).checksum})
 
     def show_call(self, ended: FitProgress | None) -> None:
