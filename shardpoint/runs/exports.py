@@ -117,11 +117,9 @@ def fetch(store: Store, folder: str) -> None:
     graph, index = within + _GRAPH, f"{within}variables/variables.index"
 
     def read(name: str) -> None:
-        size, path = store.size(name), Path(folder, name.removeprefix(within))
+        path = Path(folder, name.removeprefix(within))
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(path, "wb") as file:
-            for start in range(0, size, REQUEST_BYTES):
-                file.write(store.read_range(name, start, min(REQUEST_BYTES, size - start)))
+        download(store, name, path)
 
     def versions() -> list[str]:
         """The graph is asked for first and last: it is absent for as long as an export replaces the rest."""
@@ -137,6 +135,13 @@ def fetch(store: Store, folder: str) -> None:
         if store.exists(graph) and not store.exists(index):
             raise UsageError(f"the SavedModel at {store.url} has no variables/variables.index") from error
     raise RemovedError(f"the SavedModel at {store.url} was replaced while it was being read. Load it again")
+
+
+def download(store: Store, name: str, path: Path) -> None:
+    size = store.size(name)
+    with open(path, "wb") as file:
+        for start in range(0, size, REQUEST_BYTES):
+            file.write(store.read_range(name, start, min(REQUEST_BYTES, size - start)))
 
 
 def files_under(store: Store, folder: str) -> Iterator[str]:

@@ -5,6 +5,7 @@ Each node has one copy of the folder, and in it a hidden note of what its worker
 
 import contextlib
 import fcntl
+import functools
 import json
 import logging
 import mmap
@@ -20,8 +21,7 @@ from typing import NamedTuple
 from crc32c import crc32c
 
 from shardpoint.errors import MissingError, StorageError
-from shardpoint.plan.reads import REQUEST_BYTES
-from shardpoint.runs.exports import files_under
+from shardpoint.runs.exports import download, files_under
 from shardpoint.stores.store import Store
 from shardpoint.stores.threads import REMOTE_THREADS, in_background, in_parallel
 
@@ -100,13 +100,7 @@ class JobFiles:
         return found
 
     def _fetch(self, notes: Notes) -> None:
-        def download(stored: str) -> None:
-            def write(draft: Path) -> None:
-                size = self._store.size(stored)
-                with open(draft, "wb") as file:
-                    for start in range(0, size, REQUEST_BYTES):
-                        file.write(self._store.read_range(stored, start, min(REQUEST_BYTES, size - start)))
-
+        def bring(stored: str) -> None:
             name = stored.removeprefix(f"{_IN_RUN}/")
             path, note = self._folder / name, notes.get(name, _Note())
             with contextlib.suppress(MissingError):
@@ -114,10 +108,10 @@ class JobFiles:
                     return  # the user has changed it since
                 version = self._store.version(stored)
                 if note.version != version and not (path.exists() and _look(path)[1] > self._began):
-                    _replace(path, write)
+                    _replace(path, functools.partial(download, self._store, stored))
                     notes[name] = note._replace(look=_look(path), version=version)
 
-        in_parallel(download, [one for one in files_under(self._store, _IN_RUN) if "/." not in one], REMOTE_THREADS)
+        in_parallel(bring, [one for one in files_under(self._store, _IN_RUN) if "/." not in one], REMOTE_THREADS)
 
     def _send(self, notes: Notes) -> None:
         def upload(name: str) -> None:
