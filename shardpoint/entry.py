@@ -11,6 +11,7 @@ import tensorflow as tf
 from shardpoint.adapters import keras_local, tpu
 from shardpoint.data.formats import tfrecords
 from shardpoint.data.source import Consumer
+from shardpoint.data.tfdata import stages
 from shardpoint.errors import UsageError
 from shardpoint.fit.calls import FitCalls
 from shardpoint.fit.epochs import Fit
@@ -74,6 +75,7 @@ def enter(
             patches.enter_context(Slots(group.rank).installed())
             patches.enter_context(keras_local.as_numbers())
             patches.enter_context(writes.installed())
+            patches.enter_context(stages.noted())
             warnings.filterwarnings("ignore", "`jit_compile=True` is not supported with a multi")  # run.fit honours it
             if settings.resumes:
                 patches.enter_context(postponed.installed())

@@ -49,6 +49,22 @@ def functions_of(op: tf.Operation, attrs: Sequence[str]) -> list[tf.Graph]:
     return [function.graph for function in functions] if all(hasattr(one, "graph") for one in functions) else []
 
 
+def function_names(op: tf.Operation) -> list[str]:
+    """Gives the attribute that names each function of `all_functions_of`, unless the op's type does."""
+    return [attr for attr, _ in _called(op)]
+
+
+def all_functions_of(op: tf.Operation) -> list[tf.Graph]:
+    names = [op.type] if op.graph._is_function(op.type) else [name for _, name in _called(op)]
+    functions = [_function_named(op.graph, name) for name in names]
+    return [function.graph for function in functions] if all(hasattr(one, "graph") for one in functions) else []
+
+
+def _called(op: tf.Operation) -> list[tuple[str, str]]:
+    attrs = sorted(op.node_def.attr.items())
+    return [(attr, one.name) for attr, value in attrs for one in (value.func, *value.list.func) if one.name]
+
+
 def copy(op: tf.Operation, inputs: Sequence[tf.Tensor], flags: Mapping[str, bool]) -> list[tf.Tensor]:
     """Adds an op like this one to the function that is being traced. It stays on the host if it was put there."""
     graph, given = tf.compat.v1.get_default_graph(), op.node_def.attr
@@ -56,7 +72,7 @@ def copy(op: tf.Operation, inputs: Sequence[tf.Tensor], flags: Mapping[str, bool
     attrs |= {name: tf.compat.v1.AttrValue(b=flag) for name, flag in flags.items()}
     if op.type == "OptionalGetValue":
         attrs["output_shapes"] = tf.compat.v1.AttrValue(list={"shape": [{"unknown_rank": True}] * len(op.outputs)})
-    called = [value.func.name for value in attrs.values() if value.HasField("func")]
+    called = [name for attr, name in _called(op) if attr in attrs]
     for name in [*called, op.type] if op.graph._is_function(op.type) else called:
         function = _function_named(op.graph, name)
         graph._add_function_recursive(function) if hasattr(function, "graph") else function.add_to_graph(graph)

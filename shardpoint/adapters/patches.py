@@ -4,6 +4,7 @@ import contextlib
 import enum
 import functools
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -17,7 +18,8 @@ from tensorflow.python.distribute.collective_all_reduce_strategy import Collecti
 from tensorflow.python.distribute.cross_device_utils import CollectiveReplicaLauncher
 from tensorflow.python.eager.context import Context
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
-from tensorflow.python.ops import gen_math_ops, script_ops
+from tensorflow.python.framework import random_seed
+from tensorflow.python.ops import gen_dataset_ops, gen_experimental_dataset_ops, gen_math_ops, script_ops
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable
 from tensorflow.python.trackable.base import Trackable
 
@@ -36,6 +38,10 @@ def require(owner: object, name: str) -> None:
     makers = (getattr(vars(kind).get("__init__"), "__code__", None) for kind in getattr(owner, "__mro__", ()))
     if not (hasattr(owner, name) or any(code and name in code.co_names for code in makers)):
         raise AttributeError(f"{owner!r} has no {name}, which Shardpoint replaces. Install the versions that it names")
+
+
+def _stages_in(module: object) -> str:
+    return " ".join(name for name in vars(module) if re.fullmatch(r"[a-z].*_dataset(_v\d)?", name))
 
 
 class Patch(enum.Enum):
@@ -61,6 +67,12 @@ class Patch(enum.Enum):
                "It names an op after the calling function, which fails for a lambda.")
     GLOBAL_SEEDS = (seed_generator, "global_seed_generator", "loop/test_seeds",
                     "Each thread would make its own generator, with the same numbers on every worker.")
+    # tf.data.
+    STAGES = (gen_dataset_ops, _stages_in(gen_dataset_ops), "data/test_draws",
+              "A stage's random draws must follow from its elements' places, and its seeds be those of worker 0.")
+    MORE_STAGES = (gen_experimental_dataset_ops, _stages_in(gen_experimental_dataset_ops), "data/test_draws",
+                   "The same holds for these.")
+    OP_SEED = (random_seed, "get_seed", "data/test_draws", "An op does not show whether the program gave it its seed.")
     # Saving, restoring and exporting.
     PYTHON_OP = (script_ops.FuncRegistry, "__call__", "saving/test_unchanged",
                  "tf.numpy_function can write to memory that a snapshot is still copying.")

@@ -12,6 +12,7 @@ from typing import Any
 
 import keras
 
+from shardpoint.data.tfdata import stages
 from shardpoint.entry import enter
 from shardpoint.errors import ShardpointError
 from shardpoint.group.strategy import make_strategy
@@ -53,7 +54,7 @@ class Entry:
             keras.utils.set_random_seed(self._program.seed)
             unseeded.install(self._program.seed)
             self._is_seeded = True
-        with self._imports.timed():
+        with self._imports.timed(), stages.noted():
             return load_function(self._program.function, self._program.folder)
 
     def import_ahead(self) -> bool:
