@@ -7,7 +7,6 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute import input_lib
-from tensorflow.python.framework import op_def_registry
 
 _FAIL_ON_EXTERNAL_STATE = 2
 # These open their input when they come to it, as often as they like, or never again.
@@ -34,9 +33,13 @@ def reshuffles_within_a_pass(dataset: tf.data.Dataset) -> bool:
     return any(type(stage).__name__.endswith(_OPENING_LATE) and reshuffles(stage) for stage in _stages(dataset))
 
 
+def functions(dataset: tf.data.Dataset) -> list[tf.types.experimental.ConcreteFunction]:
+    return [wrapper.function for stage in _stages(dataset) for wrapper in stage._functions()]
+
+
 def ops_in_functions(dataset: tf.data.Dataset) -> set[str]:
     found = set()
-    for function in (wrapper.function for stage in _stages(dataset) for wrapper in stage._functions()):
+    for function in functions(dataset):
         graph = function.graph.as_graph_def()
         nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
         found |= {node.op for node in nodes}
@@ -57,16 +60,10 @@ def constants(dataset: tf.data.Dataset) -> list[tf.Tensor]:
     return [one for one in tensors if one.shape.num_elements()]
 
 
-def with_state(ops: set[str]) -> set[str]:
-    """Gives the kinds of op that have state, such as random numbers and calls of Python."""
-    known = ((name, op_def_registry.get(name)) for name in ops)
-    return {name for name, definition in known if definition is not None and definition.is_stateful}
-
-
 def needs_clean_up(dataset: tf.data.Dataset, ops: set[str]) -> bool:
     """Tells whether an iterator that is dropped midway could disturb the next, and so must be gone first."""
     names = {type(stage).__name__ for stage in _stages(dataset)} | ops
-    return reshuffles_within_a_pass(dataset) or any(kind in name for name in names for kind in _CLEANING_UP)
+    return any(kind in name for name in names for kind in _CLEANING_UP)
 
 
 class Reading(Iterator[Any]):

@@ -51,6 +51,11 @@ def overrides(callback: keras.callbacks.Callback, *hooks: str) -> bool:
     return any(not getattr(getattr(callback, hook), "_is_default", False) for hook in hooks)
 
 
+def overrides_by_program(callback: keras.callbacks.Callback, *hooks: str) -> bool:
+    """Leaves out the hooks that Keras ships, which touch no data."""
+    return any(not str(getattr(getattr(callback, hook), "__module__", "")).startswith("keras.") for hook in hooks)
+
+
 def attributes(callback: keras.callbacks.Callback) -> dict[str, object]:
     found = {name: value for name, value in vars(callback).items() if is_state(callback, name)}
     if isinstance(callback, _stock.CSVLogger) and callback.keys is not None and file_utils.exists(callback.filename):

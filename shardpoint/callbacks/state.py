@@ -13,7 +13,7 @@ import logging
 import pickle
 import types
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 import keras
@@ -68,14 +68,20 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
         self._elsewhere |= {id(thing): thing for thing in tracked.objects if not isinstance(thing, tuple)}
         self._add_baseline()
 
-    def begin(self, edits: Rates) -> None:
-        """A callback that has just read an edited learning rate, as the base of its schedule, keeps that."""
+    def begin(self, edits: Rates, repeat: Callable[[], None] | None = None) -> None:
+        """A callback that has just read an edited learning rate, as the base of its schedule, keeps that.
+
+        `repeat` runs hooks again that had run before the save. What it changes in the callbacks is undone.
+        """
         encoded = self._add_baseline()
         self._at_begin = {key: (_likenesses(now.others), now.needs) for key, now in encoded.items()}
         self._require_savable(encoded)
         own = (vars(callback) for callback in self._callbacks.values())
         bases = [(one, name, value) for one in own for name, value in one.items() if is_among(value, edits)]
         self.apply()
+        if repeat:
+            repeat()
+            self.apply()
         for attributes, name, value in bases:
             attributes[name] = value
         self.is_stale = True

@@ -28,6 +28,12 @@ class Examples:
         self.first = 0  # where they begin in the columns
         self.files = [column for column in columns if isinstance(column, ChunkedFiles)]
 
+    @property
+    def runs_python(self) -> bool:
+        return not all(
+            isinstance(one, np.ndarray | list | ChunkedFiles) or tf.is_tensor(one) for one in leaves(self._columns)
+        )
+
     def part(self, start: int, stop: int) -> Self:
         part = copy.copy(self)
         part.first, part.length = self.first + start, stop - start

@@ -2,10 +2,12 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from shardpoint.data import files
 from shardpoint.data.examples import Examples
@@ -14,6 +16,7 @@ from shardpoint.data.shuffle import Blocks, example_indices, example_seeds, lane
 from shardpoint.data.source import (
     Batch,
     Consumer,
+    Epochs,
     Identity,
     Transform,
     at_next_pass,
@@ -40,7 +43,7 @@ class _Plan(NamedTuple):
 
 
 class Indexed:
-    """Each batch has `batch_size` examples, and may span two epochs."""
+    """Each batch has `batch_size` examples, and may span two epochs. In run.fit it ends with its epoch."""
 
     state = None
     starts_anew = False
@@ -50,6 +53,7 @@ class Indexed:
     ) -> None:
         self._transform, self._consumer, self.batch_size, self.length = transform, consumer, batch_size, examples.length
         self.steps: int | None = -(-examples.length // batch_size)
+        self.runs_python = transform is not None or examples.runs_python
         self._order = None if shuffle else _AS_STORED
         self._blocks: Blocks | None = None
         self._earlier: Earlier | None = None
@@ -153,20 +157,35 @@ class Indexed:
     def skip(self, passes: int) -> None:
         pass
 
-    def read(self, progress: Progress, most: int) -> Iterator[Batch]:
+    def variables(self) -> list[tf.Variable]:
+        return []
+
+    def read(self, progress: Progress, most: int, epochs: Epochs | None = None) -> Iterator[Batch]:
         def spans(start: int) -> Iterator[range]:
             for _ in range(most):
                 yield (span := range(start, self._next_stop(start)))
                 start = span.stop
 
-        return prefetched(self._batches(spans(progress.position)))
+        def with_epochs(spans: Iterator[range], done: int, steps: int | None) -> Iterator[tuple[int, range]]:
+            epoch = 0
+            for span in spans:
+                yield epoch, span
+                done += 1
+                if not span.stop % self.length or (steps and done >= steps):
+                    epoch, done = epoch + 1, 0
+
+        if epochs is None:
+            return prefetched(self._batches(spans(progress.position)))
+        grouped = itertools.groupby(with_epochs(spans(progress.position), *epochs), operator.itemgetter(0))
+        return (batch for _, own in grouped for batch in prefetched(self._batches(span for _, span in own)))
 
     def one_pass(self, most: int | None = None) -> Iterator[Batch]:
         starts = range(0, self.length, self.batch_size)[:most]
         return prefetched(self._batches(range(start, min(start + self.batch_size, self.length)) for start in starts))
 
     def _next_stop(self, start: int) -> int:
-        return start + self.batch_size
+        stop = start + self.batch_size
+        return min(stop, (start // self.length + 1) * self.length) if self._consumer.is_fit else stop
 
     def _plan(self, span: range) -> _Plan:
         positions = np.arange(span.start, span.stop, dtype=np.int64)
@@ -221,10 +240,3 @@ class Indexed:
         indices = np.sort(self._indices(np.arange(span.start, span.stop, dtype=np.int64))) + self._examples.first
         more = f" and {len(span) - _NAMED_EXAMPLES:,} more" * (len(span) > _NAMED_EXAMPLES)
         return f"the examples with the indices {', '.join(map(str, indices[:_NAMED_EXAMPLES]))}{more}"
-
-
-class IndexedEpochs(Indexed):
-    """As in Keras, the last batch of each epoch is short."""
-
-    def _next_stop(self, start: int) -> int:
-        return min(start + self.batch_size, (start // self.length + 1) * self.length)

@@ -8,12 +8,12 @@ import numpy as np
 import tensorflow as tf
 
 from shardpoint.data.examples import Examples
+from shardpoint.data.global_batches import GlobalBatches
 from shardpoint.data.indexed import Indexed
 from shardpoint.data.per_worker import PerWorker
 from shardpoint.data.pipeline import CommonBookmark, Pipeline
 from shardpoint.data.pydataset import Items
 from shardpoint.data.source import Consumer, Source, Transform
-from shardpoint.data.streams import GlobalBatches
 from shardpoint.errors import UsageError
 
 
@@ -43,14 +43,13 @@ def source_of(
     transform: Transform | None,
     shuffle: Any,
     consumer: Consumer,
-    indexed: type[Indexed] = Indexed,
 ) -> Source:
     if shuffle not in (True, False, "blocks"):
         raise UsageError(f'shuffle is True, False or "blocks", not {shuffle!r}')
     if not yields_batches(examples):
         examples = examples if isinstance(examples, Examples) else Examples(examples)
         order = shuffle if shuffle == "blocks" else bool(shuffle)
-        return indexed(examples, require_batch_size(batch_size, 1), transform, order, consumer)
+        return Indexed(examples, require_batch_size(batch_size, 1), transform, order, consumer)
     if batch_size is not None or transform is not None:
         raise UsageError(
             f"a {type(examples).__name__} yields batches, so leave out batch_size and map, and do both in it. For a "

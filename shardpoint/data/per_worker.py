@@ -1,17 +1,23 @@
 """The source for a pipeline of each worker's own, whose elements are the batches of single replicas."""
 
+import contextlib
 import itertools
+import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
+from shardpoint.adapters import dataset_ops
 from shardpoint.data.pipeline import Bookmark, Mark, Pipeline
 from shardpoint.data.source import Consumer, rows
 from shardpoint.data.streams import Item, Stream, as_batch, fingerprints
+from shardpoint.data.tfdata import stages
 from shardpoint.errors import DivergedError, MismatchError, UsageError
 from shardpoint.format.dtypes import Nest
 from shardpoint.format.manifest import Progress
+from shardpoint.group.workers import Group
+from shardpoint.objects.randomness import python_state, with_python_state
 from shardpoint.protocol.config import resize_warning
 
 NAME = "input"  # in recovery.afresh_on_resize
@@ -19,12 +25,22 @@ _NO_CHANCE = 3  # batches
 _ORDER = "a pipeline on each of"
 
 
+@contextlib.contextmanager
+def _as_on_first_worker(group: Group) -> Iterator[None]:
+    """Within the block all workers draw worker 0's random numbers, so that they shuffle alike before they shard."""
+    own = b"" if group.rank.number else json.dumps([dataset_ops.seed_state(), python_state()]).encode()
+    of_tensorflow, of_python = json.loads(group.gather_bytes(own)[0])
+    with dataset_ops.with_seed_state(of_tensorflow), with_python_state(of_python):
+        yield
+
+
 class PerWorker(Stream):
     """A pass ends when every worker's data has. Until then, those that have run out take part with empty shares."""
 
     def __init__(self, make: Callable[[Any], Any], consumer: Consumer) -> None:
         layout = consumer.rank.layout
-        dataset = make(tf.distribute.InputContext(layout.workers, consumer.rank.number, layout.replicas))
+        with _as_on_first_worker(consumer.group), stages.per_worker():
+            dataset = make(tf.distribute.InputContext(layout.workers, consumer.rank.number, layout.replicas))
         if not isinstance(dataset, tf.data.Dataset):
             raise UsageError(
                 f"a function that is given as examples must return a tf.data.Dataset, not a {type(dataset).__name__}"
@@ -53,6 +69,9 @@ class PerWorker(Stream):
             progress = progress.model_copy(update={"order": self._order, "position": 0})
             self.state.mark = None
         return super().adopt(progress, is_reseeded)
+
+    def _length(self) -> int | None:
+        return self.steps
 
     def _is_out_of_place(self, item: Item | None, progress: Progress) -> bool:
         """Only worker 0's last batch is stored, and its data may have run out before the others'."""

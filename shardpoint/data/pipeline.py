@@ -1,8 +1,9 @@
 """Opening a tf.data.Dataset at any batch of any pass.
 
-A pass is one iterator. A shuffle gives each new iterator the next of its seeds, so a resume makes one for each pass
-that is over. Within a pass it reads up to the position again, from the start or from a bookmark: the iterator's state,
-saved now and then. Saving it at each snapshot would cost too much, as it holds the shuffle buffer.
+A pass is one iterator. A shuffle, or a stage that draws, gives each new iterator the next of its seeds, so a resume
+makes one for each pass that is over. Within a pass it reads up to the position again, from the start or from a
+bookmark: the iterator's state, saved now and then. Saving it at each snapshot would cost too much, as it holds the
+shuffle buffer.
 """
 
 import collections
@@ -16,10 +17,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from shardpoint.adapters import datasets, private
+from shardpoint.adapters import datasets, graphs, private
+from shardpoint.adapters.dataset_ops import has_state, seeds_in
 from shardpoint.data.prints import column_print, files_print
 from shardpoint.data.shuffle import example_seeds
 from shardpoint.data.source import Consumer
+from shardpoint.data.tfdata.stages import Copier
 from shardpoint.format.dtypes import Nest
 from shardpoint.objects.randomness import python_seeded
 from shardpoint.objects.resources import Dispensable, Portable, Primary
@@ -55,57 +58,73 @@ class CommonBookmark(Bookmark, Primary):
 
 
 class Pipeline:
+    has_index = False
+
     def __init__(self, dataset: tf.data.Dataset, consumer: Consumer, bookmark: Bookmark) -> None:
-        self._dataset, self._consumer, self.state = dataset, consumer, bookmark
+        """Every worker must make it. With a CommonBookmark they all read the same."""
+        self._given, self._consumer, self.state = dataset, consumer, bookmark
+        self._copier = copier = Copier(dataset, consumer.group, consumer.seed, isinstance(bookmark, Primary))
+        self._dataset, self.is_sharded = copier.lasting(), copier.is_sharded
         cardinality = int(dataset.cardinality())
         self.steps = cardinality if cardinality >= 0 else None
         ops = datasets.ops_in_functions(dataset)
-        self._ops, self._needs_clean_up = datasets.with_state(ops), datasets.needs_clean_up(dataset, ops)
-        self.may_vary, self._calls_generator = bool(self._ops), "GeneratorDataset" in self._ops
+        self.may_vary, self.keeps_order = any(map(has_state, ops)), "GeneratorDataset" not in ops
+        if self.may_vary and consumer.has_epoch_hooks:
+            options = tf.data.Options()
+            options.experimental_optimization.inject_prefetch = False  # it would read on past the end of an epoch
+            self._dataset = self._dataset.with_options(options)
+        self._reshuffles = copier.has_keys or datasets.reshuffles(dataset)
+        self._reshuffles_late = copier.has_late_keys or datasets.reshuffles_within_a_pass(dataset)
+        self._needs_clean_up = self._reshuffles_late or datasets.needs_clean_up(dataset, ops)
         self._begun = 0
         self._peeked: tuple[Any, list[Any]] | None = None  # the first pass's iterator, and what was taken from it
-        self._can_mark = True
+        self._can_mark = not copier.has_cache_files  # its state would name one worker's unfinished files
 
     def _begin(self) -> tuple[Any, list[Any]]:
         """Gives a new iterator, and what was taken from it. A generator gets a seed, as it may shuffle."""
         iterator = datasets.Reading(self._dataset, self._needs_clean_up)
         self._begun += 1
-        if self._begun == 1:
+        if self._begun == 1 and self._can_mark:
             try:
                 iterator.state()  # it holds nothing yet
             except tf.errors.OpError:
                 self._can_mark = False
-        if not self._calls_generator:
+        if self.keeps_order:
             return iterator, []
         with python_seeded(int(example_seeds(self._consumer.seed, np.array([self._begun]))[0])):
             return iterator, list(itertools.islice(iterator, 1))
 
     def first(self) -> Nest:
+        """Where a callback could yet change what the pipeline yields, training must not get this batch."""
+        if self.may_vary and self._consumer.has_epoch_hooks:
+            with python_seeded(self._consumer.seed):
+                return self.sample()
         if self._peeked is None:
             iterator, taken = self._begin()
             self._peeked = iterator, taken or list(itertools.islice(iterator, 1))
         return next(iter(self._peeked[1]), None)
 
+    def sample(self) -> Nest:
+        return next(datasets.Reading(self._copier.trial(), self._needs_clean_up), None)
+
+    def variables(self) -> list[tf.Variable]:
+        return [one for function in datasets.functions(self._given) for one in graphs.replicas_used(function)]
+
     def prints(self) -> list[int]:
-        found = [one if one.shape.rank else one[None] for one in datasets.constants(self._dataset)]
+        found = [one if one.shape.rank else one[None] for one in datasets.constants(self._given)]
         of_files = [files_print(one) for one in found if one.dtype == tf.string]
         return [*(column_print(one, 0, len(one)) for one in found), *of_files]
 
     def explain(self) -> None:
-        if not self._can_mark and not self._consumer.rank.number:
-            logger.info(
-                "TensorFlow cannot save an iterator of this tf.data pipeline, as it calls Python or draws random "
-                "numbers. So each resume reads it up to its position again, which takes up to one pass over it"
-            )
-        if self.steps and any(op.startswith(("Random", "TruncatedNormal", "Sample")) for op in self._ops):
-            self._consumer.warn(
-                "this tf.data pipeline draws the same tf.random numbers in each pass, as TensorFlow does once it has a "
-                "seed. For new ones, use Keras's random layers, or end it with repeat() and give steps_per_epoch"
+        if not self._can_mark:
+            self._consumer.say(
+                "TensorFlow cannot save an iterator of this tf.data pipeline, as with one that calls Python or "
+                "caches in files. So each resume reads it up to its position again, which takes up to one pass over it"
             )
 
     def skip(self, passes: int) -> None:
         """Skips passes that this process will not train on, doing only what is quick."""
-        while self._begun < passes and (self._calls_generator or datasets.reshuffles(self._dataset)):
+        while self._begun < passes and (self._reshuffles or not self.keeps_order):
             self._begin()
         self._begun = max(self._begun, passes)
 
@@ -113,7 +132,7 @@ class Pipeline:
         """Gives the elements from `start` on, each perhaps with a new bookmark for the place after it."""
         mark = self.state.mark
         mark = mark if mark and mark.passes == passes and mark.read <= start else None
-        if datasets.reshuffles_within_a_pass(self._dataset) and self._begun < passes + bool(self._peeked) and not mark:
+        if self._reshuffles_late and self._begun < passes + bool(self._peeked) and not mark:
             if self._peeked and passes:
                 collections.deque(self._peeked[0], maxlen=0)
             while self._begun < passes:
@@ -145,7 +164,7 @@ class Pipeline:
         with contextlib.suppress(tf.errors.OpError):
             state = iterator.state()
             if int(tf.strings.length(state)) <= _BOOKMARK_BYTES:
-                return Mark(passes, read, state)
+                return Mark(passes, read, state) if seeds_in(state) >= self._copier.reseeded else None
         self._can_mark = False
         logger.info(
             "The state of this tf.data pipeline is too large to save, or cannot be saved. So each resume reads it up "

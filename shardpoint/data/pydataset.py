@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from shardpoint.data.shuffle import example_indices, example_seeds
 from shardpoint.data.source import Consumer
@@ -14,19 +15,51 @@ from shardpoint.format.dtypes import Nest
 from shardpoint.objects.randomness import python_seeded
 
 
+class Hooks:
+    """Calls a PyDataset's own on_epoch_end and on_epoch_begin. Each call has a seed, so all workers shuffle alike.
+
+    A resume makes the calls of all earlier epochs again. For any other data this does nothing.
+    """
+
+    def __init__(self, data: object, seed: int, is_validation: bool = False) -> None:
+        self._data, self._seed, self._called = data if isinstance(data, keras.utils.PyDataset) else None, seed, 0
+        # Keras calls on_epoch_end before training too, and before each validation.
+        self._round = ("on_epoch_end", "on_epoch_begin", *["on_epoch_end"] * is_validation)
+
+    def _call_until(self, count: int) -> None:
+        while self._data is not None and self._called < count:
+            epoch, turn = divmod(self._called, len(self._round))
+            with python_seeded(int(example_seeds(self._seed, np.array([epoch]))[0]) + turn // 2):
+                getattr(self._data, self._round[turn])()
+            self._called += 1
+
+    def begin(self, epoch: int) -> None:
+        self._call_until(epoch * len(self._round) + 2)
+
+    def end(self, epoch: int) -> None:
+        """Epoch -1 ends before training begins."""
+        self._call_until(epoch * len(self._round) + 3)
+
+
 class Items:
     """Each item is a global batch. With `shuffle` they come in another order in each pass, as in Keras."""
 
     state = None
-    may_vary = True
+    may_vary = keeps_order = has_index = True
+    is_sharded = False
 
     def __init__(self, dataset: keras.utils.PyDataset, shuffle: bool, consumer: Consumer) -> None:
         self._dataset, self._shuffle, self._seed = dataset, shuffle, consumer.seed
         self.steps: int | None = dataset.num_batches
-        self._begun = 0
+        self._hooks = Hooks(None if consumer.is_fit else dataset, consumer.seed)
 
     def first(self) -> Nest:
         return self._dataset[0] if self.steps != 0 else None
+
+    sample = first
+
+    def variables(self) -> list[tf.Variable]:
+        return []
 
     def prints(self) -> list[int]:
         return []
@@ -35,16 +68,11 @@ class Items:
         pass
 
     def skip(self, passes: int) -> None:
-        """Keras calls on_epoch_end before the first pass too. A hook that shuffles does so alike on every worker."""
-        while self._begun < passes:
-            with python_seeded(int(example_seeds(self._seed, np.array([self._begun]))[0])):
-                self._dataset.on_epoch_end()
-                self._dataset.on_epoch_begin()
-            self._begun += 1
+        self._hooks.begin(passes - 1)
 
     def open(self, passes: int, start: int) -> Iterator[tuple[Nest, None]]:
         self.skip(passes + 1)
-        length = self._dataset.num_batches
+        length = self.steps = self._dataset.num_batches
         if length is None:
             return self._fetched(itertools.count(start))
         places = np.arange(start, length)

@@ -37,6 +37,8 @@ class Consumer:
     may_resize: bool = False
     prepare: Callable[[Nest], Nest] = lambda share: share  # the last thing done to a share, ahead of the loop
     takes_unequal_parts: bool = False
+    is_fit: bool = False  # then a pass ends with a short batch, and the loop calls a PyDataset's hooks
+    has_epoch_hooks: bool = False  # whether a callback runs before an epoch, and so may change the data
 
     @property
     def rank(self) -> Rank:
@@ -82,6 +84,13 @@ class Batch(NamedTuple):
     is_cut: bool = True  # A batch whose parts differ in length is not cut: all of it is the first replica's share.
 
 
+class Epochs(NamedTuple):
+    """Says where the epochs of run.fit end. Hooks run between two, so none is read before the loop asks for it."""
+
+    done: int  # steps of the one under way
+    steps: int | None  # after which one ends, unless the pass does first
+
+
 class Identity(NamedTuple):
     examples: int | None
     files: str | None
@@ -109,6 +118,7 @@ class Source(Protocol):
 
     steps: int | None  # in a pass, if that is known
     state: Any  # to be saved with the run, if Progress is not enough
+    runs_python: bool  # whether its batches may depend on the program's Python values
     starts_anew: bool  # whether it has given up the pass that was under way, as its data or its order is another
 
     def first(self) -> Batch:
@@ -120,7 +130,10 @@ class Source(Protocol):
     def identity(self) -> Identity:
         """Describes the data as a checkpoint does. Only worker 0's counts."""
 
-    def read(self, progress: Progress, most: int) -> Iterator[Batch]:
+    def variables(self) -> list[tf.Variable]:
+        """Gives the variables that its batches depend on."""
+
+    def read(self, progress: Progress, most: int, epochs: Epochs | None = None) -> Iterator[Batch]:
         """Gives the batches from that position on. It has found the position by the time it returns."""
 
     def skip(self, passes: int) -> None:

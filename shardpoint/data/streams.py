@@ -1,4 +1,4 @@
-"""The source for data that yields batches: every worker reads all of them, and keeps its share of each."""
+"""What all sources of whole batches share: their passes, and their position in one."""
 
 import abc
 import functools
@@ -14,21 +14,21 @@ from shardpoint.data.pipeline import Mark
 from shardpoint.data.source import (
     Batch,
     Consumer,
+    Epochs,
     Identity,
     at_next_pass,
     is_within_pass,
     leaves,
     prefetched,
-    replica_ranges,
-    rows,
     tensors,
 )
-from shardpoint.errors import DivergedError, UsageError
+from shardpoint.errors import UsageError
 from shardpoint.format.dtypes import Nest
 from shardpoint.format.manifest import Progress
+from shardpoint.objects.randomness import python_held
 
-_PARTS = 16  # fingerprints that are compared
-_UNPROVEN_BATCHES = 20
+PARTS = 16  # fingerprints that are compared
+_SAMPLES = 8  # that may all be alike although Python draws at random
 
 
 class Passes(Protocol):
@@ -36,10 +36,18 @@ class Passes(Protocol):
 
     steps: int | None  # in a pass, if that is known
     state: Any  # to be saved with the run, or None
-    may_vary: bool  # whether two workers may get other values for the same examples, as from an augmentation
+    may_vary: bool  # whether two workers may get other values for the same examples, as from Python's randomness
+    keeps_order: bool  # whether the same examples come at each place even so
+    has_index: bool  # whether it opens at any batch at once
+    is_sharded: bool  # whether the workers are known to read different parts of it
 
     def first(self) -> Nest:
         """Gives None if there is nothing."""
+
+    def sample(self) -> Nest:
+        """Makes the first batch anew, with no effect on the passes."""
+
+    def variables(self) -> list[tf.Variable]: ...
 
     def prints(self) -> list[int]:
         """Gives fingerprints of what it is made from, as far as that can be seen."""
@@ -62,9 +70,10 @@ class Item(NamedTuple):
     mark: Mark | None
     whole: Callable[[], Nest] | None = None
     is_cut: bool = True
+    read: Nest = None  # the global batch, before it was prepared
 
 
-def _lengths(batch: Nest) -> list[int | None]:
+def lengths_of(batch: Nest) -> list[int | None]:
     return [part.shape[0] if part.shape.rank else None for part in leaves(batch)]
 
 
@@ -81,7 +90,7 @@ def as_batch(element: Nest, may_differ: bool = False) -> tuple[Nest, int]:
         return part
 
     batch = tensors(nested(element))
-    lengths = _lengths(batch)
+    lengths = lengths_of(batch)
     if not (size := next(filter(None, lengths), 0)) or (len(set(lengths)) > 1 and not may_differ):
         shapes = ", ".join(str(tuple(part.shape)) for part in leaves(batch))
         raise UsageError(
@@ -92,12 +101,12 @@ def as_batch(element: Nest, may_differ: bool = False) -> tuple[Nest, int]:
 
 
 def fingerprints(batch: Nest) -> list[int]:
-    prints = [0] * _PARTS
+    prints = [0] * PARTS
     for number, part in enumerate(leaves(batch)):
         values = part.flat_values if isinstance(part, tf.RaggedTensor) else getattr(part, "values", part)
         by_row = tf.fingerprint(values if values.shape.rank else values[None]).numpy()
         differ = bool((by_row != by_row[:1]).any())
-        prints[number % _PARTS] = crc32c(by_row.tobytes(), prints[number % _PARTS] >> 1) << 1 | differ
+        prints[number % PARTS] = crc32c(by_row.tobytes(), prints[number % PARTS] >> 1) << 1 | differ
     return prints[: len(leaves(batch))]
 
 
@@ -111,6 +120,7 @@ class Stream(abc.ABC):
         self._passes, self._consumer, self._order = passes, consumer, order
         self._gather = consumer.group.gather
         self.steps, self.state = passes.steps, passes.state
+        self.runs_python = passes.may_vary
         self._evaluations = 0
         self._has_changed = False
 
@@ -152,54 +162,77 @@ class Stream(abc.ABC):
         self._passes.skip(passes)
         self._evaluations = passes
 
+    def variables(self) -> list[tf.Variable]:
+        return self._passes.variables()
+
     def one_pass(self, most: int | None = None) -> Iterator[Batch]:
         self._evaluations += 1
         passes = self._evaluations - 1
-        return itertools.islice(self._one(prefetched(self._items(self._passes.open(passes, 0))), passes, 0), most)
+        return self._some(self._open(passes, 0), passes, 0, most)
 
-    def read(self, progress: Progress, most: int) -> Iterator[Batch]:
-        passes, start = progress.passes or 0, progress.position
-        mark = self.state and self.state.mark
-        again = bool(start and progress.last_batch) and not (mark and mark.read >= start * self._per_step)
-        items = self._items(self._passes.open(passes, (start - again) * self._per_step))
-        is_out_of_place = again and self._is_out_of_place(next(items, None), progress)
-        if start and self._gather([is_out_of_place])[0, 0]:
-            self.starts_anew, progress = True, at_next_pass(progress, None, self._consumer, "The data has changed")
-            del items  # an iterator that is dropped midway may have to be gone before the next is made
-            passes, start, items = passes + 1, 0, self._items(self._passes.open(passes + 1, 0))
-        self._passes.explain()
+    def _open(self, passes: int, start: int) -> Iterator[Item]:
+        return self._items(self._passes.open(passes, start * self._per_step))
 
-        def endless(items: Iterator[Item], passes: int, start: int) -> Iterator[Batch]:
-            while True:
-                yield from self._one(prefetched(items), passes, start)
-                passes, start = passes + 1, 0
+    def read(self, progress: Progress, most: int, epochs: Epochs | None = None) -> Iterator[Batch]:
+        passes, start, items = progress.passes or 0, progress.position, None
+        if start:
+            mark = self.state and self.state.mark
+            again = bool(progress.last_batch) and not (mark and mark.read >= start * self._per_step)
+            items = self._open(passes, start - again)
+            if self._gather([again and self._is_out_of_place(next(items, None), progress)])[0, 0]:
+                self._consumer.say("The data has changed, so the pass over the data that was under way begins again")
+                self.starts_anew, passes, start, items = True, passes + 1, 0, None
+        return self._endless(items, passes, start, *(epochs or (0, None)))
+
+    def _endless(
+        self, items: Iterator[Item] | None, passes: int, start: int, done: int, steps: int | None
+    ) -> Iterator[Batch]:
+        for turn in itertools.count():
+            items, batch = items or self._open(passes, start), None
+            if not turn:
+                self._passes.explain()
+            room = steps and max(steps - done, 1)
+            for batch in self._some(items, passes, start, room):
+                yield batch
+                start, done = start + 1, done + 1
+            is_full = steps is not None and done >= steps
+            done *= not (is_full or (batch and batch.ends_pass))
+            if not is_full or (batch and batch.ends_pass):
+                passes, start, items = passes + 1, 0, None  # an iterator may have to be gone before the next is made
                 if self.state:
                     self.state.mark = None
-                items = self._items(self._passes.open(passes, 0))
-
-        return endless(items, passes, start)
+            elif self._passes.has_index:
+                items = None  # which drops what its own threads have fetched ahead
 
     def _is_out_of_place(self, item: Item | None, progress: Progress) -> bool:
         """The batch before the position should be the one that the run last trained on."""
         pairs = list(zip(item.prints, progress.last_batch, strict=False)) if item else []
         telling = [now == before for now, before in pairs if now != before or now & 1]
-        if pairs and (any(telling) or not telling if self._passes.may_vary else all(telling)):
+        if not pairs or not self._passes.may_vary:
+            return not (pairs and all(telling))
+        if any(telling) or not telling or self._consumer.rank.number:
             return False
-        if pairs and self._passes.may_vary and not self._has_changed:
-            self._consumer.warn(
-                "no part of batch %d of pass %d is what it was before the resume. That is harmless if all parts are "
-                "random augmentations. If the order of the examples is random, give it a seed",
-                progress.position, (progress.passes or 0) + 1,
-            )  # fmt: skip
-            return False
-        return True
+        return self._has_changed or not (self._passes.keeps_order and self._is_random())
 
-    def _one(self, items: Iterator[Item], passes: int, start: int) -> Iterator[Batch]:
+    def _is_random(self) -> bool:
+        """Tells whether this worker gets other values when it makes the same batch again."""
+        with python_held():
+            samples = (self._passes.sample() for _ in range(_SAMPLES))
+            prints = (one is None or fingerprints(as_batch(one, may_differ=True)[0]) for one in samples)
+            return any(before != after for before, after in itertools.pairwise(prints))
+
+    def _length(self) -> int | None:
+        return self._passes.steps
+
+    def _some(self, items: Iterator[Item], passes: int, start: int, most: int | None) -> Iterator[Batch]:
+        """Gives the rest of a pass, or so many batches of it. It reads no further than that."""
+        most = None if most and start + most == self._length() else most  # a cache is whole only once it sees the end
+        items = prefetched(itertools.islice(items, most))
         following = next(items, None)
-        for position in itertools.count(start + 1):
+        for position in itertools.islice(itertools.count(start + 1), most):
             item, following = following, next(items, None)
             place = f"batch {position} of pass {passes + 1}"
-            agreed = self._agree(item, following is None, place)
+            agreed = self._agree(item, following is None and position - start != most, place)
             if agreed is None:
                 if not start:
                     raise UsageError(
@@ -214,42 +247,3 @@ class Stream(abc.ABC):
             yield Batch(item.shares, item.sizes, total, is_last, after, describe, item.whole, item.is_cut)
             if is_last:
                 return
-
-
-class GlobalBatches(Stream):
-    def __init__(self, passes: Passes, consumer: Consumer) -> None:
-        super().__init__(passes, consumer, "its own batches")
-        self._unproven: int | None = 0  # batches that may or may not have been the same, until one was for certain
-
-    def _items(self, elements: Iterator[tuple[Nest, Mark | None]]) -> Iterator[Item]:
-        for element, mark in elements:
-            consumer = self._consumer
-            batch, size = as_batch(element, consumer.takes_unequal_parts)
-            ranges, is_cut = replica_ranges(size, consumer.rank), len(set(_lengths(batch))) == 1
-            if not is_cut:
-                ranges = [(0, 0 if consumer.rank.number or device else size) for device in range(len(ranges))]
-            cuts = ((a, b) if b > a else (0, 1) for a, b in ranges)
-            shares = consumer.deliver([rows(batch, a, b) if is_cut and b - a < size else batch for a, b in cuts])
-            sizes, whole = [stop - start for start, stop in ranges], functools.partial(consumer.prepare, batch)
-            yield Item(shares, sizes, size, fingerprints(batch), mark, whole, is_cut)
-
-    def _agree(self, item: Item | None, is_last: bool, place: str) -> tuple[Item, int, bool] | None:
-        prints = item.prints if item else []
-        notes = self._gather([item.size if item else 0, is_last, *prints, *[0] * (_PARTS - len(prints))])
-        same = (notes == notes[0]).all(axis=0)
-        parts, first = same[2 : 2 + len(prints)], notes[0, 2 : 2 + len(prints)]
-        if not same.all() and not (self._passes.may_vary and same[:2].all() and parts.any()):
-            other = int(np.flatnonzero((notes != notes[0]).any(axis=1))[0])
-            raise DivergedError(
-                f"workers 0 and {other} read different data at {place}. Every worker must read the same global "
-                "batches, and Shardpoint shares them out. So do not shard the data, give each shuffle and random draw "
-                "one seed, and leave deterministic on. For a pipeline of each worker's own, pass a function"
-            )
-        if not same.all() and self._unproven is not None:
-            self._unproven = None if (parts & (first & 1 == 1)).any() else self._unproven + 1
-            if self._unproven == _UNPROVEN_BATCHES:
-                self._consumer.warn(
-                    "the workers' batches differ in all but parts that are constant, so they may hold different "
-                    "examples. Make sure that only an augmentation differs, and not the order"
-                )
-        return item and (item if same.all() else item._replace(whole=None), item.size, is_last)

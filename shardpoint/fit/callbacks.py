@@ -26,8 +26,16 @@ class LastEpoch(keras.callbacks.Callback):  # type: ignore[misc]
         self.logs = dict(logs)
 
 
+class Curriculum(keras.callbacks.Callback):  # type: ignore[misc]
+    """Keeps the attributes of a PyDataset that the callbacks have set between epochs, so that they are saved."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.attributes: dict[str, object] = {}
+
+
 class Callbacks:
-    def __init__(self, given: Any, group: Group) -> None:
+    def __init__(self, given: Any, data: object, group: Group) -> None:
         listed = given.callbacks if isinstance(given, keras.callbacks.CallbackList) else keras.tree.flatten(given or [])
         callbacks = [one for one in listed if not isinstance(one, keras.callbacks.BackupAndRestore)]
         if len(callbacks) < len(listed):
@@ -46,21 +54,35 @@ class Callbacks:
                     ("on_test_batch_begin", "on_test_batch_end"),
                 )
             ]
+            + [any(keras_callbacks.overrides_by_program(one, "on_train_begin", "on_epoch_begin") for one in callbacks)]
         )
         # On any worker. Then all must add up their logs after each batch, which makes the step wait.
-        self.has_train_batch_hooks, self.has_test_batch_hooks = (bool(column.any()) for column in wishes.T)
+        self.has_train_batch_hooks, self.has_test_batch_hooks, self.has_epoch_hooks = (
+            bool(one.any()) for one in wishes.T
+        )
         given_history = [one for one in callbacks if isinstance(one, keras.callbacks.History)]
         self.history, self._last = given_history[-1] if given_history else keras.callbacks.History(), LastEpoch()
         self._all = [*callbacks, *[self.history] * (not given_history), self._last]
-        self.state = CallbackState(self._all)
+        self._data = data if isinstance(data, keras.utils.PyDataset) else None
+        self._curriculum = Curriculum()
+        self.state = CallbackState([*self._all, *[self._curriculum] * (self._data is not None)])
 
     def has(self, kind: type) -> bool:
         return any(isinstance(one, kind) for one in self._all)
 
     def call(self, hook: str, *args: object) -> None:
         self.state.is_stale = True
+        watches = self._data is not None and hook.startswith("on_epoch")
+        before = dict(vars(self._data)) if watches else {}
         for callback in self._all:
             getattr(callback, hook)(*args)
+        if watches:
+            now = dict(vars(self._data))
+            self._curriculum.attributes |= {name: now[name] for name in now if now[name] is not before.get(name)}
+
+    def restore_curriculum(self) -> None:
+        if self._data is not None:
+            vars(self._data).update(self._curriculum.attributes)
 
     def on_any_worker(self, wish: bool) -> bool:
         return bool(self._gather([bool(wish)]).any())

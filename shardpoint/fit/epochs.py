@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Iterator
@@ -13,7 +14,8 @@ import tensorflow as tf
 
 from shardpoint.adapters import keras_optimizers, keras_steps, tpu
 from shardpoint.data.per_worker import PerWorker
-from shardpoint.data.source import Batch, Consumer, Identity
+from shardpoint.data.pydataset import Hooks
+from shardpoint.data.source import Batch, Consumer, Epochs, Identity
 from shardpoint.errors import UsageError
 from shardpoint.fit.callbacks import Callbacks
 from shardpoint.fit.inputs import Arguments, sources
@@ -60,15 +62,23 @@ class Fit:
         self.model, self.given, self._tracker, self._position, self._logs = model, given, tracker, position, logs
         self._loop, self._equal, self._group, self._afresh = loop, equal, (group := consumer.group), consumer.afresh
         has_parts = bool(of_users(model.weights))  # Its layers join them with collectives, and so work on shares.
-        consumer = dataclasses.replace(consumer, seed=consumer.seed + number, takes_unequal_parts=not has_parts)
+        self.callbacks = Callbacks(given.callbacks, given.examples, group)
+        consumer = dataclasses.replace(
+            consumer,
+            seed=consumer.seed + number,
+            takes_unequal_parts=not has_parts,
+            is_fit=True,
+            has_epoch_hooks=self.callbacks.has_epoch_hooks,
+        )
         self.source, self._validation = sources(model, given, consumer)
-        self.callbacks = Callbacks(given.callbacks, group)
+        self._hooks = Hooks(given.examples, consumer.seed)
+        self._validation_hooks = Hooks(given.validation_data, consumer.seed, is_validation=True)
         is_sharded = any(map(keras_optimizers.is_sharded, keras_optimizers.innermost(model.optimizer)))
         if is_sharded and self.callbacks.has(keras.callbacks.SwapEMAWeights):
             raise UsageError("SwapEMAWeights needs the whole averages, so it cannot go with run.shard_optimizer")
         if tpu.is_tpu(group.strategy) and model.run_eagerly:
             raise UsageError("a TPU runs only traced steps, so compile the model without run_eagerly")
-        self.outside, self._copier = Outside(writes, self.callbacks.state), copier
+        self.outside, self._copier = Outside(writes, self.callbacks.state, self.source.variables()), copier
         context = StepContext(model, tracker.tracked, group, equal, given.per_replica_statistics, self.outside)
 
         def step(name: str, source: object) -> Step:
@@ -126,21 +136,35 @@ class Fit:
     def _skip_data(self, at: FitProgress) -> None:
         """Makes a later call on the same data shuffle as it would have if this one had trained."""
         self.source.skip(at.passes)
+        self._hooks.end(at.epoch - self.given.initial_epoch - 1)
+        self._validation_hooks.end(at.validations - 1)
         if self._validation:
             self._validation.skip(at.validations)
 
     def train(self, is_resumed: bool) -> FitProgress:
         """Trains from the run's position to the end of the call."""
-        position, at = self._position, self._position.progress.fit
-        assert at is not None
+        position = self._position
+        assert position.progress.fit is not None
+        at: FitProgress = position.progress.fit
         self._train.begin()
-        self._begin(is_resumed)
-        if position.steps_left and not self.is_done(position.progress):
-            batches = position.read(self.source)
+        self._hooks.end(-1)
+        trains = position.steps_left and not self.is_done(position.progress)
+        self._begin(is_resumed, at if trains else None)
+        if trains:
+            (self._hooks.begin if at.step else self._hooks.end)(at.epoch - self.given.initial_epoch - (not at.step))
+            read = position.read(self.source, Epochs(at.step, self.given.steps_per_epoch))
             if self.source.starts_anew and not self.given.steps_per_epoch:
                 at = at.model_copy(update={"step": 0})
             if self._validation:
                 self._validation.skip(at.validations)
+
+        def after_hooks() -> Iterator[Batch]:
+            while True:
+                if at.step == 0:
+                    self._begin_epoch(at.epoch)
+                yield next(read)
+
+        batches = after_hooks()
         for _ in self._loop.steps(Stage.AFTER_FIT, self.is_done, self.outside.adopt):
             for batch in position.skipped(batches):
                 at = self._step(batch, at, trains=False)
@@ -186,22 +210,34 @@ class Fit:
             self._loop.save_ending()
             self._tracker.keep_own(LAST_STEP, None)
 
-    def _begin(self, is_resumed: bool) -> None:
-        """What on_train_begin does to variables, it did before they were saved."""
+    def _begin(self, is_resumed: bool, at: FitProgress | None = None) -> None:
+        """What on_train_begin does to variables, it did before they were saved. `at` is where training goes on."""
         live, state = walk(self._tracker.root), self.callbacks.state
         held = statistics.hold(live, list(live.variables())) if is_resumed else []
         self.introduce()
         state.before_begin(live)
         self.callbacks.call("on_train_begin", {})
         statistics.put_back(held)
-        state.begin(self._tracker.take_edits())
+        repeat = None
+        if at and at.step and self.callbacks.has_epoch_hooks and self.source.runs_python:
+            repeat = functools.partial(self._repeat_epoch_begin, at)
+        state.begin(self._tracker.take_edits(), repeat)
+        self.callbacks.restore_curriculum()
+
+    def _repeat_epoch_begin(self, at: FitProgress) -> None:
+        """A callback may have set Python values that the data reads, and that nothing saves."""
+        self.callbacks.restore_curriculum()
+        with statistics.unchanged(walk(self._tracker.root)):
+            self.callbacks.call("on_epoch_begin", at.epoch, {})
+
+    def _begin_epoch(self, epoch: int) -> None:
+        self._tracker.reset_metrics(self.model)
+        self.callbacks.call("on_epoch_begin", epoch, {})
+        self._equal.follow_first()
+        self._hooks.begin(epoch - self.given.initial_epoch)
 
     def _step(self, batch: Batch, at: FitProgress, trains: bool = True) -> FitProgress:
         callbacks, limit = self.callbacks, self.given.steps_per_epoch
-        if at.step == 0:
-            self._tracker.reset_metrics(self.model)
-            callbacks.call("on_epoch_begin", at.epoch, {})
-            self._equal.follow_first()
         if trains:
             self._train_on(batch, at.step)
         if at.step == 0:
@@ -232,10 +268,11 @@ class Fit:
 
     def _end_epoch(self, at: FitProgress) -> FitProgress:
         logs = self._train.logs(at_end=True)
+        self._hooks.end(at.epoch - self.given.initial_epoch)
         validates = self._validation is not None and self.given.validates_after(at.epoch)
         with statistics.averaged({"model": self.model}, self._group):
             if validates:
-                logs |= {f"val_{name}": value for name, value in self._validate().items()}
+                logs |= {f"val_{name}": value for name, value in self._validate(at.validations).items()}
             logs = keras_steps.plain_logs(logs)
             self.callbacks.call("on_epoch_end", at.epoch, logs)
         self.callbacks.state.refresh()  # so that what cannot be saved is refused long before a save
@@ -248,11 +285,12 @@ class Fit:
             print(f"Epoch {at.epoch + 1}{f'/{self._epochs}' if self._epochs else ''}{figures}", flush=True)
         return at.model_copy(update={"epoch": at.epoch + 1, "step": 0, "validations": at.validations + validates})
 
-    def _validate(self) -> Logs:
+    def _validate(self, count: int) -> Logs:
         assert self._validation is not None
         callbacks, self.model.stop_evaluating = self.callbacks, False
         callbacks.call("on_test_begin", {})
         self._test.begin()
+        self._validation_hooks.begin(count)
         self._tracker.reset_metrics(self.model)
         for number, batch in enumerate(self._loop.evaluating(self._validation.one_pass(self.given.validation_steps))):
             if callbacks.has_test_batch_hooks:
@@ -262,6 +300,7 @@ class Fit:
                 callbacks.call("on_test_batch_end", number, self._test.logs())
                 if callbacks.on_any_worker(self.model.stop_evaluating):
                     break
+        self._validation_hooks.end(count)
         logs = self._test.logs(at_end=True)
         self._train.begin()
         callbacks.call("on_test_end", dict(logs))

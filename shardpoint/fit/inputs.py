@@ -11,7 +11,6 @@ import numpy as np
 import tensorflow as tf
 
 from shardpoint.data.examples import Examples
-from shardpoint.data.indexed import IndexedEpochs
 from shardpoint.data.kinds import source_of, yields_batches
 from shardpoint.data.source import Consumer, Source, Transform, each
 from shardpoint.data.tables import by_position, is_a
@@ -98,7 +97,7 @@ def sources(model: keras.Model, given: Arguments, consumer: Consumer) -> tuple[S
         is_indexed = isinstance(examples, Examples)
         size = (size or (math.ceil(examples.length / steps) if steps else _USUAL_BATCH)) if is_indexed else None
         reader = dataclasses.replace(consumer, prepare=_preparation(model, weights, is_indexed))
-        return source_of(examples, size, transform, shuffle, reader, IndexedEpochs)
+        return source_of(examples, size, transform, shuffle, reader)
 
     if given.epochs is not None:
         _require_end(training, given.steps_per_epoch, "steps_per_epoch")

@@ -6,7 +6,7 @@ One that training changes is saved. It goes by its name, and its place among the
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -21,17 +21,20 @@ OUTSIDE = "outside"  # their name in the run's own state
 
 
 class Outside:
-    def __init__(self, writes: Writes, callbacks: CallbackState) -> None:
+    def __init__(self, writes: Writes, callbacks: CallbackState, of_data: Sequence[tf.Variable]) -> None:
+        """`of_data` are the variables that the pipeline reads, which a callback may set."""
         self.saved = Holder()
         self.used: dict[str, tf.Variable] = {}
-        self._writes, self._callbacks = writes, callbacks
+        self._writes, self._callbacks, self._of_data = writes, callbacks, of_data
 
     def find(self, step: Traced, live: ObjectGraph) -> None:
         """Takes the variables of the first trace of the training step."""
         if self.used:
             return
         held, numbers = held_by(live), defaultdict[str, Iterator[int]](itertools.count)
-        outside = (_whole(replica) for replica in graphs.replicas_used(step) if id(replica) not in held)
+        outside = (
+            _whole(replica) for replica in [*graphs.replicas_used(step), *self._of_data] if id(replica) not in held
+        )
         for variable in {id(one): one for one in outside}.values():
             name = re.sub(r"_\d+\b", "", private.variable_name(variable).rpartition("/")[2])
             self.used[f"{name}-{next(numbers[name])}"] = variable

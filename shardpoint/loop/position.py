@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping
 
-from shardpoint.data.source import Batch, Identity, Source
+from shardpoint.data.source import Batch, Epochs, Identity, Source
 from shardpoint.errors import MismatchError
 from shardpoint.format.manifest import FitProgress, Mode, Progress
 from shardpoint.protocol.messages import Proceed, Skipped
@@ -95,10 +95,11 @@ class Position:
                 "To train on, raise steps or epochs. To train anew, give checkpoint.url another place"
             )
 
-    def read(self, source: Source) -> Iterator[Batch]:
+    def read(self, source: Source, epochs: Epochs | None = None) -> Iterator[Batch]:
         """Gives the batches of the remaining steps, among them those that must be skipped."""
         self.has_batches = True
-        return source.read(self._progress, self.steps_left + sum(step > self.step for step in self._progress.skips))
+        skips = sum(step > self.step for step in self._progress.skips)
+        return source.read(self._progress, self.steps_left + skips, epochs)
 
     def skipped(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """Takes the batches that must not be trained on before the step under way."""

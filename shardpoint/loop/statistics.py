@@ -13,6 +13,7 @@ from shardpoint.format.dtypes import is_real
 from shardpoint.format.placement import MEAN
 from shardpoint.format.values import Value
 from shardpoint.group.workers import Group
+from shardpoint.objects.resources import PythonValue
 from shardpoint.objects.tensors import to_tensor
 from shardpoint.objects.walk import ObjectGraph, walk
 
@@ -70,3 +71,14 @@ def hold(live: ObjectGraph, nodes: Sequence[int], devices: Sequence[int] | None 
 def put_back(held: list[tuple[Any, Any]]) -> None:
     for replica, value in held:
         assign((replica,), value)
+
+
+@contextlib.contextmanager
+def unchanged(live: ObjectGraph) -> Iterator[None]:
+    """Undoes what the block does to the variables and the Python values."""
+    held = hold(live, list(live.variables()))
+    values = [(one, one.read()) for one in live.resources.values() if isinstance(one, PythonValue)]
+    yield
+    put_back(held)
+    for resource, value in values:
+        resource.write(value)

@@ -61,3 +61,24 @@ def python_seeded(seed: int) -> Iterator[None]:
         random.seed(seed)
         np.random.seed(seed)
         yield
+
+
+def python_state() -> list[Any]:
+    """Gives the state of the global streams, as JSON can hold it."""
+    kind, words, *rest = np.random.get_state()
+    return [random.getstate(), [kind, np.asarray(words).tolist(), *rest], len(unseeded.generators)]
+
+
+@contextlib.contextmanager
+def with_python_state(state: list[Any]) -> Iterator[None]:
+    """Within the block, all that has no seed of its own draws as it would in the process that gave the state."""
+    (version, words, gauss), of_numpy, count = state
+    before = unseeded.is_on, unseeded.generators
+    with python_held():
+        random.setstate((version, tuple(words), gauss))
+        np.random.set_state(tuple(of_numpy))
+        unseeded.is_on, unseeded.generators = True, [np.random.default_rng(0)] * count
+        try:
+            yield
+        finally:
+            unseeded.is_on, unseeded.generators = before

@@ -7,7 +7,7 @@ import pytest
 
 import shardpoint
 from shardpoint.data.pipeline import Pipeline
-from tests.support.alone import train
+from tests.support.alone import lone_consumer, train
 from tests.support.tensorflow import tf
 
 
@@ -88,7 +88,7 @@ def test_a_pipelines_fingerprint_follows_its_text_files_and_captured_arrays_and_
         (tmp_path / "lines").write_text(text)
         offsets = tf.fill([999], offset)
         lines = tf.data.TextLineDataset(str(tmp_path / "lines")).map(lambda line: tf.strings.to_number(line) + offsets)
-        return Pipeline(lines.batch(2), None, None).prints()
+        return Pipeline(lines.batch(2), lone_consumer(), None).prints()
 
     assert prints("1\n2", 0.0) == prints("1\n2", 0.0) != prints("1\n3", 0.0) != prints("1\n3", 1.0)
 

@@ -13,7 +13,7 @@ import pytest
 import shardpoint
 from shardpoint.data import pipeline
 from shardpoint.errors import MismatchError, UsageError
-from tests.support.alone import train
+from tests.support.alone import lone_consumer, train
 from tests.support.tensorflow import tf
 
 Dataset = tf.data.Dataset
@@ -59,11 +59,12 @@ def test_a_pipeline_resumes_in_any_pass(tmp_path, monkeypatch, caplog, name, sec
 def test_a_bookmark_saves_reading_the_pass_again(tmp_path, monkeypatch):
     monkeypatch.setattr(pipeline, "BOOKMARK_SECONDS", 0.0)
     monkeypatch.setattr(pipeline, "_BOOKMARK_SHARE", 1e9)
-    seen(tmp_path, lambda: Dataset.range(100).batch(2), [(20, 1)])
+    make = lambda: Dataset.range(100).filter(lambda _: tf.random.uniform([]) < 1).batch(2)  # noqa: E731
+    seen(tmp_path, make, [(20, 1)])
     skips = []
     counting = SimpleNamespace(deque=lambda skipped, maxlen: skips.append(len(list(skipped))))
     monkeypatch.setattr(pipeline, "collections", counting)
-    assert seen(tmp_path, lambda: Dataset.range(100).batch(2), [(21, 1)]) == [[[40, 41]]]
+    assert seen(tmp_path, make, [(21, 1)]) == [[[40, 41]]]
     assert skips == [0]
 
 
@@ -77,9 +78,7 @@ def ended_on_another_thread(monkeypatch, dataset, elements):
 
     with monkeypatch.context() as patch:
         patch.setattr(type(dataset), "__iter__", watched)
-        passes = pipeline.Pipeline(
-            dataset, SimpleNamespace(seed=0, rank=SimpleNamespace(number=0)), pipeline.Bookmark()
-        )
+        passes = pipeline.Pipeline(dataset, lone_consumer(), pipeline.Bookmark())
         list(itertools.islice(passes.open(0, 0), elements))
     return ends.get(timeout=100) != threading.get_ident()
 
@@ -164,3 +163,25 @@ REFUSED = {
 def test_what_is_no_data_is_refused_with_the_cure(tmp_path, message):
     with pytest.raises(UsageError, match=message):
         seen(tmp_path, REFUSED[message], [(2, 1)])
+
+
+def test_no_bookmark_is_taken_once_a_prefetch_has_finished_with_a_shuffle(tmp_path, monkeypatch):
+    def make():
+        return Dataset.range(8).shuffle(8, seed=1).batch(5).unbatch().batch(1).repeat()
+
+    whole = seen(tmp_path / "whole", make, [(32, 1)])
+    monkeypatch.setattr(pipeline, "BOOKMARK_SECONDS", 0.0)
+    monkeypatch.setattr(pipeline, "_BOOKMARK_SHARE", 1e9)
+    assert seen(tmp_path / "resumed", make, [(15, 1), (32, 1)]) == whole
+
+
+def test_a_cache_in_files_is_filled_once_whatever_a_kill_has_left(tmp_path):
+    def make():
+        counted = Dataset.range(8).map(lambda n: tf.py_function(lambda n: (made.append(n), n)[1], [n], tf.int64))
+        return counted.cache(f"{tmp_path}/cache").batch(4)
+
+    made = []
+    for prefix in ("cache", "cache-worker-0-of-1"):
+        (tmp_path / f"{prefix}_0.lockfile").write_text("Created at: 0")
+    assert seen(tmp_path / "run", make, [(3, 1), (4, 1)]) == [[[0, 1, 2, 3]], [[4, 5, 6, 7]]] * 2
+    assert len(made) == 8

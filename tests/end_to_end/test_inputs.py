@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.programs import inputs
+from tests.programs import inputs, pipelines
 from tests.support.alone import train
 
 IN_CI = ["tf.data, random"]
@@ -40,3 +40,20 @@ def test_pipelines_of_different_lengths_end_their_pass_together_and_survive_a_ki
 
 def test_workers_that_read_different_batches_fail(project):
     assert "workers 0 and 1 read different data at batch 1" in project("piped", params={"mistake": True}).run(code=1)
+
+
+def test_a_preview_on_one_worker_loses_no_example(project):
+    run = project("pipelines:previewed", steps=3)
+    run.run()
+    first, second = pipelines.noted(run)
+    assert sorted(first["trained"] + second["trained"]) == list(range(pipelines.COUNT))
+    assert first["counts"] == {name: [1] * pipelines.COUNT for name in first["counts"]}
+
+
+@pytest.mark.soak
+def test_a_random_parallel_map_after_a_cache_ends_the_same_through_kills(project):
+    run = project("pipelines:augmented", steps=None, recovery={"snapshot_every": 1})
+    run.run()
+    undisturbed = pipelines.noted(run)
+    assert run.run(f"checkpoint.url={run.url}-killed", "params.kills=true").count("Recovering") == 2
+    assert pipelines.noted(run) == undisturbed

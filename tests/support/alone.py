@@ -3,10 +3,13 @@
 import contextvars
 import threading
 
+from shardpoint.data.source import Consumer
 from shardpoint.entry import enter
 from shardpoint.errors import NotFiniteError
-from shardpoint.format.manifest import PREFIX
+from shardpoint.format.manifest import PREFIX, Layout
 from shardpoint.format.records import storable
+from shardpoint.group.rank import Rank
+from shardpoint.group.workers import Group
 from shardpoint.plan.logs import means
 from shardpoint.protocol import messages as m
 from shardpoint.protocol.config import Config
@@ -82,6 +85,10 @@ class Alone:
 
     def buffers(self):
         return []
+
+
+def lone_consumer():
+    return Consumer(Group(mirrored(1), Rank(0, Layout(workers=1, devices=1))), seed=0)
 
 
 def train(function, url, steps=None, replicas=1, strategy=None, folder="", checkpoint=(), **config):
