@@ -106,7 +106,8 @@ def variables_written(function: tf.types.experimental.ConcreteFunction) -> list[
 
 def replicas_used(function: tf.types.experimental.ConcreteFunction) -> list[tf.Variable]:
     """Gives them in the order of their first use. TensorFlow's own list has the order of a set."""
-    places = {id(handle): place for place, handle in enumerate(function.captured_inputs)}
+    # Not `captured_inputs`: it draws a key for each collective, and a worker that traced alone would be out of step.
+    places = {id(handle): place for place, handle in enumerate(function.graph.external_captures)}
     used = (variable for reference in function.graph._weak_variables if (variable := reference()) is not None)
     replicas = (one for variable in used for one in private.replicas_of(variable))
     return sorted(replicas, key=lambda replica: places.get(id(replica.handle), len(places)))

@@ -149,3 +149,22 @@ def test_a_callback_may_draw_from_kerass_global_stream_within_the_scope(tmp_path
     finally:
         keras.backend.clear_session()
     assert shardpoint.checkpoints(tmp_path)[-1].step == 2
+
+
+def test_a_new_trace_draws_no_more_keys_for_its_collectives_than_an_old_one(tmp_path):
+    """TensorFlow makes those keys at each call. A worker that drew more would hang the others."""
+
+    @tf.function
+    def step():
+        return tf.compat.v1.get_default_graph().capture_call_time_value(key, tf.TensorSpec([], tf.int32))
+
+    def key():
+        keys.append(len(keys))
+        return keys[-1]
+
+    def function(run):
+        run.track(state=shardpoint.State())
+        assert [int(step()) for _ in run.steps()] == [0, 1, 2]
+
+    keys = []
+    train(function, tmp_path, 3)
