@@ -19,15 +19,25 @@ _FETCH_THREADS = 4
 
 
 class ChunkedFiles(abc.ABC):
-    """Examples in files. A subclass sets the three attributes."""
+    """Examples in files. A subclass sets the attributes."""
 
     has_random_access = False  # whether one example can be fetched without its chunk
     files: list[File]
     starts: Array  # the index of each chunk's first example, and then the number of examples
+    file_starts: Array  # the same for each file
     sizes: Array  # of each chunk, in bytes once it is unpacked
 
     def __len__(self) -> int:
         return int(self.starts[-1])
+
+    def where(self, index: int) -> str:
+        """Names an example's file and its row there."""
+        file = int(np.searchsorted(self.file_starts, index, side="right")) - 1
+        return f"row {index - self.file_starts[file]} of {self.files[file].url}"
+
+    def uneven_rows(self) -> list[int]:
+        """Gives a few examples that show lists of different lengths, if it has those."""
+        return []
 
     @abc.abstractmethod
     def load(self, chunk: int) -> Chunk:
@@ -52,19 +62,19 @@ class ChunkCache:
     """Keeps the chunks that the last two calls named, and as many older ones as fit."""
 
     def __init__(self, files: ChunkedFiles) -> None:
-        self._files = files
+        self.files = files
         self._chunks: OrderedDict[int, Future[Chunk]] = OrderedDict()
         self._expected: set[int] = set()
         self._bytes = 0
         self._pool = ThreadPoolExecutor(_FETCH_THREADS, "shardpoint-chunks")
 
     def _numbers(self, indices: Array) -> Array:
-        return np.searchsorted(self._files.starts, indices, side="right") - 1
+        return np.searchsorted(self.files.starts, indices, side="right") - 1
 
     def _fetch(self, number: int) -> Future[Chunk]:
         if number not in self._chunks:
-            self._chunks[number] = self._pool.submit(self._files.load, number)
-            self._bytes += int(self._files.sizes[number])
+            self._chunks[number] = self._pool.submit(self.files.load, number)
+            self._bytes += int(self.files.sizes[number])
         self._chunks.move_to_end(number)
         return self._chunks[number]
 
@@ -75,9 +85,9 @@ class ChunkCache:
         for number in [number for number in self._chunks if number not in before and number not in self._expected]:
             if self._bytes > _KEPT_BYTES:
                 del self._chunks[number]
-                self._bytes -= int(self._files.sizes[number])
+                self._bytes -= int(self.files.sizes[number])
 
     def take(self, indices: Array) -> Nest:
         groups = [(self._fetch(number), number, places) for number, places in grouped(self._numbers(indices))]
-        parts = [(chunk.result(), indices[places] - self._files.starts[number]) for chunk, number, places in groups]
-        return self._files.pick(parts, np.argsort(np.concatenate([places for _, _, places in groups])))
+        parts = [(chunk.result(), indices[places] - self.files.starts[number]) for chunk, number, places in groups]
+        return self.files.pick(parts, np.argsort(np.concatenate([places for _, _, places in groups])))

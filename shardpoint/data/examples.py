@@ -1,24 +1,31 @@
 """Examples that can be fetched by their index, and how some of them become a batch."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import numpy as np
 import tensorflow as tf
 
+from shardpoint.data.arrow import Column
 from shardpoint.data.chunks import ChunkCache, ChunkedFiles
+from shardpoint.data.mapping import Mapper
 from shardpoint.data.prints import column_print
 from shardpoint.data.source import Transform, each, leaves
-from shardpoint.data.tables import Column, by_position, is_a
+from shardpoint.data.stacking import NullError, Stacker, name_of, nulls, uneven_in
+from shardpoint.data.tables import HuggingFace, by_position, is_a, is_table
 from shardpoint.errors import UsageError
 from shardpoint.format.dtypes import Array, Nest
+from shardpoint.objects.randomness import python_held
+
+_PROBED = 32  # examples, on which `map` shows which of its results are lists of different lengths
 
 
 class Examples:
     """Holds anything with len() and integer indexing, or a tuple or dict of such."""
 
-    def __init__(self, examples: Nest) -> None:
+    def __init__(self, examples: Nest, where: Callable[[int], str] | None = None) -> None:
+        """`where` says for people where the example of an index comes from."""
         self._columns = each(by_position, examples)
         columns = leaves(self._columns)
         lengths = set(map(_length, columns))
@@ -27,6 +34,8 @@ class Examples:
         self.length = lengths.pop()
         self.first = 0  # where they begin in the columns
         self.files = [column for column in columns if isinstance(column, ChunkedFiles)]
+        self.is_table = bool(self.files or where) or any(map(is_table, leaves(examples)))
+        self._where = where or (self.files[0].where if self.files else "row {}".format)
 
     @property
     def runs_python(self) -> bool:
@@ -55,15 +64,72 @@ class Examples:
                 column.expect(indices + self.first)
 
     def fetched(self, indices: Array) -> "Examples":
-        return Examples(each(lambda column: _rows(column, indices + self.first), self._columns))
+        indices, where = indices + self.first, self._where
+        return Examples(each(lambda column: _rows(column, indices), self._columns), lambda row: where(indices[row]))
 
-    def batch(self, indices: Array, transform: Transform | None = None, seeds: Iterable[int] = ()) -> Nest:
-        indices = indices + self.first
-        if transform is None:
-            return each(lambda column: _stacked(_take(column, indices)), self._columns)
-        taken = each(lambda column: _rows(column, indices), self._columns)
-        examples = (each(lambda column, row=row: column[row], taken) for row in range(len(indices)))  # type: ignore[misc]
-        return _stacked([transform(example, int(seed)) for example, seed in zip(examples, seeds, strict=True)])
+    def each_at(self, indices: Array) -> list[Nest]:
+        taken = each(lambda column: _rows(column, indices + self.first), self._columns)
+        return [each(lambda column, row=row: column[row], taken) for row in range(len(indices))]  # type: ignore[misc]
+
+    def stacker(self, transform: Transform | None) -> Stacker:
+        """Finds out, in the same way on every worker, which parts of a batch must be ragged."""
+        telling = [row for column in leaves(self._columns) for row in _uneven_rows(column)]
+        if not telling:
+            return Stacker()
+        examples = self.each_at(np.array([*(row - self.first for row in telling), *range(min(_PROBED, self.length))]))
+        with python_held():
+            mapped = (
+                [transform(one, seed) for seed, one in enumerate(copy.deepcopy(examples))] if transform else examples
+            )
+        return Stacker(list(uneven_in(mapped)))
+
+    def batch(self, indices: Array, stack: Stacker, mapper: Mapper | None = None, seeds: Sequence[int] = ()) -> Nest:
+        stack.allows_none = False
+        if mapper is None:
+            rows = each(lambda column: _rows(column, indices + self.first), self._columns)
+        else:
+            rows = mapper(self.each_at(indices), seeds)
+        try:
+            return stack(rows)
+        except NullError as error:
+            self._refuse_null(indices, error.path, rows if mapper else None)
+        stack.allows_none = True
+        try:
+            return stack(rows)
+        except NullError as error:
+            raise UsageError(f"some examples of a batch have None in {name_of(error.path) or 'them'}") from None
+
+    def _refuse_null(self, indices: Array, path: tuple[object, ...], mapped: list[Nest] | None) -> None:
+        """Raises if the missing part is one that the examples came with."""
+        examples = self.each_at(indices)
+        lacking = [row for row, one in enumerate(mapped or examples) if path in nulls(one)]
+        found = [set(nulls(examples[row])) for row in lacking]
+        causes = sorted(set.intersection(*found), key=lambda one: name_of(one) != name_of(path)) if found else []
+        if causes and (self.is_table or len(lacking) < len(examples)):
+            name = name_of(tuple(key for key in causes[0] if isinstance(key, str)))
+            raise UsageError(
+                f"{f'the column {name}' if name else 'an example'} has a null in "
+                f"{self._where(int(indices[lacking[0]]) + self.first)}, and no value can stand for it. Fill it in with "
+                "map=, which gets it as None, or leave the column out"
+            ) from None
+
+
+def _uneven_rows(column: Column) -> list[int]:
+    """Gives a few rows that show lists of different lengths, if it has those."""
+    if isinstance(column, ChunkCache):
+        return column.files.uneven_rows()
+    if isinstance(column, ChunkedFiles | HuggingFace):
+        return column.uneven_rows()
+    if not (
+        isinstance(column, list) or (isinstance(column, np.ndarray) and column.dtype == object and column.ndim == 1)
+    ):
+        return []
+    first = next((row for row in column if row is not None), None)
+    if not (isinstance(first, list) or (isinstance(first, np.ndarray) and first.ndim)):
+        return []
+    rows = [number for number, row in enumerate(column) if row is not None]
+    ends = [choose(rows, key=lambda number: len(column[number])) for choose in (min, max)]
+    return ends * (ends[0] != ends[1] or any(uneven_in(list(column[:_PROBED]))))
 
 
 def _length(column: Column) -> int:
@@ -94,35 +160,3 @@ def _take(column: Column, indices: Array) -> Nest:
 def _rows(column: Column, indices: Array) -> Nest:
     taken = _take(column, indices)
     return list(taken) if isinstance(taken, tuple) else taken
-
-
-def _stacked(rows: Nest) -> Nest:
-    if isinstance(rows, Mapping):
-        return {key: _stacked(column) for key, column in rows.items()}
-    if (
-        isinstance(rows, np.ndarray)
-        and rows.dtype == object
-        and rows.ndim == 1
-        and isinstance(rows[0], np.ndarray | list)
-    ):
-        rows = list(rows)
-    if not isinstance(rows, list):
-        return rows
-    first = rows[0]
-    if isinstance(first, Mapping):
-        return {key: _stacked([row[key] for row in rows]) for key in first}
-    if isinstance(first, tuple):
-        values = [_stacked(list(column)) for column in zip(*rows, strict=True)]
-        return type(first)(*values) if hasattr(first, "_fields") else tuple(values)
-    if isinstance(first, bytes | str):
-        return np.array(rows, object)  # NumPy's own strings would drop trailing zero bytes
-    if all(row is None for row in rows):
-        return None
-    if any(row is None for row in rows):
-        raise UsageError("an example has a null, or None, where a number is needed. Fill it in with map=")
-    try:
-        stacked = np.stack(rows)
-    except ValueError as error:
-        raise UsageError(f"the examples of a batch differ in shape. Pad them in map=: {error}") from error
-    is_python = isinstance(first, float | list) and not isinstance(first, np.generic)
-    return stacked.astype(np.float32) if is_python and stacked.dtype == np.float64 else stacked  # as TensorFlow would

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from shardpoint.data import files
 from shardpoint.data.examples import Examples
+from shardpoint.data.mapping import Mapper
 from shardpoint.data.prints import are_of_other_rows
 from shardpoint.data.shuffle import Blocks, example_indices, example_seeds, lanes_for
 from shardpoint.data.source import (
@@ -25,6 +26,7 @@ from shardpoint.data.source import (
     replica_ranges,
     tensors,
 )
+from shardpoint.data.stacking import Stacker
 from shardpoint.errors import DivergedError
 from shardpoint.format.dtypes import Array
 from shardpoint.format.manifest import Earlier, Progress
@@ -66,7 +68,11 @@ class Indexed:
             if shuffle:
                 starts = np.unique(np.clip(chunked.starts - examples.first, 0, examples.length))
                 self._use_blocks(starts, chunked.sizes)
-        self._examples = examples
+        self._examples, self._mapper = examples, transform and Mapper(transform, consumer.cores)
+
+    @functools.cached_property
+    def _stacker(self) -> Stacker:
+        return self._examples.stacker(self._transform)
 
     @functools.cached_property
     def _prints(self) -> list[int]:
@@ -227,9 +233,11 @@ class Indexed:
                 yield self._batch(plan, examples, own)
 
     def _batch(self, plan: _Plan, examples: Examples, indices: list[Array]) -> Batch:
-        consumer, transform, span = self._consumer, self._transform, plan.span
+        consumer, mapper, span = self._consumer, self._mapper, plan.span
         shares = [
-            examples.batch(own, transform, example_seeds(consumer.seed, positions) if transform else ())
+            examples.batch(
+                own, self._stacker, mapper, example_seeds(consumer.seed, positions).tolist() if mapper else ()
+            )
             for own, positions in zip(indices, plan.shares, strict=True)
         ]
         ends_pass = span.stop // self.length > span.start // self.length

@@ -12,7 +12,7 @@ import tensorflow as tf
 from crc32c import crc32c
 
 from shardpoint.adapters import private
-from shardpoint.data.tables import Column
+from shardpoint.data.arrow import Column
 
 _BYTES = 16 << 20  # of a column in memory
 _ROWS = 256  # of any other

@@ -35,6 +35,7 @@ class Consumer:
     seed: int
     afresh: Sequence[str] = ()  # recovery.afresh_on_resize
     may_resize: bool = False
+    cores: int = 1  # that this worker may use
     prepare: Callable[[Nest], Nest] = lambda share: share  # the last thing done to a share, ahead of the loop
     takes_unequal_parts: bool = False
     is_fit: bool = False  # then a pass ends with a short batch, and the loop calls a PyDataset's hooks
@@ -164,9 +165,7 @@ def tensors(share: Nest) -> Nest:
         try:
             return part if tf.is_tensor(part) else tf.convert_to_tensor(part)
         except (TypeError, ValueError) as error:
-            raise UsageError(
-                f"a batch holds what no tensor can, such as a missing value or a date. Convert it in map=: {error}"
-            ) from error
+            raise UsageError(f"a batch holds what no tensor can. Convert it in map=: {error}") from error
 
     return each(convert, share)
 

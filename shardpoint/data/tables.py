@@ -1,101 +1,103 @@
-"""Tables in memory, from pandas and Arrow, as columns that are indexed by position."""
+"""Tables in memory, from pandas, Arrow and Hugging Face, as columns that are indexed by position."""
 
 import sys
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from shardpoint.errors import UsageError
-
-if TYPE_CHECKING:
-    import pyarrow
-
-Column = Any  # whatever has len() and integer indexing
+from shardpoint.data import arrow
+from shardpoint.data.arrow import Column
+from shardpoint.format.dtypes import Nest
 
 
 def is_a(thing: object, module: str, *names: str) -> bool:
     """Checks a type without importing its module, which need not be installed."""
     found = sys.modules.get(module)
-    return found is not None and isinstance(thing, tuple(getattr(found, name) for name in names))
+    return found is not None and isinstance(thing, tuple(getattr(found, name, ()) for name in names))
+
+
+def is_table(thing: object) -> bool:
+    kinds = {"pandas": ["DataFrame"], "pyarrow": ["Table", "RecordBatch"], "datasets": ["Dataset", "Column"]}
+    return any(is_a(thing, module, *names) for module, names in kinds.items())
 
 
 def by_position(column: Column) -> Column:
     """pandas indexes by label, which after a shuffle or a filter is not the position. Arrow indexes by column."""
     if is_a(column, "pandas", "DataFrame"):
-        _require_unique(list(column.columns))
+        arrow.require_unique(list(column.columns))
         return {name: by_position(series) for name, series in column.items()}
     if is_a(column, "pandas", "Series", "Index"):
-        if column.dtype.kind in "iufb" and not isinstance(column.dtype, np.dtype) and column.hasnans:
-            raise _null(column.name, "the table")
-        values = column.to_numpy()
-        return values.tolist() if values.dtype == object else values
+        return _of_pandas(column)
     if is_a(column, "pyarrow", "Table", "RecordBatch"):
-        refuse_nulls(column, "the table")
-        return arrow_columns(column)
+        return arrow.columns_of(column)
     if is_a(column, "pyarrow", "Array", "ChunkedArray"):
-        return by_position(sys.modules["pyarrow"].table({"values": column}))["values"]
-    return column
+        return arrow.column_of(column)
+    return HuggingFace(column) if is_a(column, "datasets", "Dataset", "Column") else column
 
 
-def _require_unique(names: list[object]) -> None:
-    if len(set(names)) < len(names):
-        raise UsageError(f"the table has several columns named {max(names, key=names.count)}")
+def _of_pandas(column: Any) -> Column:
+    """A null float becomes NaN, and any other null None."""
+    if is_a(column.dtype, "pandas", "ArrowDtype"):
+        return arrow.column_of(sys.modules["pyarrow"].array(column))
+    present = column.dropna().to_numpy() if column.hasnans else column.to_numpy()
+    if not column.hasnans:
+        return present.tolist() if present.dtype == object else present
+    if present.dtype.kind == "f":
+        return column.to_numpy(present.dtype, na_value=np.nan)
+    values, missing = iter(present), np.nan if len(present) and isinstance(present[0], float) else None
+    return [missing if is_null else next(values) for is_null in column.isna()]
 
 
-def _null(name: object, where: str) -> UsageError:
-    return UsageError(f"{where} has a null in the column {name}, where a number is needed. Fill it in, or leave it out")
+class HuggingFace:
+    """Gives the examples of a Hugging Face dataset, whose Python floats do not show whether they are float64."""
+
+    def __init__(self, given: Any) -> None:
+        self._given, self._dataset, names = given, given, list[str]()
+        while is_a(self._dataset, "datasets", "Column"):
+            self._dataset, names = self._dataset.source, [self._dataset.column_name, *names]
+        kind = sys.modules["pyarrow"].struct(self._dataset.features.arrow_schema)
+        for name in names:
+            kind = kind.field(name).type
+        self._names = names[:1] or self._dataset.format["columns"] or self._dataset.column_names
+        self._typed = (self._dataset.format["type"] is None and _typing(kind)) or (lambda value: value)
+
+    def __len__(self) -> int:
+        return len(self._given)
+
+    def __getitem__(self, index: int) -> Nest:
+        return self._typed(self._given[index])
+
+    def __getitems__(self, indices: list[int]) -> list[Nest]:
+        rows = self._given.__getitems__(indices) if self._given is self._dataset else self._given[indices]
+        return list(map(self._typed, rows))
+
+    def uneven_rows(self) -> list[int]:
+        schema = self._dataset.features.arrow_schema
+        names = [name for name in self._names if name in schema.names and arrow.has_lengths(schema.field(name).type)]
+        if not names or self._dataset.format["type"] == "custom":
+            return []
+        if not arrow.uneven_rows(
+            [(0, self._dataset.data.table.select(names))]
+        ):  # at once, before a shuffle or a filter
+            return []
+        tables = self._dataset.with_format("arrow", names).iter(_ROWS_AT_ONCE)
+        return arrow.uneven_rows(
+            (number * _ROWS_AT_ONCE, table) for number, table in zip(range(_LOOKS), tables, strict=False)
+        )
 
 
-def _is_list(kind: "pyarrow.DataType") -> bool:
-    types = sys.modules["pyarrow"].types
-    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
+_ROWS_AT_ONCE, _LOOKS = 1000, 20
 
 
-def _plain(column: Column) -> "pyarrow.Array":
-    arrow = sys.modules["pyarrow"]
-    array = column.combine_chunks() if isinstance(column, arrow.ChunkedArray) else column
-    array = array.storage if isinstance(array, arrow.ExtensionArray) else array
-    return array.dictionary_decode() if arrow.types.is_dictionary(array.type) else array
-
-
-def refuse_nulls(table: "pyarrow.Table", where: str) -> None:
-    """NumPy would turn them into NaN, and whole numbers into floats. Among text they become None."""
-    types = sys.modules["pyarrow"].types
-
-    def check(name: str, array: "pyarrow.Array") -> None:
-        kind = array.type
-        if array.null_count and (types.is_primitive(kind) or types.is_decimal(kind) or _is_list(kind)):
-            raise _null(name, where)
-        if _is_list(kind):
-            check(name, _plain(array.flatten()))
-        elif types.is_struct(kind):
-            for field, values in zip(kind, array.flatten(), strict=True):
-                check(f"{name}.{field.name}", _plain(values))
-
-    for name, column in zip(table.column_names, table.columns, strict=True):
-        for piece in getattr(column, "chunks", [column]):
-            check(name, _plain(piece))
-
-
-def arrow_columns(table: "pyarrow.Table") -> dict[str, Column]:
-    _require_unique(table.column_names)
-    return {name: _to_numpy(_plain(table[name])) for name in table.column_names}
-
-
-def _to_numpy(array: "pyarrow.Array") -> Column:
-    """Lists of one length become another axis, and those of several a list of arrays."""
-    types = sys.modules["pyarrow"].types
-    if types.is_struct(array.type):
-        return {field.name: _to_numpy(_plain(one)) for field, one in zip(array.type, array.flatten(), strict=True)}
-    if types.is_decimal(array.type):
-        return array.cast("float64").to_numpy()
-    if not _is_list(array.type) or not len(array):
-        return array.to_numpy(zero_copy_only=False)
-    values, lengths = _to_numpy(_plain(array.flatten())), array.value_lengths().to_numpy()
-    if isinstance(values, dict):
-        return array.to_pylist()
-    if isinstance(values, np.ndarray) and lengths.min() == lengths.max():
-        return values.reshape(len(array), lengths[0], *values.shape[1:])
-    return [
-        values[stop - length : stop] for length, stop in zip(lengths.tolist(), lengths.cumsum().tolist(), strict=True)
-    ]
+def _typing(kind: Any) -> Callable[[Nest], Nest] | None:
+    """Gives what turns the floats in a value of this Arrow type into NumPy's, or None if it has none."""
+    types, kind = sys.modules["pyarrow"].types, getattr(kind, "storage_type", kind)
+    if types.is_floating(kind):
+        make = np.float64 if types.is_float64(kind) else float
+        return lambda value: make(np.nan if value is None else value)
+    if arrow.is_list(kind) and (inner := _typing(kind.value_type)):
+        return lambda value: list(map(inner, value)) if isinstance(value, list) else value
+    if types.is_struct(kind) and (fields := {one.name: typed for one in kind if (typed := _typing(one.type))}):
+        return lambda value: value and {**value, **{name: typed(value[name]) for name, typed in fields.items()}}
+    return None

@@ -96,7 +96,8 @@ def sources(model: keras.Model, given: Arguments, consumer: Consumer) -> tuple[S
     ) -> Source:
         is_indexed = isinstance(examples, Examples)
         size = (size or (math.ceil(examples.length / steps) if steps else _USUAL_BATCH)) if is_indexed else None
-        reader = dataclasses.replace(consumer, prepare=_preparation(model, weights, is_indexed))
+        keeps_inputs = is_indexed and examples.is_table and _takes_float64(model)
+        reader = dataclasses.replace(consumer, prepare=_preparation(model, weights, is_indexed, keeps_inputs))
         return source_of(examples, size, transform, shuffle, reader)
 
     if given.epochs is not None:
@@ -167,6 +168,9 @@ def _array(part: Nest, widens: bool) -> Nest:
     if not is_a(part, "pandas", "DataFrame"):
         return part
     columns = [by_position(series) for _, series in part.items()]
+    for name, column in zip(part.columns, columns, strict=True):
+        if isinstance(column, list) and None in column:
+            raise UsageError(f"the column {name} has a null in row {column.index(None)}. Fill it in, or leave it out")
     try:
         return np.stack([one if isinstance(one, np.ndarray) else np.array(one, np.float32) for one in columns], axis=1)
     except (TypeError, ValueError) as error:
@@ -186,13 +190,24 @@ def _class_weights(labels: tf.Tensor, class_weight: Mapping[Any, float]) -> tf.T
     return tf.gather(table, tf.where((classes < 0) | (classes > other), tf.cast(other, tf.int64), classes))
 
 
-def _preparation(model: keras.Model, class_weight: Any, casts: bool) -> Callable[[Nest], Nest]:
+def _takes_float64(model: keras.Model) -> bool:
+    kinds = [one.dtype for one in getattr(model, "inputs", None) or ()]
+    return "float64" in (*kinds, model.input_dtype) or not model.autocast
+
+
+def _preparation(model: keras.Model, class_weight: Any, casts: bool, keeps_inputs: bool) -> Callable[[Nest], Nest]:
+    """Keras casts the floats of arrays. Those of a table stay as they are for a model that asks for float64."""
     preprocess = getattr(model, "preprocess_samples", None)  # of keras-hub's models
     floatx = keras.config.floatx()
 
+    def cast(part: tf.Tensor) -> tf.Tensor:
+        return tf.cast(part, floatx) if part.dtype.is_floating else part
+
     def prepare(share: Nest) -> Nest:
-        if casts:
-            share = each(lambda part: tf.cast(part, floatx) if part.dtype.is_floating else part, share)
+        if casts and not keeps_inputs:
+            share = each(cast, share)
+        elif casts and isinstance(share, tuple):
+            share = (share[0], *each(cast, share[1:]))
         if preprocess:
             share = preprocess(*keras.utils.unpack_x_y_sample_weight(share))
         if class_weight is not None:

@@ -100,10 +100,11 @@ def test_a_damaged_file_is_named(tmp_path, kind, damage):
 
 
 TABLES = {
-    r"the column x is int64 in \S*a.parquet, and double in \S*b.parquet": ({"x": [1]}, {"x": [1.5]}),
-    r"the column y is absent in \S*a.parquet": ({"x": [1]}, {"x": [1], "y": [2]}),
-    r"b.parquet has a null in the column x": ({"x": [1]}, {"x": [2, None]}),
-    r"b.parquet has a null in the column v": ({"v": [[1.0]]}, {"v": [[None], [1.0]]}),
+    r"the column x is int64 in \S*a.parquet, and string in \S*b.parquet": ({"x": [1]}, {"x": ["1"]}),
+    r"the column y has a null in row 0 of \S*b.parquet": ({"x": [1], "y": [2]}, {"x": [1]}),
+    r"the column x has a null in row 1 of \S*b.parquet": ({"x": [1]}, {"x": [2, None]}),
+    r"the column v has a null in row 0 of \S*b.parquet": ({"v": [[1]]}, {"v": [[None], [1]]}),
+    r"the column text has a null in row 0 of \S*b.parquet": ({"text": ["a"]}, {"text": [None]}),
     r"no file matches \S*\*.parquet": (),
 }
 

@@ -1,19 +1,19 @@
 """Parquet files in any store, through pyarrow."""
 
+import collections
 import contextlib
 import functools
 import io
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shardpoint.data import arrow
 from shardpoint.data.chunks import ChunkCache, ChunkedFiles, first_of_each_chunk
 from shardpoint.data.files import File, find
 from shardpoint.data.source import each
-from shardpoint.data.tables import arrow_columns, refuse_nulls
 from shardpoint.errors import DamagedError, UsageError
 from shardpoint.format.dtypes import Array, Nest
 from shardpoint.stores.store import Options
@@ -23,13 +23,15 @@ from shardpoint.stores.urls import Url
 if TYPE_CHECKING:
     import pyarrow.parquet
 
+_PROBED_CHUNKS = 8
+
 
 class Parquet(ChunkedFiles):
     """Serves the rows of some files, as examples that are dicts of column to value.
 
     Args:
-        urls: One or several. A * in a file's name matches in its folder.
-        columns: The ones to read. By default all are, except an index that pandas added.
+        urls: One or several, each a file, a folder, or a pattern with * or **. Folders such as day=3 become columns.
+        columns: The ones to read. By default they are those of the first file, except an index that pandas added.
         storage_options: For fsspec.
     """
 
@@ -38,12 +40,15 @@ class Parquet(ChunkedFiles):
     ) -> None:
         try:
             import pyarrow.parquet
+
+            from shardpoint.data.formats.schemas import Schemas
         except ImportError as error:
             raise UsageError("Parquet needs pyarrow. Install Shardpoint with its [parquet] extra") from error
         self._arrow = pyarrow
         self.files = find(urls, storage_options)
         self._footers = list(in_parallel(self._footer, self.files, REMOTE_THREADS))
-        self._schema = self._common_schema([columns] if isinstance(columns, str) else columns)
+        wanted = [columns] if isinstance(columns, str) else columns
+        self._schemas = Schemas(self.files, [metadata for _, metadata in self._footers], wanted)
         self._chunks: list[tuple[int, list[int]]] = []  # a file, and some of its row groups
         counts, sizes = [0], []
         for file, (_, metadata) in enumerate(self._footers):
@@ -52,8 +57,9 @@ class Parquet(ChunkedFiles):
             for places in np.split(np.arange(len(groups)), first_of_each_chunk(own.cumsum() - own))[1:]:
                 self._chunks.append((file, [groups[place] for place in places]))
                 counts.append(sum(metadata.row_group(groups[place]).num_rows for place in places))
-                sizes.append(own[places].sum())
+                sizes.append(max(own[places].sum(), 1))
         self.starts, self.sizes = np.cumsum(counts), np.array(sizes, np.int64)
+        self.file_starts = np.cumsum([0, *(metadata.num_rows for _, metadata in self._footers)])
 
     @contextlib.contextmanager
     def _reading(self, file: File) -> Iterator[None]:
@@ -67,28 +73,8 @@ class Parquet(ChunkedFiles):
         with self._reading(file):
             return size, self._arrow.parquet.read_metadata(_Ranges(file, size))
 
-    def _common_schema(self, wanted: Sequence[str] | None) -> "pyarrow.Schema":
-        def kinds(file: File, metadata: "pyarrow.parquet.FileMetaData") -> dict[str, "pyarrow.DataType"]:
-            found = {field.name: field.type for field in metadata.schema.to_arrow_schema()}
-            for name in wanted or ():
-                if name not in found:
-                    raise UsageError(f"{file.url} has no column {name}. It has {', '.join(found)}")
-            names = wanted or [name for name in found if not name.startswith("__index_level_")]
-            return {name: _without_encoding(self._arrow, found[name]) for name in names}
-
-        first, *others = (kinds(file, footer[1]) for file, footer in zip(self.files, self._footers, strict=True))
-        for file, other in zip(self.files[1:], others, strict=True):
-            for name in (name for name in {**first, **other} if first.get(name) != other.get(name)):
-                raise UsageError(
-                    f"the column {name} is {first.get(name, 'absent')} in {self.files[0].url}, and "
-                    f"{other.get(name, 'absent')} in {file.url}. Mend the files, or leave it out of columns="
-                )
-        return self._arrow.schema(first)
-
     def _size(self, group: Any) -> int:
-        columns = (group.column(number) for number in range(group.num_columns))
-        names = tuple(f"{name}." for name in self._schema.names)
-        return sum(one.total_uncompressed_size for one in columns if f"{one.path_in_schema}.".startswith(names))
+        return sum(one.total_uncompressed_size for one in _parts_of(group, self._schemas.common.names))
 
     @functools.cached_property
     def _cache(self) -> ChunkCache:
@@ -99,29 +85,44 @@ class Parquet(ChunkedFiles):
         self._cache.expect(indices)
         return dict(each(operator.itemgetter(0), self._cache.take(indices)))
 
-    def load(self, chunk: int) -> "pyarrow.Table":
+    def load(self, chunk: int, names: Sequence[str] | None = None) -> "pyarrow.Table":
         number, groups = self._chunks[chunk]
         file, (size, metadata) = self.files[number], self._footers[number]
+        names = names or self._schemas.common.names
         with self._reading(file):
             reader = self._arrow.parquet.ParquetFile(
                 _Ranges(file, size), metadata=metadata, pre_buffer=True, page_checksum_verification=True
             )
-            table = reader.read_row_groups(groups, self._schema.names, use_threads=False)
-            table = table.select(self._schema.names).cast(self._schema).combine_chunks()
-        refuse_nulls(table, file.url)
-        return table
+            table = reader.read_row_groups(groups, names, use_threads=False)
+        return self._schemas.conformed(number, table, names)
 
     def pick(self, parts: list[tuple["pyarrow.Table", Array]], order: Array) -> dict[str, Nest]:
-        return arrow_columns(self._arrow.concat_tables(table.take(rows) for table, rows in parts).take(order))
+        return arrow.columns_of(self._arrow.concat_tables(table.take(rows) for table, rows in parts).take(order))
+
+    def uneven_rows(self) -> list[int]:
+        return self._uneven_rows
+
+    @functools.cached_property
+    def _uneven_rows(self) -> list[int]:
+        """Reads the first chunks, and a few whose footers count other numbers of values in a row, or empty lists."""
+        names = [field.name for field in self._schemas.common if arrow.has_lengths(field.type)]
+        if not names:
+            return []
+        unlike = collections.defaultdict[str, dict[object, int]](dict)  # by part, and what a footer says of it: a chunk
+        for chunk, (file, groups) in enumerate(self._chunks):
+            for group in map(self._footers[file][1].row_group, groups):
+                for part in _parts_of(group, names):
+                    has_empty = bool(part.statistics and part.statistics.null_count)
+                    unlike[part.path_in_schema].setdefault((part.num_values / group.num_rows, has_empty), chunk)
+        chunks = {chunk for found in unlike.values() for chunk in list(found.values())[:3]}
+        chosen = sorted(chunks | {*range(min(_PROBED_CHUNKS, len(self._chunks)))})
+        return arrow.uneven_rows((int(self.starts[chunk]), self.load(chunk, names)) for chunk in chosen)
 
 
-def _without_encoding(arrow: ModuleType, kind: "pyarrow.DataType") -> "pyarrow.DataType":
-    """Writers differ in how they lay out the same values."""
-    if arrow.types.is_dictionary(kind):
-        return _without_encoding(arrow, kind.value_type)
-    if arrow.types.is_list(kind) or arrow.types.is_large_list(kind):
-        return arrow.large_list(_without_encoding(arrow, kind.value_type))
-    return {arrow.string(): arrow.large_string(), arrow.binary(): arrow.large_binary()}.get(kind, kind)
+def _parts_of(group: Any, names: Sequence[str]) -> list[Any]:
+    """Gives what a row group's footer says of each of the stored parts of these columns."""
+    parts, starts = map(group.column, range(group.num_columns)), tuple(f"{name}." for name in names)
+    return [one for one in parts if f"{one.path_in_schema}.".startswith(starts)]
 
 
 class _Ranges(io.RawIOBase):

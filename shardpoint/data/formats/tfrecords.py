@@ -34,7 +34,7 @@ class TFRecords(ChunkedFiles):
     """Serves the serialized records of some files, as examples.
 
     Args:
-        urls: One or several. A * in a file's name matches in its folder.
+        urls: One or several, each a file, a folder, or a pattern with * or **.
         storage_options: For fsspec.
         compression: "gzip" or "zlib", if the files were written so.
     """
@@ -48,10 +48,10 @@ class TFRecords(ChunkedFiles):
         cache, rank = current_run.get() or (None, None)
         self._indexes = [(CompressedIndex if compression else PlainIndex)(file, cache) for file in self.files]
         _complete(self._indexes, *((rank.number, rank.layout.workers) if rank else (0, 1)))
-        self._file_starts = np.cumsum([0, *(len(index.offsets) - 1 for index in self._indexes)])
+        self.file_starts = np.cumsum([0, *(len(index.offsets) - 1 for index in self._indexes)])
         self._file_chunks = np.cumsum([0, *(len(index.firsts) for index in self._indexes)])
-        firsts = (start + index.firsts for start, index in zip(self._file_starts, self._indexes, strict=False))
-        self.starts = np.concatenate([*firsts, self._file_starts[-1:]])
+        firsts = (start + index.firsts for start, index in zip(self.file_starts, self._indexes, strict=False))
+        self.starts = np.concatenate([*firsts, self.file_starts[-1:]])
         self.sizes = np.concatenate([np.diff(one.offsets[one.firsts], append=one.offsets[-1]) for one in self._indexes])
         self._pool = ThreadPoolExecutor(_FETCH_THREADS, "shardpoint-records")
 
@@ -64,8 +64,8 @@ class TFRecords(ChunkedFiles):
         if not self.has_random_access:
             self._cache.expect(np.array([index]))
             return bytes(self._cache.take(np.array([index]))[0])
-        file = int(np.searchsorted(self._file_starts, index, side="right")) - 1
-        record = index - int(self._file_starts[file])
+        file = int(np.searchsorted(self.file_starts, index, side="right")) - 1
+        record = index - int(self.file_starts[file])
         framed = self._indexes[file].read(0, *self._indexes[file].offsets[record : record + 2].tolist())
         if masked_crc(framed[HEADER:-FOOTER]) != framed[-FOOTER:]:
             raise DamagedError(f"record {record} of {self.files[file].url} does not match its checksum")
@@ -77,7 +77,7 @@ class TFRecords(ChunkedFiles):
 
     def load(self, chunk: int) -> Array:
         file = int(np.searchsorted(self._file_chunks, chunk, side="right")) - 1
-        index, (first, stop) = self._indexes[file], self.starts[chunk : chunk + 2] - self._file_starts[file]
+        index, (first, stop) = self._indexes[file], self.starts[chunk : chunk + 2] - self.file_starts[file]
         offsets = index.offsets[first : stop + 1]
         data = index.read(chunk - int(self._file_chunks[file]), int(offsets[0]), int(offsets[-1]))
         starts, ends = offsets[:-1] - offsets[0] + HEADER, offsets[1:] - offsets[0] - FOOTER
