@@ -1,5 +1,7 @@
 """Each epoch is whole when the data changes between two starts."""
 
+import shutil
+
 import keras
 import numpy as np
 import pyarrow.parquet
@@ -7,7 +9,9 @@ import pytest
 
 import shardpoint
 from shardpoint.data.pipeline import Pipeline
+from tests.programs.stored import stored_order
 from tests.support.alone import lone_consumer, train
+from tests.support.servers import ROOT
 from tests.support.tensorflow import tf
 
 
@@ -101,3 +105,12 @@ def test_a_fit_that_stopped_early_trains_on_only_with_new_examples_and_more_epoc
     for length, epochs in ((4, 5), (4, 6), (6, 6)):  # noqa: B007
         train(function, tmp_path)
     assert counts == [[4, 4], [4, 4], [4, 4, 6]]
+
+
+@pytest.mark.parametrize("kind", ["pipeline", "own", "pydataset"])
+def test_a_position_that_a_release_has_stored_goes_on_with_the_same_examples(tmp_path, kind):
+    found = []
+    shutil.copytree(ROOT / f"tests/stored/format-1-order-{kind}", tmp_path / "stored")
+    for url in ("stored", "whole"):
+        train(lambda run: found.append(stored_order(run, kind)), tmp_path / url, 18)
+    assert found[0] == found[1][16:]

@@ -103,3 +103,27 @@ def stored_callback(url, epochs):
     saving = shardpoint.KerasCallback(url, callbacks=both[1:])
     model.fit(np.ones((4, 1)), np.zeros(4), epochs=epochs, callbacks=[*both, saving], verbose=0)
     return both
+
+
+class _Shuffling(keras.utils.PyDataset):
+    def __init__(self):
+        super().__init__()
+        self.ids = np.arange(12)
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return self.ids[2 * index : 2 * index + 2]
+
+    def on_epoch_end(self):
+        np.random.shuffle(self.ids)
+
+
+def stored_order(run, kind):
+    """What tests/stored holds of a position in data that is shuffled at random. It returns its examples."""
+    run.track(state=shardpoint.State())
+    if kind == "pydataset":
+        return [int(n) for batch in run.batches(_Shuffling()) for n in batch]
+    data = tf.data.Dataset.range(12).shuffle(12).map(lambda n: (n, tf.random.uniform([]))).batch(2)
+    return [int(n) for batch, _ in run.batches(data if kind == "pipeline" else lambda context: data) for n in batch]
