@@ -155,7 +155,7 @@ def test_a_stream_is_exact_on_its_layout_and_refused_on_another(project):
     assert "stream is each worker's own" in log
     assert "big is each worker's own" in log
     log = run.run("workers.count=1", "steps=40", "seed=3", "recovery.afresh_on_resize=[stream, big]")
-    assert "the seed was 0 and is now 3" in log
+    assert "The seed was 0 and is now 3" in log
     assert (run.notes("step")[-1]["big"], run.notes("step")[-1]["count"]) == (-1, 40)
 
 
