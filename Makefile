@@ -13,7 +13,7 @@ CORE_RUNS := tests/end_to_end/test_resume.py tests/end_to_end/test_failures.py t
 # The tests that cover the most for their time.
 QUICK := tests/format tests/plan tests/split tests/loop tests/saving/test_unchanged.py tests/restoring/test_restore.py \
 	tests/test_checkpointer.py tests/fit/test_fit.py
-EXTRAS := --extra gcs --extra azure --extra parquet --group dev
+EXTRAS := --extra gcs --extra azure --extra parquet --extra ray-data --group dev
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 
 .PHONY: setup gpt2 setup-versions setup-bench lock demo quick test soak test-cluster test-accelerator test-gpu test-versions lint bench bench-recovery

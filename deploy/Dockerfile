@@ -10,7 +10,7 @@ COPY shardpoint /src/shardpoint
 COPY workers /src/workers
 COPY orchestrator /src/orchestrator
 # CUDA comes as wheels, and the driver from the node.
-RUN pip install --no-cache-dir --constraint /src/requirements.txt '/src[gcs,azure,parquet]' 'tensorflow[and-cuda]'
+RUN pip install --no-cache-dir --constraint /src/requirements.txt '/src[gcs,azure,parquet,ray-data]' 'tensorflow[and-cuda]'
 # GKE mounts the driver here, and leaves it to the image to look there.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=/usr/local/nvidia/bin:$PATH
 

@@ -52,10 +52,11 @@ def enter(
     group = Group(strategy, Rank(peers.rank, layout, settings.covers[peers.rank] if settings.covers else None))
     store = open_store(config.checkpoint.url, config.checkpoint.storage_options)
     cores = tf.config.threading.get_intra_op_parallelism_threads() or max(int(config.workers.cpus), 1)
-    consumer = Consumer(group, config.seed, config.recovery.afresh_on_resize, config.workers.may_resize, cores)
+    afresh = config.recovery.afresh_on_resize
+    consumer = Consumer(group, config.seed, afresh, config.workers.may_resize, cores, peers.feed)
     position, logs = Position(settings, peers), StepLogs(group, config.checkpoint.keep.best_metric)
     postponed, streams, parts = Postponed(group), GlobalStreams(group, patches), Parts(strategy, peers)
-    restored = Restored(roots, group, store, postponed, config.recovery.afresh_on_resize)
+    restored = Restored(roots, group, store, postponed, afresh)
     nan_check = NanCheck(roots.everything, is_on=config.recovery.on_nan != "continue")
     writes = Writes(roots.everything, strategy, streams, refuses=config.recovery.on_untracked == "error")
     saving = Saving(roots.everything, config, group.rank, peers, store, position, logs, nan_check, writes)

@@ -40,17 +40,17 @@ def _whole(column: Column) -> "pyarrow.Array":
     return column.dictionary_decode() if isinstance(column, _arrow().DictionaryArray) else column
 
 
-def _plain(column: Column) -> "pyarrow.Array":
+def plain(column: Column) -> "pyarrow.Array":
     array = _whole(column)
     if isinstance(array, _arrow().MapArray):
         return array.cast(_arrow().list_(_arrow().struct([array.type.key_field, array.type.item_field])))
-    return _plain(array.storage) if isinstance(array, _arrow().ExtensionArray) else array
+    return plain(array.storage) if isinstance(array, _arrow().ExtensionArray) else array
 
 
 def column_of(column: Column) -> Column:
     """A null float becomes NaN, and any other null None. A struct becomes a dict of columns."""
     given, types = _whole(column), _arrow().types
-    array = _plain(given)
+    array = plain(given)
     if types.is_floating(array.type) or types.is_decimal(array.type):
         return (array.cast("float64") if types.is_decimal(array.type) else array).to_numpy(zero_copy_only=False)
     if types.is_struct(array.type) and not _is_tensor_of_any_shape(given.type):
@@ -108,7 +108,7 @@ def _extremes(table: "pyarrow.Table") -> dict[object, list[tuple[int, int]]]:
     def visit(array: "pyarrow.Array", rows: Any, path: tuple[object, ...]) -> None:
         if _arrow().types.is_struct(array.type):
             for field, values in zip(array.type, array.flatten(), strict=True):
-                visit(_plain(values), rows, (*path, field.name))
+                visit(plain(values), rows, (*path, field.name))
         elif is_list(array.type) and has_lengths(array.type) and array.null_count < len(array):
             lengths = array.value_lengths().drop_null().to_numpy()
             rows = rows[array.is_valid().to_numpy(zero_copy_only=False)]
@@ -116,12 +116,12 @@ def _extremes(table: "pyarrow.Table") -> dict[object, list[tuple[int, int]]]:
                 (int(lengths[at]), int(rows[at])) for at in (lengths.argmin(), lengths.argmax())
             )
             if has_lengths(array.type.value_type):
-                visit(_plain(array.flatten()), np.repeat(rows, lengths), (*path, None))
+                visit(plain(array.flatten()), np.repeat(rows, lengths), (*path, None))
 
     for field, column in zip(table.schema, table.columns, strict=True):
         start = 0
         for piece in getattr(column, "chunks", [column]) if has_lengths(field.type) else ():
-            visit(_plain(piece), np.arange(start, start := start + len(piece)), (field.name,))
+            visit(plain(piece), np.arange(start, start := start + len(piece)), (field.name,))
     return found
 
 

@@ -138,7 +138,8 @@ def _length(column: Column) -> int:
     if not (hasattr(column, "__len__") and hasattr(column, "__getitem__")) or isinstance(column, str | bytes):
         raise UsageError(
             f"a {type(column).__name__} cannot be examples. They need len() and integer indexing, or are a tuple or "
-            "dict of such, a tf.data.Dataset, a keras.utils.PyDataset, shardpoint.TFRecords or shardpoint.Parquet"
+            "dict of such, a tf.data.Dataset, a keras.utils.PyDataset, a ray.data.Dataset, "
+            "shardpoint.TFRecords or shardpoint.Parquet"
         )
     return len(column)
 

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -21,6 +20,7 @@ from shardpoint.data.source import (
     Identity,
     Transform,
     at_next_pass,
+    by_epoch,
     is_within_pass,
     prefetched,
     replica_ranges,
@@ -172,18 +172,9 @@ class Indexed:
                 yield (span := range(start, self._next_stop(start)))
                 start = span.stop
 
-        def with_epochs(spans: Iterator[range], done: int, steps: int | None) -> Iterator[tuple[int, range]]:
-            epoch = 0
-            for span in spans:
-                yield epoch, span
-                done += 1
-                if not span.stop % self.length or (steps and done >= steps):
-                    epoch, done = epoch + 1, 0
-
-        if epochs is None:
-            return prefetched(self._batches(spans(progress.position)))
-        grouped = itertools.groupby(with_epochs(spans(progress.position), *epochs), operator.itemgetter(0))
-        return (batch for _, own in grouped for batch in prefetched(self._batches(span for _, span in own)))
+        planned = spans(progress.position)
+        groups = by_epoch(planned, epochs, lambda span: not span.stop % self.length) if epochs else [planned]
+        return (batch for group in groups for batch in prefetched(self._batches(group)))
 
     def one_pass(self, most: int | None = None) -> Iterator[Batch]:
         starts = range(0, self.length, self.batch_size)[:most]

@@ -14,7 +14,16 @@ from shardpoint.data.per_worker import PerWorker
 from shardpoint.data.pipeline import CommonBookmark, Pipeline
 from shardpoint.data.pydataset import Items
 from shardpoint.data.source import Consumer, Source, Transform
+from shardpoint.data.tables import is_a
 from shardpoint.errors import UsageError
+
+
+def is_ray_data(examples: object) -> bool:
+    if is_a(examples, "ray.data", "DataIterator"):
+        raise UsageError(
+            "pass the ray.data.Dataset itself, and not an iterator or a shard of it. Shardpoint shares it out"
+        )
+    return is_a(examples, "ray.data", "Dataset")
 
 
 def yields_batches(examples: object) -> bool:
@@ -46,6 +55,10 @@ def source_of(
 ) -> Source:
     if shuffle not in (True, False, "blocks"):
         raise UsageError(f'shuffle is True, False or "blocks", not {shuffle!r}')
+    if is_ray_data(examples):
+        from shardpoint.data.ray_data.dataset import RayData  # which needs pyarrow
+
+        return RayData(examples, require_batch_size(batch_size, 1), transform, bool(shuffle), consumer)
     if not yields_batches(examples):
         examples = examples if isinstance(examples, Examples) else Examples(examples)
         order = shuffle if shuffle == "blocks" else bool(shuffle)

@@ -84,7 +84,7 @@ def example_seeds(seed: int, positions: Array) -> Array:
     return (mixed >> np.uint64(33)).astype(np.int64)
 
 
-def _shuffled(label: str, count: int) -> Array:
+def shuffled(label: str, count: int) -> Array:
     return np.argsort(_mix(np.arange(count, dtype=np.uint64) + _keys(label, 1)))
 
 
@@ -117,13 +117,13 @@ class Blocks:
         return Blocks(self._seed, np.unique(np.minimum(self._starts, length)), len(self._lane_of_turn))
 
     def _make_sequence(self, epoch: int) -> tuple[Array, Array]:
-        chunks = _shuffled(f"chunks/{self._seed}/{epoch}", len(self._starts) - 1)
+        chunks = shuffled(f"chunks/{self._seed}/{epoch}", len(self._starts) - 1)
         counts = np.diff(self._starts)[chunks]
         return chunks, np.cumsum(counts) - counts
 
     def _make_within(self, epoch: int, chunk: int) -> Array:
         start, stop = self._starts[chunk : chunk + 2].tolist()
-        return np.asarray(start + _shuffled(f"within/{self._seed}/{epoch}/{chunk}", stop - start))
+        return np.asarray(start + shuffled(f"within/{self._seed}/{epoch}/{chunk}", stop - start))
 
     def _lanes(self, positions: Array) -> Array:
         return np.asarray(self._lane_of_turn[positions % self._length % len(self._lane_of_turn)])

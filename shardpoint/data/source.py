@@ -18,6 +18,7 @@ from shardpoint.format.dtypes import Nest
 from shardpoint.format.manifest import Progress
 from shardpoint.group.rank import Rank
 from shardpoint.group.workers import Group
+from shardpoint.protocol.worker import Feed
 
 logger = logging.getLogger("shardpoint")
 
@@ -36,6 +37,7 @@ class Consumer:
     afresh: Sequence[str] = ()  # recovery.afresh_on_resize
     may_resize: bool = False
     cores: int = 1  # that this worker may use
+    feed: Feed | None = None
     prepare: Callable[[Nest], Nest] = lambda share: share  # the last thing done to a share, ahead of the loop
     takes_unequal_parts: bool = False
     is_fit: bool = False  # then a pass ends with a short batch, and the loop calls a PyDataset's hooks
@@ -210,6 +212,18 @@ def prefetched(items: Iterator[T]) -> Iterator[T]:
             yield item
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def by_epoch(plans: Iterator[T], epochs: Epochs, ends_pass: Callable[[T], bool]) -> Iterator[Iterator[T]]:
+    """Takes a plan for each batch, and gives those of one epoch after another. It never looks past an epoch's end."""
+
+    def rest(first: T, done: int) -> Iterator[T]:
+        for count, plan in enumerate(itertools.chain([first], plans), done + 1):
+            yield plan
+            if ends_pass(plan) or (epochs.steps and count >= epochs.steps):
+                return
+
+    return map(rest, plans, itertools.chain([epochs.done], itertools.repeat(0)))
 
 
 def is_within_pass(progress: Progress) -> bool:

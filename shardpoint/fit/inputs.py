@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from shardpoint.data.examples import Examples
-from shardpoint.data.kinds import source_of, yields_batches
+from shardpoint.data.kinds import is_ray_data, source_of, yields_batches
 from shardpoint.data.source import Consumer, Source, Transform, each
 from shardpoint.data.tables import by_position, is_a
 from shardpoint.errors import UsageError
@@ -67,7 +67,7 @@ class Arguments:
 
 def sources(model: keras.Model, given: Arguments, consumer: Consumer) -> tuple[Source, Source | None]:
     validation, validation_map = given.validation_data, given.validation_map
-    if yields_batches(given.examples):
+    if yields_batches(given.examples) or is_ray_data(given.examples):
         for name in (
             "y",
             "sample_weight",
@@ -94,10 +94,14 @@ def sources(model: keras.Model, given: Arguments, consumer: Consumer) -> tuple[S
         transform: Transform | None,
         shuffle: bool | str,
     ) -> Source:
-        is_indexed = isinstance(examples, Examples)
-        size = (size or (math.ceil(examples.length / steps) if steps else _USUAL_BATCH)) if is_indexed else None
-        keeps_inputs = is_indexed and examples.is_table and _takes_float64(model)
-        reader = dataclasses.replace(consumer, prepare=_preparation(model, weights, is_indexed, keeps_inputs))
+        is_indexed, has_rows = isinstance(examples, Examples), not yields_batches(examples)
+        size = (
+            (size or (math.ceil(examples.length / steps) if steps and is_indexed else _USUAL_BATCH))
+            if has_rows
+            else None
+        )
+        keeps_inputs = (examples.is_table if is_indexed else has_rows) and _takes_float64(model)
+        reader = dataclasses.replace(consumer, prepare=_preparation(model, weights, has_rows, keeps_inputs))
         return source_of(examples, size, transform, shuffle, reader)
 
     if given.epochs is not None:
@@ -106,7 +110,7 @@ def sources(model: keras.Model, given: Arguments, consumer: Consumer) -> tuple[S
     first = source(training, given.batch_size, given.steps_per_epoch, given.class_weight, given.map, shuffle)
     if validation is None:
         return first, None
-    if not isinstance(validation, Examples) and not yields_batches(validation):
+    if not (isinstance(validation, Examples) or yields_batches(validation) or is_ray_data(validation)):
         is_list_of_parts = isinstance(validation, list) and given.y is not None and len(validation) in (2, 3)
         validation = _examples(tuple(validation) if is_list_of_parts else validation, None, None, validation_map)
     _require_end(validation, given.validation_steps, "validation_steps")

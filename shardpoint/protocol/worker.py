@@ -1,10 +1,10 @@
 """What a worker's loop needs of the process that it runs in."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from shardpoint.format.dtypes import Array
 from shardpoint.protocol.config import Config
@@ -46,11 +46,39 @@ class Ticket:
     ended: threading.Event = field(default_factory=threading.Event)
 
 
+class DataPlan(NamedTuple):
+    """Holds what the plan of a ray.data.Dataset shows."""
+
+    inputs: list[str]  # something for each of its files that changes when the file does
+    calls_python: bool
+    unordered: str | None  # an operation that leaves its rows in no fixed order
+
+
+class Feed(Protocol):
+    """Executes Ray Data on worker 0, and carries pieces from there. A line is the pieces of one reading, in order."""
+
+    def plan_of(self, dataset: object) -> DataPlan: ...
+
+    def blocks(self, dataset: object, passes: int) -> Iterator[Any]:
+        """Gives the Arrow tables of the pass that follows so many."""
+
+    def new_name(self) -> int:
+        """Gives a number from which a source names its lines. Every worker must ask in the same order."""
+
+    def hand_out(self, line: object, rank: int, piece: object) -> None:
+        """It waits while that worker is several pieces behind."""
+
+    def received(self, line: object, rank: int) -> Iterator[Any]: ...
+
+
 class Peers(Protocol):
     """Connects a worker to the coordinator and to the other workers."""
 
     rank: int
     asked: int  # the calls of `ask` so far
+
+    @property
+    def feed(self) -> Feed: ...
 
     def ask(self, request: Request) -> Any:
         """Waits until every worker has made the request, and gives the coordinator's reply."""

@@ -1,31 +1,56 @@
-"""Every source gives each step the same examples over a stop and a change of the layout, and each once an epoch."""
+"""Every source gives each step the same examples through kills and changes of the layout, and each once an epoch."""
+
+import contextlib
+import random
 
 import pytest
 
 from tests.programs import inputs
+from tests.support import blocks
 from tests.support.alone import train
 
+SOURCES = {
+    **inputs.SOURCES,
+    "Ray Data": inputs.indexed(lambda _: blocks.Blocks({"id": inputs.IDS})),
+    "Ray Data in order": inputs.indexed(lambda _: blocks.Blocks({"id": inputs.IDS}), shuffle=False),
+}
 
-@pytest.mark.parametrize("name", inputs.SOURCES)
-def test_a_resume_on_another_layout_sees_the_same_examples(tmp_path, name):
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture(autouse=True)
+def _with_ray_data(monkeypatch):
+    monkeypatch.setattr(inputs, "SOURCES", SOURCES)
+    blocks.stand_in(monkeypatch)
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_any_history_of_kills_and_resizes_sees_the_same_examples(tmp_path, name):
     inputs.write_files(tmp_path)
+    chance = random.Random(name)
 
-    def seen(url, legs):
-        steps = []
+    def seen(url, deaths):
+        steps = {}
 
         def function(run):
-            steps.extend(ids for ids, _ in inputs.read(run, name, tmp_path))
+            for ids, step in inputs.read(run, name, tmp_path):
+                if step == death:
+                    raise Killed
+                assert steps.setdefault(step, ids) == ids
 
-        for stop, replicas in legs:
-            train(function, tmp_path / url, stop, replicas)
-        return steps
+        for death in deaths:  # noqa: B007
+            with contextlib.suppress(Killed):
+                train(function, tmp_path / url, inputs.STEPS, chance.randint(1, 3), checkpoint={"every": 3})
+        return list(steps.values())
 
-    whole = seen("whole", [(inputs.STEPS, 1)])
-    assert seen("resumed", [(3, 2), (12, 3), (inputs.STEPS, 2)]) == whole
+    whole = seen("whole", [None])
+    assert seen("resumed", [*sorted(chance.sample(range(inputs.STEPS), 3)), None]) == whole
     inputs.assert_each_once_an_epoch(whole, is_shuffled="in order" not in name)
 
 
-@pytest.mark.parametrize("name", inputs.SOURCES)
+@pytest.mark.parametrize("name", SOURCES)
 def test_an_evaluation_counts_each_example_once(tmp_path, name):
     inputs.write_files(tmp_path)
 

@@ -75,6 +75,8 @@ def test_the_other_configs(run_config, tmp_path):
     assert max(info.metrics["val_accuracy"] for info in shardpoint.checkpoints(tmp_path / "runs/digits")) > 0.9
     model = tf.saved_model.load(tmp_path / "runs/digits-model")
     assert model(tf.zeros((1, 8, 8, 1))).shape == (1, 10)
+    run_config("ray-data.yaml")
+    assert shardpoint.checkpoints(tmp_path / "runs/ray-data")[-1].metrics["val_accuracy"] > 0.85
     run_config("word-vectors.yaml")
     assert shardpoint.checkpoints(tmp_path / "runs/word-vectors")[-1].metrics["loss"] < 0.62
     model = tf.saved_model.load(tmp_path / "runs/word-vectors-model")

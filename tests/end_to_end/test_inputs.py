@@ -1,6 +1,7 @@
 """Sources on real workers."""
 
 import json
+import random
 
 import pytest
 
@@ -11,10 +12,11 @@ IN_CI = ["tf.data, random"]
 
 
 @pytest.mark.parametrize("name", [n if n in IN_CI else pytest.param(n, marks=pytest.mark.soak) for n in inputs.SOURCES])
-def test_a_stop_on_two_workers_and_a_resume_on_three_see_the_same_examples(project, tmp_path, name):
+def test_a_kill_a_stop_on_two_workers_and_a_resume_on_three_see_the_same_examples(project, tmp_path, name):
     run, whole = project("inputs:train", params={"name": name}), []
     inputs.write_files(run.out)
-    run.run("steps=11")
+    run.order({} if name in IN_CI else {random.Random(name).randrange(1, inputs.STEPS): ["die", 1]})
+    run.run("steps=11", "recovery.snapshot_every=2")
     assert "going from 2 workers to 3" in run.run(f"steps={inputs.STEPS}", "workers.count=3")
     train(
         lambda alone: whole.extend(ids for ids, _ in inputs.read(alone, name, run.out)),

@@ -12,6 +12,8 @@ import tensorflow as tf
 
 import shardpoint
 
+from .notes import Notes
+
 COUNT, BATCH, STEPS = 50, 7, 20  # the last batch of a pass has one example
 IDS = np.arange(COUNT)
 
@@ -114,6 +116,8 @@ def assert_each_once_an_epoch(steps, is_shuffled):
 
 
 def train(run, out, name):
+    notes = Notes(run, out)
     for ids, step in read(run, name, out):
+        notes.obey()
         run.strategy.reduce("SUM", run.strategy.run(lambda: tf.constant(1.0)), None)
         Path(out, f"seen-{step:03}-{run.rank}.json").write_text(json.dumps(ids))

@@ -19,6 +19,7 @@ from shardpoint.runs.retention import Retention
 from shardpoint.runs.writer import Writer
 from shardpoint.saving.sequence import Assembler, Save
 from shardpoint.stores.store import open_store
+from shardpoint_workers.ray_data.feed import Feed
 from tests.support.tensorflow import mirrored, tf
 
 
@@ -28,6 +29,7 @@ class Alone:
     def __init__(self, url):
         self.writer, self.logs, self._head = Writer(open_store(url), Retention(last=99)), [], None
         self.writer.claim()
+        self.feed = Feed(list)
         self._orders = [m.Proceed(False, None, None)]
         for head in self.writer.record.lineage()[-1:]:
             catalog = open_folder(self.writer.store, head.folder).catalog
@@ -49,9 +51,6 @@ class Alone:
             case m.Parked(moment):
                 return m.GoOn(leave=False) if self._head == moment else m.SaveNow()
             case m.NotFinite():
-                for thread in threading.enumerate():  # a coordinator too lets a save that is under way end
-                    if thread.name == "shardpoint-save":
-                        thread.join()
                 raise NotFiniteError(request)
         return None
 
@@ -99,5 +98,8 @@ def train(function, url, steps=None, replicas=1, strategy=None, folder="", check
     try:
         contextvars.copy_context().run(enter, function, strategy or mirrored(replicas), peers, settings)
     finally:
+        for thread in threading.enumerate():  # a coordinator too lets a save that is under way end
+            if thread.name == "shardpoint-save":
+                thread.join()
         tf.random.set_seed(None)
     return peers.logs

@@ -53,7 +53,7 @@ def read_code(folder: Path) -> Code:
     return code
 
 
-def _is_own(path: str) -> bool:
+def is_own(path: str) -> bool:
     is_generated = os.path.basename(path).startswith("__autograph_generated")
     return not (path.startswith(_LIBRARY) or bool(re.search(r"/(site|dist)-packages/", path)) or is_generated)
 
@@ -72,7 +72,7 @@ class Sources:
         @functools.wraps(stock)
         def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
             path = os.path.abspath(loader.path)
-            if not _is_own(path):
+            if not is_own(path):
                 return stock(loader, name)
             return loader.source_to_code(self._source(path), loader.path)
 

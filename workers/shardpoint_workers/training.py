@@ -25,6 +25,7 @@ from shardpoint_workers.function import bind_params, load_function
 from shardpoint_workers.imports import Imports
 from shardpoint_workers.messages import Assignment, Program
 from shardpoint_workers.network.loopback import confined
+from shardpoint_workers.ray_data import repeatable
 from shardpoint_workers.retries import Kinds, kinds_named
 
 
@@ -53,6 +54,7 @@ class Entry:
         if not self._is_seeded:
             keras.utils.set_random_seed(self._program.seed)
             unseeded.install(self._program.seed)
+            repeatable.when_imported(self._program.seed)
             self._is_seeded = True
         with self._imports.timed(), stages.noted():
             return load_function(self._program.function, self._program.folder)

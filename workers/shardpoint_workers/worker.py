@@ -30,6 +30,7 @@ from shardpoint_workers.mailbox import Mailbox
 from shardpoint_workers.messages import Assignment, InMemory, Keepers, Program
 from shardpoint_workers.network.ports import ReservedPort
 from shardpoint_workers.output import flush_output, forward_output
+from shardpoint_workers.ray_data.feed import Feed
 from shardpoint_workers.snapshots.memory import SharedMemory, SnapshotFiles
 from shardpoint_workers.sources import Sources
 
@@ -43,6 +44,10 @@ class _Peers(Mailbox):
     files: JobFiles | None = None
     workers: ObjectRef = None
     answer: Callable[[PartWanted], PartAnswer] | None = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.feed = Feed(lambda: self._actors)
 
     @functools.cached_property
     def _actors(self) -> list[ActorHandle]:
@@ -139,6 +144,9 @@ class Worker:
     def part(self, wanted: PartWanted) -> PartAnswer:
         """It never waits, or the other workers could take up all of this actor's threads."""
         return self._peers.answer(wanted) if self._peers.answer else None
+
+    def rows(self, line: object, rank: int, is_closing: bool) -> list[object]:
+        return self._peers.feed.answer(line, rank, is_closing)
 
     def change_keepers(self, keepers: Keepers) -> None:
         self._started.wait()

@@ -4,21 +4,28 @@ It runs in a session of its own, so that a signal to the command's process group
 """
 
 import os
+import shutil
 import signal
 import sys
 
 import ray
 
+# Ray Data needs CPUs that the workers do not hold, and room for its blocks. Snapshots need most of the shared memory.
+_SPARE_CPUS = 2
+_LEAST_STORE_BYTES, _MOST_STORE_BYTES = 256 << 20, 2 << 30
+
 
 def main() -> None:
     address_out = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    held = int(sys.argv[1])
+    shared = shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else 0
     try:
         context = ray.init(
             address="local",
-            num_cpus=int(sys.argv[1]),
+            num_cpus=held + max((os.cpu_count() or 1) - held, _SPARE_CPUS),
             include_dashboard=False,
-            object_store_memory=256 << 20,
+            object_store_memory=min(max(shared // 8, _LEAST_STORE_BYTES), _MOST_STORE_BYTES),
             log_to_driver=False,
         )
         print(context.address_info["gcs_address"], file=address_out, flush=True)
