@@ -25,7 +25,7 @@ def test_a_rollback_skips_the_one_batch_and_a_resume_keeps_the_skip(project, buc
     with run.running():
         run.says("Rolling back", times=2)
         run.order({4: ["stop", 0]})
-        assert "going back from step" in run.exits()
+        assert "Resumed at step 4 " in run.exits()
     assert run.checkpoints()[-1].step < 7
     log = run.run("steps=12", "params.poison=[75, 1]", "recovery.on_nan=stop", "workers.count=1", code=1)
     assert "before step 8, as it led to NaN or infinity: the examples with the indices 70, 71, 72" in log
