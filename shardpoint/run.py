@@ -111,10 +111,10 @@ class Run:
         """Is the loop, and yields this worker's share of each global batch, ready for `strategy.run`.
 
         Args:
-            examples: Arrays, a table, shardpoint.TFRecords or shardpoint.Parquet; or a source of whole batches, such
-                as a tf.data.Dataset.
+            examples: Arrays, a table, shardpoint.TFRecords, shardpoint.Parquet or a ray.data.Dataset; or a source of
+                whole batches, such as a tf.data.Dataset.
             batch_size: The examples in a step, on all workers together. Leave it out for a source of batches.
-            map: A function of an example and a seed, which runs in a thread ahead of the loop.
+            map: A function of an example and a seed, which runs in threads ahead of the loop.
             shuffle: True, False or "blocks". The order follows from the config's seed alone.
         """
         self._fits.require_no_calls()

@@ -18,6 +18,8 @@ An epoch shuffles the chunks under `chunks/SEED/EPOCH`, and the examples of each
 q belongs to the lane whose number is `q mod lanes` with its bits reversed. That sequence of examples is cut into the
 lanes in their order, each as long as it has places. Place q is example `q div lanes` of its lane. A batch is sorted by
 lane, stably, before it is shared out.
+
+The rows of a Ray dataset are shuffled within each window, under `window/SEED/PASS/FIRST_ROW`.
 """
 
 import functools
