@@ -1,17 +1,15 @@
 """Files that are read in chunks: runs of examples that one request fetches."""
 
 import abc
+import copy
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 
 from shardpoint.data.files import File
 from shardpoint.format.dtypes import Array, Nest
-
-Chunk = Any  # what a kind of file has loaded
 
 CHUNK_BYTES = 2 << 20  # the blocks order depends on it
 _KEPT_BYTES = 192 << 20
@@ -40,12 +38,8 @@ class ChunkedFiles(abc.ABC):
         return []
 
     @abc.abstractmethod
-    def load(self, chunk: int) -> Chunk:
-        """Reads and verifies it."""
-
-    @abc.abstractmethod
-    def pick(self, parts: list[tuple[Chunk, Array]], order: Array) -> Nest:
-        """Joins the named rows of some loaded chunks, and puts them in this order. Gives a column or a dict of them."""
+    def load(self, chunk: int) -> Nest:
+        """Reads and verifies it. It gives a column, or a dict of them."""
 
 
 def grouped(numbers: Array) -> Iterator[tuple[int, Array]]:
@@ -63,7 +57,7 @@ class ChunkCache:
 
     def __init__(self, files: ChunkedFiles) -> None:
         self.files = files
-        self._chunks: OrderedDict[int, Future[Chunk]] = OrderedDict()
+        self._chunks: OrderedDict[int, Future[Nest]] = OrderedDict()
         self._expected: set[int] = set()
         self._bytes = 0
         self._pool = ThreadPoolExecutor(_FETCH_THREADS, "shardpoint-chunks")
@@ -71,7 +65,7 @@ class ChunkCache:
     def _numbers(self, indices: Array) -> Array:
         return np.searchsorted(self.files.starts, indices, side="right") - 1
 
-    def _fetch(self, number: int) -> Future[Chunk]:
+    def _fetch(self, number: int) -> Future[Nest]:
         if number not in self._chunks:
             self._chunks[number] = self._pool.submit(self.files.load, number)
             self._bytes += int(self.files.sizes[number])
@@ -89,5 +83,24 @@ class ChunkCache:
 
     def take(self, indices: Array) -> Nest:
         groups = [(self._fetch(number), number, places) for number, places in grouped(self._numbers(indices))]
-        parts = [(chunk.result(), indices[places] - self.files.starts[number]) for chunk, number, places in groups]
-        return self.files.pick(parts, np.argsort(np.concatenate([places for _, _, places in groups])))
+        parts = [
+            (chunk.result(), indices[places] - self.files.starts[number], places) for chunk, number, places in groups
+        ]
+        return _picked(parts, len(indices))
+
+
+def _picked(parts: list[tuple[Nest, Array, Array]], count: int) -> Nest:
+    """Takes some chunks, each with rows of it and the places that those get."""
+    first = parts[0][0]
+    if isinstance(first, dict):
+        return {name: _picked([(chunk[name], *where) for chunk, *where in parts], count) for name in first}  # type: ignore[misc]
+    if all(isinstance(chunk, np.ndarray) and chunk.shape[1:] == first.shape[1:] for chunk, _, _ in parts):
+        joined = np.empty((count, *first.shape[1:]), first.dtype)
+        for chunk, rows, places in parts:
+            joined[places] = chunk[rows]
+        return joined
+    listed: list[object] = [None] * count
+    for chunk, rows, places in parts:
+        for row, place in zip(rows.tolist(), places.tolist(), strict=True):
+            listed[place] = copy.deepcopy(chunk[row])  # `map` may change it, and the chunk may be used again
+    return listed

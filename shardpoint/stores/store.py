@@ -1,6 +1,7 @@
 """A folder in any store, with retries under a deadline and errors that name the file."""
 
 import contextlib
+import io
 import math
 import os
 import pkgutil
@@ -132,10 +133,11 @@ class Store:
         return self.retry("read", path, once)
 
     def read_range(self, path: str, start: int, size: int) -> bytes:
-        data = bytearray(size)
+        data = io.BytesIO(bytes(size))  # which gives its memory away at the end, where a bytearray would be copied
         if size:
-            self.stream(path, start, size, lambda stream: fill(stream, memoryview(data)))
-        return bytes(data)
+            with data.getbuffer() as buffer:
+                self.stream(path, start, size, lambda stream: fill(stream, buffer))
+        return data.getvalue()
 
     def read(self, path: str, limit: float = math.inf) -> bytes:
         size = self.size(path)

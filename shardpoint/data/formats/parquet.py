@@ -15,7 +15,7 @@ from shardpoint.data.chunks import ChunkCache, ChunkedFiles, first_of_each_chunk
 from shardpoint.data.files import File, find
 from shardpoint.data.source import each
 from shardpoint.errors import DamagedError, UsageError
-from shardpoint.format.dtypes import Array, Nest
+from shardpoint.format.dtypes import Nest
 from shardpoint.stores.store import Options
 from shardpoint.stores.threads import REMOTE_THREADS, in_parallel
 from shardpoint.stores.urls import Url
@@ -85,19 +85,18 @@ class Parquet(ChunkedFiles):
         self._cache.expect(indices)
         return dict(each(operator.itemgetter(0), self._cache.take(indices)))
 
-    def load(self, chunk: int, names: Sequence[str] | None = None) -> "pyarrow.Table":
+    def load(self, chunk: int) -> dict[str, Nest]:
+        return arrow.columns_of(self._table(chunk, self._schemas.common.names))
+
+    def _table(self, chunk: int, names: Sequence[str]) -> "pyarrow.Table":
         number, groups = self._chunks[chunk]
         file, (size, metadata) = self.files[number], self._footers[number]
-        names = names or self._schemas.common.names
         with self._reading(file):
             reader = self._arrow.parquet.ParquetFile(
                 _Ranges(file, size), metadata=metadata, pre_buffer=True, page_checksum_verification=True
             )
             table = reader.read_row_groups(groups, names, use_threads=False)
         return self._schemas.conformed(number, table, names)
-
-    def pick(self, parts: list[tuple["pyarrow.Table", Array]], order: Array) -> dict[str, Nest]:
-        return arrow.columns_of(self._arrow.concat_tables(table.take(rows) for table, rows in parts).take(order))
 
     def uneven_rows(self) -> list[int]:
         return self._uneven_rows
@@ -116,7 +115,7 @@ class Parquet(ChunkedFiles):
                     unlike[part.path_in_schema].setdefault((part.num_values / group.num_rows, has_empty), chunk)
         chunks = {chunk for found in unlike.values() for chunk in list(found.values())[:3]}
         chosen = sorted(chunks | {*range(min(_PROBED_CHUNKS, len(self._chunks)))})
-        return arrow.uneven_rows((int(self.starts[chunk]), self.load(chunk, names)) for chunk in chosen)
+        return arrow.uneven_rows((int(self.starts[chunk]), self._table(chunk, names)) for chunk in chosen)
 
 
 def _parts_of(group: Any, names: Sequence[str]) -> list[Any]:

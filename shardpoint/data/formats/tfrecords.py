@@ -88,9 +88,6 @@ class TFRecords(ChunkedFiles):
             raise DamagedError(f"record {first + record} of {self.files[file].url} does not match its checksum")
         return np.fromiter(records, object, len(records))
 
-    def pick(self, parts: list[tuple[Any, Array]], order: Array) -> Array:
-        return np.asarray(np.concatenate([records[rows] for records, rows in parts])[order])
-
 
 def _complete(indexes: list[PlainIndex], rank: int, workers: int) -> None:
     """Workers share out the scans. One that waits in vain for another's does it itself, as their files may differ."""
