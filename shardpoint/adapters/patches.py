@@ -68,7 +68,7 @@ class Patch(enum.Enum):
     GLOBAL_SEEDS = (seed_generator, "global_seed_generator", "loop/test_seeds",
                     "Each thread would make its own generator, with the same numbers on every worker.")
     # tf.data.
-    STAGES = (gen_dataset_ops, _stages_in(gen_dataset_ops), "data/test_draws",
+    STAGES = (gen_dataset_ops, f"{_stages_in(gen_dataset_ops)} make_iterator", "data/test_draws",
               "A stage's random draws must follow from its elements' places, and its seeds be those of worker 0.")
     MORE_STAGES = (gen_experimental_dataset_ops, _stages_in(gen_experimental_dataset_ops), "data/test_draws",
                    "The same holds for these.")

@@ -1,5 +1,7 @@
 """Random numbers in a tf.data pipeline are new for each element and pass, and the same after a resume."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -182,3 +184,31 @@ def test_a_split_that_a_cache_freezes_is_the_one_that_the_program_sees(tmp_path)
 
     held_out = []
     assert sorted([*batches(tmp_path, make, 1), *held_out]) == list(range(40))
+
+
+def test_a_split_that_the_program_has_cached_or_seeded_stays_the_same_in_each_pass(tmp_path):
+    def cached():
+        data = Dataset.range(40).shuffle(40).cache()
+        list(data)
+        return data.take(30), data.skip(30)
+
+    def seeded():
+        data = Dataset.range(40)
+        return data.filter(lambda _: uniform([], seed=1) < 0.75), data.filter(lambda _: uniform([], seed=1) >= 0.75)
+
+    def make():
+        trained, others = split()
+        held_out[:] = map(int, others)
+        return trained.batch(40)
+
+    held_out = []
+    for split in (cached, seeded):
+        assert sorted([*set(batches(tmp_path / split.__name__, make, 3)), *held_out]) == list(range(40))
+
+
+def test_a_stage_that_takes_no_keys_and_a_very_long_pipeline_resume_exactly(tmp_path):
+    def make():
+        data = functools.reduce(Dataset.concatenate, [Dataset.range(8).shuffle(8), *[Dataset.range(0)] * 500])
+        return data.group_by_window(lambda n: n * 0, lambda _, window: window.shuffle(8).batch(2), 8)
+
+    assert list(batches(tmp_path / "resumed", make, 2, 4)) == list(batches(tmp_path / "whole", make, 4))

@@ -5,15 +5,16 @@ take their turns in any order, and with a global seed the stream starts again in
 zipped with a dataset of keys, which is new in each pass, and every draw becomes a stateless one by the element's key
 and a salt.
 
-Draws that the program gave the same seed get the same salt. That is how an image and its mask are flipped alike.
+An op that the program gave a seed stays as it is, unless the stage is parallel, since a split may rely on its numbers.
+Other draws that have one seed get one salt. That is how an image and its mask are flipped alike.
 """
 
 import collections
 import hashlib
 import itertools
 import struct
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -21,7 +22,6 @@ from shardpoint.adapters import dataset_ops, graphs
 from shardpoint.adapters.dataset_ops import Arguments, Traced
 
 Make = Callable[..., tf.Tensor]  # makes a stage from its arguments
-Key: TypeAlias = tf.Tensor | None  # None where no key can reach a function
 
 _raw = tf.raw_ops
 _KERAS_SEEDS = "seed_generator_state"
@@ -86,22 +86,25 @@ def generators_of(function: Traced) -> list[tf.Variable | None]:
     return [found.get(id(handle)) for handle in function.captured_inputs]
 
 
-def functions_in(arguments: Arguments) -> dict[str, Traced]:
-    return {
-        name: value for name, value in arguments.items() if isinstance(value, tf.types.experimental.ConcreteFunction)
-    }
+def _function_name(arguments: Arguments) -> str | None:
+    """Names the function of a stage that calls one on each element. Other stages can take no keys."""
+    return next((name for name in ("f", "predicate") if name in arguments and "other_arguments" in arguments), None)
 
 
-def draws(function: Traced) -> bool:
-    return any(map(_takes_seeds, _all_ops(function.graph))) or any(one is not None for one in generators_of(function))
+def drawing_function(arguments: Arguments) -> Traced | None:
+    """Gives the function of a stage, if that needs keys."""
+    function = arguments.get(_function_name(arguments) or "")
+    if not isinstance(function, tf.types.experimental.ConcreteFunction):
+        return None
+    has_generator = any(one is not None for one in generators_of(function))
+    return function if has_generator or any(map(_takes_seeds, _all_ops(function.graph))) else None
 
 
 def keyed_stage(make: Make, arguments: Arguments, salts: Salts) -> tf.Tensor:
     rewriter = _Rewriter(salts.stage)
-    captured = arguments.get("other_arguments", ())
-    rewriter.generators = {id(handle): salt for handle, salt in zip(captured, salts.generators, strict=False) if salt}
-    functions = {name: function.graph for name, function in functions_in(arguments).items()}
-    return rewriter.stage(make, arguments, functions, (salts.seed, 1))
+    captured = arguments["other_arguments"]
+    rewriter.generators = {id(handle): salt for handle, salt in zip(captured, salts.generators, strict=True) if salt}
+    return rewriter.stage(make, arguments, arguments[_function_name(arguments) or ""].graph, (salts.seed, 1))
 
 
 def _salted(key: tf.Tensor, *salt: object) -> tf.Tensor:
@@ -130,18 +133,13 @@ class _Rewriter:
     def __init__(self, salt: tuple[int, ...]) -> None:
         self.generators: dict[int, tuple[int, ...]] = {}  # by the id of a handle
         self._salt, self._count = salt, itertools.count()
+        self._is_parallel = False
         self._advances = collections.Counter[tuple[int, ...]]()  # of each generator, so far
         self._handles: list[tf.Tensor] = []  # so that no id is used again
 
-    def stage(
-        self, make: Make, arguments: Arguments, functions: Mapping[str, tf.Graph], seeds: Sequence[object] | None
-    ) -> tf.Tensor:
-        """The stages that call one function on each element take keys. Others draw from unseeded streams."""
-        name = next(iter(functions))
-        if seeds is None or name not in ("f", "predicate") or "other_arguments" not in arguments:
-            unseeded = {name: self._function(graph, graph.inputs, None) for name, graph in functions.items()}
-            return make(**arguments | unseeded)
-        graph, captured = functions[name], arguments["other_arguments"]
+    def stage(self, make: Make, arguments: Arguments, graph: tf.Graph, seeds: Sequence[object]) -> tf.Tensor:
+        name, captured = _function_name(arguments) or "", arguments["other_arguments"]
+        self._is_parallel |= "num_parallel_calls" in arguments
         end = len(graph.inputs) - len(captured)
         element = _specs(graph.inputs[len(arguments.get("initial_state", ())) : end])
         keys, with_key = dataset_ops.random_pairs(*seeds), _kinds([*element, _KEY])
@@ -153,14 +151,12 @@ class _Rewriter:
         chosen = make(**arguments | keyed | with_key)
         return _raw.MapDataset(input_dataset=chosen, other_arguments=[], f=without_key, **_kinds(element))
 
-    def _function(
-        self, graph: tf.Graph, given: Sequence[tf.Tensor], place: int | None, is_loop_body: bool = False
-    ) -> Traced:
+    def _function(self, graph: tf.Graph, given: Sequence[tf.Tensor], place: int, is_loop_body: bool = False) -> Traced:
         """Gives a copy that takes the key at this place among its inputs. `given` is what it will be called with."""
 
         def copied(*all_inputs: tf.Tensor) -> list[tf.Tensor]:
             inputs = list(all_inputs)
-            key = None if place is None else inputs.pop(place)
+            key = inputs.pop(place)
             pairs = zip(inputs, given, strict=True)
             self.generators |= {id(new): self.generators[id(old)] for new, old in pairs if id(old) in self.generators}
             self._handles += inputs
@@ -168,9 +164,9 @@ class _Rewriter:
             return [*outputs, _numbers(_salted(key, "next"), 2)] if is_loop_body else outputs
 
         specs = _specs(graph.inputs)
-        return dataset_ops.traced(copied, specs if place is None else [*specs[:place], _KEY, *specs[place:]])
+        return dataset_ops.traced(copied, [*specs[:place], _KEY, *specs[place:]])
 
-    def _copy(self, graph: tf.Graph, inputs: Sequence[tf.Tensor], key: Key) -> list[tf.Tensor]:
+    def _copy(self, graph: tf.Graph, inputs: Sequence[tf.Tensor], key: tf.Tensor) -> list[tf.Tensor]:
         made = {old.op.name: [new] for old, new in zip(graph.inputs, inputs, strict=True)}
         ops = [op for op in graph.get_operations() if op.name not in made]
         given = dataset_ops.given_seeds(graph, list(filter(_takes_seeds, ops)))
@@ -185,10 +181,10 @@ class _Rewriter:
                 awaited[op.name] = new.get_operations()[count:]
         return [made[one.op.name][one.value_index] for one in graph.outputs]
 
-    def _op(self, op: tf.Operation, inputs: list[tf.Tensor], key: Key, given: int | None) -> object:
+    def _op(self, op: tf.Operation, inputs: list[tf.Tensor], key: tf.Tensor, given: int | None) -> object:
         if _takes_seeds(op):
             return self._draw(op, inputs, key, given)
-        has_generator = key is not None and any(id(one) in self.generators for one in inputs)
+        has_generator = any(id(one) in self.generators for one in inputs)
         functions = graphs.all_functions_of(op)
         if functions and (has_generator or any(_takes_seeds(one) for inner in functions for one in _all_ops(inner))):
             return self._calling(op, inputs, functions, key)
@@ -199,14 +195,15 @@ class _Rewriter:
             self.generators[id(outputs[0])] = self.generators[id(inputs[0])]
         return outputs
 
-    def _draw(self, op: tf.Operation, inputs: list[tf.Tensor], key: Key, given: int | None) -> object:
+    def _draw(self, op: tf.Operation, inputs: list[tf.Tensor], key: tf.Tensor, given: int | None) -> object:
         arguments, is_stage = dataset_ops.arguments_of(op, inputs), op.type in _SEEDED_STAGES
-        if key is None or not (is_stage or op.type in _STATELESS):  # seeds of 0 ask for the system's randomness
-            return getattr(_raw, op.type)(**arguments | ({"seed": 0, "seed2": 0} if given is None else {}))
+        if given is not None and (is_stage or not self._is_parallel or op.type not in _STATELESS):
+            return graphs.copy(op, inputs, {})
+        if not (is_stage or op.type in _STATELESS):  # seeds of 0 ask for the system's randomness
+            return getattr(_raw, op.type)(**arguments | {"seed": 0, "seed2": 0})
         seed = _salted(key, given) if given is not None else _salted(key, self._salt, next(self._count))
         if is_stage:
-            seeds = {"seed": seed[0], "seed2": seed[1]} if given is None else {}
-            return getattr(_raw, op.type)(**arguments | seeds)
+            return getattr(_raw, op.type)(**arguments | {"seed": seed[0], "seed2": seed[1]})
         del arguments["seed2"]
         return _STATELESS[op.type](**arguments | {"seed": seed})
 
@@ -220,23 +217,19 @@ class _Rewriter:
         numbers = _numbers(_salted(key, generator[1:], count), state.shape[0])
         return numbers if op.type == "RngReadAndSkip" else tf.cast(numbers % (1 << 30), state.dtype)
 
-    def _calling(self, op: tf.Operation, inputs: list[tf.Tensor], functions: list[tf.Graph], key: Key) -> object:
-        kind, keys = op.type.removeprefix("Stateless"), [] if key is None else [key]
-        if op.type.endswith("PartitionedCall") or not graphs.function_names(op):
+    def _calling(self, op: tf.Operation, inputs: list[tf.Tensor], functions: list[tf.Graph], key: tf.Tensor) -> object:
+        kind, names = op.type.removeprefix("Stateless"), graphs.function_names(op)
+        if op.type.endswith("PartitionedCall") or not names:
             return self._copy(functions[0], inputs, key)
         arguments = dataset_ops.arguments_of(op, inputs)
+        if _function_name(arguments):
+            return self.stage(getattr(_raw, op.type), arguments, functions[0], (key[0], key[1]))
         if kind not in ("If", "Case", "While"):
-            by_name = dict(zip(graphs.function_names(op), functions, strict=True))
-            seeds = None if key is None else (key[0], key[1])
-            return self.stage(getattr(_raw, op.type), arguments, by_name, seeds)
-        given = arguments["input"]
-        place = None if key is None else len(given)
-        is_bodies = [kind == "While" and bool(keys) and name == "body" for name in graphs.function_names(op)]
-        copies = [
-            self._function(graph, given, place, is_body) for graph, is_body in zip(functions, is_bodies, strict=True)
-        ]
-        named = {"branches": copies} if kind == "Case" else dict(zip(graphs.function_names(op), copies, strict=True))
+            return graphs.copy(op, inputs, {})
+        given, pairs = arguments["input"], zip(functions, names, strict=True)
+        copies = [self._function(graph, given, len(given), is_loop_body=name == "body") for graph, name in pairs]
+        named = {"branches": copies} if kind == "Case" else dict(zip(names, copies, strict=True))
         if kind == "While" and arguments["output_shapes"]:
-            arguments["output_shapes"] = [*arguments["output_shapes"], *(one.shape for one in keys)]
+            arguments["output_shapes"] = [*arguments["output_shapes"], key.shape]
         has_state = any(dataset_ops.has_state(one.type) for copy in copies for one in _all_ops(copy.graph))
-        return getattr(_raw, kind if has_state else f"Stateless{kind}")(**arguments | named | {"input": given + keys})
+        return getattr(_raw, kind if has_state else f"Stateless{kind}")(**arguments | named | {"input": [*given, key]})

@@ -12,7 +12,7 @@ import inspect
 import itertools
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,11 +42,16 @@ class _Stage:
     generators: list[Generator | None] | None = None  # by captured input, if the stage's function draws
     salts: Salts | None = None  # with which the program's own pipeline draws
     cache: caches.CacheFiles | None = None
+    readings: int = 0  # the iterators that were made of it
     seed: int | None = None  # of the first source that copied it, so that a later one goes on with its passes
     copies: dict[object, tf.Tensor] = field(default_factory=dict)
 
     def is_a(self, kind: str) -> bool:
         return bool(self.make.__name__.startswith(f"{kind}_dataset"))
+
+    def inputs(self) -> list["_Stage"]:
+        values = (one for value in self.arguments.values() for one in (value if isinstance(value, list) else [value]))
+        return list(filter(None, map(_stage_of, values)))
 
     def made(self, changes: Arguments, salts: Salts | None) -> tf.Tensor:
         token, arguments = _is_making.set(True), self.arguments | changes
@@ -98,9 +103,12 @@ def _note(salting: _Salting, stock: Function, *args: object, **kwargs: object) -
     if _is_making.get() or not tf.executing_eagerly():
         return stock(*args, **kwargs)
     stage = _Stage(stock, dict(inspect.signature(stock).bind(*args, **kwargs).arguments), _is_per_worker.get())
-    functions = draws.functions_in(stage.arguments)
-    if "input_dataset" in stage.arguments and not stage.is_a("reduce") and any(map(draws.draws, functions.values())):
-        found = draws.generators_of(next(iter(functions.values())))
+    if stock.__name__ in ("make_iterator", "reduce_dataset"):
+        for read in _upstream(stage.inputs()):
+            read.readings += 1
+        return stock(*args, **kwargs)
+    if function := draws.drawing_function(stage.arguments):
+        found = draws.generators_of(function)
         stage.generators = [None if one is None else (id(one), tuple(one.numpy().tolist())) for one in found]
         stage.salts = salting.salts(stage, dataset_ops.global_seed() or 0)
     path = stage.is_a("cache") and os.fsdecode(stage.arguments["filename"].numpy())
@@ -117,20 +125,20 @@ def _stage_of(value: object) -> _Stage | None:
     return getattr(value, "stage", None) if isinstance(value, tf.Tensor) else None
 
 
-def _upstream(handle: tf.Tensor, found: dict[_Stage, None]) -> dict[_Stage, None]:
-    """Adds the stages that lead to this one, each after its inputs."""
-    if (stage := _stage_of(handle)) and stage not in found:
-        for value in stage.arguments.values():
-            for one in value if isinstance(value, list | tuple) else [value]:
-                _upstream(one, found)
-        found[stage] = None
-    return found
+def _upstream(ends: Iterable[_Stage]) -> list[_Stage]:
+    """Gives these stages and all that lead to them, each after its inputs."""
+    found, waiting = dict[_Stage, None](), list(ends)[::-1]
+    while waiting:
+        if unseen := [one for one in waiting[-1].inputs() if one not in found]:
+            waiting += unseen[::-1]
+        else:
+            found[waiting.pop()] = None
+    return list(found)
 
 
 def _before(stages: list[_Stage], *kinds: str) -> set[_Stage]:
     """Gives the stages that lead to one of these kinds."""
-    ends = (stage for stage in stages if any(map(stage.is_a, kinds)))
-    return {one for end in ends for value in end.arguments.values() for one in _upstream(value, {})}
+    return set(_upstream(one for stage in stages if any(map(stage.is_a, kinds)) for one in stage.inputs()))
 
 
 class Copier:
@@ -146,7 +154,7 @@ class Copier:
 
     def __init__(self, dataset: tf.data.Dataset, group: Group, seed: int, is_common: bool) -> None:
         self._dataset, self._must_order = dataset, dataset.options().deterministic is False
-        stages = list(_upstream(dataset_ops.handle_of(dataset), {}))
+        self._stages = stages = _upstream(filter(None, [_stage_of(dataset_ops.handle_of(dataset))]))
         keyed, seeded = [one for one in stages if one.salts], [one for one in stages if "seed2" in one.arguments]
         cached, shared = _before(stages, "cache"), set(stages) if is_common else _before(stages, "shard")
         self.has_keys, self.has_late_keys = bool(keyed), not _before(stages, *_OPENING_LATE).isdisjoint(keyed)
@@ -154,7 +162,11 @@ class Copier:
         self.reseeded = len({*keyed, *(one for one in seeded if "seed_generator" in one.arguments)} - cached)
         own = {
             "seeds": [{name: int(stage.arguments[name]) for name in ("seed", "seed2")} for stage in seeded],
-            "salts": [stage.salts for stage in keyed if stage in cached],
+            "cached": [
+                (one.salts, one.readings, [int(one.arguments.get(name, 0)) for name in ("seed", "seed2")])
+                for one in (*keyed, *seeded)
+                if one in cached
+            ],
             "shards": [int(stage.arguments["index"]) for stage in stages if stage.is_a("shard")],
         }
         notes = [json.loads(one) for one in group.gather_bytes(json.dumps(own).encode())]
@@ -164,39 +176,44 @@ class Copier:
         )
         firsts = zip(seeded, notes[0]["seeds"], strict=False)
         self._seeds |= {stage: seeds for stage, seeds in firsts if stage in shared or not stage.is_own}
-        # Draws that a cache freezes, such as a split, must be those that the program gets when it reads the pipeline.
-        kept = cached & shared if all(one["salts"] == notes[0]["salts"] for one in notes) else set()
+        # What a cache freezes, such as a split, must be what the program itself gets from it, if all workers get that.
+        is_alike = all(one["cached"] == notes[0]["cached"] for one in notes) and not any(
+            map(self._is_unordered, cached)
+        )
+        self._kept = cached if is_alike else set()
         salting, self._salts = _Salting(), dict[_Stage, Salts | None]()
         for stage in keyed:
             stage.seed = seed if stage.seed is None else stage.seed
             rank = 0 if stage in shared else group.rank.number
-            self._salts[stage] = stage.salts if stage in kept else salting.salts(stage, stage.seed, rank)
+            self._salts[stage] = salting.salts(stage, stage.seed, rank)
+
+    def _is_unordered(self, stage: _Stage) -> bool:
+        return stage.arguments.get("deterministic") in ("false", *["default"] * self._must_order)
 
     def lasting(self) -> tf.data.Dataset:
         """Gives the copy to train on. Later sources get the same stages, with what they have cached and shuffled."""
-        return dataset_ops.with_handle(self._dataset, self._copy(dataset_ops.handle_of(self._dataset), None))
+        return self._copy(is_trial=False)
 
     def trial(self) -> tf.data.Dataset:
         """Gives a new copy without caches, which can be read with no effect on the other."""
-        return dataset_ops.with_handle(self._dataset, self._copy(dataset_ops.handle_of(self._dataset), {}))
+        return self._copy(is_trial=True)
 
-    def _copy(self, value: object, trials: dict[object, tf.Tensor] | None) -> object:
-        if isinstance(value, list | tuple) and any(map(_stage_of, value)):
-            listed = [self._copy(one, trials) for one in value]
-            return value if all(new is old for new, old in zip(listed, value, strict=True)) else listed
-        if not (stage := _stage_of(value)):
-            return value
-        inputs: dict[str, Any] = {name: self._copy(one, trials) for name, one in stage.arguments.items()}
-        if trials is not None and stage.is_a("cache"):
-            return inputs["input_dataset"]
-        inputs = {name: one for name, one in inputs.items() if one is not stage.arguments[name]}
-        changes, salts = dict(self._seeds.get(stage, {})), self._salts.get(stage)
-        if stage.arguments.get("deterministic") in ("false", *["default"] * self._must_order):
-            changes["deterministic"] = "true"
-        if not (inputs or changes or salts):
-            return value
-        key = (*map(id, tf.nest.flatten(inputs)), *changes.items(), salts)
-        copies, place = (stage.copies, key) if trials is None else (trials, (stage, key))
-        if place not in copies:
-            copies[place] = stage.made(inputs | changes, salts)
-        return copies[place]
+    def _copy(self, is_trial: bool) -> tf.data.Dataset:
+        copies: dict[_Stage | None, tf.Tensor] = {}  # of the stages that differ, and of all that follow them
+
+        def copied(value: Any) -> Any:
+            return list(map(copied, value)) if isinstance(value, list) else copies.get(_stage_of(value), value)
+
+        for stage in (stage for stage in self._stages if is_trial or stage not in self._kept):
+            changes, salts = dict(self._seeds.get(stage, {})), self._salts.get(stage)
+            changes |= {"deterministic": "true"} if self._is_unordered(stage) else {}
+            inputs = [copies[one] for one in stage.inputs() if one in copies]
+            arguments = {name: copied(value) for name, value in stage.arguments.items()}
+            if is_trial and stage.is_a("cache"):
+                copies[stage] = arguments["input_dataset"]
+            elif inputs or changes or salts:
+                made, key = {} if is_trial else stage.copies, (*map(id, inputs), *changes.items(), salts)
+                if key not in made:
+                    made[key] = stage.made(arguments | changes, salts)
+                copies[stage] = made[key]
+        return dataset_ops.with_handle(self._dataset, copied(dataset_ops.handle_of(self._dataset)))
