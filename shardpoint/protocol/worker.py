@@ -52,6 +52,7 @@ class DataPlan(NamedTuple):
     inputs: list[str]  # something for each of its files that changes when the file does
     calls_python: bool
     unordered: str | None  # an operation that leaves its rows in no fixed order
+    sorted_by: Sequence[str] = ()  # columns, which look the same in whatever order rows with equal keys come
 
 
 class Feed(Protocol):
@@ -61,6 +62,9 @@ class Feed(Protocol):
 
     def blocks(self, dataset: object, passes: int) -> Iterator[Any]:
         """Gives the Arrow tables of the pass that follows so many."""
+
+    def joined(self, blocks: list[Any]) -> Any:
+        """Blocks may differ in their types, as when one has images of a single size."""
 
     def new_name(self) -> int:
         """Gives a number from which a source names its lines. Every worker must ask in the same order."""

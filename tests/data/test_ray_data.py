@@ -65,3 +65,14 @@ def test_a_dataset_without_rows_and_a_null_are_named(tmp_path):
         seen_in(tmp_path / "empty", numbers([]), 1)
     with pytest.raises(UsageError, match=r"the column id has a null in row . of pass 1 over the Ray dataset"):
         seen_in(tmp_path / "null", numbers([1, None]), 1)
+
+
+def test_a_sort_key_with_ties_does_not_prove_the_order(tmp_path):
+    def data(ids):
+        dataset = Blocks({"id": ids, "label": [0] * 4 + [1] * 4})
+        dataset.plan = dataset.plan._replace(calls_python=True, sorted_by=["label"])
+        return lambda: (dataset, {"batch_size": 2})
+
+    seen_in(tmp_path, data(list(range(8))), 1)
+    with pytest.raises(MismatchError, match="does not give the 2 rows"):
+        seen_in(tmp_path, data([3, 2, 1, 0, 4, 5, 6, 7]), 2)

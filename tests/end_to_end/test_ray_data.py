@@ -33,7 +33,7 @@ def test_each_row_comes_once_an_epoch_through_a_kill_and_a_resize_on_a_private_c
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("name", ["files", "items", "split", "sorted groups"])
+@pytest.mark.parametrize("name", ["files", "items", "split", "images", "sorted groups"])
 def test_any_dataset_gives_each_row_once_an_epoch_through_kills_and_resizes(project, name):
     chance = random.Random(name)
     run = with_files(project("ray_rows:looping", params={"name": name}, recovery={"snapshot_every": 1}))

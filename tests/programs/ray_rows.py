@@ -1,5 +1,6 @@
 """Training on Ray Data. Each task and each worker writes down the rows that it has seen."""
 
+import fractions
 import json
 import os
 import uuid
@@ -31,6 +32,14 @@ def augment(batch, out):
     return {"id": batch["id"], "image": noise, "words": [list(range(n % 3)) for n in batch["id"]]}
 
 
+def with_image(row):
+    return {**row, "image": np.zeros((2 + row["id"] % 3, 4, 3), np.uint8), "object": fractions.Fraction(row["id"], 2)}
+
+
+def resized(row, seed):
+    return {"id": int(row["object"] * 2), "image": row["image"][:2]}
+
+
 def scrambled(batch):
     return {"id": np.random.RandomState(int.from_bytes(os.urandom(4))).permutation(batch["id"])}
 
@@ -41,6 +50,7 @@ DATASETS = {
     "items": lambda out: ray.data.from_items([{"id": n} for n in range(COUNT)]).randomize_block_order(),
     "split": lambda out: ray.data.range(COUNT + 9).train_test_split(9)[0].random_shuffle().materialize(),
     "sorted groups": lambda out: ray.data.range(COUNT).groupby("id").count().sort("id"),
+    "images": lambda out: ray.data.range(COUNT, override_num_blocks=30).map(with_image),
     "groups": lambda out: ray.data.range(COUNT).groupby("id").count(),
     "scrambled": lambda out: ray.data.range(COUNT, override_num_blocks=1).map_batches(scrambled, batch_size=None),
 }
@@ -50,7 +60,7 @@ def looping(run, out, name, augments=False):
     notes, dataset = Notes(run, out), DATASETS[name](out)
     run.track(state=shardpoint.State())
     dataset = dataset.map_batches(augment, fn_args=[out], batch_size=None) if augments else dataset
-    for batch in run.batches(dataset, BATCH):
+    for batch in run.batches(dataset, BATCH, resized if name == "images" else None):
         notes.obey()
         run.barrier()
         if augments:

@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import tensorflow as tf
 from crc32c import crc32c
 
 from shardpoint.data.examples import Examples
 from shardpoint.data.mapping import Mapper
 from shardpoint.data.per_worker import NAME
-from shardpoint.data.ray_data.windows import Execution, Window, joined
+from shardpoint.data.ray_data.windows import Execution, Window
 from shardpoint.data.shuffle import example_seeds, shuffled
 from shardpoint.data.source import (
     Batch,
@@ -154,7 +155,9 @@ class RayData:
 
     def _execution(self, passes: int) -> Execution:
         peeked, self._peeked = self._peeked, None
-        execution = peeked if peeked and not passes else Execution(self._feed.blocks(self._dataset, passes))
+        execution = (
+            peeked if peeked and not passes else Execution(self._feed.blocks(self._dataset, passes), self._feed.joined)
+        )
         if execution.beginning is None:
             raise UsageError(f"the Ray dataset has no rows in pass {passes + 1}")
         return execution
@@ -172,7 +175,10 @@ class RayData:
             return None
         is_same = found.prints == prints
         if self._plan.calls_python:  # which may change some columns at random
-            is_same |= any(now == before and now & 1 for now, before in zip(found.prints, prints, strict=True))
+            keys = (name for name in self._plan.sorted_by if name in found.rows.column_names)
+            with_ties = {name for name in keys if pc.count_distinct(found.rows[name]).as_py() < len(found.rows)}
+            columns = zip(sorted(found.rows.column_names), found.prints, prints, strict=True)
+            is_same |= any(now == before and now & 1 and name not in with_ties for name, now, before in columns)
         return itertools.chain([found], windows) if is_same else None
 
     def _line(
@@ -217,7 +223,7 @@ class RayData:
                 count, skipped = len(window.rows), max(start - window.start, 0)
                 label = f"window/{self._consumer.seed}/{passes}/{window.start}"
                 own = (shuffled(label, count) if self._shuffle else np.arange(count))[skipped:]
-                rows = joined([*left, window.rows]).combine_chunks()
+                rows = self._feed.joined([*left, window.rows]).combine_chunks()
                 order = np.concatenate([np.arange(len(left_places)), own + len(left_places)])
                 places = np.concatenate(
                     [left_places, np.arange(skipped, count) + window.start + (passes << _PLACE_BITS)]

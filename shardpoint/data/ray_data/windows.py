@@ -4,7 +4,7 @@ Nothing here depends on where the blocks begin and end.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -24,15 +24,11 @@ class Window(NamedTuple):
     prints: list[int]  # of each column, up to here. The lowest bit says whether its rows have differed
 
 
-def joined(tables: list[pa.Table]) -> pa.Table:
-    """Blocks may differ in their types, as when a column of one is all null."""
-    return pa.concat_tables(tables, promote_options="permissive")
-
-
 class Execution:
     """Holds the blocks of one pass, of which it has read the first."""
 
-    def __init__(self, blocks: Iterator[pa.Table]) -> None:
+    def __init__(self, blocks: Iterator[pa.Table], joined: Callable[[list[pa.Table]], pa.Table]) -> None:
+        self._joined = joined
         self._first: list[pa.Table] = []
         self._rest = (block for block in blocks if len(block))
         rows = size = 0
@@ -55,7 +51,7 @@ class Execution:
             if block is not None:
                 held, count = [*held, block], count + len(block)
             while count > (0 if block is None else size):  # one more row shows that this window is not the last
-                rows, held = (table := joined(held))[:size], [table[size:]]
+                rows, held = (table := self._joined(held))[:size], [table[size:]]
                 count -= len(rows)
                 prints = {name: _print(rows[name], prints.get(name, 0)) for name in sorted(rows.column_names)}
                 yield Window(rows, start, not count, list(prints.values()))

@@ -46,7 +46,14 @@ def plan_of(dataset: Any) -> DataPlan:
     operators = list(_operators(last := dataset._logical_plan.dag))
     inputs = [one for source in operators if not source.input_dependencies for one in _inputs(source)]
     calls_python = any(getattr(one, "fn", None) is not None for one in operators)
-    return DataPlan(sorted(map(repr, inputs)), calls_python, next(_unordered(last), None))
+    keys = [name for one in operators if hasattr(one, "sort_key") for name in one.sort_key.get_columns()]
+    return DataPlan(sorted(map(repr, inputs)), calls_python, next(_unordered(last), None), keys)
+
+
+def joined(blocks: list[Any]) -> Any:
+    from ray.data._internal.arrow_ops import transform_pyarrow
+
+    return transform_pyarrow.concat(blocks, promote_types=True, preserve_order=True)
 
 
 def blocks(dataset: Any, passes: int) -> Iterator[Any]:

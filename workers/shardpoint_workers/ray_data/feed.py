@@ -32,6 +32,9 @@ class Feed:
     def blocks(self, dataset: object, passes: int) -> Iterator[Any]:
         return execution.blocks(dataset, passes)
 
+    def joined(self, blocks: list[Any]) -> Any:
+        return execution.joined(blocks)
+
     def new_name(self) -> int:
         return next(self._names)
 
