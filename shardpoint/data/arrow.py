@@ -50,7 +50,10 @@ def plain(column: Column) -> "pyarrow.Array":
 def column_of(column: Column) -> Column:
     """A null float becomes NaN, and any other null None. A struct becomes a dict of columns."""
     given, types = _whole(column), _arrow().types
+    if "pickled_object" in getattr(given.type, "extension_name", ""):  # how Ray Data holds any Python value
+        return given.to_pylist()
     array = plain(given)
+    array = array.cast(_arrow().time64("us"), safe=False) if types.is_time64(array.type) else array
     if types.is_floating(array.type) or types.is_decimal(array.type):
         return (array.cast("float64") if types.is_decimal(array.type) else array).to_numpy(zero_copy_only=False)
     if types.is_struct(array.type) and not _is_tensor_of_any_shape(given.type):

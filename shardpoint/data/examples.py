@@ -1,5 +1,6 @@
 """Examples that can be fetched by their index, and how some of them become a batch."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Sequence
 from typing import Self
@@ -81,7 +82,11 @@ class Examples:
             mapped = (
                 [transform(one, seed) for seed, one in enumerate(copy.deepcopy(examples))] if transform else examples
             )
-        return Stacker(list(uneven_in(mapped)))
+        stack = Stacker(list(uneven_in(mapped)))
+        for example in mapped[: len(telling)]:  # so that it knows the types, should its first lists all be empty
+            with contextlib.suppress(NullError, UsageError):
+                stack([example])
+        return stack
 
     def batch(self, indices: Array, stack: Stacker, mapper: Mapper | None = None, seeds: Sequence[int] = ()) -> Nest:
         stack.allows_none = False
@@ -125,6 +130,8 @@ def _uneven_rows(column: Column) -> list[int]:
     ):
         return []
     first = next((row for row in column if row is not None), None)
+    if isinstance(first, dict | tuple):
+        return [0] * any(uneven_in(list(column[:_PROBED])))
     if not (isinstance(first, list) or (isinstance(first, np.ndarray) and first.ndim)):
         return []
     rows = [number for number, row in enumerate(column) if row is not None]

@@ -14,6 +14,7 @@ from shardpoint.format.dtypes import Array, Nest
 Path = tuple[object, ...]  # to a part of an example: keys, places in tuples, and ITEMS for what a list holds
 ITEMS = ...
 
+_TIMES = datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64
 _MICROSECOND = datetime.timedelta(microseconds=1)
 _BEGINNING = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 
@@ -24,9 +25,6 @@ class Entries(dict[Any, Any]):
     def __init__(self, keys: Any, values: Any) -> None:
         super().__init__(zip(keys, values, strict=True))
         self.none = keys[:0], values[:0]  # which show the types, even in a row without entries
-
-    def lists(self) -> tuple[Any, Any]:
-        return (list(self), list(self.values())) if self else self.none
 
 
 class NullError(Exception):
@@ -73,7 +71,8 @@ class Stacker:
         self._ragged = {
             path[:end] for path in uneven for end in range(len(path) + 1) if path[end : end + 1] in ((), (ITEMS,))
         }
-        self._dtypes: dict[Path, np.dtype[Any]] = {}  # for a batch that has only Python's numbers there, or nothing
+        self._no_rows: dict[Path, Nest] = {}  # what an earlier batch had at each part, less its rows
+        self._maps: set[Path] = set()
         self.allows_none = False  # whether a part may be None in all examples, as the labels in (x, None) are
 
     def __call__(self, rows: Nest, path: Path = ()) -> Nest:
@@ -91,15 +90,19 @@ class Stacker:
 
     def _of_list(self, rows: list[Nest], path: Path) -> Nest:
         if not rows:
-            return np.zeros(0, self._dtypes.get(path, np.float32))
+            return self._no_rows.get(path, np.zeros(0, np.float32))
         kinds = set(map(type, rows))
         if type(None) in kinds:
             if len(kinds) == 1 and self.allows_none:
                 return None
             raise NullError(path)
         first = rows[0]
-        if isinstance(first, Entries):
-            keys, values = map(list, zip(*(row.lists() for row in rows), strict=True))
+        if Entries in kinds or path in self._maps:
+            self._maps.add(path)
+            lists = (
+                row.none if isinstance(row, Entries) and not row else (list(row), list(row.values())) for row in rows
+            )
+            keys, values = map(list, zip(*lists, strict=True))
             return {"keys": self._lists(keys, (*path, "keys")), "values": self._lists(values, (*path, "values"))}
         if isinstance(first, Mapping):
             return self({key: [row[key] for row in rows] for key in first}, path)
@@ -120,6 +123,8 @@ class Stacker:
             items = self(np.concatenate(rows), inner)
         else:
             items = self(list(itertools.chain.from_iterable(rows)), inner)
+        if lengths.any() and inner not in self._no_rows:
+            self._no_rows[inner] = tf.nest.map_structure(lambda part: part[:0], items)
 
         def divided(part: Any) -> Any:
             if is_ragged:
@@ -135,7 +140,7 @@ class Stacker:
         first = rows[0]
         if isinstance(first, bytes | str):
             return np.array(rows, object)  # NumPy's own strings would drop trailing zero bytes
-        if isinstance(first, datetime.date | datetime.time | datetime.timedelta):
+        if any(issubclass(kind, _TIMES) for kind in kinds) and kinds not in ({np.datetime64}, {np.timedelta64}):
             return np.array(list(map(_as_number, rows)), np.int64)
         try:
             array = np.array(rows) if np.isscalar(first) else np.stack(rows)
@@ -145,24 +150,35 @@ class Stacker:
             return array
         # Python's numbers, such as one that was filled in for a null, take the type of the others.
         others: list[Any] = [kind for kind in kinds if issubclass(kind, np.generic)]
-        dtype = np.result_type(*others or [self._dtypes.get(path, np.int64)])
-        if float in kinds and dtype.kind != "f":
-            return array.astype(np.float32)  # as TensorFlow would
-        return array.astype(dtype) if dtype.kind == "f" or (array.astype(dtype) == array).all() else array
+        dtype = np.result_type(*others or [self._no_rows.get(path, np.int64(0)).dtype])
+        with np.errstate(all="ignore"):
+            is_exact = (array.astype(dtype) == array).all() and (float not in kinds or dtype.kind == "f")
+        if is_exact or dtype in (np.float32, np.float64):
+            return array.astype(dtype)
+        return array.astype(np.float32) if float in kinds and not others else array  # as TensorFlow would
 
     def _as_numbers(self, array: Array, path: Path) -> Array:
-        """Dates become days since 1970, and all other times become microseconds."""
-        self._dtypes.setdefault(path, array.dtype)
+        if len(array) and path not in self._no_rows:
+            self._no_rows[path] = np.zeros((0, *array.shape[1:]), np.int64 if array.dtype.kind in "Mm" else array.dtype)
         if array.dtype == object and None in array.ravel().tolist():
             raise NullError(path)
         if array.dtype.kind not in "Mm":
             return array
         if np.isnat(array).any():
             raise NullError(path)
-        return (array if array.dtype == "M8[D]" else array.astype(f"{array.dtype.kind}8[us]")).astype(np.int64)
+        return _in_units(array)
+
+
+def _in_units(times: Array) -> Array:
+    """Dates become days since 1970, and all other times become microseconds."""
+    return (times if times.dtype == "M8[D]" else times.astype(f"{times.dtype.kind}8[us]")).astype(np.int64)
 
 
 def _as_number(time: Any) -> int:
+    if isinstance(time, np.datetime64 | np.timedelta64):
+        return int(_in_units(np.asarray(time)))
+    if isinstance(time, int | np.integer):
+        return int(time)
     if isinstance(time, datetime.datetime):
         time = (time if time.tzinfo else time.replace(tzinfo=datetime.UTC)) - _BEGINNING
     elif isinstance(time, datetime.date):

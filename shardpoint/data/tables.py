@@ -60,17 +60,27 @@ class HuggingFace:
         for name in names:
             kind = kind.field(name).type
         self._names = names[:1] or self._dataset.format["columns"] or self._dataset.column_names
-        self._typed = (self._dataset.format["type"] is None and _typing(kind)) or (lambda value: value)
+        form, schema = self._dataset.format, self._dataset.features.arrow_schema
+        self._typed = (form["type"] is None and _typing(kind)) or (lambda value: value)
+        # These formats cut floats to float32 unless they are given a dtype.
+        cuts = form["type"] in ("numpy", "tensorflow") and "dtype" not in form["format_kwargs"] and len(names) < 2
+        wide = [one.name for one in schema if cuts and one.name in self._names and _holds_float64(one.type)]
+        self._wide = self._dataset.with_format("numpy", wide, dtype=None) if wide else None
 
     def __len__(self) -> int:
         return len(self._given)
 
     def __getitem__(self, index: int) -> Nest:
-        return self._typed(self._given[index])
+        return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: list[int]) -> list[Nest]:
         rows = self._given.__getitems__(indices) if self._given is self._dataset else self._given[indices]
-        return list(map(self._typed, rows))
+        if self._wide is None:
+            return list(map(self._typed, rows))
+        wide = self._wide.__getitems__(indices)
+        if self._given is not self._dataset:
+            return [row[self._names[0]] for row in wide]
+        return [{**row, **more} for row, more in zip(rows, wide, strict=True)]
 
     def uneven_rows(self) -> list[int]:
         schema = self._dataset.features.arrow_schema
@@ -90,6 +100,10 @@ class HuggingFace:
 _ROWS_AT_ONCE, _LOOKS = 1000, 20
 
 
+def _holds_float64(kind: Any) -> bool:
+    return _holds_float64(kind.value_type) if arrow.is_list(kind) else str(kind) == "double"
+
+
 def _typing(kind: Any) -> Callable[[Nest], Nest] | None:
     """Gives what turns the floats in a value of this Arrow type into NumPy's, or None if it has none."""
     types, kind = sys.modules["pyarrow"].types, getattr(kind, "storage_type", kind)
@@ -99,5 +113,7 @@ def _typing(kind: Any) -> Callable[[Nest], Nest] | None:
     if arrow.is_list(kind) and (inner := _typing(kind.value_type)):
         return lambda value: list(map(inner, value)) if isinstance(value, list) else value
     if types.is_struct(kind) and (fields := {one.name: typed for one in kind if (typed := _typing(one.type))}):
-        return lambda value: value and {**value, **{name: typed(value[name]) for name, typed in fields.items()}}
+        return lambda value: (
+            value and {**value, **{name: typed(value[name]) for name, typed in fields.items() if name in value}}
+        )
     return None

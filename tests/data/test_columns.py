@@ -171,3 +171,31 @@ def test_a_slow_map_gets_the_workers_cores_unless_it_uses_a_global_stream(tmp_pa
     for draw, is_threaded in ((lambda seed: np.random.default_rng(seed).random(), True), (by_global_stream, False)):
         (one, expected), (several, found) = threads_and_values(draw, 1), threads_and_values(draw, 4)
         assert (one, several > 1, found) == (1, is_threaded, expected)
+
+
+def test_a_batch_of_empty_or_filled_values_has_the_types_of_the_others(tmp_path):
+    def filled(example, _):
+        fills = {"time": 0, "counts": {}, "words": []}
+        return {name: fills[name] if value is None else value for name, value in example.items()}
+
+    table = pa.table(
+        {
+            "objects": [[], [], [{"a": 1}], [{"a": 2}]],
+            "nested": [[], [], [[1]], [[2], [3, 4]]],
+            "words": [None, None, ["a"], ["b", "c"]],
+            "time": [None, NOON] * 2,
+            "counts": pa.array([None, None, None, [("a", 1)]], pa.map_(pa.string(), pa.int32())),
+        }
+    )
+    first, second = batches(tmp_path, in_parquet(table, tmp_path), map=filled)
+    kinds = [tf.nest.map_structure(lambda part: (part.dtype, part.shape.rank), batch) for batch in (first, second)]
+    assert kinds[0] == kinds[1]
+    assert plain(first)["time"] == [0, 129_600_000_007]
+
+
+@pytest.mark.parametrize("form", [None, "numpy", "tf"])
+def test_float64_survives_each_format_of_hugging_face(tmp_path, form):
+    data = datasets.Dataset.from_dict({"time": [1.7e9 + 0.5] * 2, "n": [1, 2], "left": [0.5] * 2})
+    data = data.with_format(form, ["time", "n"])
+    ((batch, column),) = batches(tmp_path, (data, data["time"]), steps=1)
+    assert (plain(batch), plain(column)) == ({"time": [1.7e9 + 0.5] * 2, "n": [1, 2]}, [1.7e9 + 0.5] * 2)

@@ -83,3 +83,8 @@ def test_a_column_that_later_files_added_can_be_asked_for(tmp_path):
     (tmp_path / "c.parquet").touch()
     with pytest.raises(DamagedError, match=r"c\.parquet"):
         shardpoint.Parquet(tmp_path / "*.parquet")
+
+
+def test_a_partition_that_is_only_ever_null_does_no_harm(tmp_path):
+    pq.write_to_dataset(pa.table({"n": [1], "k": pa.array([None], pa.string())}), tmp_path / "data", ["k"])
+    assert all_rows(tmp_path, shardpoint.Parquet(tmp_path / "data")) == {"n": [1]}

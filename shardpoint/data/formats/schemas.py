@@ -79,7 +79,11 @@ class Schemas:
 def _partitions(paths: list[str]) -> tuple[pa.Schema, list[dict[str, object]]]:
     """Gives the columns that folders such as day=3 stand for, and each file's values. It opens no file."""
     options = ds.FileSystemFactoryOptions(partitioning=ds.HivePartitioning.discover(), selector_ignore_prefixes=[])
-    folders = [f"{path.rpartition('/')[0] or '.'}/file" for path in paths]
+    # A null is as if the folder were not there. pyarrow would raise for a column that has nothing else.
+    parts = (
+        [part for part in path.split("/")[:-1] if not part.endswith("=__HIVE_DEFAULT_PARTITION__")] for path in paths
+    )
+    folders = ["/".join([".", *some, "file"]) for some in parts]
     factory = ds.FileSystemDatasetFactory(pyarrow.fs.LocalFileSystem(), folders, ds.ParquetFileFormat(), options)
     schema = factory.inspect(fragments=0)
     return schema, [ds.get_partition_keys(one.partition_expression) for one in factory.finish(schema).get_fragments()]
