@@ -5,7 +5,7 @@ import io
 import math
 import os
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import tenacity
@@ -138,6 +138,17 @@ class Store:
             with data.getbuffer() as buffer:
                 self.stream(path, start, size, lambda stream: fill(stream, buffer))
         return data.getvalue()
+
+    def read_ranges(self, path: str, starts: Sequence[int], stops: Sequence[int]) -> list[bytes]:
+        """On a disk it opens the file once, and a range past the end is short."""
+        spans = list(zip(starts, stops, strict=True))
+        if self.backend.remote:
+            return [self.read_range(path, start, stop - start) for start, stop in spans]
+
+        def read(file: Any) -> list[bytes]:
+            return [os.pread(file.fileno(), stop - start, start) for start, stop in spans]
+
+        return self.stream(path, 0, max(stops), read)
 
     def read(self, path: str, limit: float = math.inf) -> bytes:
         size = self.size(path)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from crc32c import crc32c
 
-from shardpoint.data.chunks import ChunkCache, ChunkedFiles
+from shardpoint.data.chunks import ChunkCache, ChunkedFiles, grouped
 from shardpoint.data.files import find
 from shardpoint.data.formats.record_index import FOOTER, HEADER, CompressedIndex, PlainIndex
 from shardpoint.errors import DamagedError, UsageError
@@ -64,16 +64,31 @@ class TFRecords(ChunkedFiles):
         if not self.has_random_access:
             self._cache.expect(np.array([index]))
             return bytes(self._cache.take(np.array([index]))[0])
-        file = int(np.searchsorted(self.file_starts, index, side="right")) - 1
-        record = index - int(self.file_starts[file])
-        framed = self._indexes[file].read(0, *self._indexes[file].offsets[record : record + 2].tolist())
-        if masked_crc(framed[HEADER:-FOOTER]) != framed[-FOOTER:]:
-            raise DamagedError(f"record {record} of {self.files[file].url} does not match its checksum")
-        return framed[HEADER:-FOOTER]
+        return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[bytes]:
-        is_remote = self.has_random_access and any(file.store.backend.remote for file in self.files)
-        return list((self._pool.map if is_remote else map)(self.__getitem__, indices))
+        """A file on a disk is opened once for all its records. In a bucket each takes a request."""
+        if not self.has_random_access:
+            return list(map(self.__getitem__, indices))
+        wanted, found = np.asarray(indices, np.int64), list[Any](indices)
+        requests: list[tuple[int, Array]] = []
+        for file, places in grouped(np.searchsorted(self.file_starts, wanted, side="right") - 1):
+            is_remote = self.files[file].store.backend.remote
+            requests += [(file, one) for one in places[:, None]] if is_remote else [(file, places)]
+
+        def fetch(file: int, places: Array) -> None:
+            (store, name, _), records = self.files[file], wanted[places] - self.file_starts[file]
+            starts, stops = (self._indexes[file].offsets[records + side].tolist() for side in (0, 1))
+            for place, record, framed in zip(
+                places.tolist(), records, store.read_ranges(name, starts, stops), strict=True
+            ):
+                found[place] = framed[HEADER:-FOOTER]
+                if masked_crc(found[place]) != framed[-FOOTER:]:
+                    raise DamagedError(f"record {record} of {self.files[file].url} does not match its checksum")
+
+        in_threads = any(self.files[file].store.backend.remote for file, _ in requests)
+        list((self._pool.map if in_threads else map)(fetch, *zip(*requests, strict=True)))
+        return found
 
     def load(self, chunk: int) -> Array:
         file = int(np.searchsorted(self._file_chunks, chunk, side="right")) - 1
