@@ -49,7 +49,10 @@ def plain(column: Column) -> "pyarrow.Array":
 
 def column_of(column: Column) -> Column:
     """A null float becomes NaN, and any other null None. A struct becomes a dict of columns."""
-    given, types = _whole(column), _arrow().types
+    types = _arrow().types
+    if str(column.type).endswith(("binary", "string")) and not column.null_count:
+        return column.to_numpy(zero_copy_only=False)  # without joining its chunks first
+    given = _whole(column)
     if "pickled_object" in getattr(given.type, "extension_name", ""):  # how Ray Data holds any Python value
         return given.to_pylist()
     array = plain(given)

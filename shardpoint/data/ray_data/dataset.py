@@ -55,15 +55,16 @@ class _Piece(NamedTuple):
     """Holds one worker's rows of some batches in a row."""
 
     rows: pa.Table
-    places: Array  # of each row
+    order: Array  # in which the batches take them
+    places: Array  # in that order
     steps: list[_Step]
     sample: pa.Table | None  # in the first piece: what `Execution.sample` gave
 
 
 class _Planned(NamedTuple):
     examples: Examples
-    places: Array
-    first: int  # of this batch's rows among the examples
+    piece: _Piece
+    first: int  # of this batch's rows in the piece's order
     step: _Step
 
 
@@ -113,7 +114,7 @@ class RayData:
             self._peeked = self._execution(0)
         sample = self._from_first_worker(self._peeked and self._peeked.sample(max(self._size, _SAMPLED)))
         own = np.concatenate(self._shares(self._size, self._consumer.rank))
-        piece = _Piece(sample.take(own), own, [_Step(self._size, False, {})], sample)
+        piece = _Piece(sample, own, own, [_Step(self._size, False, {})], sample)
         return self._batch(next(self._planned(iter([piece]))))
 
     def adopt(self, progress: Progress, is_reseeded: bool) -> Progress:
@@ -196,12 +197,14 @@ class RayData:
         others = range(1, rank.layout.workers)
         for count, (rows, order, places, steps) in enumerate(self._runs(*where)):
             starts = np.cumsum([0, *(step.total for step in steps)])
+            rows = rows.combine_chunks() if others else rows  # which each `take` would otherwise do
             for number in (*others, 0):
                 shares = functools.cache(functools.partial(self._shares, rank=Rank(number, rank.layout)))
                 own = np.concatenate(
                     [first + share for first, step in zip(starts, steps, strict=False) for share in shares(step.total)]
                 )
-                piece = _Piece(rows.take(order[own]), places[own], steps, None if count else self._sample)
+                taken, within = (rows.take(order[own]), np.arange(len(own))) if others else (rows, order[own])
+                piece = _Piece(taken, within, places[own], steps, None if count else self._sample)
                 if number:
                     self._feed.hand_out(line, number, piece)
             yield piece
@@ -223,7 +226,7 @@ class RayData:
                 count, skipped = len(window.rows), max(start - window.start, 0)
                 label = f"window/{self._consumer.seed}/{passes}/{window.start}"
                 own = (shuffled(label, count) if self._shuffle else np.arange(count))[skipped:]
-                rows = self._feed.joined([*left, window.rows]).combine_chunks()
+                rows = self._feed.joined([*left, window.rows])
                 order = np.concatenate([np.arange(len(left_places)), own + len(left_places)])
                 places = np.concatenate(
                     [left_places, np.arange(skipped, count) + window.start + (passes << _PLACE_BITS)]
@@ -247,7 +250,7 @@ class RayData:
                 if most is not None and not (most := most - len(steps)):
                     return
                 used = stops[-1] if stops else 0
-                left, left_places = [rows.take(order[used:])], places[used:]
+                left, left_places = [rows.take(order[used:])] if used < len(order) else [], places[used:]
             if not spans_passes:
                 return
             passes, start, windows = passes + 1, 0, None
@@ -256,27 +259,31 @@ class RayData:
         for piece in pieces:
             if self._stacker is None:
                 self._stacker = Examples(piece.sample).stacker(self._transform)
-            examples = Examples(piece.rows, lambda row, places=piece.places: _describe(places[row]))  # type: ignore[misc]
+            examples = Examples(piece.rows, functools.partial(_describe_row, piece))
             first = 0
             for step in piece.steps:
-                yield _Planned(examples, piece.places, first, step)
+                yield _Planned(examples, piece, first, step)
                 first += sum(max(b - a, 1) for a, b in replica_ranges(step.total, self._consumer.rank))
 
     def _batch(self, planned: _Planned) -> Batch:
         assert self._stacker is not None
-        consumer, (examples, places, first, step), shares = self._consumer, planned, []
+        consumer, (examples, piece, first, step), shares = self._consumer, planned, []
         sizes = [stop - start for start, stop in replica_ranges(step.total, consumer.rank)]
         for size in sizes:
             own = np.arange(first, first := first + max(size, 1))
-            seeds = example_seeds(consumer.seed, places[own]).tolist() if self._mapper else ()
-            shares.append(tensors(examples.batch(own, self._stacker, self._mapper, seeds)))
-        describe = functools.partial(_describe_batch, step.total, places[planned.first])
+            seeds = example_seeds(consumer.seed, piece.places[own]).tolist() if self._mapper else ()
+            shares.append(tensors(examples.batch(piece.order[own], self._stacker, self._mapper, seeds)))
+        describe = functools.partial(_describe_batch, step.total, piece.places[planned.first])
         return Batch(consumer.deliver(shares), sizes, step.total, step.ends_pass, step.after, describe)
 
 
 def _describe(place: int) -> str:
     passes, row = divmod(int(place), 1 << _PLACE_BITS)
     return f"row {row} of pass {passes + 1} over the Ray dataset"
+
+
+def _describe_row(piece: _Piece, row: int) -> str:
+    return _describe(piece.places[np.argmax(piece.order == row)])
 
 
 def _describe_batch(total: int, place: int) -> str:
