@@ -1,6 +1,8 @@
 """Reading examples from MinIO with shuffle="blocks", beside tf.data on a local disk."""
 
 import gzip
+import io
+import itertools
 import json
 import shutil
 import struct
@@ -15,14 +17,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from PIL import Image
 
+from benchmarks.measure import warm_pages
 from benchmarks.table import Targets, show
 from shardpoint.format.coding import masked_crc
 from tests.support.proxy import Proxy
 from tests.support.servers import ROOT, Bucket, minio_server
 
 FILES, RECORDS, BATCH = 16, 1_000_000, 256
-STEPS = RECORDS // BATCH
+STEPS, IMAGES = RECORDS // BATCH, 6400
+RATES = {"plain": 0.7, "parquet": 1.0}  # the targets
 KINDS = {"plain": "TFRecords", "gzip": "TFRecords with gzip", "parquet": "Parquet"}
 
 
@@ -34,8 +39,8 @@ def records(labels: Any, seed: int) -> Iterator[bytes]:
 
 
 def framed(some: Iterator[bytes]) -> bytes:
-    length = struct.pack("<Q", 1000)
-    return b"".join(length + masked_crc(length) + record + masked_crc(record) for record in some)
+    pairs = ((struct.pack("<Q", len(record)), record) for record in some)
+    return b"".join(length + masked_crc(length) + record + masked_crc(record) for length, record in pairs)
 
 
 def write(folder: Path, bucket: Bucket) -> None:
@@ -51,6 +56,7 @@ def write(folder: Path, bucket: Bucket) -> None:
 
 
 def read(reader: str, **task: Any) -> dict[str, float]:
+    warm_pages(tempfile.gettempdir(), 1 << 30)
     command, given = [sys.executable, "-m", "benchmarks.reading"], json.dumps({"reader": reader, **task})
     done = subprocess.run(command, input=given, capture_output=True, text=True, cwd=ROOT)
     if done.returncode:
@@ -77,6 +83,10 @@ def measure(kind: str, folder: Path, bucket: Bucket) -> dict[str, float]:
         for n in range(3)
     ]
     found["ours"], found["shuffled"], found["in order"] = (median(one[n]["rate"] for one in rounds) for n in range(3))
+    on_disk = {"kind": kind, "urls": str(folder / f"*.{kind}"), "options": {}, "steps": STEPS}
+    found["from disk"] = median(
+        read("loop", **on_disk, run_url=str(folder / f"{kind}-disk-{n}"))["rate"] for n in range(3)
+    )
     found["memory"] = max(one[0]["memory"] for one in rounds)
     loop("late", STEPS * 9 // 10)
     late = median(loop("late", STEPS * 9 // 10 + n)["first batch"] for n in range(1, 4))
@@ -93,6 +103,29 @@ def measure(kind: str, folder: Path, bucket: Bucket) -> dict[str, float]:
     return {**found, "bytes": proxy.sent / size, "requests": proxy.seen.total() / RECORDS * 1000}
 
 
+def images(targets: Targets) -> None:
+    def jpeg(seed: int) -> bytes:
+        small = Image.fromarray(np.random.default_rng(seed).integers(0, 256, (28, 28, 3), np.uint8))
+        small.resize((224, 224)).save(encoded := io.BytesIO(), "JPEG", quality=90)
+        return encoded.getvalue()
+
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "images").write_bytes(framed(map(jpeg, range(IMAGES))))
+        task = {"urls": f"{scratch}/images", "rank": 0, "workers": 1, "cores": 1}
+        alone, one_of_four, threaded = (
+            [read("decode", **task | change) for _ in range(3)] for change in ({}, {"workers": 4}, {"cores": 2})
+        )
+    lone, shared = (median(one["processor"] for one in rounds) for rounds in (alone, one_of_four))
+    show(
+        [f"Decoding {IMAGES:,} JPEG images in `map`", ""],
+        ["A lone worker's processor time, s", f"{lone:.2f}"],
+        ["That of one of 4 workers, s", f"{shared:.2f}"],
+        ["Images a second on one core", f"{median(one['rate'] for one in alone):,.0f}"],
+        ["On two", f"{median(one['rate'] for one in threaded):,.0f}"],
+    )
+    targets.add("One of 4 workers' processor time for images, over a lone worker's", shared / lone, 0.4)
+
+
 def inputs(targets: Targets) -> None:
     with tempfile.TemporaryDirectory() as scratch, minio_server(f"{scratch}/minio") as endpoint:
         folder, bucket = Path(scratch), Bucket.create(endpoint, "bench")
@@ -103,12 +136,15 @@ def inputs(targets: Targets) -> None:
             name: read("classify", **plain, run_url=str(folder / f"trained-{shuffle}"), shuffle=shuffle)
             for name, shuffle in (("A full shuffle", True), ("Blocks", "blocks"))
         }
+        parquet = [str(path) for path in sorted(folder.glob("*.parquet"))]
+        ray_data = read("ray_data", urls=parquet, run_url=str(folder / "ray"), steps=STEPS)
         for copy in range(10 * FILES):
             bucket.fs.cp_file(f"{bucket.name}/data/{copy % FILES:02}.plain", f"{bucket.name}/large/{copy:03}")
         large = {"kind": "plain", "urls": f"{bucket.url}/large/*", "options": bucket.options}
         large_memory = read("loop", **large, run_url=str(folder / "large"), steps=2 * STEPS)["memory"]
     rows = {
         "ours": ("Records a second", ",.0f"),
+        "from disk": ("The same from a local disk", ",.0f"),
         "shuffled": ("The same for `tf.data`, shuffled", ",.0f"),
         "in order": ("The same for `tf.data`, in order", ",.0f"),
         "bytes": ("Bytes that 4 workers fetch in an epoch, over the files' size", ".2f"),
@@ -126,9 +162,19 @@ def inputs(targets: Targets) -> None:
         *([name, f"{one['distance']:.3f}", f"{one['accuracy']:.2%}"] for name, one in trained.items()),
     )
     plain = results["plain"]
-    for peer in ("shuffled", "in order"):
-        title = f"Records a second from MinIO, over `tf.data`'s from a disk, {peer}"
-        targets.add(title, plain["ours"] / plain[peer], 0.7, least=True)
+    targets.add(
+        "Records a second from MinIO, over `tf.data`'s shuffled", plain["ours"] / plain["shuffled"], 0.7, least=True
+    )
+    for (kind, least), (key, place) in itertools.product(RATES.items(), (("ours", "MinIO"), ("from disk", "a disk"))):
+        title = f"{KINDS[kind]} rows a second from {place}, over `tf.data`'s in order"
+        targets.add(title, results[kind][key] / results[kind]["in order"], least, least=True)
+    show(
+        ["Ray Data on the Parquet files", "`run.batches`", "Its own `iter_batches`"],
+        ["Rows a second", f"{ray_data['ours']:,.0f}", f"{ray_data['peer']:,.0f}"],
+    )
+    targets.add(
+        "Ray Data's rows a second, over its own `iter_batches`", ray_data["ours"] / ray_data["peer"], 0.9, least=True
+    )
     for key, limit in (("bytes", 2), ("requests", 2), ("resume", 2)):
         targets.add(rows[key][0], max(one[key] for one in results.values()), limit)
     targets.add(

@@ -1,17 +1,21 @@
 """One reader of the input benchmark, in a process of its own. It takes its task as JSON, and prints its results."""
 
+import io
 import json
 import os
 import sys
+import tempfile
 import time
+from statistics import median
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from PIL import Image
 
 import shardpoint
-from benchmarks.measure import memory
+from benchmarks.measure import memory, warm_pages
 from shardpoint.data.formats import tfrecords
 from shardpoint.data.kinds import source_of
 from shardpoint.data.source import Consumer
@@ -19,6 +23,7 @@ from shardpoint.format.manifest import Layout, Progress
 from shardpoint.group.rank import Rank
 from shardpoint.group.workers import Group
 from shardpoint.stores.store import open_store
+from shardpoint_workers.ray_data import repeatable
 from tests.support.alone import train
 
 BATCH = 256
@@ -66,6 +71,49 @@ def share(kind: str, urls: str, options: dict[str, str], run_url: str, rank: int
     data = examples(kind, urls, options)
     source = source_of(data, BATCH, None, "blocks", Consumer(Group(tf.distribute.OneDeviceStrategy("CPU:0"), own), 0))
     return {"records": sum(batch.sizes[0] for batch in source.read(Progress(step=0), len(data) // BATCH))}
+
+
+def decode(urls: str, rank: int, workers: int, cores: int) -> dict[str, float]:
+    """One worker's part of an epoch of JPEG images, which `map` decodes."""
+    own = Rank(rank, Layout(workers=workers, devices=1))
+    consumer = Consumer(Group(tf.distribute.OneDeviceStrategy("CPU:0"), own), 0, cores=cores)
+    data = shardpoint.TFRecords(urls)
+    began, used = time.perf_counter(), time.process_time()
+    source = source_of(data, 64, lambda record, seed: np.asarray(Image.open(io.BytesIO(record))), "blocks", consumer)
+    count = sum(batch.sizes[0] for batch in source.read(Progress(step=0), len(data) // 64))
+    return {"processor": time.process_time() - used, "rate": count / (time.perf_counter() - began)}
+
+
+def ray_data(urls: str, run_url: str, steps: int) -> dict[str, float]:
+    """Takes turns with Ray Data's own iter_batches on one cluster, after a pass that starts its processes."""
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    repeatable.when_imported(0)
+    import ray.data
+
+    ray.init(address="local", include_dashboard=False, log_to_driver=False)
+
+    def own() -> float:
+        warm_pages(tempfile.gettempdir(), 1 << 30)
+        dataset, began = ray.data.read_parquet(urls), time.perf_counter()
+        dataset.context.execution_options.preserve_order = False  # as it is by default
+        return sum(len(batch["record"]) for batch in dataset.iter_batches(batch_size=BATCH)) / (
+            time.perf_counter() - began
+        )
+
+    def function(run: shardpoint.Run) -> None:
+        run.track(state=shardpoint.State())
+        warm_pages(tempfile.gettempdir(), 1 << 30)
+        dataset, began = ray.data.read_parquet(urls), time.perf_counter()
+        for _ in run.batches(dataset, BATCH):
+            ended = time.perf_counter()
+        ours.append(steps * BATCH / (ended - began))
+
+    ours, theirs = list[float](), [own()]
+    for number in range(3):
+        train(function, f"{run_url}-{number}", steps)
+        theirs.append(own())
+    ray.shutdown()
+    return {"ours": median(ours), "peer": median(theirs[1:])}
 
 
 def classify(urls: str, held_out: str, run_url: str, steps: int, shuffle: Any) -> dict[str, float]:

@@ -16,7 +16,7 @@ from benchmarks import clusters
 from benchmarks.contenders import Shapes, gpt2_with_adam
 from benchmarks.finetuning import finetuning
 from benchmarks.fitting import fitting
-from benchmarks.inputs import inputs
+from benchmarks.inputs import images, inputs
 from benchmarks.sharding import sharding
 from benchmarks.table import Targets, show, spread
 from shardpoint.format.graph import Graph, Node, write_graph
@@ -184,6 +184,7 @@ PARTS = {
         sharding,
         finetuning,
         inputs,
+        images,
     )
 }
 
