@@ -20,8 +20,9 @@ from crc32c import crc32c
 from shardpoint.data.examples import Examples
 from shardpoint.data.mapping import Mapper
 from shardpoint.data.per_worker import NAME
+from shardpoint.data.ray_data.batching import Batching, Step, Stretch, describe
 from shardpoint.data.ray_data.windows import Execution, Window
-from shardpoint.data.shuffle import example_seeds, shuffled
+from shardpoint.data.shuffle import example_seeds
 from shardpoint.data.source import (
     Batch,
     Consumer,
@@ -41,31 +42,20 @@ from shardpoint.format.dtypes import Array
 from shardpoint.format.manifest import Progress
 from shardpoint.group.rank import Rank
 
-_PLACE_BITS = 40  # of a number that stands for a pass and a place in it
 _SAMPLED = 32
 
 
-class _Step(NamedTuple):
-    total: int  # examples in the global batch
-    ends_pass: bool
-    after: dict[str, Any]
-
-
 class _Piece(NamedTuple):
-    """Holds one worker's rows of some batches in a row."""
-
-    rows: pa.Table
-    order: Array  # in which the batches take them
-    places: Array  # in that order
-    steps: list[_Step]
+    own: Stretch  # of one worker
     sample: pa.Table | None  # in the first piece: what `Execution.sample` gave
+    order: str  # as Progress has it, which only worker 0 knows at first
 
 
 class _Planned(NamedTuple):
     examples: Examples
     piece: _Piece
     first: int  # of this batch's rows in the piece's order
-    step: _Step
+    step: Step
 
 
 class RayData:
@@ -113,8 +103,8 @@ class RayData:
         if self._is_first:
             self._peeked = self._execution(0)
         sample = self._from_first_worker(self._peeked and self._peeked.sample(max(self._size, _SAMPLED)))
-        own = np.concatenate(self._shares(self._size, self._consumer.rank))
-        piece = _Piece(sample, own, own, [_Step(self._size, False, {})], sample)
+        own = np.concatenate(_shares(self._size, self._consumer.rank))
+        piece = _Piece(Stretch(sample, own, own, [Step(self._size, False, 0, 0, [])]), sample, self._order)
         return self._batch(next(self._planned(iter([piece]))))
 
     def adopt(self, progress: Progress, is_reseeded: bool) -> Progress:
@@ -186,82 +176,40 @@ class RayData:
         self, passes: int, start: int, windows: Iterator[Window] | None, most: int | None, spans_passes: bool = False
     ) -> Iterator[_Planned]:
         """Gives the batches of one pass, or of all. Nothing is executed until the first is asked for."""
-        line = self._name, next(self._lines)
-        return self._planned(prefetched(self._own_pieces(line, passes, start, windows, most, spans_passes)))
+        later = map(self._windows, itertools.count(passes + bool(windows)))
+        batching = Batching(self._size, self._consumer.seed if self._shuffle else None, self._feed.joined)
+        stretches = batching.stretches(
+            itertools.chain(filter(None, [windows]), later), passes, start, most, spans_passes
+        )
+        line, rank = (self._name, next(self._lines)), self._consumer.rank.number
+        pieces = self._feed.received(line, rank) if rank else self._handing_out(line, stretches)
+        return self._planned(prefetched(itertools.takewhile(bool, pieces)))
 
-    def _own_pieces(self, line: object, *where: Any) -> Iterator[_Piece]:
-        rank = self._consumer.rank
-        if not self._is_first:
-            yield from itertools.takewhile(lambda piece: piece is not None, self._feed.received(line, rank.number))
-            return
-        others = range(1, rank.layout.workers)
-        for count, (rows, order, places, steps) in enumerate(self._runs(*where)):
-            starts = np.cumsum([0, *(step.total for step in steps)])
+    def _handing_out(self, line: object, stretches: Iterator[Stretch]) -> Iterator[_Piece]:
+        """Gives worker 0's pieces, each once the other workers' are on their way. None ends their line."""
+        layout = self._consumer.rank.layout
+        others = range(1, layout.workers)
+        for count, (rows, order, places, steps) in enumerate(stretches):
+            starts = np.cumsum([0, *(step.total for step in steps[:-1])])
             rows = rows.combine_chunks() if others else rows  # which each `take` would otherwise do
             for number in (*others, 0):
-                shares = functools.cache(functools.partial(self._shares, rank=Rank(number, rank.layout)))
-                own = np.concatenate(
-                    [first + share for first, step in zip(starts, steps, strict=False) for share in shares(step.total)]
-                )
+                shares = functools.cache(functools.partial(_shares, rank=Rank(number, layout)))
+                pairs = zip(starts, steps, strict=True)
+                own = np.concatenate([first + share for first, step in pairs for share in shares(step.total)])
                 taken, within = (rows.take(order[own]), np.arange(len(own))) if others else (rows, order[own])
-                piece = _Piece(taken, within, places[own], steps, None if count else self._sample)
+                piece = _Piece(Stretch(taken, within, places[own], steps), None if count else self._sample, self._order)
                 if number:
                     self._feed.hand_out(line, number, piece)
             yield piece
         for number in others:
             self._feed.hand_out(line, number, None)
 
-    @staticmethod
-    def _shares(total: int, rank: Rank) -> list[Array]:
-        """A replica that gets no row has the last as a stand-in."""
-        return [np.arange(a, b) if b > a else np.array([total - 1]) for a, b in replica_ranges(total, rank)]
-
-    def _runs(
-        self, passes: int, start: int, windows: Iterator[Window] | None, most: int | None, spans_passes: bool
-    ) -> Iterator[tuple[pa.Table, Array, Array, list[_Step]]]:
-        """Gives rows, the order in which batches take them, their places in that order, and those batches."""
-        left, left_places, done = list[pa.Table](), np.zeros(0, np.int64), passes
-        while True:
-            for window in windows or self._windows(passes):
-                count, skipped = len(window.rows), max(start - window.start, 0)
-                label = f"window/{self._consumer.seed}/{passes}/{window.start}"
-                own = (shuffled(label, count) if self._shuffle else np.arange(count))[skipped:]
-                rows = self._feed.joined([*left, window.rows])
-                order = np.concatenate([np.arange(len(left_places)), own + len(left_places)])
-                places = np.concatenate(
-                    [left_places, np.arange(skipped, count) + window.start + (passes << _PLACE_BITS)]
-                )
-                stops = list(range(self._size, len(order) + 1, self._size))
-                stops += [len(order)] * (window.is_last and not spans_passes and bool(len(order) % self._size))
-                steps = []
-                for first, stop in itertools.pairwise([0, *stops[:most]]):
-                    is_end = window.is_last and stop == len(order)
-                    position = 0 if is_end else int(places[stop - 1]) % (1 << _PLACE_BITS) + 1
-                    after = {
-                        "passes": passes + is_end,
-                        "position": position,
-                        "last_batch": window.prints,
-                        "order": self._order,
-                    }
-                    steps.append(_Step(stop - first, passes + is_end > done, after))
-                    done = passes + is_end
-                if steps:
-                    yield rows, order, places, steps
-                if most is not None and not (most := most - len(steps)):
-                    return
-                used = stops[-1] if stops else 0
-                left, left_places = [rows.take(order[used:])] if used < len(order) else [], places[used:]
-            if not spans_passes:
-                return
-            passes, start, windows = passes + 1, 0, None
-
     def _planned(self, pieces: Iterator[_Piece]) -> Iterator[_Planned]:
         for piece in pieces:
             if self._stacker is None:
                 self._stacker = Examples(piece.sample).stacker(self._transform)
-            examples = Examples(piece.rows, functools.partial(_describe_row, piece))
-            first = 0
-            for step in piece.steps:
+            examples, first = Examples(piece.own.rows, functools.partial(_describe_row, piece.own)), 0
+            for step in piece.own.steps:
                 yield _Planned(examples, piece, first, step)
                 first += sum(max(b - a, 1) for a, b in replica_ranges(step.total, self._consumer.rank))
 
@@ -271,20 +219,17 @@ class RayData:
         sizes = [stop - start for start, stop in replica_ranges(step.total, consumer.rank)]
         for size in sizes:
             own = np.arange(first, first := first + max(size, 1))
-            seeds = example_seeds(consumer.seed, piece.places[own]).tolist() if self._mapper else ()
-            shares.append(tensors(examples.batch(piece.order[own], self._stacker, self._mapper, seeds)))
-        describe = functools.partial(_describe_batch, step.total, piece.places[planned.first])
-        return Batch(consumer.deliver(shares), sizes, step.total, step.ends_pass, step.after, describe)
+            seeds = example_seeds(consumer.seed, piece.own.places[own]).tolist() if self._mapper else ()
+            shares.append(tensors(examples.batch(piece.own.order[own], self._stacker, self._mapper, seeds)))
+        after = {"passes": step.passes, "position": step.position, "last_batch": step.prints, "order": piece.order}
+        text = f"the {step.total} examples from {describe(piece.own.places[planned.first])} on"
+        return Batch(consumer.deliver(shares), sizes, step.total, step.ends_pass, after, text.__str__)
 
 
-def _describe(place: int) -> str:
-    passes, row = divmod(int(place), 1 << _PLACE_BITS)
-    return f"row {row} of pass {passes + 1} over the Ray dataset"
+def _shares(total: int, rank: Rank) -> list[Array]:
+    """A replica that gets no row has the last as a stand-in."""
+    return [np.arange(a, b) if b > a else np.array([total - 1]) for a, b in replica_ranges(total, rank)]
 
 
-def _describe_row(piece: _Piece, row: int) -> str:
-    return _describe(piece.places[np.argmax(piece.order == row)])
-
-
-def _describe_batch(total: int, place: int) -> str:
-    return f"the {total} examples from {_describe(place)} on"
+def _describe_row(stretch: Stretch, row: int) -> str:
+    return describe(stretch.places[np.argmax(stretch.order == row)])
