@@ -8,7 +8,7 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
-from shardpoint.adapters import keras_local, tpu
+from shardpoint.adapters import keras_local, keras_preprocessing, tpu
 from shardpoint.data.formats import tfrecords
 from shardpoint.data.source import Consumer
 from shardpoint.data.tfdata import stages
@@ -78,6 +78,7 @@ def enter(
             patches.enter_context(keras_local.as_numbers())
             patches.enter_context(writes.installed())
             patches.enter_context(stages.noted())
+            patches.enter_context(keras_preprocessing.noting_conversions())
             warnings.filterwarnings("ignore", "`jit_compile=True` is not supported with a multi")  # run.fit honours it
             if settings.resumes:
                 patches.enter_context(postponed.installed())

@@ -3,6 +3,7 @@
 import gc
 import re
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ import tensorflow as tf
 from tensorflow.python.types.core import ConcreteFunction
 
 from shardpoint.adapters.keras_objects import Children, is_tf_keras, is_unborn, per_class
+from shardpoint.adapters.patches import Function, Patch, Scope, around_each
 from shardpoint.format.dtypes import Array
 from shardpoint.format.values import Value, of_bytes
 
@@ -136,3 +138,23 @@ def traced_functions(models: list[keras.Model]) -> list[ConcreteFunction]:
 def is_called_in(layer: keras.Layer, functions: list[ConcreteFunction]) -> bool:
     scope = re.compile(rf"(^|/){re.escape(layer.name)}(_\d+)?/")
     return any(scope.search(op.name) for function in functions for op in function.graph.get_operations())
+
+
+_have_converted = weakref.WeakSet[keras.Layer]()
+
+
+def noting_conversions() -> Scope:
+    """Within the block it notes each lookup or Discretization layer that is called on real data."""
+
+    def call(stock: Function, layer: keras.Layer, *args: object, **kwargs: object) -> object:
+        if tf.executing_eagerly():
+            _have_converted.add(layer)
+        return stock(layer, *args, **kwargs)
+
+    return around_each({Patch.LOOK_UP: call, Patch.DISCRETIZE: call})
+
+
+def has_converted_data(layer: keras.Layer, objects: Iterable[object]) -> bool:
+    """A model's own layer does not count, as a program may call a model only to build it."""
+    in_models = (one for model in objects if isinstance(model, keras.Model) for one in model._flatten_layers())
+    return layer in _have_converted and not any(one is layer for one in in_models)

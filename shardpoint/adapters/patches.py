@@ -11,6 +11,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.layers.preprocessing.index_lookup import IndexLookup
 from keras.src.losses import loss as losses
 from keras.src.random import seed_generator
 from tensorflow.python.distribute import values
@@ -92,6 +93,9 @@ class Patch(enum.Enum):
              "The same holds for slots. An optimizer must also be able to update a sharded variable's part.")
     TF_KERAS_BUILD = (None, "_build", "restoring/test_keras",
                       "The same holds for what tf-keras builds with this method.")
+    LOOK_UP = (IndexLookup, "call", "restoring/test_right_or_refused",
+               "Data that a layer has converted would not fit the vocabulary that a resume gives it.")
+    DISCRETIZE = (keras.layers.Discretization, "call", "restoring/test_right_or_refused", "The same holds for bins.")
     EXPORTED_CHILDREN = (Trackable, "_trackable_children", "saving/test_saved_model",
                          "A SavedModel would have the optimizer, and lack what Keras 3 hides.")
     EXPORTED_VARIABLE = (keras.Variable, "_export_to_saved_model_graph", "saving/test_saved_model",

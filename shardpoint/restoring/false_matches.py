@@ -131,7 +131,14 @@ def stale_preprocessing(live: ObjectGraph, tasks: Tasks, loader: Loader, label: 
                 f"{label(node)} differs from what is stored, and a tf.data pipeline or a tf.function would go on with "
                 "its present values. Make those after the restore; in a run, pass the layer to run.track first"
             )
-        elif isinstance(thing, Vocabulary | Bins) and next(iter(thing.read().values())).array.size:
+        elif not (isinstance(thing, Vocabulary | Bins) and next(iter(thing.read().values())).array.size):
+            continue
+        elif keras_preprocessing.has_converted_data(thing.layer, live.objects):
+            yield (
+                f"{label(node)} differs from what is stored, and the layer has converted data with it, whose numbers "
+                "would then mean other tokens. Convert after the restore; in a run, pass the layer to run.track first"
+            )
+        else:
             logger.warning(
                 "the stored %s replaces the one that the program has adapted. Data that the layer has already "
                 "converted must be converted again", label(node),

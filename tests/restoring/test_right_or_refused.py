@@ -8,6 +8,7 @@ import pytest
 
 import shardpoint
 from shardpoint.errors import MismatchError
+from tests.support.alone import train
 from tests.support.tensorflow import bits, saved, tf
 
 Dense = keras.layers.Dense
@@ -83,6 +84,22 @@ def test_a_dataset_made_before_the_restore_uses_the_stored_vocabulary(tmp_path, 
     shardpoint.restore({"layer": layer}, saved(tmp_path, {"layer": stored}))
     assert next(iter(dataset)).numpy().tolist() == layer(["a b c"]).numpy().tolist() == [[2, 3, 4]]
     assert ("must be converted again" in caplog.text) == bool(earlier)
+
+
+@pytest.mark.parametrize("kind", [keras.layers.TextVectorization, keras.layers.StringLookup])
+def test_a_resume_is_refused_if_data_was_converted_with_another_vocabulary(tmp_path, kind):
+    def function(run):
+        layer = adapted(kind(), words)
+        ids = layer(["a", "b"])
+        run.track(layer=layer)
+        list(run.batches(ids, 2))
+
+    words = ["a", "a", "b"]
+    train(function, tmp_path, 1)
+    train(function, tmp_path, 2)
+    words += ["b", "b"]
+    with pytest.raises(MismatchError, match="has converted data with it"):
+        train(function, tmp_path, 3)
 
 
 BAKED = {

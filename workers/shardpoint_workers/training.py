@@ -12,6 +12,7 @@ from typing import Any
 
 import keras
 
+from shardpoint.adapters.keras_preprocessing import noting_conversions
 from shardpoint.data.tfdata import stages
 from shardpoint.entry import enter
 from shardpoint.errors import ShardpointError
@@ -56,7 +57,7 @@ class Entry:
             unseeded.install(self._program.seed)
             repeatable.when_imported(self._program.seed)
             self._is_seeded = True
-        with self._imports.timed(), stages.noted():
+        with self._imports.timed(), stages.noted(), noting_conversions():
             return load_function(self._program.function, self._program.folder)
 
     def import_ahead(self) -> bool:
