@@ -151,9 +151,9 @@ def test_an_op_that_has_no_stateless_form_still_draws_anew_in_each_pass(tmp_path
 
 def test_a_pipeline_that_the_program_reads_itself_draws_anew_and_can_be_tracked(tmp_path):
     def function(run):
-        data = Dataset.range(8).map(lambda _: uniform([]))
-        assert len({float(one) for _ in range(2) for one in data}) == 16
-        run.track(iterator=(iterator := iter(data.repeat())))
+        data = Dataset.range(30).map(lambda _: uniform([]))
+        assert len({float(one) for _ in range(2) for one in data}) == 60
+        run.track(iterator=(iterator := iter(data)))
         seen.extend(float(next(iterator)) for _ in run.steps())
 
     seen = []

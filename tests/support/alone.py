@@ -92,13 +92,13 @@ def lone_consumer():
 
 def train(function, url, steps=None, replicas=1, strategy=None, folder="", checkpoint=(), **config):
     """Gives what was logged. The further arguments are keys of the config."""
-    peers = Alone(str(url))
+    peers, earlier = Alone(str(url)), set(threading.enumerate())
     config = Config(train="a:b", steps=steps, checkpoint={"url": str(url), **dict(checkpoint)}, **config)
     settings = Settings(config, folder=folder, resumes=bool(peers.writer.record.lineage()))
     try:
         contextvars.copy_context().run(enter, function, strategy or mirrored(replicas), peers, settings)
     finally:
-        for thread in threading.enumerate():  # a coordinator too lets a save that is under way end
+        for thread in set(threading.enumerate()) - earlier:  # a coordinator too lets a save that is under way end
             if thread.name == "shardpoint-save":
                 thread.join()
         tf.random.set_seed(None)

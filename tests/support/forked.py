@@ -35,7 +35,7 @@ class Uncoordinated:
         pass
 
     tell = answer_with = send
-    asked = 0
+    asked, feed = 0, None
 
     def must_sync(self, step, wanted):
         return False
