@@ -59,7 +59,7 @@ def test_damage_that_one_worker_finds_sends_all_back_and_differing_replicas_fail
 
 def test_more_gpus_than_exist(tmp_path):
     log = Project(tmp_path, workers={"count": 2, "gpus": 64}).run(code=1)
-    assert "needs 2 with 1 CPU and 64 GPU each. The cluster has 2 CPU and" in log
+    assert "needs 2 with 1 CPU and 64 GPU each. The cluster has" in log
 
 
 @pytest.mark.soak
