@@ -98,7 +98,9 @@ def inject(world, fault):
         case "signal":
             world.post("signal", e.Request(reason=None if fault.target else "asked"), can_be_lost=False)
         case "ask to save":
-            world.post("signal", e.SaveWanted(f"request {world.handled}"), can_be_lost=False)
+            world.post(
+                "signal", e.SaveWanted(f"request {world.handled}.{len(world.observer.faults)}"), can_be_lost=False
+            )
         case "kill coordinator":
             world.observer.bereaved(world, keeps_snapshots=fault.target < 2 and fault.seconds < 40)
             kill_coordinator(world, heirs_last=fault.seconds < 40, another_writer=fault.target == 2)
