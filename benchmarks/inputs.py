@@ -19,7 +19,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from benchmarks.measure import warm_pages
 from benchmarks.table import Targets, show
 from shardpoint.format.coding import masked_crc
 from tests.support.proxy import Proxy
@@ -56,7 +55,6 @@ def write(folder: Path, bucket: Bucket) -> None:
 
 
 def read(reader: str, **task: Any) -> dict[str, float]:
-    warm_pages(tempfile.gettempdir(), 1 << 30)
     command, given = [sys.executable, "-m", "benchmarks.reading"], json.dumps({"reader": reader, **task})
     done = subprocess.run(command, input=given, capture_output=True, text=True, cwd=ROOT)
     if done.returncode:
