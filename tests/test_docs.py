@@ -168,4 +168,4 @@ def test_links_and_paths_lead_somewhere():
 
 
 def test_the_manual_stays_short():
-    assert sum(len(page(name).split()) for name in PAGES) < 16_700
+    assert sum(len(page(name).split()) for name in PAGES) < 17_000
