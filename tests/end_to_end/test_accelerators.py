@@ -10,7 +10,7 @@ from shardpoint.runs.retention import Retention
 from shardpoint.runs.writer import Writer
 from shardpoint.stores.store import open_store
 from shardpoint_orchestrator.runtime.cluster import ray_private
-from shardpoint_orchestrator.runtime.cluster.heirs import Heirs
+from shardpoint_orchestrator.runtime.cluster.keepers import Heirs
 from shardpoint_orchestrator.runtime.cluster.reservations import Reservations, Standbys
 from shardpoint_orchestrator.runtime.threads import TaskQueue
 from shardpoint_workers.environment import Forwarded

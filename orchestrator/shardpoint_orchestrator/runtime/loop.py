@@ -15,8 +15,8 @@ from shardpoint_orchestrator.machine.step import step
 from shardpoint_orchestrator.runtime.assignments import Assignments
 from shardpoint_orchestrator.runtime.cluster import connection
 from shardpoint_orchestrator.runtime.cluster.attempt import Attempt
-from shardpoint_orchestrator.runtime.cluster.heirs import Heirs
 from shardpoint_orchestrator.runtime.cluster.keeper_calls import KeeperCalls
+from shardpoint_orchestrator.runtime.cluster.keepers import Heirs
 from shardpoint_orchestrator.runtime.cluster.reservations import Reservations, Standbys
 from shardpoint_orchestrator.runtime.heartbeat import Heartbeat
 from shardpoint_orchestrator.runtime.observer import Observer

@@ -21,7 +21,7 @@ from shardpoint_orchestrator.machine.commands import Place
 from shardpoint_orchestrator.machine.events import Draining, HeadSilent, Request, Reservation, ReservationsChanged
 from shardpoint_orchestrator.runtime.cluster import connection, ray_private
 from shardpoint_orchestrator.runtime.cluster.capacity import Capacity, Shortage
-from shardpoint_orchestrator.runtime.cluster.heirs import Heirs, Holder
+from shardpoint_orchestrator.runtime.cluster.keepers import Heirs, Holder
 from shardpoint_orchestrator.runtime.threads import Post, TaskQueue, guarded
 from shardpoint_workers.anchor import Anchor
 from shardpoint_workers.environment import Forwarded
