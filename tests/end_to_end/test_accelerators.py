@@ -10,7 +10,7 @@ from shardpoint.runs.retention import Retention
 from shardpoint.runs.writer import Writer
 from shardpoint.stores.store import open_store
 from shardpoint_orchestrator.runtime.cluster import ray_private
-from shardpoint_orchestrator.runtime.cluster.keepers import Heirs
+from shardpoint_orchestrator.runtime.cluster.keepers import Keepers
 from shardpoint_orchestrator.runtime.cluster.reservations import Reservations, Standbys
 from shardpoint_orchestrator.runtime.threads import TaskQueue
 from shardpoint_workers.environment import Forwarded
@@ -34,9 +34,9 @@ def driver(cluster, monkeypatch):
 def test_each_worker_sees_its_own_accelerators(driver, tmp_path, kind, count, each, variable):
     events = queue.SimpleQueue()
     lane = TaskQueue(events.put)
-    heirs = Heirs(Writer(open_store(str(tmp_path)), Retention()), None, lane, events.put)
+    keepers = Keepers(Writer(open_store(str(tmp_path)), Retention()), 0, lane, events.put)
     standbys = Standbys(Forwarded({}, {}), [], Program("train:train", str(tmp_path), 0, {}))
-    pool = Reservations(Workers(count=count, **{kind: each}), standbys, heirs, lane, events.put)
+    pool = Reservations(Workers(count=count, **{kind: each}), standbys, keepers, lane, events.put)
     lane.submit(pool.open)
     try:
         while len(events.get(timeout=120).ready) < count:

@@ -10,10 +10,10 @@ from tests.support.servers import wait_until
 
 
 @pytest.fixture
-def heirs(cluster):
-    """Lists them, without those that the killed commands of earlier tests have left."""
+def orphans(cluster):
+    """Lists the keepers, without those that the killed commands of earlier tests have left."""
     earlier = set(descendants(cluster.pid))
-    return lambda: list(filter(is_alive, titled(set(descendants(cluster.pid)) - earlier, "Heir")))
+    return lambda: list(filter(is_alive, titled(set(descendants(cluster.pid)) - earlier, "Keeper")))
 
 
 def killed_at(step, run, *overrides, saved=None):
@@ -26,8 +26,8 @@ def killed_at(step, run, *overrides, saved=None):
 
 
 @pytest.mark.soak
-def test_the_same_command_goes_on_from_memory_and_nothing_stays(project, heirs, bucket, uninterrupted):
-    """The workers take all CPUs of the cluster, so an heir that held one would keep them from starting."""
+def test_the_same_command_goes_on_from_memory_and_nothing_stays(project, orphans, bucket, uninterrupted):
+    """The workers take all CPUs of the cluster, so an orphan that held one would keep them from starting."""
     run = project(
         store=(f"{bucket.url}/run", bucket.options), recovery={"snapshot_every": 1}, workers={"count": 2, "cpus": 3}
     )
@@ -35,23 +35,23 @@ def test_the_same_command_goes_on_from_memory_and_nothing_stays(project, heirs, 
     assert "Resumed at step 17 from memory" in run.run()
     assert (run.ending(), run.examples()) == (uninterrupted.ending(), uninterrupted.examples())
     assert [info.step for info in run.checkpoints()] == [17, 20, 30]
-    wait_until(lambda: not heirs(), "the heirs to end")
+    wait_until(lambda: not orphans(), "the orphans to end")
 
 
 @pytest.mark.soak
-def test_a_rollback_comes_before_a_snapshot_and_heirs_end_in_time(project, heirs):
+def test_a_rollback_comes_before_a_snapshot_and_orphans_end_in_time(project, orphans):
     run = project("counting", workers={"count": 1}, recovery={"snapshot_every": 1})
     killed_at(15, run, saved=10)
-    (first,) = heirs()
+    (first,) = orphans()
     cli.shardpoint("rollback", f"{run.url}@10")
     killed_at(13, run, "recovery.keep_snapshots=2s", saved=10)
     assert f"Resumed at step 10 from {run.url}" in run.log and not is_alive(first)
     assert "the run has changed since its last coordinator died" in run.log
-    wait_until(lambda: not heirs(), "the heirs to end")
+    wait_until(lambda: not orphans(), "the orphans to end")
 
 
 @pytest.mark.soak
-def test_a_refused_start_a_second_death_a_lost_heir_and_another_run_in_its_place(project, heirs):
+def test_a_refused_start_a_second_death_a_lost_keeper_and_another_run_in_its_place(project, orphans):
     run = project(recovery={"snapshot_every": 1}, checkpoint={"every": "1h"})
     killed_at(7, run)
     wait_until(lambda: cli.as_json("status", run.url)["state"] == "lost", "lost")
@@ -61,11 +61,11 @@ def test_a_refused_start_a_second_death_a_lost_heir_and_another_run_in_its_place
     with run.running("workers.count=1") as process:
         run.reaches(9)
         assert "Resumed at step 7 from memory, going from 2 workers to 1" in run.log
-        (own,) = run.until(lambda: len(found := heirs()) == 1 and found, "the dead coordinator's heir to end")
+        (own,) = run.until(lambda: len(found := orphans()) == 1 and found, "the dead coordinator's orphan to end")
         own.kill()
         run.until(
-            lambda: any(count == 2 for one, count in snapshots_held(heirs(), "Heir").items() if one != own),
-            "a new heir",
+            lambda: any(count == 2 for one, count in snapshots_held(orphans()).items() if one != own),
+            "a new keeper",
         )
         run.release(9)
         run.until(lambda: cli.as_json("status", run.url)["step"] == 12, "step 12")
@@ -74,4 +74,4 @@ def test_a_refused_start_a_second_death_a_lost_heir_and_another_run_in_its_place
     assert "Resumed at step 12 from memory, going from 1 worker to 2" in run.log
     shutil.rmtree(run.url)
     assert "Starting a new run" in run.run("steps=3")
-    wait_until(lambda: not heirs(), "the heirs to end")
+    wait_until(lambda: not orphans(), "the orphans to end")

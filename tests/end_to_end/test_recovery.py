@@ -19,8 +19,10 @@ from tests.support.tensorflow import tf
 
 
 def full_keepers(coordinator):
-    """Those that have all of a worker's snapshots open."""
-    return {keeper for keeper, count in snapshots_held(descendants(coordinator.pid)).items() if count >= GENERATIONS}
+    """Those that have all snapshots of two workers open."""
+    return {
+        keeper for keeper, count in snapshots_held(descendants(coordinator.pid)).items() if count >= 2 * GENERATIONS
+    }
 
 
 @pytest.mark.timeout(600)
@@ -31,9 +33,9 @@ def test_deaths_a_frozen_worker_and_a_signal_cost_a_step_or_two(tmp_path, uninte
     )
     with run.running() as process:
         run.reaches(8)
-        killed = titled(descendants(process.pid), "SnapshotKeeper")
+        killed = titled(descendants(process.pid), "Keeper")
         end_all(killed)
-        run.until(lambda: len(full_keepers(process) - set(killed)) == 2, "new keepers to be handed the snapshots")
+        run.until(lambda: full_keepers(process) - set(killed), "a new keeper to be handed the snapshots")
         run.release(8)
         run.reaches(23)
         frozen = next(note["pid"] for note in run.notes("order") if note["action"] == "freeze")
@@ -125,7 +127,7 @@ def test_kills_at_random_moments_end_bit_equal_and_leave_nothing(tmp_path):
                 choices = {
                     "any worker or standby": some(titled(ours, "Worker")),
                     "all workers": workers,
-                    "keeper": some(titled(ours, "SnapshotKeeper")),
+                    "keeper": some(titled(ours, "Keeper")),
                     "coordinator": ours[:1],
                 }
                 chosen = choices.get(victims[-1], [worker for worker in workers if pids[worker.pid] == victims[-1]])

@@ -102,10 +102,10 @@ def titled(processes, title):
     return found
 
 
-def snapshots_held(processes, title="SnapshotKeeper"):
+def snapshots_held(processes):
     """How many buffers each keeper among these has open, if any."""
     counts = {}
-    for keeper in titled(processes, title):
+    for keeper in titled(processes, "Keeper"):
         with contextlib.suppress(OSError):
             files = {os.readlink(link) for link in Path(f"/proc/{keeper.pid}/fd").iterdir()}
             counts[keeper] = sum(file.startswith("/dev/shm/#") for file in files)
@@ -115,7 +115,7 @@ def snapshots_held(processes, title="SnapshotKeeper"):
 def shared_bytes(coordinator):
     """Of the snapshots that its keepers hold."""
     sizes = {}
-    for keeper in titled(descendants(coordinator.pid), "SnapshotKeeper"):
+    for keeper in titled(descendants(coordinator.pid), "Keeper"):
         for link in Path(f"/proc/{keeper.pid}/fd").iterdir():
             with contextlib.suppress(OSError):
                 if os.readlink(link).startswith("/dev/shm/#"):

@@ -30,11 +30,13 @@ from shardpoint_orchestrator.cli.main import main
 from shardpoint_orchestrator.machine import events as e
 from shardpoint_orchestrator.runtime import launch, loop
 from shardpoint_orchestrator.runtime.cluster import connection
+from shardpoint_orchestrator.runtime.cluster.keepers import Holder
 from shardpoint_orchestrator.runtime.cluster.reservations import Bundle, Reservations
 from shardpoint_workers import training, worker
 from shardpoint_workers.mailbox import Mailbox
+from shardpoint_workers.sites import Site
 from shardpoint_workers.snapshots import memory
-from shardpoint_workers.snapshots.keeper import Site, SnapshotKeeper
+from shardpoint_workers.snapshots.keeper import SnapshotKeeper
 from tests.support import actors
 from tests.support.actors import Actor
 from tests.support.runs import Project
@@ -52,8 +54,8 @@ class Keeper(SnapshotKeeper):
 class Nodes(Reservations):
     """A test calls `add`, `remove` and `drain`, which take the number of a node."""
 
-    def __init__(self, count, standbys, heirs, tasks, post):
-        self.heirs, self._standbys, self._tasks, self._post, self._count = heirs, standbys, tasks, post, count
+    def __init__(self, count, standbys, keepers, tasks, post):
+        self.keepers, self._standbys, self._tasks, self._post, self._count = keepers, standbys, tasks, post, count
         self.bundles, self._numbers, self._draining, self.workers = {}, itertools.count(), frozenset(), []
 
     def open(self):
@@ -61,8 +63,9 @@ class Nodes(Reservations):
 
     def _add_nodes(self, count):
         for number in itertools.islice(self._numbers, count):
-            keeper, site = Actor(Keeper(), f"node {number}"), Site(f"node {number}", f"node {number}", {})
-            self.bundles[number] = Bundle(number, None, None, keeper=keeper, keeper_number=number, site=site)
+            node = f"node {number}"
+            self.bundles[number] = Bundle(number, None, None, site=Site(node, node, {}))
+            self.keepers._ready.add(Holder(number, Actor(Keeper(), node), node))
         self._update()
 
     def _update(self):
@@ -70,10 +73,11 @@ class Nodes(Reservations):
         self._post(e.ReservationsChanged(ready, False, f"there are {len(ready)} nodes"))
 
     def _remove(self, number):
-        bundle = self.bundles.pop(number)
-        for actor in (bundle.keeper, *(one for one in self.workers if one.node == bundle.site.node)):
+        del self.bundles[number]
+        self.keepers._ready.remove(keeper := self.keepers.holders()[number])
+        for actor in (keeper.actor, *(one for one in self.workers if one.node == keeper.node)):
             actor.kill()
-        bundle.keeper.thing.release(sys.maxsize, ())
+        keeper.actor.thing.release(sys.maxsize, ())
         self._update()
 
     def add(self):
@@ -87,7 +91,7 @@ class Nodes(Reservations):
         self._post(e.Draining(self._draining))
 
     def parts(self, number):
-        return self.bundles[number].keeper.thing.parts(0)
+        return self.keepers.holders()[number].actor.thing.parts(0)
 
     def take_standby(self, bundle):
         self.workers.append(Actor(worker.Worker(self._standbys.environment, []), bundle.site.node))

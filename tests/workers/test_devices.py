@@ -40,9 +40,11 @@ def test_a_keeper_tells_when_the_earlier_workers_have_exited(monkeypatch):
     with subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
         worker.stdout.readline()
         keeper.watch_over(2, worker.pid)
-        assert keeper.have_exited(1)
-        assert worker.poll() is None
-        wait_until(lambda: keeper.have_exited(2), "the exit")
+        keeper.end_workers(1)
+        keeper.end_workers(2, spared=[worker.pid])
+        assert keeper.have_exited() and worker.poll() is None
+        keeper.end_workers(2)
+        wait_until(keeper.have_exited, "the exit")
         assert worker.poll() == -9
 
 
@@ -51,4 +53,5 @@ def test_a_keeper_does_not_wait_for_a_worker_that_is_gone_already():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as worker:
         keeper.watch_over(1, worker.pid)
     keeper.watch_over(2, worker.pid)
-    assert keeper.have_exited(2)
+    keeper.end_workers(2)
+    assert keeper.have_exited()

@@ -9,7 +9,7 @@ from ray.actor import ActorHandle
 from shardpoint.plan.reports import Digest
 from shardpoint.plan.writes import Target, WriteItem
 from shardpoint.protocol.worker import Settings
-from shardpoint_workers.accelerators import Environment
+from shardpoint_workers.sites import Environment
 from shardpoint_workers.sources import Code
 
 
@@ -24,7 +24,6 @@ class Program(NamedTuple):
 class Keepers(NamedTuple):
     own: ActorHandle
     covering: ActorHandle = None  # on another node: the keeper of the worker that covers this one
-    heir: ActorHandle = None  # of its node, on a shared cluster
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from shardpoint.protocol.messages import NotFinite, PartWanted, Request
 from shardpoint.protocol.worker import PartAnswer, is_in_job_copy
 from shardpoint.runs.reader import Files
 from shardpoint.stores.store import open_store
-from shardpoint_workers import accelerators
+from shardpoint_workers import sites
 from shardpoint_workers.environment import Forwarded
 from shardpoint_workers.imports import Imports
 from shardpoint_workers.job_files import JobFiles
@@ -97,7 +97,7 @@ class Worker:
         self._started, self._is_idle = threading.Event(), threading.Event()
         self._has_thread = self._has_failed_ahead = False
 
-    def prepare(self, program: Program, environment: accelerators.Environment) -> None:
+    def prepare(self, program: Program, environment: sites.Environment) -> None:
         """Imports the training module. It returns when that has ended or paused, or has taken very long."""
         if TRAINING in sys.modules and self._begin(program, environment, is_ahead=True):
             self._is_idle.wait(_PREPARING_SECONDS)
@@ -119,7 +119,7 @@ class Worker:
         self._assignment.set_result(assignment)
         self._begin(self._program, assignment.accelerators, is_ahead=False)
 
-    def _begin(self, program: Program, environment: accelerators.Environment, is_ahead: bool) -> bool:
+    def _begin(self, program: Program, environment: sites.Environment, is_ahead: bool) -> bool:
         """One thread imports the module and runs the function, since Keras keeps its settings by thread."""
         with self._lock:
             if is_first := not self._has_thread:
@@ -129,7 +129,7 @@ class Worker:
                 self._peers.files = JobFiles(Path.cwd()) if is_in_job_copy(os.getcwd()) else None
                 self._sources.take(program.code)
                 self._sources.install()
-                accelerators.adopt(environment)
+                sites.adopt(environment)
                 threading.Thread(
                     target=self._train, args=(program, is_ahead), name="shardpoint-train", daemon=True
                 ).start()
@@ -179,5 +179,5 @@ class Worker:
 def _outlast_earlier_workers(assignment: Assignment) -> None:
     """The coordinator's deadline for a start bounds this wait."""
     with contextlib.suppress(ray.exceptions.RayError):  # a keeper that has died took its workers' ids along
-        while not ray.get(assignment.keepers.own.have_exited.remote(assignment.attempt - 1)):
+        while not ray.get(assignment.keepers.own.have_exited.remote()):
             time.sleep(0.05)

@@ -61,7 +61,7 @@ class HeadSilent(Data):
     """Comes again and again while the head of the Ray cluster does not answer."""
 
 
-class HeirLost(Data):
+class OrphanLost(Data):
     keeper: int
 
 
@@ -148,7 +148,7 @@ Event = (
     | ReservationsChanged
     | Draining
     | HeadSilent
-    | HeirLost
+    | OrphanLost
     | WorkerLost
     | FromWorker
     | SnapshotsFound

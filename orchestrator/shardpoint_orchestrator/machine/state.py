@@ -14,7 +14,7 @@ from shardpoint_orchestrator.machine.rules.pace import Pace
 
 
 class Inheritance(NamedTuple):
-    heirs: tuple[Reservation, ...]  # the machine asks them for snapshots as it asks keepers
+    orphans: tuple[Reservation, ...]  # a dead coordinator's keepers, which the machine asks as it asks its own
     attempt: int  # its last. This command's are numbered on from there
     floor: Moment  # an older snapshot is no better than the head
 
@@ -247,7 +247,7 @@ class Saves(NamedTuple):
 
 
 class Snapshots(NamedTuple):
-    heirs: tuple[Reservation, ...] = ()  # those of the inheritance that are still of use
+    orphans: tuple[Reservation, ...] = ()  # those of the inheritance that are still of use
     has_inherited: bool = False  # the claim has shown that their snapshots descend from the head
     listing: Listing | None = None
     has_chosen: bool = True  # `kept` is up to date, as it must be before workers start
@@ -329,7 +329,7 @@ class State:
     @property
     def holders(self) -> tuple[Reservation, ...]:
         """Gives all that may have snapshots."""
-        return (*self.cluster.reservations.ready, *self.snapshots.heirs)
+        return (*self.cluster.reservations.ready, *self.snapshots.orphans)
 
     @property
     def takes_snapshots(self) -> bool:
@@ -367,4 +367,4 @@ def initial(policy: Policy, now: float) -> State:
     phase, left = Placing(policy.start_timeout, 0.0, 0.0, 5.0), policy.inheritance
     if left is None:
         return State(policy, now, phase, Cluster(), Snapshots())
-    return State(policy, now, phase, Cluster(attempts=left.attempt), Snapshots(left.heirs, has_chosen=False))
+    return State(policy, now, phase, Cluster(attempts=left.attempt), Snapshots(left.orphans, has_chosen=False))

@@ -79,8 +79,8 @@ def _record(turn: Turn, event: e.Event) -> None:
             placing.cluster_changed(turn, event)
         case e.HeadSilent():
             requests.save_before_head_is_missed(turn)
-        case e.HeirLost(keeper):
-            snapshots.lose_heir(turn, keeper)
+        case e.OrphanLost(keeper):
+            snapshots.lose_orphan(turn, keeper)
         case e.SnapshotsFound():
             snapshots.found(turn, event)
         case e.SnapshotOpened():

@@ -13,7 +13,7 @@ from shardpoint_orchestrator.machine.commands import StartWorkers
 from shardpoint_orchestrator.machine.state import Inheritance, Policy
 from shardpoint_orchestrator.runtime.cluster import connection
 from shardpoint_workers.messages import Assignment, Keepers, Program
-from shardpoint_workers.snapshots.keeper import Site
+from shardpoint_workers.sites import Site
 from shardpoint_workers.sources import Code
 
 

@@ -16,7 +16,7 @@ from shardpoint_orchestrator.runtime.assignments import Assignments
 from shardpoint_orchestrator.runtime.cluster import connection
 from shardpoint_orchestrator.runtime.cluster.attempt import Attempt
 from shardpoint_orchestrator.runtime.cluster.keeper_calls import KeeperCalls
-from shardpoint_orchestrator.runtime.cluster.keepers import Heirs
+from shardpoint_orchestrator.runtime.cluster.keepers import Keepers
 from shardpoint_orchestrator.runtime.cluster.reservations import Reservations, Standbys
 from shardpoint_orchestrator.runtime.heartbeat import Heartbeat
 from shardpoint_orchestrator.runtime.observer import Observer
@@ -50,17 +50,16 @@ class Runtime:
         preload += ["shardpoint.stores.s3", "s3fs"] if config.checkpoint.url.startswith("s3") else []
         assembler = Assembler(config)
         self._assignments = assignments
-        keep = config.recovery.keep_snapshots
-        has_heirs = config.recovery.takes_snapshots and not connection.is_private()
-        self._heirs = Heirs(writer, keep.total_seconds() if keep and has_heirs else None, self._ray_tasks, post)
+        keep_seconds = config.recovery.keep_snapshots.total_seconds() * config.recovery.takes_snapshots
+        self._keepers = Keepers(writer, keep_seconds, self._ray_tasks, post)
         standbys = Standbys(environment, preload, assignments.program)
-        self._reservations = Reservations(config.workers, standbys, self._heirs, self._ray_tasks, post)
-        self._keepers = KeeperCalls(self._reservations, assembler, self._ray_tasks, post)
+        self._reservations = Reservations(config.workers, standbys, self._keepers, self._ray_tasks, post)
+        self._calls = KeeperCalls(self._keepers, assembler, self._ray_tasks, post)
         self._store = StoreCalls(writer, config, assembler, post)
         self._attempt: Attempt | None = None
 
     def inheritance(self, view: View) -> Inheritance | None:
-        return None if connection.is_private() or self._config.resume == "never" else self._heirs.find(view)
+        return None if connection.is_private() or self._config.resume == "never" else self._keepers.find(view)
 
     def run(self, policy: Policy) -> c.Exit:
         self._ray_tasks.submit(self._reservations.open)
@@ -97,7 +96,7 @@ class Runtime:
             case c.Place():
                 self._reservations.place(command)
             case c.ReplaceKeeper(keeper):
-                self._reservations.replace_keeper(keeper)
+                self._keepers.replace(keeper)
             case c.StartWorkers():
                 self._attempt = Attempt(command, self._reservations, self._assignments, self._ray_tasks, self._post)
                 self._reservations.on_new_keeper = self._attempt.introduce_keeper
@@ -112,16 +111,16 @@ class Runtime:
                 assert attempt is not None
                 attempt.check_routes()
             case c.ListSnapshots():
-                self._keepers.list(command)
+                self._calls.list(command)
             case c.OpenSnapshot(snapshot):
-                self._keepers.open(snapshot)
+                self._calls.open(snapshot)
             case c.CopySnapshot():
-                self._keepers.copy(command)
+                self._calls.copy(command)
             case c.ReleaseSnapshots():
                 self._keepers.release(command)
             case c.Upload(attempt=None):
                 store = self._config.checkpoint
-                self._keepers.upload(
+                self._calls.upload(
                     command, Destination(store.url, store.storage_options, self._environment, self._store.claim)
                 )
             case c.Upload():

@@ -103,7 +103,7 @@ def inject(world, fault):
             )
         case "kill coordinator":
             world.observer.bereaved(world, keeps_snapshots=fault.target < 2 and fault.seconds < 40)
-            kill_coordinator(world, heirs_last=fault.seconds < 40, another_writer=fault.target == 2)
+            kill_coordinator(world, orphans_last=fault.seconds < 40, another_writer=fault.target == 2)
         case _:
             raise ValueError(fault.kind)
 

@@ -9,14 +9,14 @@ from shardpoint_orchestrator.machine.state import Inheritance, initial
 from tests.orchestrator.machine.world import Keeper
 
 
-def kill_coordinator(world, heirs_last=True, another_writer=False):
-    """`another_writer` has the run for a moment, after the new command has found the heirs and before its claim."""
+def kill_coordinator(world, orphans_last=True, another_writer=False):
+    """`another_writer` has the run for a moment, after the new command has found the orphans and before its claim."""
     for worker in world.workers:
         worker.is_alive = False
-    left = [one for one in world.holders.values() if one.parts and heirs_last and (world.is_next or one.number >= 0)]
+    left = [one for one in world.holders.values() if one.parts and orphans_last and (world.is_next or one.number >= 0)]
     if not (world.is_next or world.has_claimed):
         left = []
-    world.heirs = {-n: Keeper(-n, -n, one.node, dict(one.parts)) for n, one in enumerate(left, 1)}
+    world.orphans = {-n: Keeper(-n, -n, one.node, dict(one.parts)) for n, one in enumerate(left, 1)}
     world.command += 1
     world.workers, world.keepers, world.place, world.paused_until = [], {}, c.Place(), 0.0
     world.has_claimed, world.in_doubt, world.is_next = False, None, not another_writer
@@ -31,8 +31,8 @@ def kill_coordinator(world, heirs_last=True, another_writer=False):
 
 
 def _inheritance(world):
-    if not world.heirs:
+    if not world.orphans:
         return None
-    heirs = tuple(e.Reservation(number, number, one.node, one.node, False) for number, one in world.heirs.items())
-    attempt = max(part.snapshot.attempt for one in world.heirs.values() for part, _ in one.parts.values())
-    return Inheritance(heirs, attempt, Moment((world.head.moment.step if world.head else 0) + 1))
+    orphans = tuple(e.Reservation(number, number, one.node, one.node, False) for number, one in world.orphans.items())
+    attempt = max(part.snapshot.attempt for one in world.orphans.values() for part, _ in one.parts.values())
+    return Inheritance(orphans, attempt, Moment((world.head.moment.step if world.head else 0) + 1))

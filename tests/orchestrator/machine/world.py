@@ -67,7 +67,7 @@ class World:
         self.blocked = {}  # by node: until when its writes block
         self._orders, self.size = None, 1000  # bytes that a worker uploads, at 5 MB a second
         self.refusal = None  # of the next commit
-        self.heirs, self.command, self.era, self.is_next = {}, 0, 0, True  # see succession.py
+        self.orphans, self.command, self.era, self.is_next = {}, 0, 0, True  # see succession.py
 
         for node in self.nodes:
             self.start_keeper(self.next_number(), node)
@@ -155,19 +155,19 @@ class World:
         if node in self.nodes:
             self.nodes.remove(node)
             self.keepers = {number: keeper for number, keeper in self.keepers.items() if keeper.node != node}
-            for heir in [heir for heir in self.heirs.values() if heir.node == node]:
-                self.lose_heir(heir.number)
+            for orphan in [orphan for orphan in self.orphans.values() if orphan.node == node]:
+                self.lose_orphan(orphan.number)
             for worker in self.workers:
                 if worker.node == node:
                     worker.die()
             self.reservations_changed()
 
-    def lose_heir(self, number):
-        if self.heirs.pop(number, None):
-            self.post("cluster", e.HeirLost(number), can_be_lost=False)
+    def lose_orphan(self, number):
+        if self.orphans.pop(number, None):
+            self.post("cluster", e.OrphanLost(number), can_be_lost=False)
 
     def do_ReplaceKeeper(self, command):
-        self.lose_heir(command.keeper)
+        self.lose_orphan(command.keeper)
         if keeper := self.keepers.pop(command.keeper, None):
             self.start_keeper(keeper.reservation, keeper.node)
 
@@ -213,7 +213,7 @@ class World:
 
     @property
     def holders(self):
-        return {**self.keepers, **self.heirs}
+        return {**self.keepers, **self.orphans}
 
     def ask_keeper(self, number, answer):
         command = self.command
@@ -261,8 +261,8 @@ class World:
     def do_ReleaseSnapshots(self, command):
         inheritance = self.policy.inheritance
         if inheritance and all(snapshot.attempt > inheritance.attempt for snapshot in command.except_for):
-            for number in list(self.heirs):
-                self.lose_heir(number)
+            for number in list(self.orphans):
+                self.lose_orphan(number)
         for keeper in self.holders.values():
             for name, (part, _) in list(keeper.parts.items()):
                 if part.snapshot.attempt < command.before_attempt and part.snapshot not in command.except_for:

@@ -1,4 +1,4 @@
-"""The actor that outlives a worker: it holds the worker's resources, and keeps its snapshots open.
+"""What a node's keeper does: it holds the snapshots of the workers there open, so that those outlive them.
 
 A snapshot lies in a file without a name, so the memory is freed when the last process that has it open is gone.
 """
@@ -7,7 +7,6 @@ import contextlib
 import functools
 import mmap
 import os
-import socket
 import sys
 import threading
 import time
@@ -22,7 +21,6 @@ from ray.actor import ActorHandle
 
 from shardpoint.errors import DamagedError, ShardpointError, plain
 from shardpoint.plan.snapshots import Part, SnapshotId
-from shardpoint_workers.accelerators import Environment, own_environment
 from shardpoint_workers.environment import Forwarded
 from shardpoint_workers.network import routes
 from shardpoint_workers.snapshots import buffers, processes
@@ -34,17 +32,17 @@ if TYPE_CHECKING:
 _COPY_BYTES = 16 << 20
 
 
-class Site(NamedTuple):
-    node: str
-    host: str
-    accelerators: Environment
-
-
 class Destination(NamedTuple):
     url: str
     storage_options: dict[str, Any]
     environment: Forwarded
     claim: int
+
+
+class _Watched(NamedTuple):
+    descriptor: int  # of the process
+    attempt: int
+    is_killed: bool = False
 
 
 class _Open:
@@ -60,17 +58,8 @@ class SnapshotKeeper:
         self._buffers: dict[str, dict[str, _Open]] = {}  # by name: the buffer, and the steady files of its snapshot
         self._by_inode = weakref.WeakValueDictionary[int, _Open]()
         self._reports: dict[str, tuple[Part, bytes]] = {}  # of workers on other nodes
-        self._workers: dict[int, int] = {}  # by attempt: a descriptor of the process
+        self._workers: dict[int, _Watched] = {}  # by process id
         self._lock = threading.RLock()
-
-    def site(self) -> Site:
-        context = ray.get_runtime_context()
-        host = f"{socket.gethostname()} ({ray.util.get_node_ip_address()})"
-        return Site(context.get_node_id(), host, own_environment())
-
-    def live(self) -> None:
-        """Blocks for ever, so that the caller learns at once when this process is gone."""
-        threading.Event().wait()
 
     def check_routes(self, addresses: list[str]) -> dict[int, str]:
         """Runs here and not in the worker, whose interpreter TensorFlow blocks while it waits for its peers."""
@@ -96,8 +85,8 @@ class SnapshotKeeper:
             name: buffers.read_header(name, files[buffers.BUFFER].descriptor) for name, files in self._buffers.items()
         }
 
-    def parts(self, ended: int) -> list[Part]:
-        self.end_workers(ended)
+    def parts(self, ended: int, spared: Collection[int] = ()) -> list[Part]:
+        self.end_workers(ended, spared)
         with self._lock:
             return [found[0] for found in (*self._headers().values(), *self._reports.values()) if found]
 
@@ -202,22 +191,23 @@ class SnapshotKeeper:
     def watch_over(self, attempt: int, pid: int) -> None:
         if sys.platform == "linux":
             with contextlib.suppress(OSError), self._lock:
-                if attempt not in self._workers:
-                    self._workers[attempt] = processes.descriptor_of(pid)
+                earlier, self._workers[pid] = self._workers.get(pid), _Watched(processes.descriptor_of(pid), attempt)
+                if earlier:
+                    os.close(earlier.descriptor)
 
-    def end_workers(self, up_to_attempt: int) -> None:
-        """Ray asks an actor to exit, which a frozen one cannot do."""
-        if sys.platform != "linux":
-            return
+    def end_workers(self, up_to_attempt: int, spared: Collection[int] = ()) -> None:
+        """Kills them, but for those with these process ids. Ray asks an actor to exit, which a frozen one cannot do."""
         with self._lock:
-            for attempt in [attempt for attempt in self._workers if attempt <= up_to_attempt]:
-                with contextlib.suppress(ProcessLookupError):
-                    processes.kill(self._workers[attempt])
-                if processes.has_exited(self._workers[attempt]):
-                    os.close(self._workers.pop(attempt))
+            for pid, worker in self._workers.items():
+                if worker.attempt <= up_to_attempt and pid not in spared:
+                    self._workers[pid] = worker._replace(is_killed=True)
+                    with contextlib.suppress(ProcessLookupError):
+                        processes.kill(worker.descriptor)
+            self.have_exited()
 
-    def have_exited(self, up_to_attempt: int) -> bool:
-        """A process that was killed holds its accelerators until then, which may take seconds."""
+    def have_exited(self) -> bool:
+        """Tells whether all that it has killed are gone. One holds its accelerators until then, perhaps for seconds."""
         with self._lock:
-            self.end_workers(up_to_attempt)
-            return all(attempt > up_to_attempt for attempt in self._workers)
+            for pid in [pid for pid, worker in self._workers.items() if processes.has_exited(worker.descriptor)]:
+                os.close(self._workers.pop(pid).descriptor)
+            return not any(worker.is_killed for worker in self._workers.values())

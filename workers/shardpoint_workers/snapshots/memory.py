@@ -73,12 +73,11 @@ class SharedMemory:
             self._mailbox.send(NoRoom(f"{FOLDER}: {error.strerror}" if error.strerror else str(error)))
 
     def hand_over(self, buffer: "_Buffer") -> None:
-        with self._handing_over:  # so that the keepers end up with the newest files
+        with self._handing_over:  # so that the keeper ends up with the newest files
             files = buffer.files
             descriptors = {key: file.fileno() for key, file in files.items()}
-            holders = [holder for holder in (self._keepers.own, self._keepers.heir) if holder is not None]
-            calls = [holder.hold.remote(buffer.name, os.getpid(), descriptors) for holder in holders]
-            ray.wait(calls, num_returns=len(calls), timeout=_KEEPER_SECONDS)  # one that is gone will be replaced
+            call = self._keepers.own.hold.remote(buffer.name, os.getpid(), descriptors)
+            ray.wait([call], num_returns=1, timeout=_KEEPER_SECONDS)  # one that is gone will be replaced
 
     def change_keepers(self, keepers: Keepers) -> None:
         self._keepers, self._sent, self._can_copy = keepers, [], True

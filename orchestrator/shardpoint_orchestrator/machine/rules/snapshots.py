@@ -40,8 +40,10 @@ def found(turn: Turn, event: SnapshotsFound) -> None:
         )
 
 
-def lose_heir(turn: Turn, keeper: int) -> None:
-    turn.snapshots = turn.snapshots._replace(heirs=tuple(one for one in turn.snapshots.heirs if one.keeper != keeper))
+def lose_orphan(turn: Turn, keeper: int) -> None:
+    turn.snapshots = turn.snapshots._replace(
+        orphans=tuple(one for one in turn.snapshots.orphans if one.keeper != keeper)
+    )
 
 
 def workers_ended(turn: Turn) -> None:
@@ -59,7 +61,7 @@ def inherit(turn: Turn) -> None:
 
 
 def disinherit(turn: Turn) -> None:
-    turn.snapshots = turn.snapshots._replace(heirs=(), kept=(), listing=None, has_chosen=True)
+    turn.snapshots = turn.snapshots._replace(orphans=(), kept=(), listing=None, has_chosen=True)
 
 
 def mark_unusable(turn: Turn, snapshot: Whole) -> None:
@@ -121,7 +123,7 @@ def _follow_listing(turn: Turn, listing: s.Listing) -> None:
     elif not silent or waited >= (_KEEPER_SECONDS if _candidates(turn, listing) else _LAST_KEEPER_SECONDS):
         for keeper in sorted(silent):
             turn.do(c.ReplaceKeeper(keeper))
-            lose_heir(turn, keeper)
+            lose_orphan(turn, keeper)
         if listing.missing:
             turn.snapshots = turn.snapshots._replace(listing=listing._replace(missing=frozenset()))
         _choose(turn)
@@ -144,7 +146,7 @@ def _candidates(state: s.State, listing: s.Listing) -> list[Whole]:
     kept = {kept.snapshot.id for kept in state.snapshots.kept}
     floor = max(filter(None, (state.store.head.moment, state.saves.in_doubt)), default=Moment(0))
     whole = [one for one in _whole(state, listing) if s.moment_of(one) >= floor and one not in state.snapshots.unusable]
-    if state.progress.trained or not (state.policy.inheritance and state.snapshots.heirs):
+    if state.progress.trained or not (state.policy.inheritance and state.snapshots.orphans):
         return [one for one in whole if one.id.attempt == state.progress.trained or one.id in kept]
     later = [one for one in whole if s.moment_of(one) >= state.policy.inheritance.floor]
     return sorted(later, key=lambda one: -one.id.attempt)

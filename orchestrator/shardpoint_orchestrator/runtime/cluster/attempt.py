@@ -15,6 +15,7 @@ from shardpoint.stores.threads import in_background
 from shardpoint_orchestrator.machine.commands import StartWorkers
 from shardpoint_orchestrator.machine.events import FromWorker, Request, RoutesChecked, WorkerLost
 from shardpoint_orchestrator.runtime.assignments import Assignments
+from shardpoint_orchestrator.runtime.cluster.keepers import Holder
 from shardpoint_orchestrator.runtime.cluster.reservations import Bundle, Reservations
 from shardpoint_orchestrator.runtime.threads import Post, TaskQueue
 from shardpoint_workers.messages import Keepers
@@ -33,17 +34,20 @@ class Attempt:
         self._nodes = [one.node for one in command.reservations]
         self._covering = {covered: rank for rank, covered in enumerate(cover(self._nodes)) if covered is not None}
         self._bundles: list[Bundle] = []
+        self._keeper_on: dict[str, ActorHandle] = {}  # by node
         self._workers: dict[int, ActorHandle] = {}
         self._introductions: dict[int, tuple[str, int]] = {}
         self._has_started = self._has_ended = False
 
     def start(self) -> None:
         for rank, reservation in enumerate(self._command.reservations):
-            bundle = self._reservations.keepers().get(reservation.keeper)
-            if bundle is None:
+            bundle = self._reservations.bundles.get(reservation.number)
+            keeper = self._reservations.keepers.holders().get(reservation.keeper)
+            if bundle is None or keeper is None:
                 self._post(WorkerLost(self.number, rank, "its node or its snapshot keeper was lost before it started"))
                 return
             self._bundles.append(bundle)
+            self._keeper_on[keeper.node] = keeper.actor
         for rank in range(len(self._bundles)):
             self._take_standby(rank, is_first=True)
 
@@ -66,7 +70,7 @@ class Attempt:
             self._post(WorkerLost(self.number, rank, f"it could not start: {error}"))
         else:
             self._introductions[rank] = result.result()
-            self._bundles[rank].keeper.watch_over.remote(self.number, result.result()[1])
+            self._keeper_of(rank).watch_over.remote(self.number, result.result()[1])
             if len(self._introductions) == len(self._bundles):
                 self._assign()
 
@@ -86,8 +90,10 @@ class Attempt:
 
     def _keepers(self, rank: int) -> Keepers:
         covering = self._covering.get(rank)
-        heir = self._reservations.heirs.of(self._nodes[rank])
-        return Keepers(self._bundles[rank].keeper, None if covering is None else self._bundles[covering].keeper, heir)
+        return Keepers(self._keeper_of(rank), None if covering is None else self._keeper_of(covering))
+
+    def _keeper_of(self, rank: int) -> ActorHandle:
+        return self._keeper_on[self._nodes[rank]]
 
     def _collect(self, rank: int) -> None:
         self._when_done(self._workers[rank].collect.remote(), self._collected, rank)
@@ -112,11 +118,12 @@ class Attempt:
 
     def check_routes(self) -> None:
         addresses = [address for _, (address, _) in sorted(self._introductions.items())] if self._has_started else []
-        calls = [bundle.keeper.check_routes.remote(addresses).future() for bundle in self._bundles if addresses]
+        calls = {node: one.check_routes.remote(addresses).future() for node, one in self._keeper_on.items()}
 
         def gather() -> None:
-            wait(calls, CONNECT_SECONDS + 1)
-            faults = tuple(call.result() if call.done() and not call.exception() else None for call in calls)
+            wait(calls.values(), CONNECT_SECONDS + 1)
+            found = {node: call.result() for node, call in calls.items() if call.done() and not call.exception()}
+            faults = tuple(map(found.get, self._nodes)) if addresses else ()
             self._post(RoutesChecked(self.number, faults, tuple(addresses)))
 
         in_background(gather)
@@ -129,21 +136,23 @@ class Attempt:
         for rank, worker in self._workers.items():
             worker.deliver.remote(sequence, messages[rank])
 
-    def introduce_keeper(self, bundle: Bundle) -> None:
-        """Tells the workers of a keeper that has replaced another, or whose node has a new heir."""
-        if not self._has_started or self._has_ended or bundle not in self._bundles:
+    def introduce_keeper(self, keeper: Holder) -> None:
+        """Tells the workers of a keeper that has replaced another."""
+        if self._has_ended or keeper.node not in self._keeper_on:
             return
-        rank = self._bundles.index(bundle)
-        if self._is_in_place(rank):  # on another node, the worker's process id would be another process's
-            bundle.keeper.watch_over.remote(self.number, self._introductions[rank][1])
-            for affected in (rank, *(covered for covered, by in self._covering.items() if by == rank)):
-                self._workers[affected].change_keepers.remote(self._keepers(affected))
+        self._keeper_on[keeper.node] = keeper.actor
+        beside = {rank for rank in self._introductions if self._nodes[rank] == keeper.node}
+        for rank in beside:
+            keeper.actor.watch_over.remote(self.number, self._introductions[rank][1])
+        for rank in (
+            beside.union(one for one, by in self._covering.items() if by in beside) if self._has_started else ()
+        ):
+            self._workers[rank].change_keepers.remote(self._keepers(rank))
 
     def end(self) -> None:
         self._has_ended = True
-        for bundle in self._bundles:
-            if bundle.site:
-                bundle.keeper.end_workers.remote(self.number)
+        for keeper in self._keeper_on.values():
+            keeper.end_workers.remote(self.number)
         for worker in self._workers.values():
             ray.kill(worker)
 

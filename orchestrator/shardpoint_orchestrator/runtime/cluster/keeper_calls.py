@@ -12,9 +12,9 @@ from shardpoint.errors import DamagedError, ShardpointError, plain
 from shardpoint.plan.snapshots import Whole
 from shardpoint.protocol.messages import Check, Uploaded
 from shardpoint.stores.threads import in_background
-from shardpoint_orchestrator.machine.commands import CopySnapshot, ListSnapshots, ReleaseSnapshots, Upload
+from shardpoint_orchestrator.machine.commands import CopySnapshot, ListSnapshots, Upload
 from shardpoint_orchestrator.machine.events import KeeperUploaded, Opened, Restorable, SnapshotOpened, SnapshotsFound
-from shardpoint_orchestrator.runtime.cluster.reservations import Reservations
+from shardpoint_orchestrator.runtime.cluster.keepers import Keepers
 from shardpoint_orchestrator.runtime.storing import Assembler, PendingSave
 from shardpoint_orchestrator.runtime.threads import Post, TaskQueue
 from shardpoint_workers.messages import FileToUpload, InMemory, MemoryFile
@@ -27,31 +27,26 @@ _GONE = "a process that held a part of it is gone"
 class KeeperCalls:
     """Its methods run in the task queue. The machine hears of a dead keeper from the reservations."""
 
-    def __init__(self, reservations: Reservations, assembler: Assembler, tasks: TaskQueue, post: Post) -> None:
-        self._reservations, self._assembler, self._tasks, self._post = reservations, assembler, tasks, post
+    def __init__(self, keepers: Keepers, assembler: Assembler, tasks: TaskQueue, post: Post) -> None:
+        self._keepers, self._assembler, self._tasks, self._post = keepers, assembler, tasks, post
 
     def list(self, command: ListSnapshots) -> None:
         def answered(keeper: int, answer: Future[Any]) -> None:
             if not answer.exception():
                 self._post(SnapshotsFound(command.number, keeper, tuple(answer.result())))
 
-        for keeper, holder in self._reservations.holders().items():
+        for keeper, holder in self._keepers.holders().items():
             if keeper in command.keepers:
-                self._tasks.when_done(holder.keeper.parts.remote(command.ended), functools.partial(answered, keeper))
-
-    def release(self, command: ReleaseSnapshots) -> None:
-        for bundle in self._reservations.keepers().values():
-            bundle.keeper.release.remote(command.before_attempt, command.except_for)
-        self._reservations.heirs.release(command)
+                self._tasks.when_done(holder.actor.parts.remote(command.ended), functools.partial(answered, keeper))
 
     def copy(self, command: CopySnapshot) -> None:
-        keepers = self._reservations.holders()
+        keepers = self._keepers.holders()
         if {command.to, command.held.keeper} <= keepers.keys():
             part = command.held.part
-            keepers[command.to].keeper.copy.remote(keepers[command.held.keeper].keeper, part, part.name)
+            keepers[command.to].actor.copy.remote(keepers[command.held.keeper].actor, part, part.name)
 
     def open(self, snapshot: Whole) -> None:
-        keepers = {n: (one.keeper, one.site.node) for n, one in self._reservations.holders().items()}
+        keepers = {n: (one.actor, one.node) for n, one in self._keepers.holders().items()}
 
         def work() -> None:
             result: Opened | ShardpointError = DamagedError(_GONE)
@@ -116,7 +111,7 @@ class KeeperCalls:
                 outcome = Uploaded(command.moment, result)
             self._post(KeeperUploaded(command.number, keeper, outcome))
 
-        for keeper, holder in self._reservations.holders().items():
+        for keeper, holder in self._keepers.holders().items():
             if keeper in by_keeper:
-                call = holder.keeper.upload.remote(snapshot.id, by_keeper[keeper], destination)
+                call = holder.actor.upload.remote(snapshot.id, by_keeper[keeper], destination)
                 self._tasks.when_done(call, functools.partial(answered, keeper))

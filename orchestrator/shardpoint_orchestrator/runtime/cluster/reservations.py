@@ -1,4 +1,4 @@
-"""The run's places in the cluster: each a placement group of one bundle, with a keeper and perhaps a standby."""
+"""The run's places in the cluster: each a placement group of one bundle, perhaps with a standby."""
 
 import functools
 import itertools
@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import ray
-from ray import ObjectRef
 from ray.actor import ActorHandle
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
@@ -21,19 +20,19 @@ from shardpoint_orchestrator.machine.commands import Place
 from shardpoint_orchestrator.machine.events import Draining, HeadSilent, Request, Reservation, ReservationsChanged
 from shardpoint_orchestrator.runtime.cluster import connection, ray_private
 from shardpoint_orchestrator.runtime.cluster.capacity import Capacity, Shortage
-from shardpoint_orchestrator.runtime.cluster.keepers import Heirs, Holder
+from shardpoint_orchestrator.runtime.cluster.keepers import Holder, Keepers
 from shardpoint_orchestrator.runtime.threads import Post, TaskQueue, guarded
 from shardpoint_workers.anchor import Anchor
 from shardpoint_workers.environment import Forwarded
 from shardpoint_workers.messages import Program
-from shardpoint_workers.snapshots.keeper import Site, SnapshotKeeper
+from shardpoint_workers.sites import Site, own_site
 from shardpoint_workers.worker import Worker
 
-_PLACING_SECONDS = 2.0  # for which a keeper that was just asked for counts as coming, even if it has no place yet
+_PLACING_SECONDS = 2.0  # for which a reservation that was just asked for counts as coming, even if it has no place yet
 _ADMISSION_SECONDS = 5.0  # for the reservations to take the gang's place
 _SILENT_TICKS = 150  # a quarter of the minute that Ray waits for its head
 _LOOK_SECONDS = 1.0
-_QUICK_LOOK_SECONDS = 0.1  # while a keeper is coming
+_QUICK_LOOK_SECONDS = 0.1  # while a reservation is coming
 
 
 @dataclass(eq=False)
@@ -41,17 +40,19 @@ class Bundle:
     number: int
     group: PlacementGroup
     pin: str | None  # the only node that it may be on
-    asked_at: float = 0.0  # for the keeper
-    keeper: ActorHandle = None
-    keeper_number: int = 0
-    site: Site | None = None  # once the keeper is up
+    asked_at: float = 0.0  # for its site
+    site: Site | None = None  # once Ray has placed it
     standby: ActorHandle = None
     is_preparing: bool = False
     is_warm: bool = False
 
-    def actor(self, kind: type, **options: object) -> Any:
-        strategy = PlacementGroupSchedulingStrategy(self.group, 0)
-        return ray.remote(kind).options(scheduling_strategy=strategy, max_concurrency=8, **options)
+    def within(self, remote: Any, **options: object) -> Any:
+        return remote.options(scheduling_strategy=PlacementGroupSchedulingStrategy(self.group, 0), **options)
+
+    def drop_standby(self) -> None:
+        if self.standby is not None:
+            ray.kill(self.standby)
+        self.standby, self.is_preparing, self.is_warm = None, False, False
 
 
 class Standbys(NamedTuple):
@@ -73,12 +74,12 @@ class Reservations:
     not at all. Then each takes the place of one of its bundles. The methods run in the task queue.
     """
 
-    def __init__(self, workers: Workers, standbys: Standbys, heirs: Heirs, tasks: TaskQueue, post: Post) -> None:
-        self.heirs, heirs.on_loss = heirs, self._heir_lost
+    def __init__(self, workers: Workers, standbys: Standbys, keepers: Keepers, tasks: TaskQueue, post: Post) -> None:
+        self.keepers, keepers.on_change = keepers, self._keeper_changed
         self._workers, self._standbys, self._tasks, self._post = workers, standbys, tasks, post
         self.bundles: dict[int, Bundle] = {}
-        self.on_new_keeper: Callable[[Bundle], None] = lambda bundle: None
-        self._numbers, self._keeper_numbers = itertools.count(), itertools.count()
+        self.on_new_keeper: Callable[[Holder], None] = lambda keeper: None
+        self._numbers = itertools.count()
         self._place, self._look, self._told = Place(), _Look(), ReservationsChanged()
         self._gang: PlacementGroup = None
         self._silent_ticks = 0  # since the head last answered
@@ -101,7 +102,7 @@ class Reservations:
 
     def close(self) -> None:
         self._closed.set()
-        self.heirs.close()
+        self.keepers.close()
         self._watcher.result()
         for group in [bundle.group for bundle in self.bundles.values()] + [self._gang] * bool(self._gang):
             ray.util.remove_placement_group(group)
@@ -112,32 +113,26 @@ class Reservations:
         group = ray.util.placement_group([self._workers.bundle], bundle_label_selector=selector)
         bundle = Bundle(next(self._numbers), group, pin)
         self.bundles[bundle.number] = bundle
-        self._start_keeper(bundle)
-        self._start_standby(bundle)  # so that it imports TensorFlow while the keeper starts
+        self._locate(bundle)
+        self._start_standby(bundle)  # so that it imports TensorFlow meanwhile
 
     def _remove(self, number: int) -> None:
         ray.util.remove_placement_group(self.bundles.pop(number).group)
 
-    def keepers(self) -> dict[int, Bundle]:
-        return {bundle.keeper_number: bundle for bundle in self.bundles.values() if bundle.site}
-
-    def holders(self) -> dict[int, Holder]:
-        own = {number: Holder(one.keeper, one.site) for number, one in self.keepers().items() if one.site}
-        return {**own, **self.heirs.inherited}
-
-    def _heir_lost(self, node: str) -> None:
-        for bundle in self.keepers().values():
+    def _keeper_changed(self, node: str) -> None:
+        """A keeper that is lost may have gone with its node, and Ray then moves the bundles that it can."""
+        keeper = self.keepers.on(node)
+        for bundle in () if keeper else self.bundles.values():
             if bundle.site and bundle.site.node == node:
-                self.on_new_keeper(bundle)
+                bundle.drop_standby()
+                self._locate(bundle)
+        self._update()
+        if keeper:
+            self.on_new_keeper(keeper)
 
     def place(self, place: Place) -> None:
         self._place = place
         self._update()
-
-    def replace_keeper(self, keeper: int) -> None:
-        if bundle := self.keepers().get(keeper):
-            self._start_keeper(bundle)
-            self._update()
 
     def take_standby(self, bundle: Bundle) -> ActorHandle:
         self._start_standby(bundle)
@@ -148,9 +143,8 @@ class Reservations:
     def _start_standby(self, bundle: Bundle) -> None:
         if bundle.standby is None:
             options = {} if connection.is_private() else {"runtime_env": {"env_vars": connection.hashing()}}
-            bundle.standby = bundle.actor(Worker, num_cpus=0, **options).remote(
-                self._standbys.environment, self._standbys.preload
-            )
+            kind = bundle.within(ray.remote(Worker), num_cpus=0, max_concurrency=8, **options)
+            bundle.standby = kind.remote(self._standbys.environment, self._standbys.preload)
 
     def _warm_up(self, bundle: Bundle) -> None:
         self._start_standby(bundle)
@@ -165,32 +159,21 @@ class Reservations:
             bundle.is_warm = True
             self._update()
 
-    def _start_keeper(self, bundle: Bundle) -> None:
-        for actor in (bundle.keeper, bundle.standby):  # the standby has most likely gone the same way
-            if actor is not None:
-                ray.kill(actor)
+    def _locate(self, bundle: Bundle) -> None:
         resources = self._workers.bundle
         cpus, gpus = resources.pop("CPU", 0), resources.pop("GPU", 0)
-        bundle.keeper = bundle.actor(SnapshotKeeper, num_cpus=cpus, num_gpus=gpus, resources=resources).remote()
-        bundle.keeper_number, bundle.site = next(self._keeper_numbers), None
-        bundle.standby, bundle.is_preparing, bundle.is_warm = None, False, False
-        bundle.asked_at = time.monotonic()
-        self._follow(bundle, bundle.keeper.site.remote())
+        task = bundle.within(ray.remote(max_calls=1)(own_site), num_cpus=cpus, num_gpus=gpus, resources=resources)
+        bundle.site, bundle.asked_at = None, time.monotonic()
+        self._tasks.when_done(task.remote(), functools.partial(self._located, bundle))
 
-    def _follow(self, bundle: Bundle, call: ObjectRef) -> None:
-        self._tasks.when_done(call, functools.partial(self._keeper_answered, bundle, bundle.keeper_number))
-
-    def _keeper_answered(self, bundle: Bundle, keeper: int, answer: Future[Site]) -> None:
-        if bundle.keeper_number != keeper or bundle.number not in self.bundles or self._closed.is_set():
+    def _located(self, bundle: Bundle, answer: Future[Site]) -> None:
+        if bundle.number not in self.bundles or self._closed.is_set():
             return
         if answer.exception():
-            self._start_keeper(bundle)
-            self._update()
-            return
-        bundle.site = answer.result()
-        self._follow(bundle, bundle.keeper.live.remote())
+            self._locate(bundle)
+        else:
+            bundle.site = answer.result()
         self._update()
-        self.on_new_keeper(bundle)
 
     def _update(self) -> None:
         """Brings the reservations in line with the last Place, and tells the machine of any change."""
@@ -200,12 +183,12 @@ class Reservations:
             self._resize()
         for number in self._place.warm & self.bundles.keys():
             self._warm_up(self.bundles[number])
+        self.keepers.keep_on(nodes := {one.site.node for one in self.bundles.values() if one.site})
         ready = tuple(
-            Reservation(one.number, one.keeper_number, one.site.node, one.site.host, one.is_warm)
+            Reservation(one.number, keeper.number, one.site.node, one.site.host, one.is_warm)
             for one in self.bundles.values()
-            if one.site
+            if one.site and (keeper := self.keepers.on(one.site.node))
         )
-        self.heirs.keep_on(nodes := {one.node for one in ready})
         if nodes and self._own_node not in nodes and self._anchor is None:
             here = NodeAffinitySchedulingStrategy(self._own_node, soft=False)
             self._anchor = ray.remote(Anchor).options(num_cpus=0, scheduling_strategy=here).remote()
@@ -220,8 +203,9 @@ class Reservations:
             return self._gang_asked_at > recent
         if not self._has_least:
             return True
-        waiting = (bundle for bundle in list(self.bundles.values()) if not bundle.site)
-        return any(bundle.group.id in self._look.placed or bundle.asked_at > recent for bundle in waiting)
+        bundles = list(self.bundles.values())
+        waiting = (one.group.id in self._look.placed or one.asked_at > recent for one in bundles if not one.site)
+        return any(waiting) or not all(self.keepers.on(site.node) for one in bundles if (site := one.site))
 
     def _resize(self) -> None:
         """A bundle never moves, so one on a node to avoid gets a replacement, and is given up if it can be."""

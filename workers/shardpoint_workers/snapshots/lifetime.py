@@ -1,7 +1,6 @@
-"""The actor that keeps a node's snapshots for a while after the coordinator has died.
+"""The keeper as an actor: it lasts as long as a coordinator does, and for a while after the last has died.
 
-A keeper cannot, since Ray ends it with the reservation whose resources it owns. An heir owns no resources, and has the
-same buffers open as the keepers of its node, so it costs no further memory for them.
+It is detached and owns no resources, so Ray does not end it with the coordinator or with its reservations.
 """
 
 import os
@@ -11,13 +10,14 @@ import time
 from ray import ObjectRef
 
 from shardpoint.plan.snapshots import Part
-from shardpoint_workers.snapshots.keeper import Site, SnapshotKeeper
+from shardpoint_workers.sites import Site, own_site
+from shardpoint_workers.snapshots.keeper import SnapshotKeeper
 
 _LOOK_SECONDS = 0.2
 _FIRST_COORDINATOR_SECONDS = 30.0  # for the one that made it to say so
 
 
-class Heir(SnapshotKeeper):
+class Keeper(SnapshotKeeper):
     def __init__(self, keep_seconds: float) -> None:
         super().__init__()
         self._keep_seconds, self._ends_at = keep_seconds, time.monotonic() + _FIRST_COORDINATOR_SECONDS
@@ -25,8 +25,12 @@ class Heir(SnapshotKeeper):
         self._is_orphan = threading.Event()
         threading.Thread(target=self._expire, daemon=True).start()
 
+    def live(self) -> None:
+        """Blocks for ever, so that the caller learns at once when this process is gone."""
+        threading.Event().wait()
+
     def serve(self, pending: list[ObjectRef]) -> None:
-        """`pending` holds a call of the coordinator's that never returns. Ray fails it when its caller has died."""
+        """`pending` holds the coordinator's call of `live`. Ray fails it when its caller has died."""
         with self._lock:
             self._coordinators.append(pending[0])
             self._is_orphan.clear()
@@ -48,4 +52,4 @@ class Heir(SnapshotKeeper):
 
     def orphaned_snapshots(self, patience: float) -> tuple[Site, list[Part]] | None:
         """Gives what it holds, or None if its coordinator is still alive after so many seconds."""
-        return (self.site(), self.parts(0)) if self._is_orphan.wait(patience) else None
+        return (own_site(), self.parts(0)) if self._is_orphan.wait(patience) else None
