@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from shardpoint_workers.ahead import Pause
 from shardpoint_workers.sources import Sources
+from shardpoint_workers.standby.pause import Pause
 from tests.support.tensorflow import tf
 
 CALLS = {

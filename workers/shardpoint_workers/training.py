@@ -20,7 +20,6 @@ from shardpoint.group.strategy import make_strategy
 from shardpoint.objects.randomness import python_held, unseeded
 from shardpoint.protocol.messages import Failed
 from shardpoint.protocol.worker import Peers
-from shardpoint_workers.ahead import Pause
 from shardpoint_workers.failures import failure_of
 from shardpoint_workers.function import bind_params, load_function
 from shardpoint_workers.imports import Imports
@@ -28,6 +27,7 @@ from shardpoint_workers.messages import Assignment, Program
 from shardpoint_workers.network.loopback import confined
 from shardpoint_workers.ray_data import repeatable
 from shardpoint_workers.retries import Kinds, kinds_named
+from shardpoint_workers.standby.pause import Pause
 
 
 class Entry:

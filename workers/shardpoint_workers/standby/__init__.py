@@ -1,0 +1,1 @@
+"""What holds a standby back while it runs the program ahead of time."""
