@@ -13,6 +13,8 @@ from shardpoint.errors import DamagedError, UsageError
 class State(tf.train.experimental.PythonState, MutableMapping[str, Any]):  # type: ignore[misc]
     """Holds JSON values that can be tracked, such as `State(epoch=0, seen=[])`. A restore replaces them.
 
+    Lists and dicts among them are refilled, so that a name for one stays good.
+
     Args:
         values: The first contents, as for a dict.
         **more: Further ones, by name.
@@ -50,9 +52,23 @@ class State(tf.train.experimental.PythonState, MutableMapping[str, Any]):  # typ
 
     def deserialize(self, string_value: str) -> None:
         try:
-            self._values = dict(json.loads(string_value))
+            _refilled(self._values, dict(json.loads(string_value)), set())
         except (ValueError, TypeError) as error:
             raise DamagedError(f"the stored value of a State is not a JSON object: {error}") from error
+
+
+def _refilled(old: Any, new: Any, used: set[int]) -> Any:
+    """Gives `old` with the contents of `new` if it can. One that stands in two places is refilled for the first."""
+    if id(old) in used or not any(isinstance(old, kind) and isinstance(new, kind) for kind in (list, dict)):
+        return new
+    used.add(id(old))
+    if isinstance(old, list):
+        old[:] = [*(_refilled(one, other, used) for one, other in zip(old, new, strict=False)), *new[len(old) :]]
+    else:
+        items = {key: _refilled(old.get(key), value, used) for key, value in new.items()}
+        old.clear()
+        old.update(items)
+    return old
 
 
 def _require_json(value: Any, path: str) -> None:
