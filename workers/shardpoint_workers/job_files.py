@@ -6,6 +6,7 @@ Each node has one copy of the folder, and in it a hidden note of what its worker
 import contextlib
 import fcntl
 import functools
+import glob
 import json
 import logging
 import mmap
@@ -52,7 +53,7 @@ class JobFiles:
 
     def fetch(self, store: Store) -> None:
         """Brings the files that workers on other nodes, or of earlier jobs, have written."""
-        self._store, self._began = store, time.time_ns()
+        self._store, self._began, self._has_fetched = store, time.time_ns(), False
         self.keep()
 
     def keep(self, is_last: bool = False) -> None:
@@ -107,10 +108,12 @@ class JobFiles:
                 if note.origin and self._store.read(f"{_ORIGINS}/{name}").decode() != note.origin:
                     return  # the user has changed it since
                 version = self._store.version(stored)
-                if note.version != version and not (path.exists() and _look(path)[1] > self._began):
+                is_in_use = os.path.realpath(path) in open_files or (path.exists() and _look(path)[1] > self._began)
+                if note.version != version and not is_in_use:
                     _replace(path, functools.partial(download, self._store, stored))
                     notes[name] = note._replace(look=_look(path), version=version)
 
+        open_files = _open_files()  # A standby or a newcomer fetches while other workers run.
         in_parallel(bring, [one for one in files_under(self._store, _IN_RUN) if "/." not in one], REMOTE_THREADS)
 
     def _send(self, notes: Notes) -> None:
@@ -136,6 +139,14 @@ class JobFiles:
                 if notes[name].version and notes[name].version == self._store.version(f"{_IN_RUN}/{name}"):
                     self._store.delete(f"{_IN_RUN}/{name}")
             del notes[name]
+
+
+def _open_files() -> set[str]:
+    found = set()
+    for link in glob.glob("/proc/[0-9]*/fd/*"):
+        with contextlib.suppress(OSError):
+            found.add(os.readlink(link))
+    return found
 
 
 def _look(path: Path) -> list[int]:
