@@ -93,7 +93,8 @@ def alternating(run: Any, out: str, block: int) -> None:
     """The example's own loop. Blocks of steps with and without saving alternate, so that both meet the same noise."""
     from examples import language_model
 
-    snapshot, batches = run._loop._saving.snapshot, run.batches
+    saving = run._attempt().saving
+    snapshot, batches = saving.snapshot, run.batches
 
     def is_on(step: int) -> bool:
         return bool(step // block % 2)
@@ -108,7 +109,7 @@ def alternating(run: Any, out: str, block: int) -> None:
             yield batch
         note(out, marks=marks)
 
-    run._loop._saving.snapshot = lambda afresh=False: snapshot(afresh) if afresh or is_on(run.step - 1) else None
+    saving.snapshot = lambda afresh=False: snapshot(afresh) if afresh or is_on(run.step - 1) else None
     run.batches = timed_batches
     language_model.train(run)
 
@@ -146,4 +147,5 @@ def under_shardpoint(run: Any, out: str) -> None:
     run.track(model=model, optimizer=optimizer)
     step = waiting_step(run.strategy, model, optimizer, out, run.rank)
     for number in run.steps():
-        step(number + 1)
+        with run.recoverable():
+            step(number + 1)

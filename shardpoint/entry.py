@@ -1,103 +1,113 @@
-"""Putting the parts of a worker together, and running a training function on them."""
+"""Running a training function in a worker, with all the patches that it needs."""
 
 import contextlib
 import functools
+import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import keras
 import tensorflow as tf
 
-from shardpoint.adapters import keras_local, keras_preprocessing, tpu
+from shardpoint.adapters import cluster, keras_local, keras_preprocessing, tpu
+from shardpoint.adapters.patches import Function, Patch
+from shardpoint.assembly import Lasting
+from shardpoint.data import source
 from shardpoint.data.formats import tfrecords
-from shardpoint.data.source import Consumer
 from shardpoint.data.tfdata import stages
 from shardpoint.errors import UsageError
-from shardpoint.fit.calls import FitCalls
-from shardpoint.fit.epochs import Fit
-from shardpoint.fit.kept import Copier
 from shardpoint.fit.local_keras import LocalKeras
-from shardpoint.format.manifest import Layout
-from shardpoint.group.rank import Rank
-from shardpoint.group.workers import Group
-from shardpoint.loop.boundary import Leave, Loop
-from shardpoint.loop.custom import CustomLoop
-from shardpoint.loop.equal import EqualReplicas
-from shardpoint.loop.export import Exporter
-from shardpoint.loop.logs import StepLogs
-from shardpoint.loop.nan_check import NanCheck
-from shardpoint.loop.position import Position
-from shardpoint.loop.postponed import Postponed
-from shardpoint.loop.restoring import Restored, Roots
-from shardpoint.loop.saving import Saving
-from shardpoint.loop.seeds import GlobalStreams
-from shardpoint.loop.tracking import Tracker
-from shardpoint.loop.writes import Writes
+from shardpoint.group.ties import Ties
+from shardpoint.loop.boundary import Leave
 from shardpoint.protocol.messages import Returned
-from shardpoint.protocol.worker import Peers, Settings
+from shardpoint.protocol.worker import Process
+from shardpoint.recovery import Recovery
 from shardpoint.run import Run
-from shardpoint.stores.store import open_store
-from shardpoint.updates.parts import Parts
 from shardpoint.updates.sharded_slots import Slots
-from shardpoint.updates.sharded_variables import ShardedVariables
+
+_LIBRARIES = ("tensorflow", "keras", "tf_keras", "shardpoint")
 
 
-def enter(
-    function: Callable[[Run], object], strategy: tf.distribute.Strategy, peers: Peers, settings: Settings
-) -> None:
-    """Runs a training function to its end, or to a signal or a resize."""
-    config, patches, roots = settings.config, contextlib.ExitStack(), Roots({}, {})
-    # The coordinator knows only the chips that a worker has, and some TPU chips have two cores.
-    layout = Layout(workers=settings.workers, devices=len(strategy.extended.worker_devices))
-    group = Group(strategy, Rank(peers.rank, layout, settings.covers[peers.rank] if settings.covers else None))
-    store = open_store(config.checkpoint.url, config.checkpoint.storage_options)
-    cores = tf.config.threading.get_intra_op_parallelism_threads() or max(int(config.workers.cpus), 1)
-    afresh = config.recovery.afresh_on_resize
-    consumer = Consumer(group, config.seed, afresh, config.workers.may_resize, cores, peers.feed)
-    position, logs = Position(settings, peers), StepLogs(group, config.checkpoint.keep.best_metric)
-    postponed, streams, parts = Postponed(group), GlobalStreams(group, patches), Parts(strategy, peers)
-    restored = Restored(roots, group, store, postponed, afresh)
-    nan_check = NanCheck(roots.everything, is_on=config.recovery.on_nan != "continue")
-    writes = Writes(roots.everything, strategy, streams, refuses=config.recovery.on_untracked == "error")
-    saving = Saving(roots.everything, config, group.rank, peers, store, position, logs, nan_check, writes)
-    loop = Loop(config, peers, position, logs, restored, saving, nan_check, streams, writes)
-    tracker, sharded = Tracker(roots, config, group, position, restored, loop), ShardedVariables(group, config.seed)
-    equal, copier = EqualReplicas(group), Copier(group)
-    new_fit = functools.partial(Fit, consumer, tracker, position, logs, loop, equal, copier, writes)
-    fits = FitCalls(new_fit, tracker, position, restored, loop, streams, copier)
-    custom = CustomLoop(config, consumer, tracker, position, logs, loop, equal)
-    exporter = Exporter(settings, group, loop, sharded)
-
+def enter(function: Callable[[Run], object], strategy: tf.distribute.Strategy, process: Process, ties: Ties) -> None:
+    """Runs a training function to its end, or to a signal or a restart. `ties` has what its module has learned."""
+    patches = contextlib.ExitStack()
+    recovery = Recovery(process, lasting := Lasting(strategy, process, ties, patches))
     if tpu.is_tpu(strategy):
         tpu.accept_lambdas(strategy)
-    keras.utils.set_random_seed(config.seed)
-    tfrecords.current_run.set((store, group.rank))
+    keras.utils.set_random_seed(lasting.config.seed)
+    tfrecords.current_run.set((lasting.store, lasting.group.rank))
+    source.readers.set(lasting.readers)
     try:
         with patches:
-            patches.enter_context(Slots(group.rank).installed())
-            patches.enter_context(keras_local.as_numbers())
-            patches.enter_context(writes.installed())
-            patches.enter_context(stages.noted())
-            patches.enter_context(keras_preprocessing.noting_conversions())
-            warnings.filterwarnings("ignore", "`jit_compile=True` is not supported with a multi")  # run.fit honours it
-            if settings.resumes:
-                patches.enter_context(postponed.installed())
-            if layout.workers > 1:
-                patches.enter_context(parts.installed())
-            patches.enter_context(LocalKeras(parts, loop.meet, layout.replicas).installed())
-            function(Run(settings, group, position, logs, tracker, loop, custom, fits, sharded, exporter))
-        fits.require_all_calls()
-        if not loop.stage.has_begun:
+            _install(patches, recovery)
+            if not process.is_standby and recovery.attempt().peers.settings.is_together:
+                lasting.joining.connect()
+            function(Run(recovery))
+        recovery.require_no_lost_step()
+        attempt = recovery.attempt("the function returns")
+        attempt.fits.require_all_calls()
+        if not attempt.loop.stage.has_begun:
             raise UsageError("the training function returned without a loop over run.batches or run.steps, or run.fit")
-        loop.close()
-        peers.keep_files(is_last=True)
+        attempt.loop.close()
+        attempt.peers.keep_files(is_last=True)
     except Leave:
-        peers.keep_files()
+        recovery.attempt().peers.keep_files()
     except BaseException:
-        with contextlib.suppress(Exception):
-            saving.finish_snapshot()  # it may be the last, and become the checkpoint
-            peers.keep_files()
-        if config.recovery.on_nan == "rollback":
-            loop.require_finite()  # the exception may follow from NaN, as TerminateOnNaN's does. A rollback cures both
+        if recovery.position:
+            attempt = recovery.attempt()
+            with contextlib.suppress(Exception):
+                attempt.saving.finish_snapshot()  # it may be the last, and become the checkpoint
+                attempt.peers.keep_files()
+            if lasting.config.recovery.on_nan == "rollback":
+                lasting.joining.end_loop()
+                attempt.loop.require_finite()  # The exception may follow from NaN, as TerminateOnNaN's does.
         raise
-    peers.ask(Returned())
+    recovery.attempt().peers.ask(Returned())
+
+
+def _install(patches: contextlib.ExitStack, recovery: Recovery) -> None:
+    lasting, enter = recovery.lasting, patches.enter_context
+    group = lasting.group
+    patches.callback(lasting.joining.close)
+    enter(Slots(group).installed())
+    enter(keras_local.as_numbers())
+    enter(lasting.writes.installed())
+    enter(lasting.variables.installed())
+    enter(stages.noted())
+    enter(keras_preprocessing.noting_conversions())
+    enter(cluster.noting_traces())
+    enter(cluster.before_each_collective(group.strategy, group.ties.meet))
+    warnings.filterwarnings("ignore", "`jit_compile=True` is not supported with a multi")  # run.fit honours it
+    if lasting.settings.resumes:
+        enter(lasting.postponed.installed())
+    if max(lasting.settings.workers, lasting.config.workers.count.max) > 1:
+        enter(lasting.parts.installed())
+        enter(_noting_questions(group.strategy, recovery))
+
+    def meet() -> None:
+        recovery.attempt("the function sets sharded weights").loop.meet()
+
+    enter(LocalKeras(lasting.parts, meet, group).installed())
+
+
+@contextlib.contextmanager
+def _noting_questions(strategy: tf.distribute.Strategy, recovery: Recovery) -> Iterator[None]:
+    """The strategy too can tell a program its rank, and the number of workers."""
+
+    def replicas(stock: property) -> property:
+        def read(asked: tf.distribute.Strategy) -> object:
+            if asked is strategy and sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+                recovery.learn("reads num_replicas_in_sync", count=True)
+            return stock.__get__(asked)
+
+        return property(read)
+
+    def distribute(stock: Function, *args: object, **kwargs: object) -> object:
+        if recovery.lasting.group.ties.is_setting_up:
+            recovery.learn("runs something on the replicas", rank=True, count=True)
+        return stock(*args, **kwargs)
+
+    # Not `around`, which would keep AutoGraph from converting the replicas' function.
+    distributing = Patch.DISTRIBUTE.wrapped(lambda stock: functools.partial(distribute, stock), on=strategy.extended)
+    with Patch.REPLICAS.wrapped(replicas, on=type(strategy)), distributing:
+        yield

@@ -70,7 +70,8 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         done = status.step
         edits = apply_edits(live, rates, ended.get("rates", {}))
         ended["rates"] = rates
-        self._states.begin(edits)
+        self._states.begin()
+        self._states.resume(edits)
         if done is not None:
             if not self.model.built and (shapes := json.loads(ended["shapes"])):  # there may be no epoch left to do it
                 self.model.build_from_config(shapes)

@@ -1,5 +1,6 @@
 """The object that a training function is given."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -9,26 +10,17 @@ import tensorflow as tf
 
 from shardpoint.data.source import Transform
 from shardpoint.errors import UsageError
-from shardpoint.fit.calls import FitCalls
 from shardpoint.fit.inputs import Arguments
 from shardpoint.format.dtypes import Nest
+from shardpoint.group.rank import Rank
 from shardpoint.group.rows import gather_rows
-from shardpoint.group.workers import Group
-from shardpoint.loop.boundary import Loop
-from shardpoint.loop.custom import CustomLoop
-from shardpoint.loop.export import Exporter
-from shardpoint.loop.logs import StepLogs
-from shardpoint.loop.position import Position
-from shardpoint.loop.tracking import Tracker
-from shardpoint.protocol.worker import Settings
+from shardpoint.recovery import Recovery
 from shardpoint.restoring.status import RestoreStatus
 from shardpoint.split.tracing import Alone
 from shardpoint.stores.store import Options
 from shardpoint.stores.urls import Url
 from shardpoint.updates import optimizers
-from shardpoint.updates.branches import Branches
 from shardpoint.updates.sharded_slots import shard_optimizer
-from shardpoint.updates.sharded_variables import ShardedVariables
 
 T = TypeVar("T")
 
@@ -38,54 +30,58 @@ class Run:
 
     Attributes:
         strategy: The tf.distribute strategy. Make models and optimizers in its scope.
-        rank: This worker's number, from 0.
-        world_size: The number of workers. It may differ after a restart.
         seed: The config's seed.
         total_steps: The config's `steps`, or None.
         id: Text that is the same on all workers and over all restarts of this run, and differs between runs.
     """
 
-    def __init__(
-        self,
-        settings: Settings,
-        group: Group,
-        position: Position,
-        logs: StepLogs,
-        tracker: Tracker,
-        loop: Loop,
-        custom: CustomLoop,
-        fits: FitCalls,
-        sharded: ShardedVariables,
-        exporter: Exporter,
-    ) -> None:
-        self.strategy: tf.distribute.Strategy = group.strategy
-        self.rank, self.world_size = group.rank.number, settings.workers
+    def __init__(self, recovery: Recovery) -> None:
+        self._recovery, self._lasting, self._attempt = recovery, recovery.lasting, recovery.attempt
+        self._group, settings = recovery.lasting.group, recovery.lasting.settings
+        self.strategy: tf.distribute.Strategy = self._group.strategy
         self.id, self.seed, self.total_steps = settings.run_id, settings.config.seed, settings.config.steps
-        self._position, self._logs, self._tracker, self._loop = position, logs, tracker, loop
-        self._custom, self._fits, self._sharded, self._exporter = custom, fits, sharded, exporter
-        self._branches = Branches(group)
-        self._rng: tuple[int, np.random.Generator] | None = None
+        self._rng: tuple[object, np.random.Generator] | None = None
+
+    @property
+    def rank(self) -> int:
+        """Gives this worker's number, from 0. If it is read only within the loop, a resize may change it there."""
+        self._recovery.learn("reads run.rank", rank=True)
+        return self._group.rank.number
+
+    @property
+    def world_size(self) -> int:
+        """Gives the number of workers. If it is read only within the loop, a resize may change it there."""
+        self._recovery.learn("reads run.world_size", count=True)
+        return self._group.rank.layout.workers
+
+    def _own_part(self) -> Rank:
+        """Gives this worker's place, for making a part of something sharded. It can then go on in no other."""
+        self._recovery.learn("makes something sharded", count=True)
+        self._group.ties.hold_part()
+        return self._group.rank
 
     @property
     def resumed(self) -> bool:
         """Tells whether this run has earlier state to restore. It is known before `track`. A warm start has none."""
-        return self._position.is_resumed
+        position = self._recovery.position
+        return position is None or position.is_resumed
 
     @property
     def step(self) -> int:
         """Gives the number of finished steps, over all restarts. A step finishes when the loop asks for the next."""
-        return self._position.shown[0]
+        return position.shown[0] if (position := self._recovery.position) else 0
 
     @property
     def epoch(self) -> int:
         """Gives the number of finished passes over the examples."""
-        return self._position.shown[1]
+        return position.shown[1] if (position := self._recovery.position) else 0
 
     @property
     def rng(self) -> np.random.Generator:
         """Gives this worker's own random numbers. They depend on the seed, the rank and the step alone."""
-        if self._rng is None or self._rng[0] != self.step:
-            self._rng = self.step, np.random.default_rng([self.seed, self.rank, self.step])
+        rank, when = self.rank, (self._recovery.position, self.step)  # a step may be done again in another attempt
+        if self._rng is None or self._rng[0] != when:
+            self._rng = when, np.random.default_rng([self.seed, rank, self.step])
         return self._rng[1]
 
     def track(self, **objects: object) -> RestoreStatus:
@@ -98,12 +94,12 @@ class Run:
         Returns:
             A status that tells what was restored.
         """
-        return self._tracker.track(objects)
+        with self._recovery.connected("the function calls run.track") as attempt:
+            return attempt.tracker.track(objects)
 
     def steps(self) -> Iterator[int]:
         """Is the loop of a function that draws its own batches, and yields `run.step` until the steps are done."""
-        self._fits.require_no_calls()
-        return self._custom.steps()
+        return self._recovery.loop("the function calls run.steps", lambda attempt: attempt.custom.steps())
 
     def batches(
         self, examples: object, batch_size: int | None = None, map: Transform | None = None, shuffle: bool | str = True
@@ -117,8 +113,19 @@ class Run:
             map: A function of an example and a seed, which runs in threads ahead of the loop.
             shuffle: True, False or "blocks". The order follows from the config's seed alone.
         """
-        self._fits.require_no_calls()
-        return self._custom.batches(examples, batch_size, map, shuffle)
+        made: dict[object, Any] = {}
+        return self._recovery.loop(
+            "the function calls run.batches",
+            lambda attempt: attempt.custom.batches(examples, batch_size, map, shuffle, made),
+        )
+
+    def recoverable(self) -> contextlib.AbstractContextManager[None]:
+        """Lets this worker outlast the loss of another. Put the whole body of a custom loop into this block.
+
+        If a worker is lost, the block ends early, and the loop goes on from the restored step. So it must change
+        nothing that later steps depend on, other than what is tracked.
+        """
+        return self._recovery.recoverable()
 
     def minimize(
         self,
@@ -142,7 +149,7 @@ class Run:
             weights: The weight of each loss in the mean. With fewer axes than the losses, they are of the examples if
                 their shape allows it.
         """
-        optimizers.minimize(self._branches, optimizer, losses, variables, tape, weights)
+        optimizers.minimize(self._lasting.branches, optimizer, losses, variables, tape, weights)
 
     def all_gather(self, tensor: tf.Tensor) -> tf.Tensor:
         """Gives the rows of all replicas, in the order of the batch. Every replica must call it, within `strategy.run`.
@@ -159,7 +166,7 @@ class Run:
         """Returns when every worker has called it. Call it outside tf.function and `strategy.run`."""
         if tf.inside_function() or (tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()):
             raise UsageError("call run.barrier outside tf.function and run.strategy.run")
-        self._loop.meet()
+        self._attempt("the function calls run.barrier").loop.barrier()
 
     def shard_optimizer(self, optimizer: T) -> T:
         """Makes an optimizer hold only this worker's part of each slot, and returns it.
@@ -167,8 +174,9 @@ class Run:
         Args:
             optimizer: A Keras 3 optimizer that is not built yet. From now on only `minimize` and `fit` can apply it.
         """
+        self._own_part()
         shard_optimizer(optimizer)
-        self._loop.trim_memory_between_steps()
+        self._lasting.trimmer.is_on = True
         return optimizer
 
     def part(self, n: int) -> slice:
@@ -177,7 +185,8 @@ class Run:
         Args:
             n: The length of the axis that is divided among the workers.
         """
-        return self._sharded.part(n)
+        self._own_part()
+        return self._lasting.sharded.part(n)
 
     def sharded_variable(
         self,
@@ -200,7 +209,8 @@ class Run:
             dtype: The type of its elements.
             trainable: Whether optimizers update it.
         """
-        return self._sharded.make(shape, axis, initializer, dtype, trainable)
+        self._own_part()
+        return self._lasting.sharded.make(shape, axis, initializer, dtype, trainable)
 
     def log(self, **values: tf.Tensor) -> None:
         """Records metrics for this step, without waiting for the device. Call it outside tf.function.
@@ -209,7 +219,7 @@ class Run:
             **values: Numbers, tensors, or what `strategy.run` returned. The mean of all elements over all replicas is
                 recorded.
         """
-        self._logs.add(**values)
+        self._attempt("the function calls run.log").logs.add(**values)
 
     def evaluate(
         self,
@@ -230,7 +240,7 @@ class Run:
         Returns:
             The mean over all examples, or a dict of such means. It is the same on every worker.
         """
-        return self._custom.evaluate(function, examples, batch_size, map)
+        return self._attempt("the function calls run.evaluate").custom.evaluate(function, examples, batch_size, map)
 
     def every(self, n: int) -> bool:
         """Tells whether the step under way is the nth, the 2nth, and so on.
@@ -242,11 +252,11 @@ class Run:
 
     def save(self) -> None:
         """Asks for a checkpoint after this step. If only some workers ask, all save, but perhaps a step later."""
-        self._loop.ask_to_save()
+        self._attempt("the function calls run.save").loop.ask_to_save()
 
     def stop(self) -> None:
         """Ends the loop after this step, and so finishes the run. If only some workers ask, it may be a step later."""
-        self._loop.ask_to_stop()
+        self._attempt("the function calls run.stop").loop.ask_to_stop()
 
     def fit(
         self,
@@ -318,7 +328,7 @@ class Run:
             validation_map=validation_map,
             per_replica_statistics=per_replica_statistics,
         )
-        return self._fits.call(model, given)
+        return self._recovery.fit(model, given)
 
     def export(self, root: object, url: Url, signatures: object = None, *, storage_options: Options = None) -> None:
         """Writes a SavedModel with one plain variable for each distributed one. Every worker must call it.
@@ -329,4 +339,4 @@ class Run:
             signatures: As for tf.saved_model.save.
             storage_options: For fsspec. By default they are the checkpoint's, if the scheme is the same.
         """
-        self._exporter.export(root, url, signatures, storage_options)
+        self._attempt("the function calls run.export").exporter.export(root, url, signatures, storage_options)

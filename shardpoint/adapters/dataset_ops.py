@@ -133,9 +133,3 @@ def with_seed_state(state: Any) -> Iterator[None]:
         yield
     finally:
         own._seed, own._rng = before
-
-
-def place_among_workers() -> tuple[int, int]:
-    """Gives this process's rank and the number of workers. A module may ask at its top, before there is a run."""
-    server = context.context()._collective_ops_server_def
-    return (server.task_index, len(server.cluster.job[0].tasks)) if server else (0, 1)

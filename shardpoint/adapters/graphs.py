@@ -43,6 +43,12 @@ def is_stateful(op: tf.Operation) -> bool:
     return bool(op._is_stateful)
 
 
+def draws(graph: tf.Graph) -> bool:
+    """Tells whether it has a random op with a stream of its own, which starts again when the kernels are dropped."""
+    stateful = filter(is_stateful, graph.get_operations())
+    return any("seed2" in op.node_def.attr or any(map(draws, all_functions_of(op))) for op in stateful)
+
+
 def functions_of(op: tf.Operation, attrs: Sequence[str]) -> list[tf.Graph]:
     """Gives the functions that these attributes name, or none if they are of TensorFlow 1, which keeps no graph."""
     functions = [_function_named(op.graph, op.get_attr(attr).name) for attr in attrs]

@@ -74,6 +74,7 @@ def write_again(logger: keras.callbacks.CSVLogger, written: bytes) -> None:
             file.write(written)
     if is_open:
         logger.csv_file, logger.append_header = file_utils.File(logger.filename, "a"), not written
+        logger.writer = None  # which writes to the file that was closed
 
 
 def move_last(callback: keras.callbacks.Callback) -> list[keras.callbacks.Callback]:

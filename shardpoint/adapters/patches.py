@@ -16,9 +16,10 @@ from keras.src.losses import loss as losses
 from keras.src.random import seed_generator
 from tensorflow.python.distribute import values
 from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended as Extended
-from tensorflow.python.distribute.cross_device_utils import CollectiveReplicaLauncher
+from tensorflow.python.distribute.cross_device_utils import CollectiveKeys, CollectiveReplicaLauncher
 from tensorflow.python.eager.context import Context
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
+from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function as Traceable
 from tensorflow.python.framework import random_seed
 from tensorflow.python.ops import gen_dataset_ops, gen_experimental_dataset_ops, gen_math_ops, script_ops
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable
@@ -55,11 +56,12 @@ class Patch(enum.Enum):
     THREADS = (Context, "intra_op_parallelism_threads inter_op_parallelism_threads", "workers/test_ahead",
                "It must also pause before the module sets these.")
     ENVIRONMENT = (type(os.environ), "__getitem__", "workers/test_ahead",
-                   "It must also pause before the module reads TF_CONFIG.")
+                   "It must also pause before the program reads TF_CONFIG, which tells it its rank.")
     LOCAL_DEVICES = (Extended, "_initialize_local_devices", "adapters/test_private",
                      "The strategy would use one of a worker's CPU devices.")
-    PEER_TIMEOUT = (Context, "configure_coordination_service", "end_to_end/test_recovery",
-                    "The strategy has no option for how long a worker may be silent.")
+    COORDINATION = (Context, "configure_coordination_service", "end_to_end/test_in_place",
+                    "That service ties a process to its first peers.")
+    HEALTH = (Extended, "_enable_check_health", "end_to_end/test_in_place", "So does that check.")
     FIRST_VALUE = (Extended, "_get_variable_creator_initial_value", "end_to_end/test_accelerators",
                    "Worker 0's first value is not always wanted, and one in bfloat16 cannot be sent.")
     GATHER = (CollectiveReplicaLauncher, "_all_gather", "end_to_end/test_many_workers",
@@ -68,6 +70,19 @@ class Patch(enum.Enum):
                "It names an op after the calling function, which fails for a lambda.")
     GLOBAL_SEEDS = (seed_generator, "global_seed_generator", "loop/test_seeds",
                     "Each thread would make its own generator, with the same numbers on every worker.")
+    # Going on with other peers.
+    KEY = (CollectiveKeys, "get_instance_key", "end_to_end/test_in_place",
+           "A late message of the group before must match no collective.")
+    COLLECTIVE = (CollectiveReplicaLauncher, "_next_instance_key", "end_to_end/test_in_place",
+                  "A newcomer cannot take part in a collective that the survivors have passed.")
+    FIRST_TRACE = (Traceable, "_initialize", "end_to_end/test_in_place", "A trace has the group's size, and seeds.")
+    MAKE_VARIABLE = (Extended, "_create_variable", "threaded/test_in_place",
+                     "A newcomer must have the same variables as the survivors.")
+    REPLICAS = (tf.distribute.Strategy, "num_replicas_in_sync", "threaded/test_in_place",
+                "A program that has read it cannot go on with another number of workers.")
+    DISTRIBUTE = (Extended, "_call_for_each_replica _experimental_distribute_dataset "
+                  "_distribute_datasets_from_function _experimental_distribute_values_from_function",
+                  "threaded/test_in_place", "These also tell it its rank.")
     # tf.data.
     STAGES = (gen_dataset_ops, f"{_stages_in(gen_dataset_ops)} make_iterator", "data/test_draws",
               "A stage's random draws must follow from its elements' places, and its seeds be those of worker 0.")

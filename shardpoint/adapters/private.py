@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -13,6 +12,8 @@ import tensorflow as tf
 from tensorflow.python.checkpoint import saveable_compat
 from tensorflow.python.client import device_lib
 from tensorflow.python.distribute import device_util, ps_values, sharded_variable, values
+from tensorflow.python.distribute.cross_device_utils import INSTANCE_KEY_START_NUMBER
+from tensorflow.python.distribute.mirrored_strategy import MirroredExtended
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import control_flow_util, gen_resource_variable_ops, resource_variable_ops
@@ -139,6 +140,11 @@ def host_variable(tensor: tf.Tensor) -> tf.Variable:
 
 def spans_workers(strategy: tf.distribute.Strategy) -> bool:
     return bool(getattr(strategy.extended, "_num_workers", 1) > 1)
+
+
+def has_server(strategy: tf.distribute.Strategy) -> bool:
+    """Tells whether it can span workers, as that of a lone worker which may get company does."""
+    return bool(getattr(strategy.extended, "_std_server_started", False))
 
 
 def container_of(handle: tf.Tensor) -> tf.Variable | None:
@@ -287,19 +293,17 @@ def cpu_replicas(count: int) -> Scope:
     return Patch.LOCAL_DEVICES.wrapped(lambda stock: devices if count > 1 else stock)
 
 
-def _own_first_value(replica_id: int, device: str, primary_var: tf.Variable, **kwargs: object) -> object:
-    return kwargs["initial_value"]
-
-
 def without_broadcast(strategy: tf.distribute.Strategy) -> Scope:
     """Variables made meanwhile keep this worker's first value. Receiving worker 0's takes several copies of it."""
-    if not spans_workers(strategy):
+    if not has_server(strategy):
         return contextlib.nullcontext()
-    return Patch.FIRST_VALUE.wrapped(lambda _: _own_first_value, on=strategy.extended)
+    own = functools.partial(MirroredExtended._get_variable_creator_initial_value, strategy.extended)
+    return Patch.FIRST_VALUE.wrapped(lambda _: own, on=strategy.extended)
 
 
 def broadcasts(strategy: tf.distribute.Strategy) -> bool:
-    return spans_workers(strategy) and strategy.extended._get_variable_creator_initial_value is not _own_first_value
+    own = MirroredExtended._get_variable_creator_initial_value
+    return spans_workers(strategy) and strategy.extended._get_variable_creator_initial_value.func is not own
 
 
 def broadcast_bfloat16_too(strategy: tf.distribute.Strategy) -> None:
@@ -319,15 +323,6 @@ def broadcast_bfloat16_too(strategy: tf.distribute.Strategy) -> None:
         return lambda: tf.cast(received(), tf.bfloat16)
 
     Patch.FIRST_VALUE.keep(lambda stock: functools.partial(first_value, stock), on=strategy.extended)
-
-
-def peers_waiting(seconds: float) -> Scope:
-    """A MultiWorkerMirroredStrategy made meanwhile bears a worker's silence for so long, and for at most twice that.
-
-    TensorFlow counts from the last heartbeat, and sends two in each time-out.
-    """
-    timeout = {"heartbeat_timeout_in_ms": math.ceil(2000 * seconds)}
-    return Patch.PEER_TIMEOUT.wrapped(lambda stock: functools.partial(stock, **timeout), on=context.context())
 
 
 def is_compiled() -> bool:
@@ -350,7 +345,7 @@ def assigning_own_values() -> Scope:
 def collectives_begun(strategy: tf.distribute.Strategy) -> int:
     """Gives a number that grows alike on all workers, as soon as one calls a function that has a collective."""
     table = strategy.extended._collective_keys._instance_key_table
-    return sum(next(iter(by_device.values())) for by_device in table.values())
+    return sum(next(iter(by_device.values())) - INSTANCE_KEY_START_NUMBER for by_device in table.values())
 
 
 def local_replica() -> int:

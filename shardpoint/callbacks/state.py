@@ -13,7 +13,7 @@ import logging
 import pickle
 import types
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 import keras
@@ -43,19 +43,31 @@ class _Encoded(NamedTuple):
 
 
 class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[misc]
-    """Callbacks reset themselves when training begins, so a restored state waits here until `begin`."""
+    """Callbacks reset themselves when training begins, so a restored state waits here until `resume`."""
 
     def __init__(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
-        # Numbered within their class, so that adding another callback, or one on worker 0 alone, shifts none.
-        numbers: dict[type, Iterator[int]] = defaultdict(itertools.count)
-        self._callbacks = {f"{type(c).__name__}-{next(numbers[type(c)])}": c for c in callbacks}
-        self._elsewhere = {id(callback): callback for callback in callbacks}  # what is saved in another way
+        self._callbacks: dict[str, keras.callbacks.Callback] = {}
+        self._elsewhere: dict[int, object] = {}  # what is saved in another way
+        self.extend(callbacks)
         self._original: dict[int, object] = {}
-        self._baselines: list[dict[Key, str]] = []
+        self._baselines: dict[str, dict[Key, str]] = {}  # the trees before and after on_train_begin
         self._at_begin: dict[Key, tuple[list[object], set[str]]] | None = None  # the likeness of its others; its needs
+        self._first: dict[Key, tuple[object, str | None]] = {}  # each value then, and its tree unless that needs arrays
         self._is_held = False
         self.is_stale = False  # whether a hook may have run since the state was last stored
         self._values, self._packs = tf.constant("[]"), Packs(self.refresh)
+
+    def extend(self, callbacks: Sequence[keras.callbacks.Callback]) -> bool:
+        """Takes all callbacks, of which some have yet to begin. It gives whether the others keep their names."""
+        # Numbered within their class, so that adding another callback, or one on worker 0 alone, shifts none.
+        numbers: dict[type, Iterator[int]] = defaultdict(itertools.count)
+        before, self._callbacks = (
+            self._callbacks,
+            {f"{type(c).__name__}-{next(numbers[type(c)])}": c for c in callbacks},
+        )
+        self._beginning = self._callbacks.keys() - before.keys()
+        self._elsewhere |= {id(callback): callback for callback in callbacks}
+        return all(self._callbacks.get(name) is callback for name, callback in before.items())
 
     def _trackable_children(self, *args: object, **kwargs: object) -> dict[str, object]:
         return {kind.name.lower(): pack for kind, pack in self._packs.large.items()}
@@ -66,16 +78,42 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
 
     def before_begin(self, tracked: ObjectGraph) -> None:
         self._elsewhere |= {id(thing): thing for thing in tracked.objects if not isinstance(thing, tuple)}
-        self._add_baseline()
+        self._add_baseline("before")
 
-    def begin(self, edits: Rates, repeat: Callable[[], None] | None = None) -> None:
+    def begin(self) -> None:
+        """Notes what on_train_begin has made of the callbacks."""
+        encoded = self._add_baseline("after")
+        self._at_begin = (self._at_begin or {}) | {
+            key: (_likenesses(one.others), one.needs) for key, one in encoded.items()
+        }
+        self._require_savable(encoded)
+        for (name, attribute), now in encoded.items():
+            self._first[name, attribute] = vars(self._callbacks[name]).get(attribute), None if now.arrays else now.text
+
+    def rewind(self) -> bool:
+        """Makes the callbacks what they were at `begin`, as far as the restored state will not replace that.
+
+        It gives whether it could. A large array that was changed in place is not kept for this.
+        """
+        first, restored = self._baselines["after"], {(entry[0], entry[1]) for entry in json.loads(self._values.numpy())}
+        for (name, attribute), now in self._encode().items():
+            own, key = vars(self._callbacks[name]), (name, attribute)
+            if attribute == keras_callbacks.WRITTEN and key not in restored:
+                return False
+            if key not in first:
+                own.pop(attribute, None)
+            elif now.text != first[key] and attribute != keras_callbacks.WRITTEN:
+                value, text = self._first[key]
+                decoder = Decoder(b"", package_of(type(self._callbacks[name])))
+                own[attribute] = decoder(json.loads(text), value) if text else value
+        now_texts = {key: one.text for key, one in self._encode().items()}
+        return all(now_texts.get(key) == text for key, text in first.items() if key not in restored)
+
+    def resume(self, edits: Rates, repeat: Callable[[], None] | None = None) -> None:
         """A callback that has just read an edited learning rate, as the base of its schedule, keeps that.
 
         `repeat` runs hooks again that had run before the save. What it changes in the callbacks is undone.
         """
-        encoded = self._add_baseline()
-        self._at_begin = {key: (_likenesses(now.others), now.needs) for key, now in encoded.items()}
-        self._require_savable(encoded)
         own = (vars(callback) for callback in self._callbacks.values())
         bases = [(one, name, value) for one in own for name, value in one.items() if is_among(value, edits)]
         self.apply()
@@ -86,15 +124,15 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
             attributes[name] = value
         self.is_stale = True
 
-    def _add_baseline(self) -> dict[Key, _Encoded]:
-        self._encode(are_original=True)
-        encoded = self._encode()
-        self._baselines.append({key: one.text for key, one in encoded.items()})
+    def _add_baseline(self, when: str) -> dict[Key, _Encoded]:
+        self._encode(self._beginning, are_original=True)
+        encoded = self._encode(self._beginning)
+        self._baselines.setdefault(when, {}).update({key: one.text for key, one in encoded.items()})
         return encoded
 
-    def _encode(self, are_original: bool = False) -> dict[Key, _Encoded]:
+    def _encode(self, names: Collection[str] | None = None, are_original: bool = False) -> dict[Key, _Encoded]:
         found = {}
-        for name, callback in self._callbacks.items():
+        for name, callback in (item for item in self._callbacks.items() if names is None or item[0] in names):
             for attribute, value in keras_callbacks.attributes(callback).items():
                 encoder = Encoder(self._original, self._elsewhere, package_of(type(callback)))
                 found[name, attribute] = _Encoded(
@@ -164,7 +202,7 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
     def refresh(self) -> None:
         """Takes the callbacks' state as it is now, or raises if it cannot be saved."""
         if self.is_stale and not self._is_held:
-            encoded, before = self._encode(), self._baselines
+            encoded, before = self._encode(), self._baselines.values()
             self._require_savable(encoded)
             changed = {key: now for key, now in encoded.items() if any(old.get(key) != now.text for old in before)}
             self.is_stale = False

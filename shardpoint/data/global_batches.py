@@ -20,6 +20,8 @@ _UNPROVEN_BATCHES = 20  # in which only constant parts are the same on all worke
 class GlobalBatches(Stream):
     """Where Python code makes the workers' batches differ, worker 0's counts for all."""
 
+    _reads_all = True
+
     def __init__(self, passes: Passes, consumer: Consumer) -> None:
         super().__init__(passes, consumer, "its own batches")
         self._unproven: int | None = 0  # batches so far, until the workers are known to read the same data

@@ -26,6 +26,10 @@ def is_ray_data(examples: object) -> bool:
     return is_a(examples, "ray.data", "Dataset")
 
 
+def is_function(examples: object) -> bool:
+    return callable(examples) and not hasattr(examples, "__getitem__")
+
+
 def yields_batches(examples: object) -> bool:
     if isinstance(examples, Iterator):
         raise UsageError(
@@ -34,8 +38,7 @@ def yields_batches(examples: object) -> bool:
         )
     if isinstance(examples, tf.distribute.DistributedDataset):
         raise UsageError("pass the tf.data.Dataset itself, or the function that makes it. Shardpoint distributes it")
-    is_function = callable(examples) and not hasattr(examples, "__getitem__")
-    return is_function or isinstance(examples, tf.data.Dataset | keras.utils.PyDataset)
+    return is_function(examples) or isinstance(examples, tf.data.Dataset | keras.utils.PyDataset)
 
 
 def require_batch_size(batch_size: object, least: int) -> int:

@@ -1,6 +1,5 @@
 """The source for a pipeline of each worker's own, whose elements are the batches of single replicas."""
 
-import contextlib
 import itertools
 import json
 from collections.abc import Callable, Iterator
@@ -16,7 +15,6 @@ from shardpoint.data.tfdata import stages
 from shardpoint.errors import DivergedError, MismatchError, UsageError
 from shardpoint.format.dtypes import Nest
 from shardpoint.format.manifest import Progress
-from shardpoint.group.workers import Group
 from shardpoint.objects.randomness import python_state, with_python_state
 from shardpoint.protocol.config import resize_warning
 
@@ -25,13 +23,22 @@ _NO_CHANCE = 3  # batches
 _ORDER = "a pipeline on each of"
 
 
-@contextlib.contextmanager
-def _as_on_first_worker(group: Group) -> Iterator[None]:
-    """Within the block all workers draw worker 0's random numbers, so that they shuffle alike before they shard."""
-    own = b"" if group.rank.number else json.dumps([dataset_ops.seed_state(), python_state()]).encode()
-    of_tensorflow, of_python = json.loads(group.gather_bytes(own)[0])
-    with dataset_ops.with_seed_state(of_tensorflow), with_python_state(of_python):
-        yield
+def _own_pipeline(make: Callable[[Any], Any], consumer: Consumer) -> object:
+    """All workers draw worker 0's random numbers in `make`, so that they shuffle alike before they shard.
+
+    A survivor does not call it again, and a newcomer must get the numbers that the survivors got.
+    """
+    group, made = consumer.group, {} if consumer.made is None else consumer.made
+    state, dataset = made.get(id(make)) or (json.dumps([dataset_ops.seed_state(), python_state()]).encode(), None)
+    given = group.gather_bytes(b"" if group.rank.number else state)[0]
+    if dataset is None:
+        of_tensorflow, of_python = json.loads(given)
+        context = tf.distribute.InputContext(group.rank.layout.workers, group.rank.number, group.rank.layout.replicas)
+        with dataset_ops.with_seed_state(of_tensorflow), with_python_state(of_python), stages.per_worker():
+            made[id(make)] = given, (dataset := make(context))
+    elif given != state:
+        group.ties.give_up("the newcomers would shuffle their pipelines otherwise than the survivors")
+    return dataset
 
 
 class PerWorker(Stream):
@@ -39,8 +46,9 @@ class PerWorker(Stream):
 
     def __init__(self, make: Callable[[Any], Any], consumer: Consumer) -> None:
         layout = consumer.rank.layout
-        with _as_on_first_worker(consumer.group), stages.per_worker():
-            dataset = make(tf.distribute.InputContext(layout.workers, consumer.rank.number, layout.replicas))
+        dataset = _own_pipeline(make, consumer)
+        if consumer.made is not None:
+            consumer.group.ties.hold_part()
         if not isinstance(dataset, tf.data.Dataset):
             raise UsageError(
                 f"a function that is given as examples must return a tf.data.Dataset, not a {type(dataset).__name__}"

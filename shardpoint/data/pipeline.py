@@ -79,6 +79,10 @@ class Pipeline:
         self._begun = 0
         self._peeked: tuple[Any, list[Any]] | None = None  # the first pass's iterator, and what was taken from it
         self._can_mark = not copier.has_cache_files  # its state would name one worker's unfinished files
+        if not self.keeps_order:
+            consumer.group.ties.prevent("a generator of the data may have state that cannot be put back")
+        if copier.has_cache_files or copier.has_own_order:
+            consumer.group.ties.prevent("a tf.data pipeline caches in files or after a random stage")
 
     def _begin(self) -> tuple[Any, list[Any]]:
         """Gives a new iterator, and what was taken from it. A generator gets a seed, as it may shuffle."""
@@ -96,7 +100,8 @@ class Pipeline:
 
     def first(self) -> Nest:
         """Where a callback could yet change what the pipeline yields, training must not get this batch."""
-        if self.may_vary and self._consumer.has_epoch_hooks:
+        is_rehearsal = self._consumer.group.is_rehearsing and self.keeps_order  # a generator would notice one
+        if is_rehearsal or (self.may_vary and self._consumer.has_epoch_hooks):
             with python_seeded(self._consumer.seed):
                 return self.sample()
         if self._peeked is None:

@@ -14,6 +14,8 @@ from shardpoint.data.source import Consumer
 from shardpoint.format.dtypes import Nest
 from shardpoint.objects.randomness import python_seeded
 
+LASTING_HOOKS = "what a PyDataset's hooks have done cannot be undone"
+
 
 class Hooks:
     """Calls a PyDataset's own on_epoch_end and on_epoch_begin. Each call has a seed, so all workers shuffle alike.
@@ -40,6 +42,15 @@ class Hooks:
         """Epoch -1 ends before training begins."""
         self._call_until(epoch * len(self._round) + 3)
 
+    def has_ended(self, epoch: int) -> bool:
+        return self._called >= epoch * len(self._round) + 3
+
+    @property
+    def do_anything(self) -> bool:
+        stock = keras.utils.PyDataset
+        hooks = (getattr(getattr(self._data, name, None), "__func__", None) for name in self._round)
+        return self._data is not None and not set(hooks) <= {stock.on_epoch_begin, stock.on_epoch_end}
+
 
 class Items:
     """Each item is a global batch. With `shuffle` they come in another order in each pass, as in Keras."""
@@ -52,6 +63,8 @@ class Items:
         self._dataset, self._shuffle, self._seed = dataset, shuffle, consumer.seed
         self.steps: int | None = dataset.num_batches
         self._hooks = Hooks(None if consumer.is_fit else dataset, consumer.seed)
+        if self._hooks.do_anything:
+            consumer.group.ties.prevent(LASTING_HOOKS)
 
     def first(self) -> Nest:
         return self._dataset[0] if self.steps != 0 else None

@@ -1,7 +1,9 @@
 """What the loop needs of any kind of data, and what the kinds share."""
 
+import contextvars
 import itertools
 import logging
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -29,6 +31,11 @@ _AHEAD = 2
 _ON_DEVICES = (tf.int64, tf.uint8, tf.bool)  # beside floats
 _END: Any = object()
 
+# Inside a run: the threads that read ahead for its loop.
+readers: contextvars.ContextVar[weakref.WeakSet[ThreadPoolExecutor] | None] = contextvars.ContextVar(
+    "readers", default=None
+)
+
 
 @dataclass(frozen=True)
 class Consumer:
@@ -42,6 +49,7 @@ class Consumer:
     takes_unequal_parts: bool = False
     is_fit: bool = False  # then a pass ends with a short batch, and the loop calls a PyDataset's hooks
     has_epoch_hooks: bool = False  # whether a callback runs before an epoch, and so may change the data
+    made: dict[object, Any] | None = None  # by the program's functions, for a loop that may begin again in place
 
     @property
     def rank(self) -> Rank:
@@ -205,6 +213,8 @@ def prefetched(items: Iterator[T]) -> Iterator[T]:
             return next(items, _END)
 
     pool = ThreadPoolExecutor(1, "shardpoint-input")
+    if (pools := readers.get()) is not None:
+        pools.add(pool)
     try:
         ahead = deque(pool.submit(make) for _ in range(_AHEAD))
         while (item := ahead.popleft().result()) is not _END:

@@ -114,6 +114,7 @@ class Stream(abc.ABC):
     """Before each step the workers compare notes, so that they all see the end of a pass at once."""
 
     _per_step = 1  # elements that a worker reads
+    _reads_all = False  # whether each worker reads the global batch
     starts_anew = False
 
     def __init__(self, passes: Passes, consumer: Consumer, order: str) -> None:
@@ -138,7 +139,8 @@ class Stream(abc.ABC):
     def first(self) -> Batch:
         element = self._passes.first()
         item = None if element is None else next(self._items(itertools.repeat((element, None))))
-        agreed = self._agree(item, False, "the first batch")
+        is_own = self._consumer.group.is_rehearsing and self._reads_all  # which proves nothing about the others
+        agreed = (item, item.size, False) if item and is_own else self._agree(item, False, "the first batch")
         if agreed is None:
             raise UsageError("the data yields no batch")
         item, total, _ = agreed

@@ -62,10 +62,32 @@ class Callbacks:
         )
         given_history = [one for one in callbacks if isinstance(one, keras.callbacks.History)]
         self.history, self._last = given_history[-1] if given_history else keras.callbacks.History(), LastEpoch()
-        self._all = [*callbacks, *[self.history] * (not given_history), self._last]
+        self._given, self._all = callbacks, [*callbacks, *[self.history] * (not given_history), self._last]
+        self._beginning, self._newer = self._all, self
         self._data = data if isinstance(data, keras.utils.PyDataset) else None
         self._curriculum = Curriculum()
-        self.state = CallbackState([*self._all, *[self._curriculum] * (self._data is not None)])
+        self.state = CallbackState(self._stored())
+
+    def _stored(self) -> list[keras.callbacks.Callback]:
+        return [*self._all, *[self._curriculum] * (self._data is not None)]
+
+    def follow(self, newer: "Callbacks") -> None:
+        """Takes what a survivor has found in a new attempt."""
+        self.has_train_batch_hooks, self.has_test_batch_hooks = newer.has_train_batch_hooks, newer.has_test_batch_hooks
+        self.has_epoch_hooks, self._newer = newer.has_epoch_hooks, newer
+
+    def rewind(self) -> bool:
+        """Has a survivor's callbacks go back, if they can. A new worker 0 also gets those that run only there."""
+        given, could = self._newer._given, self.state.rewind()
+        self._beginning = [one for one in given if not any(one is other for other in self._given)]
+        self._given, self._all = given, [*given, *self._all[len(self._given) :]]
+        return self.state.extend(self._stored()) and could
+
+    def begin(self, hook: str, *args: object) -> None:
+        """Calls a hook that comes once in a process."""
+        self.state.is_stale = True
+        for callback in self._beginning:
+            getattr(callback, hook)(*args)
 
     def has(self, kind: type) -> bool:
         return any(isinstance(one, kind) for one in self._all)
@@ -79,6 +101,10 @@ class Callbacks:
         if watches:
             now = dict(vars(self._data))
             self._curriculum.attributes |= {name: now[name] for name in now if now[name] is not before.get(name)}
+
+    @property
+    def curriculum(self) -> set[str]:
+        return set(self._curriculum.attributes)
 
     def restore_curriculum(self) -> None:
         if self._data is not None:

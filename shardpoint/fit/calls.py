@@ -5,6 +5,7 @@ run's own state holds, for each earlier call, its callbacks and a copy of all th
 those back one call after another, so the code between the calls does what it did the first time.
 """
 
+import contextlib
 import logging
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,17 +17,19 @@ from shardpoint.callbacks.rates import Rates, edited, set_rates
 from shardpoint.callbacks.state import CallbackState
 from shardpoint.errors import MismatchError, UsageError
 from shardpoint.fit.epochs import Fit
-from shardpoint.fit.inputs import Arguments
 from shardpoint.fit.kept import Copier
 from shardpoint.fit.outside import OUTSIDE, held_outside
+from shardpoint.fit.prepared import Prepared
 from shardpoint.format.manifest import FitProgress, Progress
 from shardpoint.loop.boundary import Loop, Stage
 from shardpoint.loop.custom import ONE_LOOP
+from shardpoint.loop.joining import Joining
 from shardpoint.loop.position import Position
 from shardpoint.loop.restoring import Restored
 from shardpoint.loop.seeds import GlobalStreams
 from shardpoint.loop.tracking import Tracker
 from shardpoint.objects.copies import LAST_STEP, WEIGHTS, Copy, Place, holder_of
+from shardpoint.objects.randomness import python_held
 from shardpoint.objects.walk import walk
 from shardpoint.restoring.own_values import put_back, restore_own, stored_places
 
@@ -45,26 +48,33 @@ class _Ended(NamedTuple):
 class FitCalls:
     def __init__(
         self,
-        new_fit: Callable[[keras.Model, Arguments, int], Fit],
+        new_fit: Callable[[Prepared], Fit],
         tracker: Tracker,
         position: Position,
         restored: Restored,
         loop: Loop,
         streams: GlobalStreams,
         copier: Copier,
+        joining: Joining,
     ) -> None:
         self._new_fit, self._tracker, self._position = new_fit, tracker, position
         self._restored, self._loop, self._streams = restored, loop, streams
-        self._copier, self._count = copier, 0
+        self._copier, self._joining, self._count = copier, joining, 0
         self._ended: list[_Ended] = []
         self._is_exact = True  # whether the calls that had ended came back as they ended, which old runs cannot give
 
-    def call(self, model: keras.Model, given: Arguments) -> keras.callbacks.History:
+    @property
+    def ended(self) -> int:
+        return len(self._ended)
+
+    def call(self, prepared: Prepared) -> keras.callbacks.History:
         if not self._loop.stage.may_begin_loop:
             raise UsageError("a run has one loop at a time. run.fit may only follow another that has returned")
-        number, self._count = len(self._ended), self._count + 1
+        number, self._count = prepared.number, self._count + 1
+        self._joining.require_as_restored()
         self._streams.install()
-        fit = self._new_fit(model, given, number)
+        with python_held() if prepared.is_built else contextlib.nullcontext():  # only the first build counts
+            fit = self._new_fit(prepared)
         with self._streams.lent(number, fit.sees_whole_batch):
             if self._loop.stage.has_begun and not self._position.steps_left:
                 logger.warning(
@@ -121,7 +131,10 @@ class FitCalls:
 
     def _restore_outside(self, fit: Fit) -> None:
         restore, saved = self._restored.restore if self._restored.progress else None, fit.outside.saved
-        if restore and (stored := {place for place in stored_places(restore, ()) if place[0] == OUTSIDE}):
+        stored = {place for place in stored_places(restore, ()) if place[0] == OUTSIDE} if restore else set()
+        for name in saved.children.keys() - {name for _, name in stored}:
+            self._joining.require(False, f"the step has changed {name} only since the state that the run goes back to")
+        if restore and stored:
             put_back(restore, (), held_outside(fit.find_outside()), OUTSIDE, {})
             saved.children |= {name: fit.outside.used[name] for _, name in sorted(stored)}
         self._tracker.keep_own(OUTSIDE, saved)

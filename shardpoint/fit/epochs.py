@@ -1,7 +1,6 @@
 """The epochs of one call of run.fit, in the order of events that model.fit has."""
 
 import contextlib
-import dataclasses
 import functools
 import logging
 import math
@@ -13,28 +12,25 @@ import numpy as np
 import tensorflow as tf
 
 from shardpoint.adapters import keras_optimizers, keras_steps, tpu
-from shardpoint.data.per_worker import PerWorker
-from shardpoint.data.pydataset import Hooks
+from shardpoint.data.pydataset import LASTING_HOOKS
 from shardpoint.data.source import Batch, Consumer, Epochs, Identity
 from shardpoint.errors import UsageError
-from shardpoint.fit.callbacks import Callbacks
-from shardpoint.fit.inputs import Arguments, sources
+from shardpoint.fit.inputs import sources
 from shardpoint.fit.kept import Copier, is_learned, state_of
-from shardpoint.fit.outside import Outside
-from shardpoint.fit.share_step import ShareStep
-from shardpoint.fit.steps import Logs, Step, StepContext
+from shardpoint.fit.prepared import Prepared
+from shardpoint.fit.steps import Logs
 from shardpoint.fit.whole_step import WholeStep
 from shardpoint.format.manifest import FitProgress, Progress
 from shardpoint.loop import statistics
 from shardpoint.loop.boundary import Loop, Stage
 from shardpoint.loop.equal import EqualReplicas
+from shardpoint.loop.joining import Joining
 from shardpoint.loop.logs import StepLogs
 from shardpoint.loop.position import Position
 from shardpoint.loop.tracking import Tracker
-from shardpoint.loop.writes import Writes
 from shardpoint.objects.copies import LAST_STEP, Copy, Held, Place, holder_of
+from shardpoint.objects.randomness import python_held
 from shardpoint.objects.walk import walk
-from shardpoint.updates.sharded_variables import of_users
 
 logger = logging.getLogger("shardpoint")
 
@@ -49,44 +45,32 @@ class Fit:
         loop: Loop,
         equal: EqualReplicas,
         copier: Copier,
-        writes: Writes,
-        model: keras.Model,
-        given: Arguments,
-        number: int,
+        joining: Joining,
+        prepared: Prepared,
     ) -> None:
-        """Builds the model, and trains nothing. `number` counts the calls before this one."""
-        if not isinstance(model, keras.Model) or not model.compiled:
-            raise UsageError("run.fit takes a Keras 3 model that was compiled in run.strategy.scope()")
-        if model.optimizer is None and not keras_steps.has_own(model, "train_step"):
-            raise UsageError("run.fit takes a model that was compiled with an optimizer")
+        """Builds the model, and trains nothing."""
+        model, given, self._joining = prepared.model, prepared.given, joining
         self.model, self.given, self._tracker, self._position, self._logs = model, given, tracker, position, logs
         self._loop, self._equal, self._group, self._afresh = loop, equal, (group := consumer.group), consumer.afresh
-        has_parts = bool(of_users(model.weights))  # Its layers join them with collectives, and so work on shares.
-        self.callbacks = Callbacks(given.callbacks, given.examples, group)
-        consumer = dataclasses.replace(
-            consumer,
-            seed=consumer.seed + number,
-            takes_unequal_parts=not has_parts,
-            is_fit=True,
-            has_epoch_hooks=self.callbacks.has_epoch_hooks,
+        self.callbacks, self._hooks, self._validation_hooks = (
+            prepared.callbacks(),
+            prepared.hooks,
+            prepared.validation_hooks,
         )
-        self.source, self._validation = sources(model, given, consumer)
-        self._hooks = Hooks(given.examples, consumer.seed)
-        self._validation_hooks = Hooks(given.validation_data, consumer.seed, is_validation=True)
+        self.callbacks.state.is_stale = False  # or a survivor's own state would replace the restored one
+        self.source, self._validation = sources(
+            model, given, prepared.consumer(consumer, self.callbacks.has_epoch_hooks)
+        )
         is_sharded = any(map(keras_optimizers.is_sharded, keras_optimizers.innermost(model.optimizer)))
         if is_sharded and self.callbacks.has(keras.callbacks.SwapEMAWeights):
             raise UsageError("SwapEMAWeights needs the whole averages, so it cannot go with run.shard_optimizer")
         if tpu.is_tpu(group.strategy) and model.run_eagerly:
             raise UsageError("a TPU runs only traced steps, so compile the model without run_eagerly")
-        self.outside, self._copier = Outside(writes, self.callbacks.state, self.source.variables()), copier
-        context = StepContext(model, tracker.tracked, group, equal, given.per_replica_statistics, self.outside)
-
-        def step(name: str, source: object) -> Step:
-            return (ShareStep if has_parts or isinstance(source, PerWorker) else WholeStep)(context, name)
-
-        self._train, self._test = step("train_step", self.source), step("test_step", self._validation)
+        self.outside, self._copier = prepared.outside, copier
+        self.outside.know(self.callbacks.state, self.source.variables())
+        self._train, self._test = prepared.step("train_step", self.source), prepared.step("test_step", self._validation)
         self.sees_whole_batch = isinstance(self._train, WholeStep)
-        self._train.build(self.source.first())
+        prepared.build(self._train, self.source)
         loop.find_best_mode(model)
         if self.model.steps_per_execution != 1:
             logger.warning("steps_per_execution is ignored: each step runs by itself, so that a save can follow any")
@@ -113,8 +97,8 @@ class Fit:
         if given.epochs is None and steps:
             self._epochs = math.ceil(self._position.last_step / steps)
         self.model.stop_training, self.model.history = False, self.callbacks.history
-        self.callbacks.call("set_model", self.model)
-        self.callbacks.call("set_params", {"verbose": given.verbose, "epochs": self._epochs, "steps": steps})
+        self.callbacks.begin("set_model", self.model)
+        self.callbacks.begin("set_params", {"verbose": given.verbose, "epochs": self._epochs, "steps": steps})
         self.callbacks.state.is_stale = False
 
     def find_outside(self) -> dict[str, tf.Variable]:
@@ -174,6 +158,7 @@ class Fit:
                 batch = next(batches)
                 at = self._step(batch, at)
             position.train_on(batch, at)
+        self._joining.end_loop()
         last_step = self._copier.copies(self.state())
         with self._ending(at):
             self._save_ending(last_step)
@@ -211,23 +196,42 @@ class Fit:
             self._tracker.keep_own(LAST_STEP, None)
 
     def _begin(self, is_resumed: bool, at: FitProgress | None = None) -> None:
-        """What on_train_begin does to variables, it did before they were saved. `at` is where training goes on."""
-        live, state = walk(self._tracker.root), self.callbacks.state
-        held = statistics.hold(live, list(live.variables())) if is_resumed else []
-        self.introduce()
-        state.before_begin(live)
-        self.callbacks.call("on_train_begin", {})
-        statistics.put_back(held)
+        """`at` is where training goes on."""
+        curriculum = self.callbacks.curriculum
+        if self._joining.is_survivor:
+            self._rewind_callbacks(at)
+        self._begin_callbacks(is_resumed)
         repeat = None
         if at and at.step and self.callbacks.has_epoch_hooks and self.source.runs_python:
             repeat = functools.partial(self._repeat_epoch_begin, at)
-        state.begin(self._tracker.take_edits(), repeat)
+        self.callbacks.state.resume(self._tracker.take_edits(), repeat)
+        self._joining.require(
+            curriculum <= self.callbacks.curriculum, "what a callback did to the data cannot be undone"
+        )
         self.callbacks.restore_curriculum()
+
+    def _begin_callbacks(self, is_resumed: bool) -> None:
+        """What on_train_begin does to variables, it did before they were saved."""
+        live, state = walk(self._tracker.root), self.callbacks.state
+        held = statistics.hold(live, list(live.variables())) if is_resumed else []
+        with self._group.ties.running(is_ours=False):
+            self.introduce()
+            state.before_begin(live)
+            self.callbacks.begin("on_train_begin", {})
+        statistics.put_back(held)
+        state.begin()
+
+    def _rewind_callbacks(self, at: FitProgress | None) -> None:
+        """A survivor's callbacks began long ago. They go back, which the hooks of a PyDataset cannot."""
+        counts = (at.epoch - self.given.initial_epoch, at.validations) if at else ()
+        for hooks, count in zip((self._hooks, self._validation_hooks), counts, strict=False):
+            self._joining.require(not (hooks.has_ended(count) and hooks.do_anything), LASTING_HOOKS)
+        self._joining.require(self.callbacks.rewind(), "what a callback has done cannot be undone")
 
     def _repeat_epoch_begin(self, at: FitProgress) -> None:
         """A callback may have set Python values that the data reads, and that nothing saves."""
         self.callbacks.restore_curriculum()
-        with statistics.unchanged(walk(self._tracker.root)):
+        with statistics.unchanged(walk(self._tracker.root)), python_held():
             self.callbacks.call("on_epoch_begin", at.epoch, {})
 
     def _begin_epoch(self, epoch: int) -> None:

@@ -17,6 +17,7 @@ from shardpoint.errors import UsageError
 from shardpoint.format.dtypes import Array
 from shardpoint.format.slices import Slice
 from shardpoint.group.collectives import outside_scope
+from shardpoint.group.workers import Group
 from shardpoint.objects.walk import walk
 from shardpoint.split.tracing import Alone
 from shardpoint.updates.parts import Parts, spread_shard
@@ -26,19 +27,19 @@ _STORING = ("save", "save_weights")
 
 
 class LocalKeras:
-    def __init__(self, parts: Parts, meet: Callable[[], None], replicas: int) -> None:
+    def __init__(self, parts: Parts, meet: Callable[[], None], group: Group) -> None:
         """`meet` returns when every worker has called it."""
-        self._parts, self._meet, self._replicas = parts, meet, replicas
+        self._parts, self._meet, self._group = parts, meet, group
 
     def installed(self) -> Scope:
         of_models: dict[Patch, Function] = {Patch.MODEL_METHODS: self._alone, Patch.LOAD_WEIGHTS: self._load_weights}
         return around_each({**of_models, Patch.GET_WEIGHTS: self._get_weights, Patch.SET_WEIGHTS: self._set_weights})
 
     def _alone(self, stock: Function, model: keras.Model, *args: object, **kwargs: object) -> object:
-        is_own = _has_own_step(model, stock.__name__)
-        if self._replicas == 1 and not is_own:
+        is_own, replicas = _has_own_step(model, stock.__name__), self._group.rank.layout.replicas
+        if replicas == 1 and not is_own:
             return stock(model, *args, **kwargs)
-        if self._replicas > 1 and stock.__name__ not in _STORING and (sharded := of_users(model.weights)):
+        if replicas > 1 and stock.__name__ not in _STORING and (sharded := of_users(model.weights)):
             raise UsageError(
                 f"model.{stock.__name__} would use only this worker's part of {sharded[0].path}. Use run.evaluate, "
                 "run.export, or call the model inside run.strategy.run"

@@ -21,11 +21,13 @@ OUTSIDE = "outside"  # their name in the run's own state
 
 
 class Outside:
-    def __init__(self, writes: Writes, callbacks: CallbackState, of_data: Sequence[tf.Variable]) -> None:
-        """`of_data` are the variables that the pipeline reads, which a callback may set."""
-        self.saved = Holder()
+    def __init__(self, writes: Writes) -> None:
+        self.saved, self._writes = Holder(), writes
         self.used: dict[str, tf.Variable] = {}
-        self._writes, self._callbacks, self._of_data = writes, callbacks, of_data
+
+    def know(self, callbacks: CallbackState, of_data: Sequence[tf.Variable]) -> None:
+        """`of_data` are the variables that the pipeline reads, which a callback may set."""
+        self._callbacks, self._of_data = callbacks, of_data
 
     def find(self, step: Traced, live: ObjectGraph) -> None:
         """Takes the variables of the first trace of the training step."""

@@ -20,6 +20,7 @@ from shardpoint.adapters.private import Gradient
 from shardpoint.data.source import Batch
 from shardpoint.errors import UsageError
 from shardpoint.group.collectives import all_sum
+from shardpoint.loop.variables import SCRATCH
 from shardpoint.updates import optimizers
 from shardpoint.updates.sharded_variables import of_users
 
@@ -35,8 +36,8 @@ class Shares:
     """Each replica's Share lies in a variable, so that a nested tf.function can read it too."""
 
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
-        with strategy.scope():
-            self._variable = tf.Variable(tf.ones(len(Share._fields)), trainable=False)
+        with strategy.scope(), private.without_broadcast(strategy):
+            self._variable = tf.Variable(tf.ones(len(Share._fields)), trainable=False, name=f"{SCRATCH}share")
         self._told: object = None
 
     def tell(self, batch: Batch) -> None:

@@ -11,6 +11,8 @@ from shardpoint.data.source import Batch
 from shardpoint.fit.outside import Outside
 from shardpoint.group.workers import Group
 from shardpoint.loop.equal import EqualReplicas
+from shardpoint.loop.joining import Joining
+from shardpoint.loop.seeds import GlobalStreams
 from shardpoint.objects.walk import ObjectGraph, walk
 
 Logs = dict[str, Any]
@@ -24,6 +26,8 @@ class StepContext:
     equal: EqualReplicas
     keeps_statistics_apart: bool
     outside: Outside
+    joining: Joining
+    streams: GlobalStreams
     said: list[str] = field(default_factory=list)  # what the run has said of its speed
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 import keras
 import tensorflow as tf
+from crc32c import crc32c
 
 from shardpoint.adapters import graphs, keras_optimizers, keras_steps, private, tpu
 from shardpoint.adapters.handles import assign, read_replica
@@ -17,6 +18,7 @@ from shardpoint.errors import DivergedError
 from shardpoint.fit import whole_batch
 from shardpoint.fit.normalization import by_replica
 from shardpoint.fit.steps import Logs, StepContext, flat_logs
+from shardpoint.fit.traces import Trace, Traces
 from shardpoint.format.dtypes import Nest
 from shardpoint.objects.resources import shard_of
 from shardpoint.split import cost
@@ -37,10 +39,21 @@ class WholeStep:
         self._context, self._model, self._group, self._name = context, context.model, context.group, name
         self._step, self._wants_autograph = keras_steps.python_step(self._model, name)
         self._alone = Alone(self._group.strategy, self._copy_to_other_devices)
-        self._traced = self._function(self._on_whole)
+        self._traces = Traces(self._trace, relaxes=not tpu.is_tpu(self._group.strategy))
         self._by_shapes: dict[Hashable, object] = {}
-        self._by_trace: dict[Hashable, SplitFunction] = {}
+        self._agreed: dict[Hashable, SplitFunction] = {}  # by trace and inputs: those that the workers have compared
         self._logs: Logs | None = None
+        self._first_spec: Nest = None
+        self._layout, self._is_built = context.joining.layout, False
+
+    def begin_attempt(self) -> None:
+        """Keeps the traces that hold for this attempt too. Only a survivor's can show that an earlier one is right."""
+        joining, was_plain = self._context.joining, vars(self).pop("_is_plain", None)
+        is_same, self._layout = joining.layout == self._layout, joining.layout
+        is_bound = self._group.ties.is_in_traces or self._context.keeps_statistics_apart or was_plain != self._is_plain
+        keeps, streams = joining.has_survivors and (is_same or not is_bound), self._context.streams.variables()
+        self._traces.begin_attempt(lambda trace: keeps and not trace.has_seeds(streams), keeps_splits=is_same)
+        self._by_shapes, self._agreed, self._logs = {}, {}, None
 
     @functools.cached_property
     def _is_plain(self) -> bool:
@@ -68,19 +81,41 @@ class WholeStep:
                 keras_steps.build_compiled(model, *keras.utils.unpack_x_y_sample_weight(data)[:2])
 
         is_own = keras_steps.has_own(model, self._name)
+        first = (whole_batch.whole if model.run_eagerly else whole_batch.arguments)(batch, self._group)
+        if self._is_built:
+            return
         if not model.run_eagerly:
-            spec = whole_batch.arguments(batch, self._group).spec
-            self._function(self._on_whole if is_own else build_stock).get_concrete_function(spec)
+            self._first_spec = first.spec
+            self._function(self._on_whole if is_own else build_stock).get_concrete_function(first.spec)
         elif not is_own:
-            build_stock(whole_batch.whole(batch, self._group))
+            build_stock(first)
         if not is_own and not model.optimizer.built:
             self._alone.apart(lambda: model.optimizer.build(model.trainable_variables))
         vars(self).pop("_is_plain", None)
+        self._is_built = True
+
+    def choose_first_trace(self) -> None:
+        """Has survivors and newcomers begin with the trace that the run began with. Every worker must call it."""
+        own = [crc32c(repr(self._first_spec).encode())]
+        if (self._group.gather(own) == own).all() and self._first_spec is not None:
+            self._traces.choose(self._first_spec)
+
+    def rehearse(self, batch: Batch) -> None:
+        """Builds and traces, without peers."""
+        self.build(batch)
+        if not self._is_plain:
+            given = whole_batch.arguments(batch, self._group)
+            self._split_of(self._traces.of(given.spec), given)[0].trace()
+
+    def _trace(self, spec: Nest) -> Trace:
+        self._alone.deferred = {}
+        return Trace(self._function(self._on_whole).get_concrete_function(spec), self._alone.deferred)
 
     def find_outside(self, batch: Batch) -> None:
         if not self._model.run_eagerly:
             spec = whole_batch.arguments(batch, self._group).spec
-            self._context.outside.find(self._function(self._on_whole).get_concrete_function(spec), self._context.live())
+            if not self._context.outside.used:
+                self._context.outside.find(self._trace(spec).function, self._context.live())
 
     def _noted(self, traced: T) -> T:
         if self._name == "train_step" and not self._by_shapes:
@@ -135,18 +170,32 @@ class WholeStep:
 
     def _split(self, given: whole_batch.Arguments) -> SplitFunction:
         def find() -> SplitFunction:
-            traced = self._noted(self._traced.get_concrete_function(given.spec))
-            if (key := (traced.graph, given.inputs)) not in self._by_trace:
-                self._by_trace[key] = self._plan(traced, given)
-            return self._by_trace[key]
+            if (key := (repr(self._traces.choose(given.spec)), given.inputs)) not in self._agreed:
+                self._agreed[key] = self._agree(given)
+            return self._agreed[key]
 
         return self._remembered((given.inputs, *given.totals, *map(private.shape_of, given.tensors[0])), find)
 
-    def _plan(self, traced: tf.types.experimental.ConcreteFunction, given: whole_batch.Arguments) -> SplitFunction:
-        strategy, model = self._group.strategy, self._model
-        compiles = bool(model.jit_compile or keras_steps.asks_for_jit(model)) and not tpu.is_tpu(strategy)
-        function = SplitFunction(traced, self._alone.deferred, given.inputs, strategy, compiles)
-        prints = self._group.gather([function.plan.program.fingerprint()])[:, 0]
+    def _split_of(self, trace: Trace, given: whole_batch.Arguments) -> tuple[SplitFunction, int]:
+        if given.inputs not in trace.splits:
+            strategy, model = self._group.strategy, self._model
+            compiles = bool(model.jit_compile or keras_steps.asks_for_jit(model)) and not tpu.is_tpu(strategy)
+            function = SplitFunction(trace.function, trace.deferred, given.inputs, strategy, compiles)
+            trace.splits[given.inputs] = function, trace.checksum(self._optimizers())
+        return trace.splits[given.inputs]
+
+    def _optimizers(self) -> list[keras.Optimizer]:
+        return [one for one in self._context.live().objects if isinstance(one, keras.optimizers.Optimizer)]
+
+    def _agree(self, given: whole_batch.Arguments) -> SplitFunction:
+        """If the workers' traces differ and one is from an earlier attempt, they all trace again."""
+        for afresh in (False, True):
+            trace = self._traces.of(given.spec, afresh)
+            function, checksum = self._split_of(trace, given)
+            own = [function.plan.program.fingerprint() + function.compiles, checksum, trace.is_earlier]
+            prints, checksums, are_earlier = self._group.gather(own).T
+            if not are_earlier.any() or len({*zip(prints, checksums, strict=True)}) == 1:
+                break
         if len(differing := (prints != prints[0]).nonzero()[0]):
             raise DivergedError.among(
                 (0, int(differing[0])),
@@ -154,6 +203,7 @@ class WholeStep:
                 "a branch that depends on the worker, such as one made from run.rank or from random numbers without "
                 "a seed. Every worker must compute the same",
             )
+        traced = self._noted(trace.function)
         used = [private.container_of(variable.handle) or variable for variable in traced.variables]
         self._context.equal.take(self._context.live(used))
         totals = {count: given.totals[group] for group, count in function.counts.items()}
@@ -168,8 +218,7 @@ class WholeStep:
 
     def _on_whole(self, data: Nest) -> Outputs:
         with tf.init_scope():
-            optimizers = [one for one in self._context.live().objects if isinstance(one, keras.optimizers.Optimizer)]
-            is_plain = self._is_plain
+            optimizers, is_plain = self._optimizers(), self._is_plain
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._alone.entered())
             stack.enter_context(deferred.updating(self._alone, optimizers, is_plain))

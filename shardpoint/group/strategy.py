@@ -1,12 +1,14 @@
 """The one place where the strategy is chosen."""
 
+import contextlib
 import json
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from shardpoint.adapters import gather_order, private
+from shardpoint.adapters import cluster, gather_order, private
 from shardpoint.errors import UsageError
 from shardpoint.protocol.config import Config
 
@@ -24,17 +26,14 @@ def _tpu_strategy() -> Any:
     return tf.distribute.TPUStrategy(resolver)
 
 
-def make_strategy(config: Config, addresses: list[str], rank: int, threads: int | None) -> Any:
-    """Makes the strategy, which must come before TensorFlow's first op in this process."""
+def make_strategy(config: Config, seat: int, address: str, threads: int | None) -> Any:
+    """Makes the strategy, which must come before TensorFlow's first op in this process. It needs no peers."""
     devices = config.workers
     os.environ.pop("TF_CONFIG", None)
     if threads:
         tf.config.threading.set_intra_op_parallelism_threads(threads)
     if devices.tpus:
         return _tpu_strategy()
-    if len(addresses) > 1:
-        task = {"type": "worker", "index": rank}
-        os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": addresses}, "task": task})
     gpus = tf.config.list_physical_devices("GPU")
     if len(gpus) != devices.gpus:
         raise UsageError(
@@ -49,9 +48,23 @@ def make_strategy(config: Config, addresses: list[str], rank: int, threads: int 
         logical = [tf.config.LogicalDeviceConfiguration()] * devices.cpu_devices
         tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], logical)
 
-    with private.cpu_replicas(devices.cpu_devices), private.peers_waiting(config.recovery.peer_timeout.total_seconds()):
+    server = cluster.alone(seat, address) if devices.count.max > 1 else contextlib.nullcontext()
+    with private.cpu_replicas(devices.cpu_devices), server:
         strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
     private.broadcast_bfloat16_too(strategy)
-    gather_order.follow_replicas(strategy)
-    gather_order.allow_empty(strategy)
+    gather_order.install(strategy)
     return strategy
+
+
+def write_config(rank: int, addresses: Sequence[str]) -> None:
+    """Sets TF_CONFIG, which the strategy no longer needs, for programs that read their place from it."""
+    os.environ.pop("TF_CONFIG", None)
+    if len(addresses) > 1:
+        task = {"type": "worker", "index": rank}
+        os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": list(addresses)}, "task": task})
+
+
+def place_in_config() -> tuple[int, int]:
+    """Gives this process's rank and the number of workers. A module may ask at its top, before there is a run."""
+    config = json.loads(os.environ.get("TF_CONFIG", "{}"))
+    return (config["task"]["index"], len(config["cluster"]["worker"])) if config else (0, 1)

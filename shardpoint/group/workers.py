@@ -1,7 +1,8 @@
 """One worker's end of the collectives that run between the workers, outside the replicas."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import tensorflow as tf
@@ -13,17 +14,32 @@ from shardpoint.format.placement import Sharded
 from shardpoint.format.slices import Slice
 from shardpoint.group.collectives import from_carried, to_carried
 from shardpoint.group.rank import Rank
+from shardpoint.group.ties import Ties
 from shardpoint.objects.tensors import copy_slice
 
 _GATHER_ELEMENTS = 8 << 20
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Group:
-    """All workers must call the same methods in the same order, from their training threads."""
+    """All workers must call the same methods in the same order, from their training threads.
+
+    A process has one, whose rank may change from one attempt to the next.
+    """
 
     strategy: tf.distribute.Strategy
     rank: Rank
+    ties: Ties = field(default_factory=Ties)
+    is_apart: bool = False  # Its workers did not start together, and have yet to finish a step.
+    is_rehearsing: bool = False  # It needs no peers, and gathers as if every worker had what it has.
+
+    @contextlib.contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        self.is_rehearsing = True
+        try:
+            yield
+        finally:
+            self.is_rehearsing = False
 
     def add_up(self, array: Array) -> Array:
         """Sums an array over the workers."""
@@ -41,11 +57,13 @@ class Group:
     def gather(self, numbers: Sequence[int]) -> Array:
         """Takes a few whole numbers from each worker, and gives all of them, with one row for each worker."""
         rows = np.zeros((self.rank.layout.workers, len(numbers)), np.int64)
-        rows[self.rank.number] = numbers
-        return self.add_up(rows)
+        rows[slice(None) if self.is_rehearsing else self.rank.number] = numbers
+        return rows if self.is_rehearsing else self.add_up(rows)
 
     def gather_bytes(self, data: bytes) -> list[bytes]:
         """Gives what each worker has passed."""
+        if self.is_rehearsing:
+            return [data] * self.rank.layout.workers
         sizes = self.gather([len(data)])[:, 0]
         starts = np.cumsum([0, *-(-sizes // 8) * 8])
         joined = np.zeros(starts[-1], np.uint8)

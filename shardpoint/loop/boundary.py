@@ -12,6 +12,8 @@ import keras
 from shardpoint.data.source import Batch, Source
 from shardpoint.errors import UsageError
 from shardpoint.format.manifest import FitProgress, Progress
+from shardpoint.group.ties import Ties
+from shardpoint.loop.joining import Joining
 from shardpoint.loop.logs import StepLogs
 from shardpoint.loop.nan_check import NanCheck
 from shardpoint.loop.position import Position
@@ -71,13 +73,15 @@ class Loop:
         nan_check: NanCheck,
         streams: GlobalStreams,
         writes: Writes,
+        joining: Joining,
+        ties: Ties,
+        trimmer: Trimmer,
     ) -> None:
         self._config, self._peers, self._position, self._logs = config, peers, position, logs
         self._restored, self._saving, self._nan_check, self._streams = restored, saving, nan_check, streams
-        self._writes, self._stage = writes, Stage.NEW
-        self._wants_save = self._wants_stop = False
+        self._writes, self._joining, self._ties, self._stage = writes, joining, ties, Stage.NEW
+        self._trimmer, self._wants_save, self._wants_stop = trimmer, False, False
         self._score: Sums = {}  # the metric of `keep.best`, until a sync point has told the coordinator
-        self._trimmer: Trimmer | None = None
         self._snapshot_every: int | None = None
         self._is_done: Callable[[Progress], bool] = lambda _: False
         self._adopt: Adopt | None = None
@@ -118,18 +122,24 @@ class Loop:
     def ask_to_stop(self) -> None:
         self._wants_stop = True
 
-    def trim_memory_between_steps(self) -> None:
-        self._trimmer = Trimmer()
-
     def average(self, totals: Sums) -> dict[str, float]:
         if self._stage is Stage.LEFT:
             raise Leave
+        self._ties.meet()
         means: m.Means = self._peers.ask(m.Average(totals))
         return means.values
 
     def meet(self) -> None:
         """Waits for all workers through the coordinator, which names one that stays away. A collective would hang."""
         self.average({})
+
+    def barrier(self) -> None:
+        """The survivors passed a barrier before the loop long ago, so there the newcomers wait only for each other."""
+        if self._joining.has_survivors and not self._ties.has_looped:
+            self._peers.ask(m.Barrier())
+            return
+        with self._ties.running(is_ours=True):
+            self.meet()
 
     def evaluating(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """Tells the coordinator of each batch, so that a long validation does not count as a hang."""
@@ -143,6 +153,7 @@ class Loop:
     ) -> Iterator[int]:
         """Begins a loop. `is_done` ends this loop and not the run, and must give the same on all workers."""
         self._stage, self._is_done, self._adopt = Stage.FIRST_STEP, is_done, adopt
+        self._joining.begin_loop(self._position.step, self._is_over())
         self._streams.begin(self._position.step)
         return self._guarded_steps(then)
 
@@ -174,6 +185,8 @@ class Loop:
     def _steps(self) -> Iterator[int]:
         position, first = self._position, self._position.step
         waited = snapshot_seconds = 0.0
+        self._joining.require_as_restored()
+        self._joining.before_first_step()
         if not self._is_over():
             self._begin()
         elif position.progress.stopped_before == position.last_step == ENDLESS and not self._peers.rank:
@@ -183,14 +196,15 @@ class Loop:
             self._step_began = began = time.perf_counter()
             yield position.step
             self._step_began = None
-            if self._trimmer:
-                self._trimmer.after_step()
+            self._trimmer.after_step()
             seconds, step = time.perf_counter() - began, position.finish_step()
             if step <= first + 2:  # The first may have made a variable. Each snapshot and save looks again.
                 self._writes.check()
                 self._writes.watches_totals = False
             if live := self._settle(has_stepped=True):
                 self._nan_check.follow(live, step)
+            if step == first + 1:
+                self._joining.after_first_step(live, self._restored)
             if name := self._nan_check.check(step, seconds):  # before the report, which would count as progress
                 self._halt(name, step)
             checked, self._score = time.perf_counter(), self._logs.end_step()
@@ -198,6 +212,8 @@ class Loop:
             took_snapshot = self._at_boundary(step, is_first=step == first + 1)
             waited = time.perf_counter() - checked
             snapshot_seconds = waited + self._saving.snapshot_seconds if took_snapshot else 0.0
+        if position.step == first:
+            self._joining.after_first_step(None, self._restored)
         self._park()
 
     def _begin(self) -> None:
@@ -255,6 +271,7 @@ class Loop:
         if self._is_over():
             return False
         if decision.leave:
+            self._joining.tell_standing()  # so that a worker which cannot stay is asked to leave, and is not killed
             self._park(is_leaving=True)
         if saves or decision.save:
             self._settle(has_stepped=False)

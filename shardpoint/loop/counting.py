@@ -14,6 +14,7 @@ from shardpoint.adapters.patches import Function, Patch, around_each
 from shardpoint.data.source import Batch
 from shardpoint.errors import UsageError
 from shardpoint.group.workers import Group
+from shardpoint.loop.variables import SCRATCH
 
 
 class Counting:
@@ -22,7 +23,7 @@ class Counting:
         self._strategy, self._replicas = group.strategy, group.rank.layout.replicas
         self._usual = tf.constant([1, 1 / self._replicas])  # a scalar's weight in a Mean, and the factor of a loss
         with group.strategy.scope(), private.without_broadcast(group.strategy):
-            self._factors = tf.Variable(self._usual, trainable=False)
+            self._factors = tf.Variable(self._usual, trainable=False, name=f"{SCRATCH}factors")
 
     @contextlib.contextmanager
     def evaluation(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """A custom training loop: one that the program writes itself, over run.steps or run.batches."""
 
+import dataclasses
 import functools
 import itertools
 import logging
@@ -59,12 +60,15 @@ class CustomLoop:
         self._require_first()
         return self._loop.steps(then=Stage.AFTER_LOOP)
 
-    def batches(self, examples: object, size: int | None, map: Transform | None, shuffle: object) -> Iterator[Nest]:
+    def batches(
+        self, examples: object, size: int | None, map: Transform | None, shuffle: object, made: dict[object, Any]
+    ) -> Iterator[Nest]:
+        """`made` outlasts the attempt, for the source to keep things in."""
         self._require_first()
         layout = self._group.rank.layout
         if not yields_batches(examples):
             elastic.warn_of_small_batch(require_batch_size(size, layout.replicas), layout.devices, self._config)
-        source = source_of(examples, size, map, shuffle, self._consumer)
+        source = source_of(examples, size, map, shuffle, dataclasses.replace(self._consumer, made=made))
         if source.state:
             self._tracker.track_input(source.state)
         self._loop.adopt(source)
@@ -93,6 +97,7 @@ class CustomLoop:
         self, function: Callable[[Nest], Nest], examples: Nest, size: int | None, map: Transform | None
     ) -> Any:
         strategy, totals = self._group.strategy, list[Sums]()
+        self._group.ties.meet()
         if self._group.rank.layout.workers > 1:
             self._loop.meet()
         if isinstance(examples, tf.data.Dataset) and examples.cardinality() == tf.data.INFINITE_CARDINALITY:

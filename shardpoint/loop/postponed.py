@@ -58,9 +58,10 @@ class Postponed:
         seed = getattr(initializer, "seed", None) if type(initializer).__module__.startswith("keras.") else None
         seed = seed if isinstance(seed, int) else None
         recipe = -1 if seed is None else crc32c(repr((type(initializer), initializer.get_config(), seed)).encode())
-        if self._group.rank.layout.workers == 1:
+        if self._group.rank.layout.workers == 1 or self._group.is_apart:
             return seed is not None
-        agree = private.broadcasts(self._strategy) and (self._group.gather([recipe]) == recipe).all()
+        with self._group.ties.running(is_ours=True):
+            agree = private.broadcasts(self._strategy) and (self._group.gather([recipe]) == recipe).all()
         return bool(agree) and seed is not None
 
     def _before_use(self, variable: keras.Variable) -> None:

@@ -55,7 +55,7 @@ class Restored:
         )
         self._whole: Loader | None = None  # of a checkpoint from a later call of run.fit than the first
         self._unsettled: Restore | None = None
-        self._before_loop: list[int] | None = None  # fingerprints, while stored values wait for their variables
+        self._before_loop: dict[str, list[int]] | None = None  # fingerprints, while stored values wait for variables
 
     def follow_orders(self, live: ObjectGraph, peers: Peers) -> Proceed:
         rank, restore, warm, failure = self._rank, None, False, None
@@ -69,7 +69,8 @@ class Restored:
                     restore = self._check(order, _open(order, peers), live)
                 else:
                     assert restore is not None
-                    is_shared = restore.reader.files.remote and rank.layout.workers > 1
+                    # Survivors have all their objects, and so would plan another exchange than newcomers do.
+                    is_shared = restore.reader.files.remote and rank.layout.workers > 1 and not peers.settings.survivors
                     exchange = Exchange(rank.number, rank.layout.workers, self._group.add_up) if is_shared else None
                     if self._whole:
                         self._whole.hold_the_rest(exchange, {})
@@ -110,9 +111,13 @@ class Restored:
     def start_over(self) -> None:
         """Ends the restore before a loop that follows the restored one, as what that loop makes is new."""
         self.settle_if_waiting()
+        self.cancel()
+        self.restore = self.progress = None
+
+    def cancel(self) -> None:
+        """Has it restore nothing more, as another attempt's restore follows."""
         if self.restore:
             self.restore.cancelled = True
-        self.restore = self.progress = None
 
     def settle_if_waiting(self) -> None:
         if self._unsettled:
@@ -121,7 +126,7 @@ class Restored:
     def begin_loop(self) -> bool:
         """Gives whether stored values still wait for their variables, so that a save would drop them."""
         if self.restore and self.restore.untaken():
-            self._before_loop = _fingerprints(walk(self._root))
+            self._before_loop = fingerprints(walk(self._root))
         return self._before_loop is not None
 
     def unchanged_moment(self, now: Moment) -> Moment | None:
@@ -129,7 +134,7 @@ class Restored:
         restored = Moment.of(self.progress) if self.progress else None
         if restored is None or restored == now:
             return restored
-        is_same = self._before_loop is not None and self._before_loop == _fingerprints(walk(self._root))
+        is_same = self._before_loop is not None and self._before_loop == fingerprints(walk(self._root))
         return restored if is_same else None
 
     def settle(self, has_stepped: bool) -> ObjectGraph:
@@ -143,14 +148,15 @@ class Restored:
         return live
 
 
-def _fingerprints(live: ObjectGraph) -> list[int]:
-    """Leaves out iterators, which prefetching changes, and whose position is of no use once the loop has ended."""
-    found: list[int] = []
-    for resource in live.resources.values():
+def fingerprints(live: ObjectGraph) -> dict[str, list[int]]:
+    """Gives them by path. It leaves out iterators, which prefetching changes."""
+    found: dict[str, list[int]] = {}
+    for node, resource in live.resources.items():
         if isinstance(resource, Variable):
-            found += [fingerprint(read_replica(replica)) for part in resource.parts for replica in part.replicas]
+            replicas = (replica for part in resource.parts for replica in part.replicas)
+            found[live.paths[node]] = [fingerprint(read_replica(replica)) for replica in replicas]
         elif not (isinstance(resource, Hooked) and isinstance(resource.trackable, tf.data.Iterator)):
-            found += [encode(value).crc for value in resource.read().values()]
+            found[live.paths[node]] = [encode(value).crc for value in resource.read().values()]
     return found
 
 

@@ -3,14 +3,14 @@
 import contextlib
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from shardpoint.adapters import keras_objects, private
+from shardpoint.adapters import dataset_ops, keras_objects, private
 from shardpoint.adapters.handles import assign, read_replica
 from shardpoint.adapters.patches import Function, Patch
 from shardpoint.format.placement import PerReplica, Reduction
@@ -19,7 +19,7 @@ from shardpoint.format.values import Value
 from shardpoint.group.collectives import outside_scope
 from shardpoint.group.rank import Rank
 from shardpoint.group.workers import Group
-from shardpoint.objects.randomness import python_held, unseeded
+from shardpoint.objects.randomness import python_held, python_mark, python_state, unseeded
 from shardpoint.objects.tensors import to_tensor
 from shardpoint.objects.walk import ObjectGraph
 
@@ -44,11 +44,13 @@ class GlobalStreams:
     """Seeds the streams that no tracked object holds, which a program would seed alike on every worker and start."""
 
     def __init__(self, group: Group, exits: contextlib.ExitStack) -> None:
-        self._strategy, self._rank, self._exits = group.strategy, group.rank, exits
+        self._strategy, self._group, self._exits = group.strategy, group, exits
         self._generators: tuple[Any, Any] | None = None  # Keras's: for the replicas, and for code outside them
         self._stock: dict[int, keras.random.SeedGenerator] = {}  # Keras's own, of each thread that has used it
         self._is_untouched = True  # Until a stream has to be seeded, Keras's own is used, as model.fit would.
         self._is_common = False  # whether all workers draw the same numbers
+        self._first: tuple[int, Callable[[], None]] | None = None  # TensorFlow's seed, and what puts Python's back
+        self.first_print = 0  # of the streams, when the first loop began
 
     def install(self) -> None:
         if self._generators is None:
@@ -75,10 +77,19 @@ class GlobalStreams:
             replica for one in generators for replica in private.replicas_of(keras_objects.backend_variable(one.state))
         ]
 
+    def rewind(self) -> None:
+        """Makes the streams what they were before the first loop, as a newcomer's are."""
+        assert self._first is not None
+        tf.random.set_seed(self._first[0])
+        self._first[1]()
+
     def begin(self, step: int) -> None:
         """TensorFlow's and Keras's then differ by worker, unless they are common. None repeats an earlier step's."""
         self.install()
-        base, rank = _base(), 0 if self._is_common else self._rank.number
+        if self._first is None:
+            self._first = dataset_ops.global_seed() or 0, python_mark()
+            self.first_print = _print()
+        base, rank = _base(), 0 if self._is_common else self._group.rank.number
         self._is_untouched &= self._is_common and not step
         self._seed_keras(base, rank, step)
         if rank or step:
@@ -92,10 +103,14 @@ class GlobalStreams:
     @contextlib.contextmanager
     def lent(self, call: int, is_common: bool) -> Iterator[None]:
         """Makes what follows a call of run.fit draw the same on every worker, whether or not the call trained."""
-        after = _derived(_base(), "after", call)
+        after, before = _derived(_base(), "after", call), dataset_ops.global_seed()
         self._is_common = is_common
-        with python_held():
-            yield
+        try:
+            with python_held():
+                yield
+        except BaseException:
+            tf.random.set_seed(before)  # for a survivor, which makes the call again
+            raise
         self._is_untouched, unseeded.is_on = False, True
         tf.random.set_seed(after)
         self._seed_keras(after)
@@ -110,3 +125,8 @@ class GlobalStreams:
 
 def _base() -> int:
     return int(tf.compat.v1.random.get_seed(0)[0])
+
+
+def _print() -> int:
+    generators = [one.bit_generator.state for one in unseeded.generators]
+    return _derived(dataset_ops.global_seed(), python_state(), generators)

@@ -15,6 +15,7 @@ from shardpoint.format.values import encode
 from shardpoint.group.workers import Group
 from shardpoint.loop import elastic
 from shardpoint.loop.boundary import Loop, Stage
+from shardpoint.loop.joining import Joining
 from shardpoint.loop.position import Position
 from shardpoint.loop.restoring import Restored, Roots
 from shardpoint.loop.seeds import fold_seeds
@@ -29,9 +30,19 @@ class Tracker:
     """Only this class changes the two dicts. The other parts of a worker read them."""
 
     def __init__(
-        self, roots: Roots, config: Config, group: Group, position: Position, restored: Restored, loop: Loop
+        self,
+        roots: Roots,
+        config: Config,
+        group: Group,
+        position: Position,
+        restored: Restored,
+        loop: Loop,
+        joining: Joining,
+        first_rates: Rates,
     ) -> None:
+        """`first_rates` outlasts the attempt. It has the learning rates that the program gave before its first loop."""
         self.root, self.tracked = roots
+        self._joining, self._first_rates = joining, first_rates
         self._config, self._group, self._position, self._restored, self._loop = config, group, position, restored, loop
         self._edits: Rates = {}
         self._tracked_rates: Rates = {}  # as they were when they were tracked, until a call of run.fit takes them
@@ -44,8 +55,9 @@ class Tracker:
         objects = {
             name: savable_iterator(one) if is_distributed_iterator(one) else one for name, one in objects.items()
         }
+        self._joining.require_as_restored()
         live = walk({**self.root, **objects})
-        given = {name: rate for name, rate in learning_rates(live, False).items() if name not in self._tracked_rates}
+        given = {name: rate for name, rate in self._unrestored_rates(live).items() if name not in self._tracked_rates}
         self._tracked_rates |= given
         with self.taking_in(live):
             elastic.warn_of_iterators(live, self._config)
@@ -57,7 +69,24 @@ class Tracker:
                 self._restored.take_in()
         if not self._position.progress.ended_fits:  # or they are of an earlier call than the restored one
             self.note_rates(given, live)
+        self._joining.after_track()
         return RestoreStatus(self.root, self._restored.restore)
+
+    def track_again(self) -> None:
+        """Has a survivor do what a newcomer does, which is to track the program's objects if it has any."""
+        objects = dict(self.tracked)
+        self.root.clear()
+        self.tracked.clear()
+        if objects:
+            self.track(objects)
+
+    def _unrestored_rates(self, live: ObjectGraph) -> Rates:
+        """A survivor's optimizers have the rates that training has left them."""
+        if self._joining.is_survivor:
+            return {name: self._first_rates[name] for name in learning_rates(live).keys() & self._first_rates.keys()}
+        rates = learning_rates(live, restored_too=False)
+        self._first_rates |= rates | self._first_rates
+        return rates
 
     def reset_metrics(self, model: keras.Model) -> None:
         """Keras cannot reset a variable that a step has yet to make, which would then get its stored value."""
@@ -103,9 +132,9 @@ class Tracker:
         self._require_same_vocabularies(live)
 
     def _require_same_vocabularies(self, live: ObjectGraph) -> None:
-        """The order of a Python set of strings differs from process to process."""
+        """The order of a Python set of strings differs from process to process. Newcomers restore the survivors'."""
         found = {node: one for node, one in live.resources.items() if isinstance(one, Vocabulary)}
-        if found and self._group.rank.layout.workers > 1:
+        if found and self._group.rank.layout.workers > 1 and not self._joining.has_survivors:
             prints = self._group.gather([encode(one.read()["tokens"]).crc for one in found.values()])
             for node, same in zip(found, (prints == prints[0]).all(axis=0), strict=True):
                 if not same:
@@ -117,7 +146,7 @@ class Tracker:
     def given_rates(self, live: ObjectGraph, is_first_call: bool) -> Rates:
         """Gives the learning rates that the program has set for a call of run.fit."""
         tracked, self._tracked_rates = self._tracked_rates, {}
-        return {**learning_rates(live, restored_too=not is_first_call), **tracked}
+        return {**(self._unrestored_rates(live) if is_first_call else learning_rates(live)), **tracked}
 
     def take_edits(self) -> Rates:
         edits, self._edits = self._edits, {}

@@ -40,6 +40,7 @@ class Writes:
         self._has_weights = self._has_updated = self._is_evaluating = False
         self._values: list[PythonValue] = []
         self._values_before: list[object] = []
+        self.unsaved: str | None = None  # names a variable that a loop has changed, and that no restore puts back
         self.watches_totals = False  # A metric that only a validation updates is reset for it, and so is no state.
 
     @contextlib.contextmanager
@@ -90,7 +91,14 @@ class Writes:
         return self._has_updated or self._python_values() != self._values_before
 
     def end(self) -> None:
+        self._settle(self._changed())
+        for key in self._changed():
+            self._note_unsaved(key)
         self._thread, self._watched = None, {}
+
+    def _note_unsaved(self, key: int) -> None:
+        if (variable := self._watched[key][0]()) is not None:
+            self.unsaved = private.variable_name(variable)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -108,25 +116,22 @@ class Writes:
         self._has_updated |= updates
 
     def _learns(self, variable: tf.Variable) -> bool:
-        return bool(variable.trainable) or not (self._has_weights or _is_total(variable))
+        return bool(variable.trainable) or not (self._has_weights or is_total(variable))
 
     def _note(self, variables: Iterable[tf.Variable]) -> None:
         for variable in variables:
-            if self._is_evaluating and _is_total(variable):
+            if self._is_evaluating and is_total(variable):
                 self._watched.pop(id(variable), None)
-            elif id(variable) not in self._known and (self.watches_totals or not _is_total(variable)):
+            elif id(variable) not in self._known and (self.watches_totals or not is_total(variable)):
                 self._known[id(variable)] = variable
-                self._watched[id(variable)] = weakref.ref(variable), _fingerprint(variable)
+                self._watched[id(variable)] = weakref.ref(variable), print_of(variable)
 
     def check(self) -> None:
         """Raises if a watched variable has changed, and is neither tracked by now nor can be adopted."""
         changed = self._changed()
         if not changed:
             return
-        held = {*held_by(walk(self._root)), *map(id, self._streams.variables())}
-        for key in changed:
-            if key in held or self._adopt(self._watched[key][0]()) or not self._refuses:
-                del self._watched[key]
+        self._settle(changed)
         if any(key in self._watched for key in changed):
             gc.collect()  # one that the program has dropped is no state
         for variable in (one for key in self._changed() if (one := self._watched[key][0]()) is not None):
@@ -137,26 +142,36 @@ class Writes:
                 "recovery.on_untracked to afresh"
             )
 
+    def _settle(self, changed: list[int]) -> None:
+        """Stops watching those that are saved, or that may start afresh."""
+        held = {*held_by(walk(self._root)), *map(id, self._streams.variables())} if changed else set()
+        for key in changed:
+            if key in held or self._adopt(self._watched[key][0]()):
+                del self._watched[key]
+            elif not self._refuses:
+                self._note_unsaved(key)
+                del self._watched[key]
+
     def _changed(self) -> list[int]:
         found = []
         for key, (reference, first) in list(self._watched.items()):
             if (variable := reference()) is None:
                 del self._watched[key]
             elif first is None:  # the function that wrote it also made it
-                self._watched[key] = reference, _fingerprint(variable)
-            elif _fingerprint(variable) != first:
+                self._watched[key] = reference, print_of(variable)
+            elif print_of(variable) != first:
                 found.append(key)
         return found
 
 
-def _is_total(variable: tf.Variable) -> bool:
+def is_total(variable: tf.Variable) -> bool:
     is_on_read = variable.synchronization == tf.VariableSynchronization.ON_READ
     return bool(is_on_read and variable.aggregation != tf.VariableAggregation.MEAN)
 
 
 def _is_array(variable: tf.Variable) -> bool:
     """Tells a sum of gradients or a statistic from a seed, a counter or a learning rate."""
-    return bool(variable.dtype.is_floating and variable.shape.rank and not _is_total(variable))
+    return bool(variable.dtype.is_floating and variable.shape.rank and not is_total(variable))
 
 
 def held_by(live: ObjectGraph) -> Mapping[int, tf.Variable]:
@@ -168,7 +183,7 @@ def held_by(live: ObjectGraph) -> Mapping[int, tf.Variable]:
     return {id(one): one for one in found}
 
 
-def _fingerprint(variable: tf.Variable) -> int | None:
+def print_of(variable: tf.Variable) -> int | None:
     try:
         value = read_replica(variable)
     except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):

@@ -54,8 +54,11 @@ class Trimmer:
         # What is resident after a step that began with nothing to give back. Building and tracing leave much, so
         # the first step always counts as grown.
         self._needed: int | None = 0
+        self.is_on = False
 
     def after_step(self) -> None:
+        if not self.is_on:
+            return
         if self._needed is None:
             self._needed = resident_bytes()
         elif give_back_above(self._needed, _STEP_SLACK_BYTES):

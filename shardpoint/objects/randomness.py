@@ -4,7 +4,7 @@ import contextlib
 import functools
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -41,18 +41,28 @@ class Unseeded:
 unseeded = Unseeded()  # one for the process, like the function that it replaces
 
 
-@contextlib.contextmanager
-def python_held() -> Iterator[None]:
-    """What is drawn meanwhile does not move them."""
+def python_mark() -> Callable[[], None]:
+    """Gives a function that puts them back to where they are now."""
     states = random.getstate(), np.random.get_state()
     others = [(one.bit_generator, one.bit_generator.state) for one in unseeded.generators]
-    try:
-        yield
-    finally:
+
+    def put_back() -> None:
         random.setstate(states[0])
         np.random.set_state(states[1])
         for bit_generator, state in others:
             bit_generator.state = state
+
+    return put_back
+
+
+@contextlib.contextmanager
+def python_held() -> Iterator[None]:
+    """What is drawn meanwhile does not move them."""
+    put_back = python_mark()
+    try:
+        yield
+    finally:
+        put_back()
 
 
 @contextlib.contextmanager

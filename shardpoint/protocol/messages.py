@@ -15,6 +15,8 @@ from shardpoint.plan.reports import Sent
 from shardpoint.plan.rules import Rules
 from shardpoint.plan.writes import Target
 
+NO_ANSWER = "no answer"  # why a route is cut, where nothing has refused it
+
 Handle = Any  # something large, such as an index, that the machine passes on and never looks into
 
 
@@ -96,6 +98,14 @@ class Means(Data):
     values: dict[str, float]
 
 
+class Barrier(Data):
+    """A newcomer has called run.barrier before its loop, where the survivors have long been. They get no reply."""
+
+
+class Passed(Data):
+    """Every newcomer has come to the Barrier."""
+
+
 class Parked(Data):
     """The worker trains no further, and waits until its state is safe. The reply is SaveNow or GoOn."""
 
@@ -111,10 +121,11 @@ class SaveNow(Data):
 
 class GoOn(Data):
     leave: bool
+    staying: frozenset[int] = frozenset()  # These ranks do not leave. They stay parked until a Halt
 
 
 class Returned(Data):
-    """The function has ended. There is no reply: the coordinator ends the process."""
+    """The function has ended. There is no reply, and the coordinator ends the process."""
 
 
 class NotFinite(Data):
@@ -127,7 +138,34 @@ class NotFinite(Data):
     snapshot: Moment | None = None  # the last that this worker took
 
 
-Request = Ready | SyncRequest | Average | Parked | Returned | NotFinite
+Request = Ready | SyncRequest | Average | Barrier | Parked | Returned | NotFinite
+
+
+# Going on in another attempt.
+
+
+class Standing(Data):
+    """Says where a worker could go on in place. It sends one after its first step, and when it leaves its loop."""
+
+    obstacle: str = ""  # why no worker of this program can
+    rank: int | None = None  # if it can have no other
+    workers: int | None = None  # the same
+    starts_together: bool = False  # the program needs all workers before its loop, so no standby may run ahead
+
+    def fits(self, rank: int, workers: int) -> bool:
+        return self.rank in (None, rank) and self.workers in (None, workers)
+
+
+class Halt(Data):
+    """The attempt is over. These workers abort their collectives and drop what they have asked. The rest are killed."""
+
+    ranks: frozenset[int]
+
+
+class Halted(Data):
+    """The worker trains no more and writes no snapshot, until it is given another attempt."""
+
+    standing: Standing | None = None  # None if it has not stirred since its last Halted
 
 
 # Agreeing on a sync point.
@@ -243,6 +281,8 @@ class Failed(Data):
     is_passing: bool = False  # it is of a kind that new workers may not meet, even if none has died
     snapshot: Moment | None = None  # the last that this worker took
     retry: str | None = None  # the exception in a line, where recovery.retry_on lists its kind
+    is_waiting: bool = False  # the function has not ended, and can go on after a Halt
+    is_joining: bool = False  # it came before the first step of workers that did not start together
 
 
 class PartWanted(Data):

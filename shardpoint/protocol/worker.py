@@ -1,14 +1,14 @@
 """What a worker's loop needs of the process that it runs in."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from shardpoint.format.dtypes import Array
 from shardpoint.protocol.config import Config
-from shardpoint.protocol.messages import PartWanted, Request, WriteFiles
+from shardpoint.protocol.messages import PartWanted, Request, Standing, WriteFiles
 from shardpoint.runs.reader import Files
 
 ENDLESS = 10**15  # stands for `steps` where the config has none
@@ -32,10 +32,16 @@ class Settings:
     param_digests: dict[str, str] = field(default_factory=dict)
     covers: tuple[int | None, ...] = ()  # by rank
     finished_at: int | None = None  # the step, if the run had finished when the command began
+    survivors: frozenset[int] = frozenset()  # the ranks of the workers that have stayed from the attempt before
+    is_together: bool = True  # whether all workers begin the function now, so that they can meet anywhere in it
 
     @property
     def steps(self) -> int:
         return self.config.steps or ENDLESS
+
+
+class HaltedError(BaseException):
+    """Interrupts a worker whose attempt is over. A program's `except Exception` must not catch it."""
 
 
 @dataclass(frozen=True)
@@ -76,9 +82,14 @@ class Feed(Protocol):
 
 
 class Peers(Protocol):
-    """Connects a worker to the coordinator and to the other workers."""
+    """Connects a worker to the coordinator and to the other workers, for one attempt.
+
+    Once that is over, the calls that wait raise HaltedError.
+    """
 
     rank: int
+    settings: Settings
+    is_halted: bool
     asked: int  # the calls of `ask` so far
 
     @property
@@ -110,3 +121,29 @@ class Peers(Protocol):
 
     def answer_with(self, answer: Callable[[PartWanted], PartAnswer]) -> None:
         """Says how this worker answers the others' `fetch`."""
+
+
+class Process(Protocol):
+    """Is the process that a worker runs in. It may begin as a standby, and may serve one attempt after another."""
+
+    expected: tuple[int, Settings]  # the rank and the settings with which it begins the function
+
+    @property
+    def is_standby(self) -> bool: ...
+
+    def peers(self, where: str) -> Peers:
+        """Waits until it has an attempt. `where` tells people why a standby goes no further."""
+
+    def connect(self) -> Hashable:
+        """Joins the attempt's group of collectives. Traces that were made for another result are of no use."""
+
+    def suspect_peer(self, error: BaseException) -> bool:
+        """Tells whether an error may come from the loss of a peer. If so, it is reported and a Halt may follow."""
+
+    def wait_for_halt(self) -> None: ...
+
+    def leave(self, standing: Standing) -> None:
+        """Ends its part in an attempt that was halted."""
+
+    def give_up(self, reason: str) -> NoReturn:
+        """Has the coordinator restart all workers."""

@@ -33,7 +33,7 @@ class SplitFunction:
         strategy: tf.distribute.Strategy,
         compiles: bool,
     ) -> None:
-        self._traced, self._strategy, self._compiles = traced, strategy, compiles
+        self._traced, self._strategy, self.compiles = traced, strategy, compiles
         self._program = program.read(traced.graph, deferred)
         self.counts = self._describe(inputs)
         layouts: list[Layout] = [WHOLE] * len(self._program.inputs)
@@ -69,10 +69,15 @@ class SplitFunction:
     def __call__(self, arguments: Sequence[Sequence[tf.Tensor]], totals: Sequence[int]) -> Nest:
         """Takes the tensors for each of this worker's replicas, and the rows of each group. It does not wait."""
         sizes = [tf.constant(totals[n]) for n, count in self.counts.items() if not isinstance(count, int)]
+        return graphs.structured(self._traced, graphs.call(self.trace(), [*itertools.chain(*arguments), *sizes]))
+
+    def trace(self) -> tf.types.experimental.ConcreteFunction:
+        """Traces the replicas' copy, once. That needs no peers."""
         if self._function is None:
-            specs = [self._specs] * len(arguments), [tf.TensorSpec((), tf.int32)] * len(sizes)
-            self._function = tf.function(self._on_replicas, autograph=False).get_concrete_function(*specs)
-        return graphs.structured(self._traced, graphs.call(self._function, [*itertools.chain(*arguments), *sizes]))
+            sizes = [tf.TensorSpec((), tf.int32) for count in self.counts.values() if not isinstance(count, int)]
+            own = [self._specs] * len(self._strategy.extended.worker_devices)
+            self._function = tf.function(self._on_replicas, autograph=False).get_concrete_function(own, sizes)
+        return self._function
 
     def _on_replicas(self, arguments: list[list[tf.Tensor]], sizes: list[tf.Tensor]) -> list[tf.Tensor]:
         strategy, captured = self._strategy, self._traced.captured_inputs
@@ -85,7 +90,7 @@ class SplitFunction:
             held = [
                 one if variable is None else variable.handle for one, variable in zip(captured, variables, strict=True)
             ]
-            replica = Replica(totals, done_once, self._compiles)
+            replica = Replica(totals, done_once, self.compiles)
             return replica.run(self.plan, [*own, *map(tf.convert_to_tensor, held)])
 
         own = strategy.experimental_distribute_values_from_function(

@@ -53,6 +53,10 @@ class Branches:
         self._kinds: weakref.WeakKeyDictionary[object, dict[tuple[int, ...], list[bool]]] = weakref.WeakKeyDictionary()
         self._held: dict[int, list[tuple[tf.Variable, tf.Tensor, tf.Tensor]]] = {}  # by replica. See `holding`
 
+    def forget(self) -> None:
+        """Has the workers agree again at their next trace, as a newcomer must."""
+        self._kinds.clear()
+
     def terms(self, optimizer: keras.Optimizer, gradients: list[Gradient], given: list[keras.Variable]) -> Terms:
         """Every replica must call it. They may give different variables to an optimizer that is built."""
         found = {id(variable): gradient for variable, gradient in zip(given, gradients, strict=True)}

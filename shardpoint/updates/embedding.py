@@ -15,6 +15,7 @@ from shardpoint.adapters.handles import assign
 from shardpoint.errors import UsageError
 from shardpoint.format.placement import Sharded
 from shardpoint.group.collectives import all_gather, all_sum
+from shardpoint.group.rank import Rank
 from shardpoint.objects.resources import Shard, mark
 from shardpoint.objects.tensors import RestoreBuffer
 from shardpoint.split.layouts import WHOLE, Layout, Split
@@ -26,10 +27,10 @@ _tables_made: weakref.WeakKeyDictionary[object, Iterator[int]] = weakref.WeakKey
 
 
 class RunLike(Protocol):
-    rank: int
-    world_size: int
     seed: int
     strategy: tf.distribute.Strategy
+
+    def _own_part(self) -> Rank: ...
 
 
 @keras.saving.register_keras_serializable("shardpoint")
@@ -64,15 +65,16 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
         return {"run": None, "rows": self.rows, "width": self.width, **general}
 
     def _spread(self, run: RunLike) -> None:
-        self._strategy, self._is_alone = run.strategy, run.world_size == 1
-        placement = Sharded((self.rows, self.width), 0, run.world_size)
-        self._first, self._count = (part[0] for part in placement.box(run.rank))
+        rank = run._own_part()
+        self._strategy, self._is_alone = run.strategy, rank.layout.workers == 1
+        placement = Sharded((self.rows, self.width), 0, rank.layout.workers)
+        self._first, self._count = (part[0] for part in placement.box(rank.number))
         # To the strategy it is a mirrored variable, padded to one size on all workers, so that any optimizer can
         # make slots for it. Each worker then fills it with its own rows.
         padded, number = placement.box(0).shape, next(_tables_made.setdefault(run, itertools.count()))
         with run.strategy.scope(), self._open_name_scope(), private.without_broadcast(run.strategy):
             self.table = self.add_weight(shape=padded, initializer="zeros", name="table", autocast=False)
-        mark(self.table, Shard(placement, placement.box(run.rank), is_table=True, name=f"table {number}"))
+        mark(self.table, Shard(placement, placement.box(rank.number), is_table=True, name=f"table {number}"))
         self._initialize(padded, run.seed, number)
 
     def _initialize(self, padded: tuple[int, ...], seed: int, number: int) -> None:

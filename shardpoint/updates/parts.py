@@ -4,9 +4,7 @@ The reader asks each other worker for its part. A worker answers only once it ha
 train on without it. So all parts are of the same moment.
 """
 
-import contextlib
 import time
-from collections.abc import Iterator
 
 import keras
 import numpy as np
@@ -14,10 +12,11 @@ import tensorflow as tf
 
 from shardpoint.adapters import keras_objects, private
 from shardpoint.adapters.handles import read_replica
-from shardpoint.adapters.patches import Function, Patch
+from shardpoint.adapters.patches import Function, Patch, Scope
 from shardpoint.errors import UsageError
 from shardpoint.format.dtypes import DTYPES, Array
 from shardpoint.format.slices import Slice
+from shardpoint.group.workers import Group
 from shardpoint.objects.resources import Shard, named_parts, shard_of
 from shardpoint.objects.tensors import RestoreBuffer, copy_slice
 from shardpoint.protocol.messages import PartWanted
@@ -36,21 +35,23 @@ def spread_shard(variable: keras.Variable) -> Shard | None:
 class Parts:
     """Holds one worker's end of those requests, as a reader and as a holder."""
 
-    def __init__(self, strategy: tf.distribute.Strategy, peers: Peers) -> None:
-        self._strategy, self._peers = strategy, peers
+    def __init__(self, group: Group) -> None:
+        self._group, self._strategy = group, group.strategy
+        self._peers: Peers | None = None  # which a standby lacks
         self._is_reading = False
         # By name: the number of meetings before its last direct write, and the writes since the last of those.
         self._writes: dict[str, tuple[int, int]] = {}
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        self._peers.answer_with(self._answer)
-        with Patch.DIRECT_WRITE.around(self._write, on=self._strategy.extended):
-            yield
+    def installed(self) -> Scope:
+        return Patch.DIRECT_WRITE.around(self._write, on=self._strategy.extended)
+
+    def attach(self, peers: Peers) -> None:
+        self._peers, self._writes = peers, {}
+        peers.answer_with(self._answer)
 
     def _meetings(self) -> int:
         """Counts the collectives and the requests to the coordinator that this worker has begun. Each waits for all."""
-        return private.collectives_begun(self._strategy) + self._peers.asked
+        return private.collectives_begun(self._strategy) + (self._peers.asked if self._peers else 0)
 
     def _writes_since(self, name: str, meetings: int) -> int:
         before, count = self._writes.get(name, (-1, 0))
@@ -67,6 +68,7 @@ class Parts:
         """Gives the whole value of a Keras variable, as a tensor on the host."""
         shard, replica = spread_shard(variable), private.components(keras_objects.backend_variable(variable))[0]
         assert shard is not None
+        self._group.ties.meet()
         whole, meetings = RestoreBuffer.allocate(replica.dtype.name, shard.placement.shape), self._meetings()
         self._is_reading = True
         try:
@@ -79,6 +81,7 @@ class Parts:
         return whole.finished()
 
     def _fetch(self, rank: int, wanted: PartWanted, variable: keras.Variable) -> Array:
+        assert self._peers is not None
         is_own = rank == self._peers.rank
         while (found := self._answer(wanted) if is_own else self._peers.fetch(rank, wanted)) is None:
             time.sleep(_POLL_SECONDS)

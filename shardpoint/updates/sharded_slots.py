@@ -15,7 +15,7 @@ from shardpoint.adapters.patches import Function, Patch, around_each
 from shardpoint.errors import UsageError
 from shardpoint.format.dtypes import Array
 from shardpoint.group.collectives import gather_boxes, outside_scope
-from shardpoint.group.rank import Rank
+from shardpoint.group.workers import Group
 from shardpoint.objects.resources import Shard, mark, shard_of, slots_placement
 
 logger = logging.getLogger("shardpoint")
@@ -81,17 +81,17 @@ def _updates_parts_alike(optimizer: keras.Optimizer) -> bool:
 
 
 class Slots:
-    def __init__(self, rank: Rank) -> None:
-        self._rank = rank
+    def __init__(self, group: Group) -> None:
+        self._group = group
         self._made = Counter[str]()  # slots, by the name of their weight's shard
 
     def gathered_shard(self, optimizer: keras.Optimizer, variable: keras.Variable) -> Shard | None:
-        shape, workers = tuple(variable.shape), self._rank.layout.workers
+        shape, workers = tuple(variable.shape), self._group.rank.layout.workers
         is_updated = not getattr(variable, "overwrite_with_gradient", False)
         if not (keras_optimizers.is_sharded(optimizer) and shape and workers > 1 and is_updated) or shard_of(variable):
             return None
         placement = slots_placement(shape, workers)
-        return Shard(placement, placement.box(self._rank.number))
+        return Shard(placement, placement.box(self._group.rank.number))
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -176,7 +176,7 @@ class Slots:
                 strategy.extended.call_for_each_replica(in_replica)
 
     def _save(self, stock: Function, optimizer: keras.Optimizer, store: object) -> None:
-        if keras_optimizers.is_sharded(optimizer) and self._rank.layout.workers > 1:
+        if keras_optimizers.is_sharded(optimizer) and self._group.rank.layout.workers > 1:
             logger.warning("a file that Keras writes has no state of a sharded optimizer. The run's checkpoints do")
         else:
             stock(optimizer, store)

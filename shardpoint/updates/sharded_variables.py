@@ -26,13 +26,17 @@ from shardpoint.updates import first_values
 
 class ShardedVariables:
     def __init__(self, group: Group, seed: int) -> None:
-        self._group, self._strategy, self._rank, self._seed = group, group.strategy, group.rank, seed
+        self._group, self._strategy, self._seed = group, group.strategy, seed
         self._numbers = itertools.count()
         self._is_whole = False
 
     def part(self, length: int) -> slice:
         (length,) = _lengths([length], "run.part takes a length")
-        return slice(0, length) if self._is_whole else part(length, self._rank.number, self._rank.layout.workers)
+        return (
+            slice(0, length)
+            if self._is_whole
+            else part(length, self._group.rank.number, self._group.rank.layout.workers)
+        )
 
     def make(
         self, shape: Sequence[int], axis: int, initializer: str | keras.Initializer, dtype: str, trainable: bool
@@ -42,8 +46,8 @@ class ShardedVariables:
             raise UsageError(f"a variable of shape {list(whole)} has no axis {axis!r} to be sharded along")
         if dtype not in DTYPES or dtype in ENCODED:
             raise UsageError(f"a sharded variable holds numbers, and not {dtype}")
-        placement = Sharded(whole, int(axis) % len(whole), self._rank.layout.workers)
-        box, number = placement.box(self._rank.number), next(self._numbers)
+        placement = Sharded(whole, int(axis) % len(whole), self._group.rank.layout.workers)
+        box, number = placement.box(self._group.rank.number), next(self._numbers)
         try:
             initializer = keras.initializers.get(initializer)
         except ValueError as error:
@@ -73,7 +77,7 @@ class ShardedVariables:
                             functools.partial(tf.Variable, value, variable.trainable, name=variable.name)
                         )
                         stack.enter_context(keras_objects.holding(variable, plain))
-            self._is_whole = not self._rank.number
+            self._is_whole = not self._group.rank.number
             try:
                 yield
             finally:

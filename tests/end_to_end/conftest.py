@@ -1,6 +1,7 @@
 import functools
 
 import pytest
+from ray.cluster_utils import Cluster
 
 from tests.support.runs import Project, head_node
 
@@ -24,3 +25,11 @@ def uninterrupted(tmp_path_factory, cluster):
         (reference.folder / name).write_text("raise ImportError('this is the project, not Shardpoint')")
     reference.run()
     return reference
+
+
+@pytest.fixture
+def nodes():
+    quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000, "health_check_failure_threshold": 3}
+    cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False, "_system_config": quick})
+    yield cluster
+    cluster.shutdown()

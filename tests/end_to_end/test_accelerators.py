@@ -35,7 +35,7 @@ def test_each_worker_sees_its_own_accelerators(driver, tmp_path, kind, count, ea
     events = queue.SimpleQueue()
     lane = TaskQueue(events.put)
     keepers = Keepers(Writer(open_store(str(tmp_path)), Retention()), 0, lane, events.put)
-    standbys = Standbys(Forwarded({}, {}), [], Program("train:train", str(tmp_path), 0, {}))
+    standbys = Standbys(Forwarded({}, {}), [], Program("train:train", str(tmp_path), 0, {}), None)
     pool = Reservations(Workers(count=count, **{kind: each}), standbys, keepers, lane, events.put)
     lane.submit(pool.open)
     try:

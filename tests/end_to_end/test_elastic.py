@@ -5,19 +5,10 @@ import re
 import subprocess
 
 import pytest
-from ray.cluster_utils import Cluster
 
 import shardpoint
 from tests.support.proxy import Proxy
 from tests.support.runs import BIN, Project, descendants, snapshots_held
-
-
-@pytest.fixture
-def nodes():
-    quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000, "health_check_failure_threshold": 3}
-    cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False, "_system_config": quick})
-    yield cluster
-    cluster.shutdown()
 
 
 def drain(nodes, node):

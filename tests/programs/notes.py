@@ -48,9 +48,10 @@ class Notes:
             common = {"rank": self.run.rank, "workers": self.run.world_size, "step": self.run.step, "pid": os.getpid()}
             file.write(json.dumps({"kind": kind, "time": time.time(), **common, **fields}) + "\n")
 
-    def obey(self):
+    def obey(self, within=""):
+        """An order for another place within the step has that before its number."""
         orders = json.loads((self.out / "orders.json").read_text())
-        action, rank = orders.get(str(self.run.step), (None, None))
+        action, rank = orders.get(f"{within}{self.run.step}", (None, None))
         time.sleep(orders.get("seconds a step", 0))
         done = self.out / f"done-{self.run.step}"
         if rank != self.run.rank or (done.exists() and action != "always die"):

@@ -9,6 +9,7 @@ from shardpoint.errors import NotFiniteError
 from shardpoint.format.manifest import PREFIX, Layout
 from shardpoint.format.records import storable
 from shardpoint.group.rank import Rank
+from shardpoint.group.ties import Ties
 from shardpoint.group.workers import Group
 from shardpoint.plan.logs import means
 from shardpoint.protocol import messages as m
@@ -23,7 +24,38 @@ from shardpoint_workers.ray_data.feed import Feed
 from tests.support.tensorflow import mirrored, tf
 
 
-class Alone:
+class OneAttempt:
+    """Is the peers and the process of a worker that has one attempt, from its start."""
+
+    is_halted = is_standby = False
+
+    def enter(self, function, strategy, settings):
+        self.settings, self.expected = settings, (self.rank, settings)
+        enter(function, strategy, self, Ties())
+
+    def peers(self, where):
+        return self
+
+    def connect(self):
+        return ()
+
+    def suspect_peer(self, error):
+        return False
+
+    def give_up(self, reason):
+        raise AssertionError(reason)
+
+    def answer_with(self, answer):
+        pass
+
+    def keep_files(self, is_last=False):
+        pass
+
+    def buffers(self):
+        return []
+
+
+class Alone(OneAttempt):
     rank = 0
 
     def __init__(self, url):
@@ -79,12 +111,6 @@ class Alone:
         self._ticket = Ticket()
         return self._ticket
 
-    def keep_files(self, is_last=False):
-        pass
-
-    def buffers(self):
-        return []
-
 
 def lone_consumer():
     return Consumer(Group(mirrored(1), Rank(0, Layout(workers=1, devices=1))), seed=0)
@@ -96,7 +122,7 @@ def train(function, url, steps=None, replicas=1, strategy=None, folder="", check
     config = Config(train="a:b", steps=steps, checkpoint={"url": str(url), **dict(checkpoint)}, **config)
     settings = Settings(config, folder=folder, resumes=bool(peers.writer.record.lineage()))
     try:
-        contextvars.copy_context().run(enter, function, strategy or mirrored(replicas), peers, settings)
+        contextvars.copy_context().run(peers.enter, function, strategy or mirrored(replicas), settings)
     finally:
         for thread in set(threading.enumerate()) - earlier:  # a coordinator too lets a save that is under way end
             if thread.name == "shardpoint-save":

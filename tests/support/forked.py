@@ -9,22 +9,31 @@ import subprocess
 import sys
 from multiprocessing.connection import wait
 
-from shardpoint.entry import enter
+from shardpoint.adapters import cluster, gather_order
 from shardpoint.group.strategy import make_strategy
 from shardpoint.protocol import messages as m
 from shardpoint.protocol.config import Config
 from shardpoint.protocol.worker import Settings
 from shardpoint_workers.function import load_function
 from shardpoint_workers.network.ports import ReservedPort
+from tests.support.alone import OneAttempt
 from tests.support.servers import ROOT
 
 
-class Uncoordinated:
-    def __init__(self, rank, barrier):
-        self.rank, self._barrier = rank, barrier
+class Uncoordinated(OneAttempt):
+    asked, feed = 0, None
 
-    def keep_files(self, is_last=False):
-        pass
+    def __init__(self, rank, ports, barrier, config):
+        self.rank, self._barrier = rank, barrier
+        self._addresses = {seat: f"127.0.0.1:{port.number}" for seat, port in enumerate(ports)}
+        self.strategy = make_strategy(config, rank, self._addresses[rank], threads=1)
+
+    def connect(self):
+        if len(self._addresses) > 1:
+            cluster.take_place(self.strategy, self.rank, len(self._addresses))
+            cluster.connect(self.strategy, self._addresses, attempt=1)
+        self._barrier.wait()
+        return gather_order.follow_replicas(self.strategy)
 
     def ask(self, request):
         self._barrier.wait()
@@ -34,27 +43,19 @@ class Uncoordinated:
     def send(self, message):
         pass
 
-    tell = answer_with = send
-    asked, feed = 0, None
+    tell = send
 
     def must_sync(self, step, wanted):
         return False
 
-    def buffers(self):
-        return []
-
 
 def work(function, rank, ports, devices, barrier, out):
     ports[rank].admit_server()
-    addresses = [f"127.0.0.1:{port.number}" for port in ports]
-    keys = {
-        "checkpoint": {"url": f"{out}/run"},
-        "workers": {"cpu_devices": devices},
-        "recovery": {"peer_timeout": "99s"},
-    }
-    config = Config(train="a:b", **keys)
-    strategy = make_strategy(config, addresses, rank, threads=1)
-    enter(lambda run: function(run, out), strategy, Uncoordinated(rank, barrier), Settings(config, len(ports)))
+    config = Config(
+        train="a:b", checkpoint={"url": f"{out}/run"}, workers={"count": len(ports), "cpu_devices": devices}
+    )
+    worker = Uncoordinated(rank, ports, barrier, config)
+    worker.enter(lambda run: function(run, out), worker.strategy, Settings(config, len(ports)))
 
 
 def main(reference, count, devices, out):

@@ -40,7 +40,7 @@ def _mirrored(devices):
     tf.distribute.MirroredStrategy._collective_key_base = 1000 * len(devices)  # or two groups would share a key
     strategy = tf.distribute.MirroredStrategy(devices)
     if len(devices) > 1:
-        gather_order.allow_empty(strategy)
+        gather_order.install(strategy)
     return strategy
 
 

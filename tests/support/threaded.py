@@ -21,6 +21,7 @@ import numpy as np
 
 from shardpoint.adapters import patches
 from shardpoint.errors import ShardpointError
+from shardpoint.loop import seeds
 from shardpoint.saving.capture import Plan
 from shardpoint.stores.local import LocalBackend
 from shardpoint.stores.threads import in_background
@@ -109,28 +110,37 @@ class Nodes(Reservations):
 
 
 class Sums:
-    """Gives each worker of an attempt a strategy whose `reduce` waits for the others' values."""
+    """Gives each worker a strategy whose `reduce` waits for the values of the others in its attempt."""
 
     def __init__(self):
         self._values, self._changed = defaultdict(dict), threading.Condition()
 
-    def strategy(self, config, addresses, rank, threads):
-        if len(addresses) == 1:
+    def strategy(self, config, seat, address, threads):
+        if config.workers.count.max == 1:
             return mirrored(config.workers.cpu_devices)
-        strategy, turns = tf.distribute.MirroredStrategy(["CPU:0"]), itertools.count()
+        strategy = type("OwnStrategy", (tf.distribute.MirroredStrategy,), {})(["CPU:0"])  # whose class is patched
 
         def reduce(op, value, axis):
             actors.stand_still_if_dead()
+            line, count = strategy.line, strategy.line.settings.workers
             with self._changed:
-                values = self._values[tuple(addresses), next(turns)]
-                values[rank] = strategy.experimental_local_results(value)[0]
+                values = self._values[line.attempt, next(strategy.turns)]
+                values[line.rank] = strategy.experimental_local_results(value)[0]
                 self._changed.notify_all()
-                self._changed.wait_for(lambda: len(values) == len(addresses))
+                while len(values) < count and not line.is_halted:
+                    self._changed.wait(0.05)
+                    if actors.current().is_dead:
+                        break
             actors.stand_still_if_dead()
+            if len(values) < count:
+                raise tf.errors.UnavailableError(None, None, "the group has ended")
             return tf.add_n([values[other] for other in sorted(values)])
 
         strategy.reduce = reduce
         return strategy
+
+    def connect(self, strategy, assignment):
+        strategy.line, strategy.turns = actors.current().thing._lines.current, itertools.count()
 
 
 def _only_while_alive(stock):
@@ -164,7 +174,7 @@ class ThreadedProject(Project):
         def undone_at_the_end(stock):  # a killed worker takes back none of its patches
             return lambda *args: (left.append(made := stock(*args)), made)[1]
 
-        left, logger = [], logging.getLogger("shardpoint")
+        left, logger, sums = [], logging.getLogger("shardpoint"), Sums()
         stand_ins = (
             actors.in_place_of_ray(),
             mock.patch.dict(os.environ, RAY_ADDRESS="local"),
@@ -178,7 +188,16 @@ class ThreadedProject(Project):
             mock.patch.object(launch, "Signals", lambda: self._signals),
             mock.patch.object(connection, "connected", contextlib.nullcontext),
             mock.patch.object(loop, "Reservations", self._cluster),
-            mock.patch.multiple(training, make_strategy=Sums().strategy, confined=contextlib.nullcontext),
+            mock.patch.multiple(
+                training,
+                make_strategy=sums.strategy,
+                connect=sums.connect,
+                write_config=mock.Mock(),
+                confined=contextlib.nullcontext,
+            ),
+            # The threads share one environment and one set of random streams.
+            mock.patch.object(training.Entry, "_look_up", lambda entry, stock, *args: stock(*args)),
+            mock.patch.object(seeds, "_print", int),
             replacing(Mailbox, "must_sync", actors.after_a_look),
             replacing(memory._Buffer, "reserve", _only_while_alive),
             replacing(memory._Buffer, "complete", _only_while_alive),

@@ -61,7 +61,7 @@ def objects_of(rank, shape, axis, shards_slots):
 
 
 def built(rank, root):
-    with Slots(rank).installed(), mirrored(1).scope():
+    with Slots(Group(mirrored(1), rank)).installed(), mirrored(1).scope():
         root["optimizer"].build([root["weight"]])
     return [root["weight"], *root["optimizer"].variables[2:]]
 

@@ -10,7 +10,6 @@ WITH_A_LISTED_GPU = """
 from unittest.mock import MagicMock
 import tensorflow as tf
 from tensorflow.python.eager import context
-from shardpoint.adapters import gather_order
 from shardpoint.protocol.config import Config
 from shardpoint.group.strategy import make_strategy
 
@@ -19,9 +18,8 @@ if not tf.config.list_physical_devices("GPU"):
     context.context()._physical_devices.append(gpu)
     context.context()._memory_growth_map[gpu] = None
     tf.distribute.MultiWorkerMirroredStrategy = lambda **options: (context.ensure_initialized(), MagicMock())[1]
-    gather_order.follow_replicas = print
 gpus = tf.config.list_physical_devices("GPU")
-make_strategy(Config(train="a:b", checkpoint={"url": "run"}, workers={"gpus": len(gpus)}), [""], 0, None)
+make_strategy(Config(train="a:b", checkpoint={"url": "run"}, workers={"gpus": len(gpus)}), 0, "", None)
 for gpu in gpus:
     tf.config.experimental.set_memory_growth(gpu, True)
 """

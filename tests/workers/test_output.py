@@ -6,7 +6,8 @@ import io, sys
 from shardpoint_workers.mailbox import Mailbox
 from shardpoint_workers.output import flush_output, forward_output
 
-forward_output(mailbox := Mailbox())
+mailbox = Mailbox()
+forward_output(lambda: mailbox)
 sys.stdout.reconfigure(encoding="utf-8", line_buffering=True)
 print("10%\r100%", end="")
 sys.stdout.buffer.write(" é\n".encode()[:2])

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shardpoint.protocol import messages as m
-from shardpoint.protocol.worker import Ticket
+from shardpoint.protocol.worker import HaltedError, Ticket
 
 _LINGER_SECONDS = 0.1  # routine messages wait for company
 _HEARTBEAT_SECONDS = 1.0
@@ -19,7 +19,12 @@ _BUSY_SHARE = 0.2  # of a core. A worker that waits uses about a hundredth
 
 
 class Mailbox:
-    def __init__(self) -> None:
+    """Serves one attempt."""
+
+    rank = 0
+
+    def __init__(self, on_halt: Callable[[], None] = lambda: None) -> None:
+        self._on_halt, self._is_at_barrier, self.is_halted = on_halt, False, False
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._urgent = threading.Event()
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -62,12 +67,26 @@ class Mailbox:
         if isinstance(request, m.SyncRequest):
             with self._changed:
                 self._passed = request.step
-        self.asked += 1
+        self._require_attempt()
+        self._is_at_barrier = isinstance(request, m.Barrier)
+        self.asked += not self._is_at_barrier  # which the survivors do not ask
         self.send(request)
-        return self._replies.get()
+        reply = self._replies.get()
+        self._require_attempt()
+        return reply
+
+    def _require_attempt(self) -> None:
+        if self.is_halted:
+            raise HaltedError
+
+    def wait_for_halt(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.is_halted)
 
     def new_ticket(self) -> Ticket:
-        self._ticket = Ticket()
+        with self._changed:
+            self._require_attempt()
+            self._ticket = Ticket()
         return self._ticket
 
     def deliver(self, sequence: int, message: object) -> None:
@@ -94,6 +113,18 @@ class Mailbox:
                 if not self._ticket.files.done():
                     self._ticket.files.set_result(None)
                 self._ticket.ended.set()
+            case m.Halt(ranks) if self.rank not in ranks:
+                pass
+            case m.Halt():
+                self._on_halt()
+                self.is_halted = True
+                self._take(m.SaveEnded())
+                self._replies.put(message)
+                self._changed.notify_all()
+            case m.Passed() if not self._is_at_barrier:
+                pass
+            case m.GoOn(_, staying) if self.rank in staying:
+                pass
             case _:
                 self._replies.put(message)
 
@@ -102,7 +133,8 @@ class Mailbox:
             if wanted and self._sync_at is None:
                 self.send(m.SyncWanted())
             if wanted or self._holding:
-                self._changed.wait_for(lambda: self._sync_at is not None)
+                self._changed.wait_for(lambda: self._sync_at is not None or self.is_halted)
+            self._require_attempt()
             self._passed = step
             syncs = self._sync_at is not None and self._sync_at <= step
             if syncs:

@@ -26,18 +26,44 @@ class Keepers(NamedTuple):
     covering: ActorHandle = None  # on another node: the keeper of the worker that covers this one
 
 
+class Role(NamedTuple):
+    """Holds all that a process needs to begin the function. A standby is given the one that it is likely to get."""
+
+    seat: int
+    rank: int
+    threads: int | None  # of each op
+    settings: Settings
+    is_private: bool  # whether the cluster is the command's own, on one machine
+
+
+class Introduction(NamedTuple):
+    address: str  # of TensorFlow's server
+    pid: int
+    is_ahead: bool  # whether it has begun the function already
+
+
+class Readiness(NamedTuple):
+    """Says how far a standby has come."""
+
+    where: str  # completes "It waits where"
+    seconds: float
+    memory: int  # resident bytes
+    has_failed: bool = False  # ahead of time, where a worker may not
+
+
 @dataclass(frozen=True)
 class Assignment:
     attempt: int
-    rank: int
-    addresses: list[str]
-    threads: int | None  # of each op
+    role: Role
+    addresses: dict[int, str]  # by seat, in the order of the ranks
     accelerators: Environment
     neighbours: int  # workers on this node, itself included
     keepers: Keepers
-    settings: Settings
-    is_private: bool = False  # whether the cluster is the command's own, on one machine
     workers: ObjectRef = None  # a reference to the list of all workers' actors, which few programs need
+
+    @property
+    def rank(self) -> int:
+        return self.role.rank
 
 
 class Place(NamedTuple):

@@ -4,6 +4,7 @@ import contextlib
 import io
 import logging
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from shardpoint.protocol.messages import Logged, Printed
@@ -13,7 +14,7 @@ from shardpoint_workers.mailbox import Mailbox
 class _Lines(io.RawIOBase):
     """Sends each line as soon as it has ended. It stays open, so that a script may wrap it in a stream of its own."""
 
-    def __init__(self, mailbox: Mailbox, descriptor: int) -> None:
+    def __init__(self, mailbox: Callable[[], Mailbox], descriptor: int) -> None:
         self._mailbox, self._descriptor, self._partial = mailbox, descriptor, b""
         self.name = "<stderr>" if descriptor == 2 else "<stdout>"
 
@@ -27,24 +28,25 @@ class _Lines(io.RawIOBase):
         pass
 
     def write(self, data: Any) -> int:
-        self._mailbox.has_printed, data = True, bytes(data)
+        self._mailbox().has_printed, data = True, bytes(data)
         *lines, partial = (self._partial + data).split(b"\n")
         self._partial = partial.rpartition(b"\r")[2]  # a progress bar that redraws itself
         for line in lines:
-            self._mailbox.send(Printed(line.decode(errors="replace"), to_stderr=self._descriptor == 2))
+            self._mailbox().send(Printed(line.decode(errors="replace"), to_stderr=self._descriptor == 2))
         return len(data)
 
 
 class _Forward(logging.Handler):
-    def __init__(self, mailbox: Mailbox) -> None:
+    def __init__(self, mailbox: Callable[[], Mailbox]) -> None:
         super().__init__()
         self._mailbox = mailbox
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._mailbox.send(Logged(record.levelno, record.getMessage()))
+        self._mailbox().send(Logged(record.levelno, record.getMessage()))
 
 
-def forward_output(mailbox: Mailbox) -> None:
+def forward_output(mailbox: Callable[[], Mailbox]) -> None:
+    """`mailbox` gives that of the current attempt."""
     for name in ("tensorflow", "absl"):
         noisy = logging.getLogger(name)
         noisy.handlers, noisy.propagate = [logging.StreamHandler(sys.stderr)], False

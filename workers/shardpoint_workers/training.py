@@ -2,53 +2,110 @@
 
 import contextlib
 import dataclasses
-import functools
 import gc
 import os
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 
+from shardpoint.adapters import cluster, gather_order, private
 from shardpoint.adapters.keras_preprocessing import noting_conversions
+from shardpoint.adapters.patches import Function, Patch
 from shardpoint.data.tfdata import stages
 from shardpoint.entry import enter
 from shardpoint.errors import ShardpointError
-from shardpoint.group.strategy import make_strategy
+from shardpoint.format.manifest import Layout
+from shardpoint.group.rank import Rank
+from shardpoint.group.strategy import make_strategy, write_config
+from shardpoint.group.ties import Ties
 from shardpoint.objects.randomness import python_held, unseeded
-from shardpoint.protocol.messages import Failed
-from shardpoint.protocol.worker import Peers
+from shardpoint.protocol.messages import Average, Failed, Halted, Standing
+from shardpoint.protocol.worker import Settings
 from shardpoint_workers.failures import failure_of
 from shardpoint_workers.function import bind_params, load_function
-from shardpoint_workers.imports import Imports
-from shardpoint_workers.messages import Assignment, Program
+from shardpoint_workers.host import Host
+from shardpoint_workers.lines import Line
+from shardpoint_workers.messages import Assignment, Program, Role
 from shardpoint_workers.network.loopback import confined
 from shardpoint_workers.ray_data import repeatable
 from shardpoint_workers.retries import Kinds, kinds_named
+from shardpoint_workers.standby.effects import Effects
 from shardpoint_workers.standby.pause import Pause
 
 
+def connect(strategy: Any, assignment: Assignment) -> None:
+    if private.has_server(strategy):
+        cluster.connect(strategy, assignment.addresses, assignment.attempt)
+
+
 class Entry:
-    def __init__(self, program: Program, wait_for_assignment: Callable[[], Assignment], imports: Imports) -> None:
-        self._program = program._replace(folder=os.path.abspath(program.folder))
-        self._assignment, self._imports = functools.cache(wait_for_assignment), imports
-        self._made, self._pause = Future[Any](), Pause(self._strategy)
-        self._is_seeded = False
+    """Is what the library knows as its Process."""
+
+    expected: tuple[int, Settings]
+
+    def __init__(self, program: Program, host: Host) -> None:
+        self._program, self._host = program._replace(folder=os.path.abspath(program.folder)), host
+        self._made, self._pause, self._ties = Future[Any](), Pause(self._strategy), Ties()
+        self._effects = Effects(host.line, lambda: host.is_assigned)  # before the program has imported anything
+        self._retried: Kinds = ()
+        self._placed: Line | None = None
+        self._placing, self._connecting = threading.RLock(), threading.Lock()
+        self._is_seeded = self._is_guarded = self._is_ours = self._has_entered = False
+        host.fits = self._fits
+
+    @property
+    def is_standby(self) -> bool:
+        return not self._host.is_assigned
+
+    def _role(self) -> Role:
+        return self._host.role or self._host.line("its import first needs TensorFlow").assignment.role
+
+    def _fits(self, role: Role) -> bool:
+        expected = self._role()
+        standing = self._ties.standing(Rank(expected.rank, Layout(workers=expected.settings.workers, devices=1)))
+        return standing.fits(role.rank, role.settings.workers)
 
     def _strategy(self) -> Any:
         if not self._made.done():
-            with self._imports.interrupted(), python_held():
+            with self._host.imports.interrupted(), python_held():
                 try:
-                    given = self._assignment()
-                    port = int(given.addresses[given.rank].rpartition(":")[2])
-                    with confined(port) if given.is_private and len(given.addresses) > 1 else contextlib.nullcontext():
-                        strategy = make_strategy(given.settings.config, given.addresses, given.rank, given.threads)
-                    self._made.set_result(strategy)
+                    self._made.set_result(self._new_strategy(self._role()))
                 except BaseException as error:
                     self._made.set_exception(error)
         return self._made.result()
+
+    def _new_strategy(self, role: Role) -> Any:
+        config, host = role.settings.config, self._host
+        host.port.admit_server()
+        is_confined = role.is_private and config.workers.count.max > 1
+        with confined(host.port.number) if is_confined else contextlib.nullcontext():
+            self._is_ours = True
+            strategy = make_strategy(config, role.seat, host.address, role.threads)
+            self._is_ours = False
+        if private.has_server(strategy):
+            cluster.take_place(strategy, role.rank, role.settings.workers)
+            host.lines.abort = self._abort
+        return strategy
+
+    def _abort(self) -> None:
+        with self._connecting:
+            cluster.abort()
+
+    def _look_up(self, stock: Function, environment: object, name: str) -> object:
+        if name == "TF_CONFIG" and not (self._is_ours or self._ties.has_looped):
+            self.peers("the program reads TF_CONFIG")
+            self._ties.learn(rank=True, count=True)
+        return stock(environment, name)
+
+    def _guard(self) -> None:
+        """A standby with a role goes on past the making of its strategy. From there on it must leave no trace."""
+        if self._host.role and not self._is_guarded:
+            self._is_guarded = True
+            self._effects.begin()
 
     def _load(self) -> Callable[..., Any]:
         """The seeds come first, so that a split at the top of the module is the same in every process."""
@@ -57,33 +114,97 @@ class Entry:
             unseeded.install(self._program.seed)
             repeatable.when_imported(self._program.seed)
             self._is_seeded = True
-        with self._imports.timed(), stages.noted(), noting_conversions():
+        with self._host.imports.timed(), stages.noted(), noting_conversions(), cluster.noting_traces():
             return load_function(self._program.function, self._program.folder)
 
-    def import_ahead(self) -> bool:
-        """Gives whether it worked. If not, `train` tries again and reports what fails."""
+    def run(self, is_ahead: bool) -> None:
+        """It returns only on a failure. At any other end the coordinator ends the process."""
+        host = self._host
+        with Patch.ENVIRONMENT.around(self._look_up):
+            if is_ahead and not self._import_ahead():
+                host.has_failed_ahead = True  # If it is needed all the same, it tries again and reports what fails.
+                host.line("its import fails")
+            failed = self._train()
+        host.has_failed_ahead = self.is_standby
+        self._report(host.line("the function fails"), failed)
+
+    def _import_ahead(self) -> bool:
         try:
-            self._pause.begin()
+            if role := self._host.role:
+                self._host.priority.lower()
+                self._host.fetch_files(role.settings.config)
+            self._pause.begin(then=self._guard)
             self._load()
         except BaseException:
             return False
         gc.freeze()
         return True
 
-    def train(self, peers: Peers) -> Failed:
-        """It returns only on a failure. At any other end the coordinator ends the process."""
-        retried: Kinds = ()
+    def _train(self) -> Failed:
         try:
+            if not self._host.role:
+                self._host.line("the function begins")
             self._pause.end()
-            settings = dataclasses.replace(self._assignment().settings, folder=self._program.folder)
-            strategy = self._strategy()  # first, as importing the user's module may run an op
-            function = self._load()
-            retried = kinds_named(
-                settings.config.recovery.retry_on, sys.modules.get(settings.config.train.partition(":")[0])
-            )
-            peers.send(self._imports.message())
-            params = bind_params(function, settings.config.params)
-            enter(lambda run: function(run, **params), strategy, peers, settings)
+            role, strategy = self._role(), self._strategy()  # first, as importing the user's module may run an op
+            self.expected = role.rank, self._settings(role)
+            function, config = self._load(), role.settings.config
+            self._retried = kinds_named(config.recovery.retry_on, sys.modules.get(config.train.partition(":")[0]))
+            params = bind_params(function, config.params)
+            self._has_entered = True
+            enter(lambda run: function(run, **params), strategy, self, self._ties)
         except BaseException as error:
-            return failure_of(error, retried, has_peers=len(self._assignment().addresses) > 1)
+            return self._failure(error)
         return Failed(ShardpointError("the coordinator answered a worker that had ended"))
+
+    def _settings(self, role: Role) -> Settings:
+        return dataclasses.replace(role.settings, folder=self._program.folder)
+
+    def _failure(self, error: BaseException) -> Failed:
+        return failure_of(error, self._retried, has_peers=bool(self._placed and self._placed.settings.workers > 1))
+
+    def _report(self, line: Line, failed: Failed, is_waiting: bool = False) -> None:
+        is_joining = not (line.settings.is_together or line.has_stood)
+        line.report(dataclasses.replace(failed, is_waiting=is_waiting, is_joining=is_joining))
+
+    def peers(self, where: str) -> Line:
+        line = self._host.line(where)
+        with self._placing:
+            if line is not self._placed:
+                self._placed, line.settings, strategy = line, self._settings(line.assignment.role), self._strategy()
+                self._is_ours = True
+                write_config(line.rank, list(line.assignment.addresses.values()))
+                self._is_ours = False
+                if private.has_server(strategy):
+                    cluster.take_place(strategy, line.rank, line.settings.workers)
+            if self._has_entered:
+                self._has_entered = False
+                line.send(self._host.imports.message())
+        return line
+
+    def connect(self) -> Hashable:
+        line, strategy = self.peers(""), self._strategy()
+        with self._connecting:
+            connect(strategy, line.assignment)
+        if line.settings.workers > 1:
+            line.ask(Average({}))  # so that no worker calls a peer that is still in its old group
+        return gather_order.follow_replicas(strategy)
+
+    def suspect_peer(self, error: BaseException) -> bool:
+        failed = self._failure(error)
+        if is_suspect := failed.may_be_a_peer and failed.is_passing and not failed.retry:
+            self._report(self.peers(""), failed, is_waiting=True)
+        return is_suspect
+
+    def wait_for_halt(self) -> None:
+        self.peers("").wait_for_halt()
+
+    def leave(self, standing: Standing) -> None:
+        line = self.peers("")
+        line.close()
+        line.send(Halted(standing))
+
+    def give_up(self, reason: str) -> NoReturn:
+        self._host.has_failed_ahead = self.is_standby
+        self.peers(reason).report(Failed(ShardpointError(reason), is_joining=True))
+        while True:
+            threading.Event().wait()

@@ -1,6 +1,6 @@
 """What the machine tells the runtime to do. No command blocks; a result comes back as an event."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from shardpoint.errors import ShardpointError
 from shardpoint.format.manifest import Progress
@@ -16,10 +16,21 @@ Outcome = Literal["finished", "interrupted", "failed"]
 Setback = Literal["failure", "retry", "rollback", "search"]  # a search is the second pass of a rollback
 
 
+class Seated(NamedTuple):
+    """Gives a reservation its place in a group. Ranks follow the order of the seats, and a process keeps its seat."""
+
+    reservation: int
+    seat: int
+    rank: int
+    workers: int
+
+
 class Place(Data):
     avoid: frozenset[str] = frozenset()  # nodes whose reservations need replacements elsewhere
     keep: frozenset[int] = frozenset()  # reservations that must not be given up
     warm: frozenset[int] = frozenset()  # reservations that need a standby
+    ahead: frozenset[Seated] = frozenset()  # those whose standby may run the function, and for which place
+    running: frozenset[int] = frozenset()  # those that have a worker
 
 
 class ReplaceKeeper(Data):
@@ -30,6 +41,8 @@ class StartWorkers(Data):
     attempt: int
     reservations: tuple[Reservation, ...]  # by rank
     resumes: bool
+    seats: tuple[int, ...] = ()  # by rank
+    survivors: frozenset[int] = frozenset()  # the ranks of the workers that were spared in the attempt before
 
 
 class Send(Data):
@@ -41,7 +54,10 @@ class Send(Data):
 
 
 class KillWorkers(Data):
+    """It may come again for the same attempt, and then spares fewer."""
+
     attempt: int
+    spared: frozenset[int] = frozenset()  # ranks
 
 
 class CheckRoutes(Data):
@@ -55,7 +71,7 @@ class TakeOver(Data):
 
 
 class ListSnapshots(Data):
-    """Each keeper answers once the workers up to attempt `ended` are dead, so that their snapshots cannot change."""
+    """Each keeper answers once the workers up to attempt `ended` are dead or halted, and so write no snapshot."""
 
     number: int
     keepers: frozenset[int]
@@ -144,6 +160,7 @@ class Started(Data):
     where: str
     claim: int
     seconds: float  # of the restore
+    survivors: int = 0
 
 
 class WentBack(Data):
@@ -185,7 +202,35 @@ class Regrouping(Data):
     cause: str
 
 
-Notice = Say | Started | WentBack | Reported | Saved | Answered | Recovering | Regrouping | Printed | Skipped | Entered
+class Restarting(Data):
+    """No worker goes on in place."""
+
+    reason: str
+
+
+class StoodBy(Data):
+    """A standby is ready."""
+
+    where: str
+    seconds: float
+    memory: int
+
+
+Notice = (
+    Say
+    | Started
+    | WentBack
+    | Reported
+    | Saved
+    | Answered
+    | Recovering
+    | Regrouping
+    | Restarting
+    | StoodBy
+    | Printed
+    | Skipped
+    | Entered
+)
 
 
 class Emit(Data):

@@ -14,7 +14,7 @@ class Reservation(NamedTuple):
     keeper: int  # a keeper that replaces another has a new number
     node: str
     host: str  # the node, as people know it
-    is_warm: bool  # it has a standby that has imported TensorFlow and the training module
+    is_warm: bool  # it has a standby that has come as far as it can
 
 
 class Tick(Data):
@@ -51,6 +51,12 @@ class ReservationsChanged(Data):
     are_coming: bool = True  # others will be ready in seconds
     shortage: str = ""  # what the run needs and what the cluster has
     hopeless_after: float | None = None  # seconds, on a cluster that is too small and cannot grow
+
+
+class StandbyReady(Data):
+    where: str  # it waits
+    seconds: float
+    memory: int
 
 
 class Draining(Data):
@@ -146,6 +152,7 @@ Event = (
     | TookOver
     | RoutesChecked
     | ReservationsChanged
+    | StandbyReady
     | Draining
     | HeadSilent
     | OrphanLost

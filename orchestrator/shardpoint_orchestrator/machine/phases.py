@@ -21,15 +21,15 @@ def become_placing(turn: Turn, pause: float) -> None:
 
 
 def become_starting(turn: Turn) -> None:
-    turn.phase = s.Starting(turn.now + turn.policy.start_limit)
+    turn.phase = s.Starting(turn.now + turn.start_limit)
 
 
 def become_restoring(turn: Turn, source: Source, orders: tuple[Handle, ...]) -> None:
-    turn.phase = s.Restoring(turn.now + turn.policy.start_limit, turn.now, source, orders)
+    turn.phase = s.Restoring(turn.now + turn.start_limit, turn.now, source, orders)
 
 
 def become_first_step(turn: Turn, is_in_loop: bool) -> None:
-    turn.phase = s.FirstStep(turn.now + turn.policy.start_limit, is_in_loop)
+    turn.phase = s.FirstStep(turn.now + turn.start_limit, is_in_loop)
 
 
 def become_training(turn: Turn) -> None:
@@ -38,7 +38,7 @@ def become_training(turn: Turn) -> None:
 
 def become_after_loop(turn: Turn) -> None:
     if not isinstance(turn.phase, s.AfterLoop):
-        turn.phase = s.AfterLoop(turn.now + turn.policy.start_limit)
+        turn.phase = s.AfterLoop(turn.now + turn.start_limit)
 
 
 def become_stopping(turn: Turn, outcome: Outcome) -> None:

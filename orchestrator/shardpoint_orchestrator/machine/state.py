@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from shardpoint.errors import ShardpointError
 from shardpoint.plan.snapshots import Held, Whole
-from shardpoint.protocol.messages import Data, Failed, Handle, Moment, Offer, Request, Uploaded
+from shardpoint.protocol.messages import Data, Failed, Handle, Moment, Offer, Request, Standing, Uploaded
 from shardpoint.runs.retention import Retention
 from shardpoint_orchestrator.machine.commands import Outcome, Place, ReleaseSnapshots, Source, StoreRequest
 from shardpoint_orchestrator.machine.events import Head, Opened, Reservation, ReservationsChanged
@@ -55,7 +55,7 @@ class Policy(Data):
 
 
 class Placing(Data):
-    """No workers run. It waits for enough reservations, for the choice of a snapshot, and for a back-off."""
+    """No workers train. It waits for enough reservations, for the choice of a snapshot, and for a back-off."""
 
     deadline: float
     began: float
@@ -217,6 +217,7 @@ class Cluster(NamedTuple):
     takeover: Literal["no", "asked", "done", "saved"] = "no"  # saved: the run now has a checkpoint
     attempts: int = 0
     hosts: tuple[str, ...] = ()  # of the last attempt, by rank
+    seats: tuple[tuple[int, int], ...] = ()  # the same: each reservation's number, with its seat
     leaving: str | None = None  # why its workers are to regroup
 
 
@@ -225,6 +226,9 @@ class RunProgress(NamedTuple):
     trained: int = 0  # the last attempt that completed its restore
     last: int = 0  # the step that was finished, or restored, most recently
     furthest: int = -1
+    is_mixed: bool = False  # whether that attempt had survivors
+    has_drifted: bool = False  # whether survivors have ever come to differ from their newcomers
+    start_seconds: float = 0.0  # the longest that new workers have taken to finish a step
 
 
 class Wanted(NamedTuple):
@@ -276,8 +280,30 @@ class Group(NamedTuple):
     heard: tuple[float, ...]
     sequences: tuple[int, ...]  # of the last batch from each
     requests: tuple[Request | None, ...]
+    standings: tuple[Standing | None, ...]
+    survivors: frozenset[int]  # ranks, until the first step has ended
+    began: float
     asked_at: float = 0.0  # when the last of those came
     sent: int = 0
+
+
+class Survivor(NamedTuple):
+    rank: int  # that it had
+    reservation: int
+    standing: Standing
+    has_halted: bool = False
+
+
+class Survivors(NamedTuple):
+    """Holds the workers that were spared when their attempt ended, until the next begins."""
+
+    attempt: int = 0
+    members: tuple[Survivor, ...] = ()
+    deadline: float = 0.0  # for all to have halted
+
+    @property
+    def have_halted(self) -> bool:
+        return all(one.has_halted for one in self.members)
 
 
 class Loops(NamedTuple):
@@ -286,6 +312,9 @@ class Loops(NamedTuple):
     is_syncing: bool = True  # workers sync at the start of their loop without being asked
     period: int | None = None  # of snapshots, as the workers were told
     pace: Pace = Pace()
+    has_stepped: bool = False
+    worked_at: float = 0.0  # when a worker last said that it was busy
+    step_seconds: float = 0.0  # of the last that was reported
     snapshot_seconds: float = 0.0  # the most that a worker has reported since the last step of all
     exited: frozenset[int] = frozenset()  # from their loops
     has_left: bool = False  # they are unwinding their functions
@@ -318,6 +347,7 @@ class State:
     nan: NanState = NanState()  # not_finite.py
     wait: Wait = Wait()  # waiting.py
     group: Group | None = None  # workers.py
+    survivors: Survivors = Survivors()  # survivors.py
     # These are about the running attempt, and begin anew with each.
     loops: Loops = Loops()  # training.py
     offers: Offers = Offers()  # saving.py
@@ -330,6 +360,20 @@ class State:
     def holders(self) -> tuple[Reservation, ...]:
         """Gives all that may have snapshots."""
         return (*self.cluster.reservations.ready, *self.snapshots.orphans)
+
+    @property
+    def is_regrouping(self) -> bool:
+        """Tells whether survivors and newcomers have yet to finish their first step together."""
+        return bool(self.group and self.group.survivors)
+
+    @property
+    def regroup_limit(self) -> float:
+        """A regroup that takes much longer than a restart would is given up for one."""
+        return min(2 * self.progress.start_seconds + 3 * self.policy.peer_timeout, self.policy.start_limit)
+
+    @property
+    def start_limit(self) -> float:
+        return self.regroup_limit if self.is_regrouping else self.policy.start_limit
 
     @property
     def takes_snapshots(self) -> bool:

@@ -6,7 +6,7 @@ import operator
 from shardpoint.protocol import messages as m
 from shardpoint_orchestrator.machine import events as e
 from shardpoint_orchestrator.machine import phases
-from shardpoint_orchestrator.machine.commands import Command, Inherit, Reported, Resume, Say
+from shardpoint_orchestrator.machine.commands import Command, Inherit, Reported, Resume, Say, StoodBy
 from shardpoint_orchestrator.machine.rules import (
     failures,
     not_finite,
@@ -18,6 +18,7 @@ from shardpoint_orchestrator.machine.rules import (
     snapshots,
     stopping,
     store,
+    survivors,
     training,
     waiting,
     workers,
@@ -32,7 +33,14 @@ _WARNING = 30  # logging's level
 _WATCHES = routes.watch, failures.watch, waiting.remind, placing.follow_cluster
 # These run in turn after every event, until none changes anything.
 _ADVANCES = (
-    *(snapshots.advance, failures.require_snapshot, requests.advance, saving.advance, placing.advance),
+    *(
+        survivors.advance,
+        snapshots.advance,
+        failures.require_snapshot,
+        requests.advance,
+        saving.advance,
+        placing.advance,
+    ),
     *(restoring.advance, training.advance, stopping.advance),
 )
 
@@ -57,6 +65,8 @@ def step(state: State, event: e.Event, now: float) -> tuple[State, list[Command]
 
 def _record(turn: Turn, event: e.Event) -> None:
     match event:
+        case e.FromWorker() | e.WorkerLost() if turn.group is None:
+            survivors.heard(turn, event)
         case e.FromWorker() | e.WorkerLost() | e.RoutesChecked() if (
             turn.group is None or event.attempt != turn.group.attempt
         ):
@@ -64,7 +74,7 @@ def _record(turn: Turn, event: e.Event) -> None:
         case e.FromWorker():
             _from_worker(turn, event)
         case e.WorkerLost():
-            failures.lose(turn, f"{turn.name(event.rank)} died: {event.cause}", event.rank)
+            failures.lose(turn, f"{turn.name(event.rank)} died: {event.cause}", event.rank, is_gone=True)
         case e.RoutesChecked():
             routes.checked(turn, event)
         case e.TookOver(has_checkpoints):
@@ -77,6 +87,8 @@ def _record(turn: Turn, event: e.Event) -> None:
             phases.become_failing(turn, error)
         case e.ReservationsChanged() | e.Draining():
             placing.cluster_changed(turn, event)
+        case e.StandbyReady(where, seconds, memory):
+            turn.emit(StoodBy(where, seconds, memory))
         case e.HeadSilent():
             requests.save_before_head_is_missed(turn)
         case e.OrphanLost(keeper):
@@ -102,7 +114,7 @@ def _from_worker(turn: Turn, event: e.FromWorker) -> None:
     if event.sequence <= group.sequences[rank]:
         return
     if event.sequence > group.sequences[rank] + 1:
-        failures.lose(turn, f"a message from {turn.name(rank)} was lost", rank)
+        failures.lose(turn, f"a message from {turn.name(rank)} was lost", rank, is_gone=True)
         return
     workers.heard(turn, rank, event.sequence)
     for message in event.messages:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardpoint.errors import UsageError
+from shardpoint_orchestrator.output import size
 from shardpoint_orchestrator.report.curves import Curve
 from shardpoint_orchestrator.report.journal import Event
 from shardpoint_orchestrator.report.listing import table
@@ -52,6 +53,7 @@ class Account:
         self._folder = folder
         self.steps = Curve(folder / "steps")  # each one's seconds, or 0 for an attempt's first
         self._starts = Starts()
+        self.standby: dict[str, Any] | None = None  # the last that got ready
         self._firsts: list[_FirstStep] = []
         self._previous: float | None = None
         self._idle_since, self._idle_as, self._is_first = 0.0, "starting", True
@@ -71,6 +73,8 @@ class Account:
             self._idle_since, self._idle_as = self.wall, "starting"
         elif kind == "attempt":
             self._begin_attempt(event)
+        elif kind == "standby":
+            self.standby = {name: event[name] for name in ("where", "seconds", "memory")}
         elif kind == "step":
             self._add_step(event)
         elif kind == "logs" and self.steps.last_step >= 0:
@@ -156,6 +160,7 @@ def summary(account: Account) -> dict[str, Any]:
         "rollbacks": account.counts["rollback"],
         "checkpoints": account.counts["checkpoint"],
         "starts": [asdict(start) for start in account.starts],
+        "standby": account.standby,
         "metrics": {name: curve.sample(_LISTED_VALUES) for name, curve in account.curves.items() if len(curve)},
     }
 
@@ -186,7 +191,18 @@ def stage_rows(account: Account) -> list[list[str]]:
     return rows
 
 
+def remarks(account: Account) -> list[str]:
+    reasons = Counter(start.restarted_as for start in account.starts if start.restarted_as)
+    in_place = [bool(start.survivors) for start in account.starts if start.kind != "start"]
+    lines = [f"In place: {in_place.count(True)}. By a restart of all workers: {in_place.count(False)}"] * bool(in_place)
+    lines += [f"  {count}, as {reason}" for reason, count in reasons.most_common()]
+    if standby := account.standby:
+        cost = f"It was ready in {duration(standby['seconds'])}, and takes {size(standby['memory'])}"
+        lines.append(f"A standby waits where {standby['where']}. {cost}")
+    return lines
+
+
 def text(account: Account) -> str:
     rows = [[label, duration(account.seconds[part]), f"{share(account, part):.1%}"] for part, label in PARTS.items()]
     stages = ["", table(stage_rows(account), right=range(1, 4))] if account.starts else []
-    return "\n".join([account.run, headline(account), table(rows, right=(1, 2)), *stages])
+    return "\n".join([account.run, headline(account), table(rows, right=(1, 2)), *stages, *remarks(account)])

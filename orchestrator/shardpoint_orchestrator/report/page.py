@@ -5,7 +5,7 @@ from pathlib import Path
 from string import Template
 
 from shardpoint_orchestrator.output import printable
-from shardpoint_orchestrator.report.account import PARTS, Account, duration, headline, share, stage_rows
+from shardpoint_orchestrator.report.account import PARTS, Account, duration, headline, remarks, share, stage_rows
 from shardpoint_orchestrator.report.curves import Curve
 from shardpoint_orchestrator.report.starts import SETBACKS
 
@@ -35,6 +35,7 @@ def render(account: Account) -> str:
             "<tr>" + "".join(f"<td>{_text(cell)}</td>" for cell in row) + "</tr>"
             for row in (stage_rows(account) if account.starts else ())
         ),
+        remarks="".join(f"<p>{_text(line)}</p>" for line in remarks(account)),
         timeline=_timeline(account),
         curves="".join(f"<h2>{_text(name)}</h2>{_curve(account, curve)}" for name, curve in curves),
         happenings=_happenings(account),

@@ -20,6 +20,8 @@ class Start:
     kind: str  # start, recovery or resize
     step: int  # that it went on from
     seconds: dict[str, float]  # by stage
+    survivors: int = 0  # the workers that kept running. With none, all were restarted
+    restarted_as: str | None = None  # why, if that is known
 
 
 class Starts:
@@ -32,6 +34,7 @@ class Starts:
     def _begin(self, kind: str, since: float, noticed: float | None) -> None:
         self._kind, self._since, self._noticed = kind, since, noticed
         self._attempt: Event | None = None
+        self._reason: str | None = None
 
     def see(self, event: Event) -> None:
         kind, time, attempt = event["kind"], event["time"], self._attempt
@@ -39,12 +42,14 @@ class Starts:
             self._begin("start", time, time)
         elif kind in (*SETBACKS, "search", "resize") and self._noticed is None:
             self._kind, self._noticed = "resize" if kind == "resize" else "recovery", time
+        elif kind == "restart":
+            self._reason = event["cause"]
         elif kind == "attempt":
             self._attempt = event if "entered" in event else None
         elif kind == "step":
             if attempt:
                 stages = _stages(self._since, self._noticed or self._since, attempt, time)
-                self.found.append(Start(self._kind, attempt["step"], stages))
+                self.found.append(Start(self._kind, attempt["step"], stages, attempt.get("survivors", 0), self._reason))
             if attempt or self._noticed is None or self._kind == "start":  # else it has overtaken its step's failure
                 self._begin("recovery", time, None)
 

@@ -1,5 +1,6 @@
 """What the config means for the machine, and for each worker."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from datetime import timedelta
@@ -9,10 +10,10 @@ from shardpoint.protocol.config import Config
 from shardpoint.protocol.messages import Check, Imported
 from shardpoint.protocol.worker import Settings, is_in_job_copy
 from shardpoint_orchestrator.config.file import ConfigFile
-from shardpoint_orchestrator.machine.commands import StartWorkers
+from shardpoint_orchestrator.machine.commands import Seated, StartWorkers
 from shardpoint_orchestrator.machine.state import Inheritance, Policy
 from shardpoint_orchestrator.runtime.cluster import connection
-from shardpoint_workers.messages import Assignment, Keepers, Program
+from shardpoint_workers.messages import Assignment, Introduction, Keepers, Program, Role
 from shardpoint_workers.sites import Site
 from shardpoint_workers.sources import Code
 
@@ -51,29 +52,42 @@ class Assignments:
     def keep_code(self, imported: Imported) -> None:
         self.program.code.update(imported.sources | self.program.code)
 
-    def make(
-        self, command: StartWorkers, sites: Sequence[Site], addresses: list[str], keepers: Sequence[Keepers]
-    ) -> list[Assignment]:
-        workers, nodes = self._config.workers, [site.node for site in sites]
-        covers = cover(nodes) if self._config.recovery.takes_snapshots else ()
-        settings = Settings(
-            self._config, len(nodes), self._run_id, self.program.folder, command.resumes, self._params, covers,
-            self._finished_at,
-        )  # fmt: skip
-        threads = None
+    def role(self, place: Seated, resumes: bool = True) -> Role:
+        workers, threads = self._config.workers, None
+        settings = Settings(self._config, place.workers, self._run_id, self.program.folder, resumes, self._params)
         if not (workers.gpus or workers.tpus):  # a private cluster has the machine to itself
-            threads = max(int(workers.cpus), (os.cpu_count() or 1) // len(sites) if connection.is_private() else 0, 1)
+            threads = max(
+                int(workers.cpus), (os.cpu_count() or 1) // place.workers if connection.is_private() else 0, 1
+            )
+        settings = dataclasses.replace(settings, finished_at=self._finished_at)
+        return Role(place.seat, place.rank, threads, settings, connection.is_private())
+
+    def roles(self, command: StartWorkers) -> list[Role]:
+        pairs = enumerate(zip(command.reservations, command.seats, strict=True))
+        return [
+            self.role(Seated(one.number, seat, rank, len(command.seats)), command.resumes)
+            for rank, (one, seat) in pairs
+        ]
+
+    def make(
+        self, command: StartWorkers, sites: Sequence[Site], members: Sequence[Introduction], keepers: Sequence[Keepers]
+    ) -> list[Assignment]:
+        nodes, roles = [site.node for site in sites], self.roles(command)
+        settings = dataclasses.replace(
+            roles[0].settings,
+            covers=cover(nodes) if self._config.recovery.takes_snapshots else (),
+            survivors=command.survivors,
+            is_together=not (command.survivors or any(one.is_ahead for one in members)),
+        )
+        addresses = {seat: one.address for seat, one in zip(command.seats, members, strict=True)}
         return [
             Assignment(
                 command.attempt,
-                rank,
+                role._replace(settings=settings),
                 addresses,
-                threads,
                 site.accelerators,
                 nodes.count(site.node),
-                keepers[rank],
-                settings,
-                connection.is_private(),
+                own,
             )
-            for rank, site in enumerate(sites)
+            for role, site, own in zip(roles, sites, keepers, strict=True)
         ]

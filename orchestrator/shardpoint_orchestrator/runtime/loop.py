@@ -52,7 +52,7 @@ class Runtime:
         self._assignments = assignments
         keep_seconds = config.recovery.keep_snapshots.total_seconds() * config.recovery.takes_snapshots
         self._keepers = Keepers(writer, keep_seconds, self._ray_tasks, post)
-        standbys = Standbys(environment, preload, assignments.program)
+        standbys = Standbys(environment, preload, assignments.program, assignments.role)
         self._reservations = Reservations(config.workers, standbys, self._keepers, self._ray_tasks, post)
         self._calls = KeeperCalls(self._keepers, assembler, self._ray_tasks, post)
         self._store = StoreCalls(writer, config, assembler, post)
@@ -100,18 +100,18 @@ class Runtime:
             case c.StartWorkers():
                 self._attempt = Attempt(command, self._reservations, self._assignments, self._ray_tasks, self._post)
                 self._reservations.on_new_keeper = self._attempt.introduce_keeper
-                self._attempt.start()
+                self._attempt.start(attempt)
             case c.Send(_, sequence, message):
                 assert attempt is not None
                 attempt.send(sequence, message)
-            case c.KillWorkers():
+            case c.KillWorkers(_, spared):
                 assert attempt is not None
-                attempt.end()
+                attempt.end(spared)
             case c.CheckRoutes():
                 assert attempt is not None
                 attempt.check_routes()
             case c.ListSnapshots():
-                self._calls.list(command)
+                self._calls.list(command, attempt.pids_on if attempt else lambda node: [])
             case c.OpenSnapshot(snapshot):
                 self._calls.open(snapshot)
             case c.CopySnapshot():

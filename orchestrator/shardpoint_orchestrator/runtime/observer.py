@@ -112,6 +112,11 @@ class Observer:
                 logger.info("Regrouping: %s", cause)
                 self._heartbeat.tell(state="recovering", hosts=[])
                 self._journal.add("resize", step=self._step, cause=cause)
+            case c.Restarting(reason):
+                logger.info("Restarting all workers, as %s", reason)
+                self._journal.add("restart", cause=redactor.text(reason)[:2000])
+            case c.StoodBy(where, seconds, memory):
+                self._journal.add("standby", where=redactor.text(where), seconds=round(seconds, 2), memory=memory)
             case _:
                 assert_never(notice)
 
@@ -120,6 +125,7 @@ class Observer:
         if start.progress:
             before = _workers(start.workers_before)
             layout = f"on {before}" if workers == start.workers_before else f"going from {before} to {workers}"
+            layout += f", of which {start.survivors} kept running" * bool(start.survivors)
             logger.info("Resumed at step %d from %s, %s", self._step, start.where, layout)
             if not self._workers:
                 _name_changes(start.progress, *self._given)
@@ -133,8 +139,11 @@ class Observer:
         self._gauges["workers"].set(workers)
         self._gauges["restore_seconds"].set(start.seconds)
         self._journal.claim = start.claim
-        times = {**self._entered, "restoring": round(start.seconds, 4)}
-        self._journal.add("attempt", step=self._step, workers=workers, source=start.source, **times)
+        no_newcomer = {"entered": round(time.time() - start.seconds, 4), "imports": ()}
+        times, self._entered = {**(self._entered or no_newcomer), "restoring": round(start.seconds, 4)}, {}
+        self._journal.add(
+            "attempt", step=self._step, workers=workers, source=start.source, survivors=start.survivors, **times
+        )
 
     def _went_back(self, back: c.WentBack) -> None:
         """The failure has had its own warning."""

@@ -12,6 +12,7 @@ import inspect
 import itertools
 import json
 import os
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +24,7 @@ from shardpoint.adapters.dataset_ops import Arguments
 from shardpoint.adapters.patches import Function, Patch, around_each
 from shardpoint.data.tfdata import caches, draws
 from shardpoint.data.tfdata.draws import Salts
+from shardpoint.group.strategy import place_in_config
 from shardpoint.group.workers import Group
 
 _is_making = contextvars.ContextVar("is_making", default=False)  # a stage that is ours, and needs no note
@@ -59,6 +61,15 @@ class _Stage:
             return draws.keyed_stage(self.make, arguments, salts) if salts else self.make(**arguments)
         finally:
             _is_making.reset(token)
+
+
+_copied = weakref.WeakSet[_Stage]()
+
+
+def forget_copies() -> None:
+    """Has every pipeline start from its first pass again, as it would in a new process."""
+    for stage in _copied:
+        stage.copies.clear()
 
 
 class _Salting:
@@ -113,7 +124,7 @@ def _note(salting: _Salting, stock: Function, *args: object, **kwargs: object) -
         stage.salts = salting.salts(stage, dataset_ops.global_seed() or 0)
     path = stage.is_a("cache") and os.fsdecode(stage.arguments["filename"].numpy())
     if path and (stage.is_own or not caches.is_complete(path)):
-        stage.cache = caches.CacheFiles(path, *dataset_ops.place_among_workers())
+        stage.cache = caches.CacheFiles(path, *place_in_config())
         stage.arguments["filename"] = stage.cache.prefix
     handle = stage.made({}, stage.salts)
     if isinstance(handle, tf.Tensor) and handle.dtype == tf.variant:
@@ -123,6 +134,12 @@ def _note(salting: _Salting, stock: Function, *args: object, **kwargs: object) -
 
 def _stage_of(value: object) -> _Stage | None:
     return getattr(value, "stage", None) if isinstance(value, tf.Tensor) else None
+
+
+def _is_known(stage: _Stage) -> bool:
+    """Tells whether all of its inputs were noted, which one that a tf.function has made is not."""
+    given = (value for name, value in stage.arguments.items() if name.startswith("input_dataset"))
+    return all(_stage_of(one) for value in given for one in (value if isinstance(value, list) else [value]))
 
 
 def _upstream(ends: Iterable[_Stage]) -> list[_Stage]:
@@ -150,6 +167,7 @@ class Copier:
         has_cache_files: Whether it has a cache that is not in memory.
         reseeded: The number of stages that take new seeds for each iterator, less those that a cache hides.
         is_sharded: Whether the workers take different shards of it.
+        has_own_order: Whether reading it moves a random stream of the program's own stages, which cannot be put back.
     """
 
     def __init__(self, dataset: tf.data.Dataset, group: Group, seed: int, is_common: bool) -> None:
@@ -181,6 +199,10 @@ class Copier:
             map(self._is_unordered, cached)
         )
         self._kept = cached if is_alike else set()
+        self.has_own_order = not self._kept.isdisjoint([*keyed, *seeded]) or not (
+            stages and all(map(_is_known, stages))
+        )
+        _copied.update(stages)
         salting, self._salts = _Salting(), dict[_Stage, Salts | None]()
         for stage in keyed:
             stage.seed = seed if stage.seed is None else stage.seed

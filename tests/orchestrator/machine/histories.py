@@ -54,14 +54,16 @@ def inject(world, fault):
         return things[fault.target % len(things) :][:1] if things else []
 
     match fault.kind:
+        case "fail regroup":
+            world.refuses = True
         case "kill worker":
-            for worker in pick(world.workers):
+            for worker in pick(world.workers or world.spared):
                 worker.die()
         case "freeze worker":
-            for worker in pick(world.workers):
+            for worker in pick(world.workers or world.spared):
                 worker.frozen_until = until
         case "hang" | "raise" | "flake":
-            for worker in pick(world.workers):
+            for worker in pick(world.workers or world.spared):
                 setattr(worker, f"{fault.kind}s", True)
         case "kill keeper":
             for number in pick(world.holders):
@@ -110,7 +112,7 @@ def inject(world, fault):
 
 STORE_FAULTS = {"store fails", "store freezes", "writes block"}
 KEEPER_FAULTS = {"kill keeper", "freeze keeper", "lose node", "drain node", "lose messages", "slow network"}
-HARMLESS = {"large state", "pause coordinator", "add node", "ask to save"}
+HARMLESS = {"large state", "pause coordinator", "add node", "ask to save", "fail regroup"}
 WORKER_FAULTS = {"kill worker", "freeze worker", "hang", "flake", "kill coordinator"}
 KINDS = sorted({"raise", "signal", *WORKER_FAULTS, *STORE_FAULTS, *KEEPER_FAULTS, *HARMLESS})
 
@@ -205,7 +207,7 @@ def run(history):
 
 def _check_end(world, observer):
     end, kinds, head = world.exit, observer.kinds, world.head and world.head.moment
-    assert not world.workers, "it left its workers running"
+    assert not (world.workers or world.spared), "it left its workers running"
     assert (end.outcome == "failed") == (end.error is not None)
     is_poisoned = world.program.poison is not None
     if end.outcome == "finished":
@@ -253,7 +255,7 @@ def histories(draw):
     (least, most), every, snapshots, resumes, restarts, outage = draw(_POLICIES)
     poison, nan_lag, rolls_back = draw(_NANS)
     changes = {"max_restarts": restarts, "outage_timeout": outage, "rolls_back": rolls_back}
-    program = draw(_PROGRAMS)._replace(poison=poison, nan_lag=nan_lag)
+    program = draw(_PROGRAMS)._replace(poison=poison, nan_lag=nan_lag, stays=draw(_STAYS))
     faults = tuple(Fault(after, *kind) for after, kind in draw(_FAULTS))
     return History(policy(least, most, every, snapshots, resumes, **changes), program, faults, draw(_SEEDS))
 
@@ -289,4 +291,5 @@ _FAULTS = st.lists(
     min_size=1,
     max_size=6,
 )
+_STAYS = st.sampled_from(["anywhere", "anywhere", "at its rank", "among as many", "nowhere"])
 _SEEDS = st.integers(0, 1 << 16)

@@ -11,13 +11,13 @@ from tests.orchestrator.machine.world import Keeper
 
 def kill_coordinator(world, orphans_last=True, another_writer=False):
     """`another_writer` has the run for a moment, after the new command has found the orphans and before its claim."""
-    for worker in world.workers:
+    for worker in (*world.workers, *world.spared):
         worker.is_alive = False
     left = [one for one in world.holders.values() if one.parts and orphans_last and (world.is_next or one.number >= 0)]
     if not (world.is_next or world.has_claimed):
         left = []
     world.orphans = {-n: Keeper(-n, -n, one.node, dict(one.parts)) for n, one in enumerate(left, 1)}
-    world.command += 1
+    world.command, world.spared = world.command + 1, []
     world.workers, world.keepers, world.place, world.paused_until = [], {}, c.Place(), 0.0
     world.has_claimed, world.in_doubt, world.is_next = False, None, not another_writer
     if another_writer:

@@ -9,44 +9,9 @@ from shardpoint.protocol.messages import Moment
 from shardpoint_orchestrator.machine import commands as c
 from shardpoint_orchestrator.machine import events as e
 from shardpoint_orchestrator.machine.rules.pace import Pace
-from shardpoint_orchestrator.machine.state import Training
 from shardpoint_orchestrator.machine.step import step
-from tests.orchestrator.machine.histories import Fault, Observer, inject, policy
+from tests.orchestrator.machine.scripted import Scripted
 from tests.orchestrator.machine.workers import Program
-from tests.orchestrator.machine.world import World
-
-
-class Scripted(World):
-    def __init__(self, program=None, **settings):
-        self.starts = []
-        super().__init__(policy(**{"every": 600.0, **settings}), program or Program(1000), None, 0, Observer())
-
-    def do_StartWorkers(self, command):
-        self.starts.append((self.now, [one.node for one in command.reservations]))
-        super().do_StartWorkers(command)
-
-    def until(self, condition):
-        while not condition():
-            assert not self.exit, self.exit
-            assert self.now < 2000
-            self.advance()
-
-    def trains(self, workers=None, attempt=1):
-        self.until(
-            lambda: self.attempt >= attempt and isinstance(self.state.phase, Training) and self.state.progress.last > 3
-        )
-        assert workers in (None, len(self.workers))
-
-    def suffer(self, kind, target=0, seconds=1000.0):
-        self.observer.kinds.add(kind)
-        inject(self, Fault(0, kind, target, seconds))
-
-    def ends(self):
-        self.until(lambda: self.exit)
-        return self.exit
-
-    def told(self, kind):
-        return [notice for notice in self.observer.notices if isinstance(notice, kind)]
 
 
 def test_restarts_back_off_and_then_the_newest_snapshot_is_saved():

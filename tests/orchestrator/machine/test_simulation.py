@@ -15,6 +15,7 @@ from shardpoint_orchestrator.machine.rules import (
     restoring,
     snapshots,
     stopping,
+    survivors,
     training,
 )
 from shardpoint_orchestrator.machine.turn import Turn
@@ -78,6 +79,8 @@ BREAKS = {
     "the oldest snapshot is chosen": (snapshots, "*candidates[:1], *", "*candidates[-1:], *"),
     "a request is answered by any checkpoint": (requests, "turn.holds(Moment(one[1]))", "turn.store.head.moment"),
     "a rollback skips two batches": (not_finite, "found.step), found.step))", "found.step), *[found.step] * 2))"),
+    "a survivor is given any place": (survivors, " if one.standing.fits(to.rank, to.workers)]", "]"),
+    "survivors are not waited for": (snapshots, "if turn.survivors.have_halted:", "if True:"),
     "another writer goes unnoticed": (restoring, "result.is_next and ", ""),
 }
 

@@ -19,6 +19,7 @@ class Program(NamedTuple):
     first_loop_ends_at: int | None = None  # as a call of run.fit does before the next
     poison: int | None = None  # the batch, counted from 1, that makes the weights NaN
     nan_lag: int = 0  # steps until a worker sees that, unless a snapshot does
+    stays: str = "nowhere"  # where a survivor can go on: "anywhere", "at its rank" or "among as many"
 
     @property
     def end(self):
@@ -49,7 +50,9 @@ class Flaky(Exception):
 
 
 class Worker:
-    def __init__(self, world, command, rank, covers):
+    """Serves one attempt. `before` served the last one in the same process."""
+
+    def __init__(self, world, command, rank, covers, before=None):
         self.world, self.program, self.attempt, self.rank = world, world.program, command.attempt, rank
         reservation, self.count = command.reservations[rank], len(command.reservations)
         self.node, self.reservation, self.keeper = reservation.node, reservation.number, reservation.keeper
@@ -64,6 +67,10 @@ class Worker:
         self.flakes, self._skips, self._suspects, self._spoilt_at, self._finite_step = False, (), range(0), None, 0
         self._sees_nan = rank == self.count - 1 or not self.program.is_sharded  # in rows that it alone has
         self._function, self._condition, self._sent_at = self._main(), None, 0.0
+        self.survivors, self.refuses, self.has_halted, self._is_at_barrier = command.survivors, False, False, False
+        self.process, self.standing = before.process if before else object(), before and before.standing
+        if before:
+            self.is_alive, self.frozen_until, before.is_alive = before.is_alive, before.frozen_until, False
 
     @property
     def finite_moment(self):
@@ -72,10 +79,11 @@ class Worker:
     # The process.
 
     def start(self):
-        if self.keeper in self.world.keepers:
-            self.world.keepers[self.keeper].is_warm = False
-            self.world.after(0.1, self._resume)
+        if self.keeper in self.world.keepers and self.is_alive:
+            self.world.keepers[self.keeper].is_warm &= self.rank in self.survivors
+            self.world.after(0.1, self._resume, self._function)
         else:
+            self.is_alive = True
             self.die()
 
     def die(self):
@@ -91,7 +99,7 @@ class Worker:
     def wake(self):
         if self._condition and self._condition():
             self._condition = None
-            self.world.after(0, self._resume)
+            self.world.after(0, self._resume, self._function)
 
     def _when_running(self, action, *args):
         """Gives whether it may act now. A frozen one acts when it thaws."""
@@ -99,12 +107,12 @@ class Worker:
             self.world.after(self.frozen_until - self.world.now, action, *args)
         return self.is_alive and self.world.now >= self.frozen_until
 
-    def _resume(self):
-        if not self._when_running(self._resume):
+    def _resume(self, function):
+        if function is not self._function or not self._when_running(self._resume, function):
             return
         for wait in self._function:
             if isinstance(wait, float):
-                self.world.after(wait, self._resume)
+                self.world.after(wait, self._resume, function)
                 return
             if not wait():
                 self._condition = wait
@@ -140,9 +148,30 @@ class Worker:
                 case m.Decision():
                     self._sync_at = None
                     self._replies.append(message)
+                case m.Halt(ranks) if self.rank not in ranks:
+                    pass
+                case m.Halt():
+                    self._function, self._condition = self._halt(), None
+                    self.world.after(0.05, self._resume, self._function)
+                case m.Passed() if not self._is_at_barrier:
+                    pass
+                case m.GoOn(_, staying) if self.rank in staying:
+                    pass
                 case _:
                     self._replies.append(message)
         self.wake()
+
+    def _halt(self):
+        yield lambda: not self.hangs
+        if self.standing:
+            self.has_halted = True
+            self.send(m.Halted(self.standing))
+
+    def _stand(self, obstacle=""):
+        stays = self.program.stays
+        rank, count = self.rank if stays == "at its rank" else None, self.count if stays == "among as many" else None
+        self.standing = m.Standing("it cannot" if stays == "nowhere" else obstacle, rank, count)
+        self.send(self.standing)
 
     def _written(self, folder, error):
         if self._when_running(self._written, folder, error):
@@ -201,29 +230,42 @@ class Worker:
     def _main(self):
         self._peers = self.world.workers
         try:
-            yield from self._ask(m.Average({}))  # a validation before run.track
+            if self.survivors and self.rank not in self.survivors:
+                self._is_at_barrier = True
+                yield from self._ask(m.Barrier())
+                self._is_at_barrier = False
+            yield from self._ask(m.Average({}))  # they have all connected
             yield from self._restore()
+            if self.survivors and (self.refuses or not self.moment.step or self._is_over_for_good()):
+                self.send(m.Failed(ShardpointError("it cannot go back"), is_joining=True))
+                return
             self._ends_at = self.program.first_loop_ends_at
             if self._ends_at and self.moment.step <= self._ends_at and not self.moment.stopped_before:
                 yield from self._loop()
+                self._stand("the loop has ended")
                 yield 0.3  # the code between the loops
             self._ends_at = None
             has_ended = yield from self._loop()
+            self._stand("the loop has ended")
             yield 0.3  # the code after the loop
             yield lambda: not self.hangs
             if not has_ended:
                 self.moment = self.moment._replace(stopped_before=self.program.steps)
                 yield from self._park(has_returned=True)
         except Leave:
+            self._stand("the loop has ended")
             yield lambda: not self.hangs
         except Spoilt:
             yield from self._ask(m.NotFinite("kernel", self.moment.step, self._finite_step, True, self.newest))
         except Flaky:
+            self.standing = None
             self.send(m.Failed(ShardpointError("a read failed"), snapshot=self.newest, retry="ConnectionResetError"))
             return
         except ShardpointError as error:
             is_op = isinstance(error, StorageError)
-            self.send(m.Failed(ShardpointError(str(error)), is_op, is_op, self.newest))
+            is_waiting = is_op and bool(self.standing) and not self.standing.obstacle
+            self.standing = self.standing if is_waiting else None
+            self.send(m.Failed(ShardpointError(str(error)), is_op, is_op, self.newest, is_waiting=is_waiting))
             return
         yield from self._ask(m.Returned())
 
@@ -244,6 +286,9 @@ class Worker:
         self._skips, self._suspects, self._finite_step = order.skips, order.suspects, self.moment.step
         self.world.observer.restored(self.world, self, loaded if order.restored else None)
 
+    def _is_over_for_good(self):
+        return max(self.moment) >= self.program.steps or self.moment.step == self.program.first_loop_ends_at
+
     def _is_over(self):
         return max(self.moment) >= self.program.steps or self.moment.step == self._ends_at
 
@@ -256,7 +301,7 @@ class Worker:
             if self.moment.step == program.breaks_at:
                 self.send(m.LoopExited())
                 return False
-            yield from self._step()
+            yield from self._step(is_first=self.moment.step == first)
             step = self.moment.step
             stops, score = step == program.stops_at, {"loss": (1.0, 1)} if step == program.scores_at else {}
             decision = m.Decision(snapshot_every=self._period)
@@ -269,7 +314,7 @@ class Worker:
         yield from self._park()
         return True
 
-    def _step(self):
+    def _step(self, is_first):
         yield self.program.step_seconds * (0.5 + self.world.random.random())
         yield lambda: not self.hangs
         if self.raises or self.flakes:
@@ -283,6 +328,9 @@ class Worker:
             self.send(m.LoopExited())
             raise StorageError("a collective failed")
         self.moment, self.has_stepped = m.Moment(self.moment.step + 1), True
+        if is_first:
+            is_later = self.program.first_loop_ends_at and self._ends_at is None
+            self._stand("it is in a later loop" if is_later else "")
         self._look_for_nan(self.moment.step)
         self.world.observer.finished_step(self.world, self)
         self.send(m.StepDone(self.moment.step, {}, self.program.step_seconds, 0.02 * bool(self._period), 0.0))

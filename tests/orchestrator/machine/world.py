@@ -56,6 +56,7 @@ class World:
         self.state, self.paused_until, self.exit = initial(policy, 0.0), 0.0, None
 
         self.keepers, self.workers, self.attempt = {}, [], 0
+        self.spared, self.refuses = [], False  # the workers that outlast an attempt; whether the next regroup fails
         self.nodes, self.draining, self.place = [f"node {n}" for n in range(policy.most)], frozenset(), c.Place()
         self.next_number, self.coming = itertools.count().__next__, 0
         self.slow_until = 0.0  # messages take seconds
@@ -99,7 +100,7 @@ class World:
     def _tick(self):
         if self.now >= self.paused_until:
             self._handle(e.Tick(), self.command)
-        for worker in self.workers:
+        for worker in (*self.workers, *self.spared):
             worker.beat()
         self.after(0.9, self._tick)
 
@@ -157,7 +158,7 @@ class World:
             self.keepers = {number: keeper for number, keeper in self.keepers.items() if keeper.node != node}
             for orphan in [orphan for orphan in self.orphans.values() if orphan.node == node]:
                 self.lose_orphan(orphan.number)
-            for worker in self.workers:
+            for worker in (*self.workers, *self.spared):
                 if worker.node == node:
                     worker.die()
             self.reservations_changed()
@@ -186,15 +187,26 @@ class World:
     def do_StartWorkers(self, command):
         assert not self.workers, "two attempts at once"
         self.attempt, covers = command.attempt, cover([one.node for one in command.reservations])
-        self.workers = [Worker(self, command, rank, covers) for rank in range(len(command.reservations))]
+        spared, self.spared = {worker.reservation: worker for worker in self.spared}, []
+        assert spared.keys() == {command.reservations[rank].number for rank in command.survivors}
+        assert sorted(set(command.seats)) == list(command.seats), "the ranks are not in the order of the seats"
+        for rank, one in enumerate(command.reservations):
+            before = spared.get(one.number)
+            self.workers.append(worker := Worker(self, command, rank, covers, before))
+            worker.seat, worker.refuses = command.seats[rank], self.refuses
+            if before:
+                assert before.has_halted, "a worker was given an attempt while it was still in the last"
+                assert before.standing.fits(rank, len(covers)) and before.seat == worker.seat, "a survivor has moved"
+        self.refuses &= not spared
         for worker in self.workers:
             worker.start()
 
     def do_KillWorkers(self, command):
         assert command.attempt == self.attempt
-        for worker in self.workers:
-            worker.is_alive = False
-        self.workers = []
+        alive, self.workers = [*self.workers, *self.spared], []
+        self.spared = [worker for worker in alive if worker.rank in command.spared]
+        for worker in alive:
+            worker.is_alive &= worker in self.spared
 
     def do_Send(self, command):
         assert command.attempt == self.attempt
@@ -204,6 +216,8 @@ class World:
     def do_CheckRoutes(self, command):
         nodes = [worker.node for worker in self.workers]
         faults = tuple({b: "timed out" for b, other in enumerate(nodes) if {a, other} == self.cut} for a in nodes)
+        frozen = {worker.rank: m.NO_ANSWER for worker in self.workers if self.now < worker.frozen_until}
+        faults = tuple(own | frozen for own in faults)
         self.post("routes", e.RoutesChecked(command.attempt, faults, tuple(f"{node}:20000" for node in nodes)))
 
     def do_TakeOver(self, command):
@@ -228,6 +242,8 @@ class World:
         self.carry(("keeper", number), arrive)
 
     def do_ListSnapshots(self, command):
+        assert all(worker.has_halted for worker in self.spared), "the keepers were asked while a survivor could write"
+
         def answer(keeper):
             parts = tuple(part for part, _ in keeper.parts.values())
             self.post(("keeper", keeper.number, "out"), e.SnapshotsFound(command.number, keeper.number, parts))

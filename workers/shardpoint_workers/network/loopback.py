@@ -15,7 +15,7 @@ _LOOK_SECONDS = 0.002
 
 @contextlib.contextmanager
 def confined(port: int) -> Iterator[None]:
-    """The block must start the server. It then waits for its peers, so a thread looks for the socket meanwhile."""
+    """The block must start the server. A thread looks for the socket meanwhile, so that it is never open for long."""
 
     def watch() -> None:
         while not (_confine(port) or has_ended.wait(_LOOK_SECONDS)):

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 from ray.actor import ActorHandle
 
-from shardpoint.protocol.worker import DataPlan
+from shardpoint.protocol.worker import DataPlan, HaltedError
 from shardpoint_workers.ray_data import execution
 
 _WAITING = 3  # pieces for one worker, after which worker 0 waits for it
@@ -25,6 +25,13 @@ class Feed:
         self._workers, self._names = workers, itertools.count()
         self._pieces = defaultdict[tuple[object, int], deque[object]](deque)  # by line and rank
         self._closed, self._changed = set[tuple[object, int]](), threading.Condition()
+        self._has_ended = False
+
+    def end(self) -> None:
+        """Frees the threads that wait for other workers, as the attempt is over."""
+        with self._changed:
+            self._has_ended = True
+            self._changed.notify_all()
 
     def plan_of(self, dataset: object) -> DataPlan:
         return execution.plan_of(dataset)
@@ -40,7 +47,9 @@ class Feed:
 
     def hand_out(self, line: object, rank: int, piece: object) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: len(self._pieces.get((line, rank), ())) < _WAITING)
+            self._changed.wait_for(lambda: len(self._pieces.get((line, rank), ())) < _WAITING or self._has_ended)
+            if self._has_ended:
+                raise HaltedError
             if (line, rank) not in self._closed:
                 self._pieces[line, rank].append(piece)
 
@@ -54,12 +63,14 @@ class Feed:
     def received(self, line: object, rank: int) -> Iterator[Any]:
         first, pause = self._workers()[0], 0.0
         try:
-            while True:
+            while not self._has_ended:
                 time.sleep(pause)
                 pause = min(2 * pause + 0.001, _LONGEST_PAUSE_SECONDS)
-                with contextlib.suppress(ray.exceptions.RayActorError):  # the coordinator then ends this worker too
+                with contextlib.suppress(ray.exceptions.RayActorError):  # the coordinator then ends the attempt
                     for piece in ray.get(first.rows.remote(line, rank, False)):
                         pause = 0.0
                         yield piece
+            raise HaltedError
         finally:
-            first.rows.remote(line, rank, True)
+            if not self._has_ended:  # or it would close a line of the next attempt
+                first.rows.remote(line, rank, True)

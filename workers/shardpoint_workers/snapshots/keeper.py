@@ -23,7 +23,7 @@ from shardpoint.errors import DamagedError, ShardpointError, plain
 from shardpoint.plan.snapshots import Part, SnapshotId
 from shardpoint_workers.environment import Forwarded
 from shardpoint_workers.network import routes
-from shardpoint_workers.snapshots import buffers, processes
+from shardpoint_workers.snapshots import buffers, limits, processes
 
 if TYPE_CHECKING:
     from shardpoint.plan.reports import Sent
@@ -62,7 +62,7 @@ class SnapshotKeeper:
         self._lock = threading.RLock()
 
     def check_routes(self, addresses: list[str]) -> dict[int, str]:
-        """Runs here and not in the worker, whose interpreter TensorFlow blocks while it waits for its peers."""
+        """Runs here and not in the worker, whose interpreter may be busy or frozen."""
         return routes.faults(addresses)
 
     def hold(self, name: str, pid: int, descriptors: Mapping[str, int]) -> None:
@@ -194,6 +194,11 @@ class SnapshotKeeper:
                 earlier, self._workers[pid] = self._workers.get(pid), _Watched(processes.descriptor_of(pid), attempt)
                 if earlier:
                     os.close(earlier.descriptor)
+
+    def peak_of_workers(self) -> int:
+        """Gives the sum of the most memory that each has had."""
+        with self._lock:
+            return sum(limits.resident(pid, "VmHWM") for pid in self._workers)
 
     def end_workers(self, up_to_attempt: int, spared: Collection[int] = ()) -> None:
         """Kills them, but for those with these process ids. Ray asks an actor to exit, which a frozen one cannot do."""

@@ -59,3 +59,10 @@ def _of_cgroups(mount: str, own: str, limit: str, usage: str, prefix: str) -> It
             cached = stat[f"{prefix}active_file"] + stat[f"{prefix}inactive_file"]
             most, used = (int((folder / name).read_text()) for name in (limit, usage))
             yield Memory(most, used - cached, stat.get(f"{prefix}shmem", 0))
+
+
+def resident(pid: int | str = "self", figure: str = "VmRSS") -> int:
+    """Gives the bytes that a process has in memory, or 0 if that cannot be seen."""
+    with contextlib.suppress(OSError):
+        return 1024 * _figures(Path(f"/proc/{pid}/status")).get(figure, 0)
+    return 0

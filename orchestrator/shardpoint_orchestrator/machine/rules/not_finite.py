@@ -44,6 +44,6 @@ def _roll_back(turn: Turn, found: NotFinite, cause: str, is_exact: bool) -> None
         turn.nan = turn.nan._replace(skips=(*(step for step in turn.nan.skips if step <= found.step), found.step))
     if is_second_pass and not turn.wanted.is_interrupted:
         turn.emit(Recovering(cause, turn.progress.last, "search"))
-        failures.start_over(turn)
+        failures.regroup(turn)
     else:
         failures.lose(turn, cause, kind="rollback")

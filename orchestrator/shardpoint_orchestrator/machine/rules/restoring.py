@@ -49,7 +49,7 @@ def advance(turn: Turn) -> None:
         _failed(turn, phase, *failure)
     elif phase.orders:
         workers.reply(turn, phase.orders[0])
-        phases.amend(turn, replace(phase, orders=phase.orders[1:], deadline=turn.now + turn.policy.start_limit))
+        phases.amend(turn, replace(phase, orders=phase.orders[1:], deadline=turn.now + turn.start_limit))
     elif phase.source == "snapshot" and not (turn.progress.trained or turn.snapshots.has_inherited):
         if turn.is_store_free:
             store.ask(turn, Inherit())
@@ -77,7 +77,7 @@ def store_replied(turn: Turn, call: Call, result: object) -> None:
         failures.start_over(turn)
     elif isinstance(result, Order):
         workers.reply(turn, result.order)
-        deadline = turn.now + turn.policy.start_limit
+        deadline = turn.now + turn.policy.start_limit  # also in a regroup, as no start may have read the store yet
         phases.amend(turn, replace(phase, deadline=deadline, has_loaded=isinstance(result.order, Load)))
     elif isinstance(result, Resumed):
         if result.state is None and turn.policy.warm_start:
@@ -113,7 +113,7 @@ def inherited(turn: Turn, result: object) -> None:
 def _failed(turn: Turn, phase: Restoring, rank: int | None, error: ShardpointError) -> None:
     if isinstance(error, DamagedError) and phase.source == "snapshot":
         snapshots.mark_unusable(turn, turn.snapshots.kept[-1].snapshot)
-        failures.lose(turn, str(error))  # the variables may hold some of it, so these workers are of no more use
+        failures.lose(turn, str(error))  # Survivors may hold some of it, and the next restore overwrites all of that.
     elif isinstance(error, StorageError) and turn.progress.trained:
         failures.lose(turn, str(error), rank)
     elif (
@@ -123,6 +123,8 @@ def _failed(turn: Turn, phase: Restoring, rank: int | None, error: ShardpointErr
     ):
         advice = "For another model, give checkpoint.url a new place; init_from can start it from this one."
         phases.become_failing(turn, MismatchError(f"{error}\n{advice}"))
+    elif turn.is_regrouping:
+        failures.fall_back(turn, f"the regroup failed: {error}")
     else:
         phases.become_failing(turn, error)
 
@@ -134,9 +136,8 @@ def _proceed(turn: Turn, source: Source, restored: Restorable | None) -> None:
     if turn.progress.trained and (step < turn.progress.last or source != "snapshot"):
         turn.emit(WentBack(step, turn.progress.last, turn.snapshots.why_older))
     assert isinstance(turn.phase, Restoring)
-    turn.emit(
-        Started(source, stored, before, turn.cluster.hosts, where, turn.store.head.claim, turn.now - turn.phase.began)
-    )
+    seconds, stayed = turn.now - turn.phase.began, len(turn.running.survivors)
+    turn.emit(Started(source, stored, before, turn.cluster.hosts, where, turn.store.head.claim, seconds, stayed))
     # A store that is away must not hold up a start from memory. Such workers look for the claim before they write.
     claim = None if source == "snapshot" else turn.store.head.claim
     not_finite.restored(turn, stored)

@@ -10,7 +10,7 @@ from shardpoint_orchestrator.machine import phases
 from shardpoint_orchestrator.machine import state as s
 from shardpoint_orchestrator.machine.commands import Begin, Commit, Finish, Probe, Saved, Say, Upload
 from shardpoint_orchestrator.machine.events import Begun, KeeperUploaded
-from shardpoint_orchestrator.machine.rules import requests, snapshots, stopping, store, workers
+from shardpoint_orchestrator.machine.rules import failures, requests, snapshots, stopping, store, workers
 from shardpoint_orchestrator.machine.turn import Turn, span, with_item
 
 _PROBE_SECONDS = 0.5
@@ -70,7 +70,7 @@ def _take_offers(turn: Turn, offers: list[Offer]) -> None:
         return
     turn.offers = s.Offers((None,) * len(offers))
     if any(offer.moment != moment for offer in offers):
-        phases.become_failing(turn, DivergedError("the workers saved at different steps"))
+        failures.differ(turn, DivergedError("the workers saved at different steps"))
     elif is_skipped:  # training must not wait for the store
         requests.owe(turn, moment)
         workers.send(turn, SaveEnded())
@@ -223,6 +223,8 @@ def failed(turn: Turn, error: ShardpointError) -> None:
         return
     is_hopeless = isinstance(error, DivergedError | ReplacedError) or isinstance(turn.phase, s.Stopping)
     turn.saves = turn.saves._replace(current=s.Idle(turn.now), in_doubt=None)
+    if isinstance(error, DivergedError) and failures.restarts_instead(turn, error):
+        return
     phases.become_failing(turn, error)
     if is_hopeless:  # a snapshot would fare no better
         stopping.leave(turn)

@@ -95,7 +95,8 @@ def advance(turn: Turn) -> None:
     if turn.snapshots.listing:
         _follow_listing(turn, turn.snapshots.listing)
     elif not turn.snapshots.has_chosen:
-        _ask(turn)
+        if turn.survivors.have_halted:  # until then they may still write
+            _ask(turn)
     elif turn.snapshots.kept:
         _look_after_kept(turn)
     if turn.snapshots.has_chosen and turn.progress.trained:
@@ -192,7 +193,7 @@ def opened(turn: Turn, event: SnapshotOpened) -> None:
 
 def _failed_to_open(turn: Turn, snapshot: Whole, error: ShardpointError) -> None:
     # Where replicas differ, older snapshots are no better, and a recovery would hide the fault.
-    if isinstance(error, DivergedError) and turn.progress.trained:
+    if isinstance(error, DivergedError) and turn.progress.trained and not progress.may_have_drifted(turn):
         turn.snapshots = turn.snapshots._replace(
             listing=None, has_chosen=True, kept=(), why_older="the replicas differ"
         )

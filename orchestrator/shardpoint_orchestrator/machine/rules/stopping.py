@@ -7,7 +7,7 @@ from shardpoint.protocol.messages import SyncAt
 from shardpoint_orchestrator.machine import phases
 from shardpoint_orchestrator.machine import state as s
 from shardpoint_orchestrator.machine.commands import Exit, Finish, WentBack
-from shardpoint_orchestrator.machine.rules import requests, snapshots, store, workers
+from shardpoint_orchestrator.machine.rules import requests, snapshots, store, survivors, workers
 from shardpoint_orchestrator.machine.turn import Turn, span
 
 
@@ -84,6 +84,7 @@ def leave(turn: Turn) -> None:
     is_lost = turn.snapshots.has_chosen and not turn.group and all(turn.holds(one.moment) for one in kept)
     if turn.group:
         workers.end(turn)
+    survivors.advance(turn)
     saved = head.step if head else None
     if phase.outcome != "finished" and last > (saved or 0):
         turn.emit(WentBack(saved or 0, last, turn.snapshots.why_older if is_lost else "they could not be saved"))

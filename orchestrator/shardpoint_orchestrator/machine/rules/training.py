@@ -7,8 +7,17 @@ from shardpoint.format.records import storable
 from shardpoint.plan.logs import means
 from shardpoint.protocol import messages as m
 from shardpoint_orchestrator.machine import phases
-from shardpoint_orchestrator.machine.commands import Regrouping, Reported
-from shardpoint_orchestrator.machine.rules import failures, progress, saving, snapshots, waiting, workers
+from shardpoint_orchestrator.machine.commands import Regrouping, Reported, Restarting
+from shardpoint_orchestrator.machine.rules import (
+    failures,
+    placing,
+    progress,
+    saving,
+    snapshots,
+    survivors,
+    waiting,
+    workers,
+)
 from shardpoint_orchestrator.machine.rules.requests import add_score, owe
 from shardpoint_orchestrator.machine.state import AfterLoop, FirstStep, Starting, Stopping, Training
 from shardpoint_orchestrator.machine.turn import Turn, with_item
@@ -20,6 +29,7 @@ _DOING = {
     m.Ready: "called run.track",
     m.SyncRequest: "is in its loop",
     m.Average: "called run.evaluate or run.export",
+    m.Barrier: "called run.barrier",
     m.Parked: "has ended its loop",
     m.Returned: "returned",
 }
@@ -37,7 +47,11 @@ def step_done(turn: Turn, rank: int, done: m.StepDone) -> None:
         turn.loops = turn.loops._replace(steps=steps, snapshot_seconds=cost)
     else:
         pace = turn.loops.pace.after(done.seconds, cost) if turn.policy.snapshot_every == "auto" else turn.loops.pace
-        turn.loops = turn.loops._replace(steps=steps, snapshot_seconds=0.0, pace=pace)
+        turn.loops = turn.loops._replace(steps=steps, snapshot_seconds=0.0, pace=pace, step_seconds=done.seconds)
+        if not turn.loops.has_stepped:
+            turn.loops = turn.loops._replace(has_stepped=True)
+            progress.started(turn)
+            workers.have_joined(turn)
         progress.stepped(turn, min(steps))
     if isinstance(turn.phase, Training) or (isinstance(turn.phase, FirstStep) and is_new):
         phases.become_training(turn)
@@ -59,11 +73,16 @@ def heard(turn: Turn, rank: int, message: Any) -> None:
             waiting.got_on(turn)
             _allow_more_time(turn)
         case m.Working():  # a step that spins in a collective must still time out
-            if isinstance(phase, Starting | AfterLoop) or (isinstance(phase, FirstStep) and not phase.is_in_loop):
+            turn.loops = turn.loops._replace(worked_at=turn.now)
+            is_connecting = isinstance(phase, Starting) and turn.is_regrouping
+            is_in_loop = not isinstance(phase, Starting | AfterLoop | FirstStep) or getattr(phase, "is_in_loop", False)
+            if not (is_connecting or is_in_loop):
                 _allow_more_time(turn)
+        case m.Standing():
+            workers.stands(turn, [] if turn.loops.has_left else [rank], message)  # one that leaves is no obstacle
         case m.LoopExited():
             turn.loops = turn.loops._replace(exited=turn.loops.exited | {rank})
-            if len(turn.loops.exited) == len(group.reservations):
+            if len(turn.loops.exited) == len(group.reservations) and not turn.is_regrouping:
                 phases.become_after_loop(turn)
         case _:
             workers.asked(turn, rank, message)
@@ -71,7 +90,7 @@ def heard(turn: Turn, rank: int, message: Any) -> None:
 
 def _allow_more_time(turn: Turn) -> None:
     if not turn.loops.has_left and not (turn.wanted.is_interrupted and isinstance(turn.phase, AfterLoop)):
-        phases.postpone(turn, turn.policy.hang_timeout if isinstance(turn.phase, Training) else turn.policy.start_limit)
+        phases.postpone(turn, turn.policy.hang_timeout if isinstance(turn.phase, Training) else turn.start_limit)
 
 
 def advance(turn: Turn) -> None:
@@ -79,7 +98,7 @@ def advance(turn: Turn) -> None:
     if group is None or not isinstance(phase, Starting | FirstStep | Training | AfterLoop):
         return
     if turn.is_saving and not turn.loops.has_left:  # workers may be waiting for it, and it has its own deadline
-        phases.postpone(turn, turn.policy.hang_timeout if isinstance(phase, Training) else turn.policy.start_limit)
+        phases.postpone(turn, turn.policy.hang_timeout if isinstance(phase, Training) else turn.start_limit)
         if turn.offers.due is not None and turn.offers.due < turn.now + turn.policy.start_limit:
             saving.expect_offers(turn)
     if any(group.requests):
@@ -146,14 +165,19 @@ def _answer_requests(turn: Turn) -> None:
     group = turn.running
     requests: tuple[Any, ...] = group.requests
     kinds = set(map(type, requests))
+    newcomers = [rank for rank in range(len(requests)) if rank not in group.survivors]
     if turn.loops.has_left:
         if kinds == {m.Returned}:
-            failures.start_over(turn)
+            failures.regroup(turn)
+    elif m.Barrier in kinds and all(isinstance(requests[rank], m.Barrier) for rank in newcomers):
+        for rank in newcomers:
+            workers.asked(turn, rank, None)
+        workers.send(turn, m.Passed())
     elif len(kinds) > 1:
         if type(None) not in kinds or {m.Average, m.Returned} <= kinds:
             first = sorted([type(one) for one in requests].index(kind) for kind in kinds - {type(None)})
             doings = ", and ".join(f"{turn.name(rank)} {_DOING[type(requests[rank])]}" for rank in first)
-            phases.become_failing(
+            failures.differ(
                 turn, UsageError(f"{doings}. Every worker must make the same calls, and end its loop at the same step")
             )
     elif kinds == {m.SyncRequest}:
@@ -192,7 +216,7 @@ def _parked(turn: Turn, requests: tuple[m.Parked, ...]) -> None:
     parked, moment = requests[0], requests[0].moment
     if any(request.moment != moment for request in requests):
         steps = " and ".join(map(str, sorted({request.moment.step for request in requests})))
-        phases.become_failing(turn, DivergedError(f"the workers ended their loops at different steps: {steps}"))
+        failures.differ(turn, DivergedError(f"the workers ended their loops at different steps: {steps}"))
         return
     saving.expect_no_offers(turn)  # they may have gone here instead of making one
     if not parked.is_leaving:
@@ -224,9 +248,16 @@ def _parked(turn: Turn, requests: tuple[m.Parked, ...]) -> None:
 
 
 def _go_on(turn: Turn, leave: bool) -> None:
-    workers.reply(turn, m.GoOn(leave))
+    is_resize = leave and turn.cluster.leaving is not None and not turn.wanted.is_interrupted
+    staying = survivors.could_stay(turn, placing.next_places(turn)) if is_resize else frozenset()
+    workers.reply(turn, m.GoOn(leave, staying))
+    if is_resize:
+        turn.emit(Regrouping(turn.cluster.leaving or ""))
+    if is_resize and not staying:
+        turn.emit(Restarting(survivors.obstacle(turn) or survivors.NO_PLACE))
+    workers.stands(turn, set(range(len(turn.running.requests))) - staying, None)
+    for rank in staying:
+        workers.asked(turn, rank, m.Returned())
     if leave:
-        if turn.cluster.leaving and not turn.wanted.is_interrupted:
-            turn.emit(Regrouping(turn.cluster.leaving))
         turn.loops = turn.loops._replace(has_left=True)
         phases.set_deadline(turn, turn.now + _UNWIND_SECONDS)

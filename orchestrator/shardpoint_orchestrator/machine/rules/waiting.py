@@ -26,6 +26,8 @@ def _awaited(turn: Turn) -> str:
     is_stepping = isinstance(phase, s.FirstStep | s.Training) and group is not None and not any(group.requests)
     if isinstance(phase, s.Placing) and turn.cluster.takeover == "asked":
         return "the earlier command of this run to save and leave"
+    if not turn.survivors.have_halted:
+        return "the other workers to come to a stop"
     if not turn.snapshots.has_chosen:
         return "the snapshot keepers to say what they hold"
     if isinstance(phase, s.Placing):

@@ -10,7 +10,7 @@ from ray.actor import ActorHandle
 
 from shardpoint.errors import ShardpointError
 from shardpoint.plan.snapshots import cover
-from shardpoint.protocol.messages import Check, Imported
+from shardpoint.protocol.messages import Check, Halted, Imported
 from shardpoint.stores.threads import in_background
 from shardpoint_orchestrator.machine.commands import StartWorkers
 from shardpoint_orchestrator.machine.events import FromWorker, Request, RoutesChecked, WorkerLost
@@ -18,7 +18,7 @@ from shardpoint_orchestrator.runtime.assignments import Assignments
 from shardpoint_orchestrator.runtime.cluster.keepers import Holder
 from shardpoint_orchestrator.runtime.cluster.reservations import Bundle, Reservations
 from shardpoint_orchestrator.runtime.threads import Post, TaskQueue
-from shardpoint_workers.messages import Keepers
+from shardpoint_workers.messages import Introduction, Keepers
 from shardpoint_workers.network.routes import CONNECT_SECONDS
 
 
@@ -36,10 +36,15 @@ class Attempt:
         self._bundles: list[Bundle] = []
         self._keeper_on: dict[str, ActorHandle] = {}  # by node
         self._workers: dict[int, ActorHandle] = {}
-        self._introductions: dict[int, tuple[str, int]] = {}
+        self._introductions: dict[int, Introduction] = {}
         self._has_started = self._has_ended = False
+        self._roles = assignments.roles(command)
 
-    def start(self) -> None:
+    def start(self, before: "Attempt | None") -> None:
+        """Takes over the workers that the attempt before has spared."""
+        for rank in self._command.survivors:
+            assert before is not None
+            self._workers[rank], self._introductions[rank] = before._hand_over(self._command.reservations[rank].number)
         for rank, reservation in enumerate(self._command.reservations):
             bundle = self._reservations.bundles.get(reservation.number)
             keeper = self._reservations.keepers.holders().get(reservation.keeper)
@@ -49,20 +54,36 @@ class Attempt:
             self._bundles.append(bundle)
             self._keeper_on[keeper.node] = keeper.actor
         for rank in range(len(self._bundles)):
-            self._take_standby(rank, is_first=True)
+            if rank in self._command.survivors:
+                self._keeper_of(rank).watch_over.remote(self.number, self._introductions[rank].pid)
+            else:
+                self._take_standby(rank, is_first=True)
+        self._assign_once_introduced()
 
-    def _when_done(self, call: ObjectRef, task: Callable[..., None], *args: object) -> None:
-        self._tasks.when_done(call, lambda result: None if self._has_ended else task(result, *args))
+    def _hand_over(self, reservation: int) -> tuple[ActorHandle, Introduction]:
+        rank = [one.number for one in self._command.reservations].index(reservation)
+        return self._workers.pop(rank), self._introductions[rank]
+
+    def pids_on(self, node: str) -> list[int]:
+        """Gives those of its workers that are meant to be alive."""
+        return [
+            one.pid for rank, one in self._introductions.items() if rank in self._workers and self._nodes[rank] == node
+        ]
+
+    def _when_done(self, call: ObjectRef, task: Callable[..., None], rank: int, *args: object) -> None:
+        self._tasks.when_done(call, lambda result: task(result, rank, *args) if rank in self._workers else None)
 
     def _take_standby(self, rank: int, is_first: bool) -> None:
         self._workers[rank] = worker = self._reservations.take_standby(self._bundles[rank])
-        self._when_done(worker.introduce.remote(self._assignments.program), self._introduced, rank, is_first)
+        self._when_done(
+            worker.introduce.remote(self._assignments.program, self._roles[rank]), self._introduced, rank, is_first
+        )
 
     def _is_in_place(self, rank: int) -> bool:
         site = self._bundles[rank].site
         return site is not None and site.node == self._nodes[rank]
 
-    def _introduced(self, result: Future[tuple[str, int]], rank: int, is_first: bool) -> None:
+    def _introduced(self, result: Future[Introduction], rank: int, is_first: bool) -> None:
         if result.exception() and is_first and self._is_in_place(rank):  # a standby may have died, or be out of date
             ray.kill(self._workers[rank])
             self._take_standby(rank, is_first=False)
@@ -70,18 +91,19 @@ class Attempt:
             self._post(WorkerLost(self.number, rank, f"it could not start: {error}"))
         else:
             self._introductions[rank] = result.result()
-            self._keeper_of(rank).watch_over.remote(self.number, result.result()[1])
-            if len(self._introductions) == len(self._bundles):
-                self._assign()
+            self._keeper_of(rank).watch_over.remote(self.number, result.result().pid)
+            self._assign_once_introduced()
 
-    def _assign(self) -> None:
+    def _assign_once_introduced(self) -> None:
         ranks = range(len(self._bundles))
+        if len(self._introductions) < len(ranks):
+            return
         sites = [bundle.site for bundle in self._bundles if bundle.site]
         if lost := [rank for rank in ranks if not self._is_in_place(rank)]:
             self._post(WorkerLost(self.number, lost[0], "its node or its snapshot keeper was lost while it started"))
             return
-        addresses = [self._introductions[rank][0] for rank in ranks]
-        made = self._assignments.make(self._command, sites, addresses, list(map(self._keepers, ranks)))
+        members = [self._introductions[rank] for rank in ranks]
+        made = self._assignments.make(self._command, sites, members, list(map(self._keepers, ranks)))
         workers = ray.put([self._workers[rank] for rank in ranks])
         for rank, assignment in enumerate(made):
             self._workers[rank].start.remote(dataclasses.replace(assignment, workers=workers))
@@ -96,7 +118,7 @@ class Attempt:
         return self._keeper_on[self._nodes[rank]]
 
     def _collect(self, rank: int) -> None:
-        self._when_done(self._workers[rank].collect.remote(), self._collected, rank)
+        self._when_done(self._workers[rank].collect.remote(self.number), self._collected, rank)
 
     def _collected(self, result: Future[tuple[int, tuple[object, ...]]], rank: int) -> None:
         error = result.exception()
@@ -117,7 +139,7 @@ class Attempt:
         return f"worker {rank} on {self._command.reservations[rank].host}"
 
     def check_routes(self) -> None:
-        addresses = [address for _, (address, _) in sorted(self._introductions.items())] if self._has_started else []
+        addresses = [one.address for _, one in sorted(self._introductions.items())] if self._has_started else []
         calls = {node: one.check_routes.remote(addresses).future() for node, one in self._keeper_on.items()}
 
         def gather() -> None:
@@ -130,11 +152,11 @@ class Attempt:
 
     def send(self, sequence: int, message: object) -> None:
         is_large = isinstance(message, Check) and len(self._workers) > 8
-        self.send_each(sequence, [ray.put(message) if is_large else message] * len(self._workers))
+        self.send_each(sequence, [ray.put(message) if is_large else message] * len(self._nodes))
 
     def send_each(self, sequence: int, messages: Sequence[object]) -> None:
         for rank, worker in self._workers.items():
-            worker.deliver.remote(sequence, messages[rank])
+            worker.deliver.remote(self.number, sequence, messages[rank])
 
     def introduce_keeper(self, keeper: Holder) -> None:
         """Tells the workers of a keeper that has replaced another."""
@@ -143,18 +165,23 @@ class Attempt:
         self._keeper_on[keeper.node] = keeper.actor
         beside = {rank for rank in self._introductions if self._nodes[rank] == keeper.node}
         for rank in beside:
-            keeper.actor.watch_over.remote(self.number, self._introductions[rank][1])
+            keeper.actor.watch_over.remote(self.number, self._introductions[rank].pid)
         for rank in (
             beside.union(one for one, by in self._covering.items() if by in beside) if self._has_started else ()
         ):
-            self._workers[rank].change_keepers.remote(self._keepers(rank))
+            self._workers[rank].change_keepers.remote(self.number, self._keepers(rank))
 
-    def end(self) -> None:
+    def end(self, spared: frozenset[int]) -> None:
         self._has_ended = True
-        for keeper in self._keeper_on.values():
-            keeper.end_workers.remote(self.number)
-        for worker in self._workers.values():
+        doomed = [self._workers.pop(rank) for rank in self._workers.keys() - spared]
+        for node, keeper in self._keeper_on.items():
+            keeper.end_workers.remote(self.number, self.pids_on(node))
+        for worker in doomed:
             ray.kill(worker)
+        for rank in (
+            () if self._has_started else self._workers
+        ):  # which are still where the attempt before has left them
+            self._post(FromWorker(self.number, rank, 0, (Halted(),)))
 
 
 def _cause(error: BaseException) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -30,14 +31,17 @@ class KeeperCalls:
     def __init__(self, keepers: Keepers, assembler: Assembler, tasks: TaskQueue, post: Post) -> None:
         self._keepers, self._assembler, self._tasks, self._post = keepers, assembler, tasks, post
 
-    def list(self, command: ListSnapshots) -> None:
+    def list(self, command: ListSnapshots, spared: Callable[[str], Sequence[int]]) -> None:
+        """`spared` gives the process ids of the workers on a node that must stay alive."""
+
         def answered(keeper: int, answer: Future[Any]) -> None:
             if not answer.exception():
                 self._post(SnapshotsFound(command.number, keeper, tuple(answer.result())))
 
         for keeper, holder in self._keepers.holders().items():
             if keeper in command.keepers:
-                self._tasks.when_done(holder.actor.parts.remote(command.ended), functools.partial(answered, keeper))
+                call = holder.actor.parts.remote(command.ended, spared(holder.node))
+                self._tasks.when_done(call, functools.partial(answered, keeper))
 
     def copy(self, command: CopySnapshot) -> None:
         keepers = self._keepers.holders()

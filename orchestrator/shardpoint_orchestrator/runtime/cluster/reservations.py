@@ -16,15 +16,22 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from shardpoint.protocol.config import Workers
 from shardpoint.stores.threads import in_background
-from shardpoint_orchestrator.machine.commands import Place
-from shardpoint_orchestrator.machine.events import Draining, HeadSilent, Request, Reservation, ReservationsChanged
+from shardpoint_orchestrator.machine.commands import Place, Seated
+from shardpoint_orchestrator.machine.events import (
+    Draining,
+    HeadSilent,
+    Request,
+    Reservation,
+    ReservationsChanged,
+    StandbyReady,
+)
 from shardpoint_orchestrator.runtime.cluster import connection, ray_private
 from shardpoint_orchestrator.runtime.cluster.capacity import Capacity, Shortage
 from shardpoint_orchestrator.runtime.cluster.keepers import Holder, Keepers
 from shardpoint_orchestrator.runtime.threads import Post, TaskQueue, guarded
 from shardpoint_workers.anchor import Anchor
 from shardpoint_workers.environment import Forwarded
-from shardpoint_workers.messages import Program
+from shardpoint_workers.messages import Program, Readiness, Role
 from shardpoint_workers.sites import Site, own_site
 from shardpoint_workers.worker import Worker
 
@@ -43,6 +50,7 @@ class Bundle:
     asked_at: float = 0.0  # for its site
     site: Site | None = None  # once Ray has placed it
     standby: ActorHandle = None
+    expected: Seated | None = None  # the place for which the standby runs the function
     is_preparing: bool = False
     is_warm: bool = False
 
@@ -59,6 +67,7 @@ class Standbys(NamedTuple):
     environment: Forwarded
     preload: list[str]  # modules
     program: Program
+    role: Callable[[Seated], Role]
 
 
 class _Look(NamedTuple):
@@ -82,6 +91,7 @@ class Reservations:
         self._numbers = itertools.count()
         self._place, self._look, self._told = Place(), _Look(), ReservationsChanged()
         self._gang: PlacementGroup = None
+        self._fails_ahead = False  # whether the function has, in a standby
         self._silent_ticks = 0  # since the head last answered
         self._gang_asked_at, self._has_least = 0.0, False
         self._own_node, self._anchor = ray.get_runtime_context().get_node_id(), None
@@ -147,17 +157,34 @@ class Reservations:
             bundle.standby = kind.remote(self._standbys.environment, self._standbys.preload)
 
     def _warm_up(self, bundle: Bundle) -> None:
+        places = (one for one in self._place.ahead if one.reservation == bundle.number and not self._fails_ahead)
+        place = next(places, None)
+        if bundle.is_preparing and place != bundle.expected:
+            bundle.drop_standby()
         self._start_standby(bundle)
-        if bundle.site and not bundle.is_preparing:
-            bundle.is_preparing = True
-            call = bundle.standby.prepare.remote(self._standbys.program, bundle.site.accelerators)
+        if bundle.site and (keeper := self.keepers.on(bundle.site.node)) and not bundle.is_preparing:
+            bundle.is_preparing, bundle.expected = True, place
+            beside = keeper.actor if bundle.number in self._place.running else None
+            role = place and self._standbys.role(place)
+            call = bundle.standby.prepare.remote(self._standbys.program, bundle.site.accelerators, role, beside)
             self._tasks.when_done(call, functools.partial(self._warmed, bundle, bundle.standby))
 
-    def _warmed(self, bundle: Bundle, standby: ActorHandle, _: Future[object]) -> None:
+    def _warmed(self, bundle: Bundle, standby: ActorHandle, answer: Future[Readiness]) -> None:
         """A standby counts as warm even if it has died, since whoever takes it then starts another."""
-        if bundle.standby is standby:
+        if bundle.standby is not standby:
+            return
+        if not answer.exception() and answer.result().has_failed:
+            self._fails_ahead = True
+        else:
             bundle.is_warm = True
-            self._update()
+        if not answer.exception():
+            where, seconds, memory, _ = answer.result()
+            self._post(
+                StandbyReady(
+                    "the function begins, as it fails in a standby" if self._fails_ahead else where, seconds, memory
+                )
+            )
+        self._update()
 
     def _locate(self, bundle: Bundle) -> None:
         resources = self._workers.bundle

@@ -1,0 +1,86 @@
+"""The traces of a step for the whole batch. A worker keeps them from one attempt to the next, where they still hold."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+
+import keras
+import tensorflow as tf
+from crc32c import crc32c
+
+from shardpoint.adapters import graphs
+from shardpoint.format.dtypes import Nest
+from shardpoint.format.values import encode
+from shardpoint.objects.tensors import to_value
+from shardpoint.split.function import SplitFunction
+from shardpoint.split.tracing import Deferred
+
+
+@dataclass
+class Trace:
+    function: tf.types.experimental.ConcreteFunction
+    deferred: dict[tf.Operation, Deferred]
+    is_earlier: bool = False  # it was made before this attempt, when Python's values may have been other ones
+    # By the layout of its inputs: the replicas' copy, and a checksum of the values that its fingerprint leaves out.
+    splits: dict[Hashable, tuple[SplitFunction, int]] = field(default_factory=dict)
+
+    def has_seeds(self, streams: Sequence[tf.Variable]) -> bool:
+        """Tells whether it draws from a stream that is not saved, and that each attempt seeds anew."""
+        used = set(map(id, graphs.replicas_used(self.function)))
+        return graphs.draws(self.function.graph) or not used.isdisjoint(map(id, streams))
+
+    def checksum(self, optimizers: Sequence[keras.Optimizer]) -> int:
+        """Covers its large constants, and the optimizers' settings, which only the replicas' copy has."""
+        captured = (one for one in self.function.graph.external_captures if one.dtype not in (tf.resource, tf.variant))
+        holders = (holder for one in optimizers for holder in (one, vars(one).get("_learning_rate")))
+        settings = [
+            sorted(item for item in vars(holder).items() if isinstance(item[1], int | float) and item[0][0] != "_")
+            for holder in holders
+            if isinstance(holder, keras.Optimizer | keras.optimizers.schedules.LearningRateSchedule)
+        ]
+        return crc32c(repr(([encode(to_value(one)).crc for one in captured], settings)).encode())
+
+
+class Traces:
+    """Chooses a trace for each batch, and leaves a length open once two batches have differed in it.
+
+    All workers must choose alike. So the choice follows from the batches of this attempt, and not from the traces that
+    a worker happens to have, as tf.function's does.
+    """
+
+    def __init__(self, make: Callable[[Nest], Trace], relaxes: bool) -> None:
+        self._make, self._relaxes = make, relaxes
+        self._chosen: list[Nest] = []
+        self._made: dict[str, Trace] = {}
+
+    def choose(self, spec: Nest) -> Nest:
+        found = next((one for one in self._chosen if _covering(one, spec) == one), None)
+        if found is None:
+            widen = self._chosen if self._relaxes else ()
+            self._chosen.append(found := functools.reduce(lambda a, b: _covering(a, b) or a, widen, spec))
+        return found
+
+    def of(self, spec: Nest, afresh: bool = False) -> Trace:
+        chosen = self.choose(spec)
+        if afresh or repr(chosen) not in self._made:
+            self._made[repr(chosen)] = self._make(chosen)
+        return self._made[repr(chosen)]
+
+    def begin_attempt(self, holds: Callable[[Trace], bool], keeps_splits: bool) -> None:
+        self._chosen, self._made = [], {key: trace for key, trace in self._made.items() if holds(trace)}
+        for trace in self._made.values():
+            trace.is_earlier, trace.splits = True, trace.splits if keeps_splits else {}
+
+
+def _covering(first: Nest, second: Nest) -> Nest:
+    """Gives the narrowest spec that both fit, or None if there is none."""
+    try:
+        tf.nest.assert_same_structure(first, second)
+    except (TypeError, ValueError):
+        return None
+    parts = []
+    for one, other in zip(tf.nest.flatten(first), tf.nest.flatten(second), strict=True):
+        parts.append(None if one is None or other is None else one.most_specific_common_supertype([other]))
+        if parts[-1] is None and one is not other:
+            return None
+    return tf.nest.pack_sequence_as(first, parts)
