@@ -47,7 +47,8 @@ def _loop(run: shardpoint.Run, body: Any, head: Any, optimizer: Any, examples: A
 
     step = tf.function(lambda batch: run.strategy.run(replica_step, args=(batch,)))
     for batch in run.batches(examples, batch_size):
-        run.log(loss=step(batch))
+        with run.recoverable():
+            run.log(loss=step(batch))
 
 
 def train(

@@ -58,4 +58,5 @@ def train(run: shardpoint.Run, classes: int = 100_000, width: int = 64, batch_si
 
     step = tf.function(lambda batch: run.strategy.run(replica_step, args=batch))
     for batch in run.batches((codes.astype(np.float32), labels), batch_size):
-        run.log(loss=step(batch))
+        with run.recoverable():
+            run.log(loss=step(batch))

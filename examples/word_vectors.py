@@ -39,7 +39,8 @@ def train(
 
     step = tf.function(lambda batch: run.strategy.run(replica_step, args=(batch,)))
     for batch in run.batches(windows(ids, 2 * REACH + 1, stride=1), batch_size, map=with_negatives):
-        run.log(loss=step(batch))
+        with run.recoverable():
+            run.log(loss=step(batch))
 
     served = tf.Module()
     served.words, served.vocabulary = words, tf.Variable(vocabulary.tolist(), trainable=False)

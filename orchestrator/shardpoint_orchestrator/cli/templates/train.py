@@ -34,4 +34,5 @@ def train(run: shardpoint.Run, learning_rate: float) -> None:
 
     step = tf.function(lambda batch: run.strategy.run(replica_step, args=(batch,)))
     for batch in run.batches(spirals(3000), batch_size=96):  # the global batch; this worker's share of it
-        run.log(loss=step(batch))
+        with run.recoverable():  # if another worker is lost, this one goes on from the restored step
+            run.log(loss=step(batch))
