@@ -62,6 +62,30 @@ def test_workers_that_cannot_reach_each_other_are_named_with_address_and_port(pr
     assert run.ending() == uninterrupted()
 
 
+def test_survivors_stay_through_a_partition_that_heals_and_through_a_silent_host(project, hosts, tmp_path):
+    hosts.start_head()
+    hosts.join(2, 3)
+    run = project("fit_in_place", steps=20, recovery=EVERY_STEP)
+    run.order({6: ["pause", 0], 14: ["pause", 0], "seconds a step": 0.1})
+    with run.running(wrapper=hosts[1].wrapper):
+        run.reaches(6)
+        hosts[2].reach(3, can=False)
+        run.release(6)
+        run.says("Recovering")
+        hosts[2].reach(3)
+        run.says("on 2 workers, of which 2 kept running")
+        hosts.join(4)
+        run.reaches(14)
+        host_of(run, hosts, 1).go_silent()
+        run.release(14)
+        log = run.exits()
+    assert "of which 1 kept running" in log and "Restarting" not in log, log
+    assert len({note["pid"] for note in run.notes("step") if note["rank"] == 0}) == 1
+    reference = Project(tmp_path / "reference", "fit_in_place", steps=20)
+    reference.run()
+    assert run.ending() == reference.ending()
+
+
 def test_training_goes_on_while_one_host_is_cut_from_the_store(project, hosts, uninterrupted):
     hosts.start_head()
     hosts.join(2, 3)
