@@ -19,7 +19,7 @@ def under_shardpoint(run: Any, out: str) -> None:
     """The example itself, with a note after each step."""
 
     def noted(batch: int, logs: Any) -> None:
-        note(out, rank=run.rank, step=run.step + 1)
+        note(out, rank=run.rank, workers=run.world_size, step=run.step + 1)
 
     run.fit = functools.partial(run.fit, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=noted)])
     gpt2_lora.train(run, epochs=1000)

@@ -1,6 +1,6 @@
 """A worker is killed every 60 s, under Shardpoint and under Ray Train. Then the same for the GPT-2 example.
 
-An argument picks one of the two: the minutes for the small model (10), or gpt2.
+That also loses a node and gets another. An argument picks one part: the small model's minutes (10), gpt2 or resizing.
 """
 
 import json
@@ -17,7 +17,7 @@ from typing import Any
 
 from benchmarks.clusters import command, notes
 from benchmarks.finetuning import IS_FETCHED
-from benchmarks.gpt2_recovery import gpt2
+from benchmarks.gpt2_recovery import gpt2, newcomers_steps, resizing
 from benchmarks.table import Targets, show, spread
 from tests.support.cli import COMMAND
 from tests.support.offline import stay_offline
@@ -39,7 +39,7 @@ def under_fire(arguments: list[Any], out: str, minutes: int, first_kill: int, bo
                 time.sleep(began + first_kill + 60 * minute - time.time())
                 victim = next(note for note in reversed(notes(out)) if note["rank"] == minute % 2)
                 os.kill(victim["pid"], signal.SIGKILL)
-                kills.append(time.time())
+                kills.append((time.time(), victim))
             time.sleep(began + 60 * minutes - time.time())
             ended = time.time()
             wait_until(
@@ -50,16 +50,15 @@ def under_fire(arguments: list[Any], out: str, minutes: int, first_kill: int, bo
         finally:
             end_all(descendants(process.pid))
     steps = [note for note in notes(out) if note["rank"] == 0]
-    recoveries, redone = [], []
-    for kill in kills:
-        last = [step for step in steps if step["time"] < kill][-1]
-        first = next(step for step in steps if step["time"] > kill and step["pid"] != last["pid"])
+    recoveries, redone, retraced = [], [], set()
+    for kill, victim in kills:
+        last, first = [step for step in steps if step["time"] < kill][-1], newcomers_steps(out, victim)[0]
         recoveries.append(first["time"] - kill)
         redone.append(last["step"] + 1 - first["step"])
+        retraced.add(first["step"])
     standing = {step["step"]: step for step in steps}.values()
-    is_first = {step["pid"]: step for step in reversed(steps)}.values()  # each process's first, which traces
     typical = median(step["seconds"] for step in steps)
-    useful = [(step["time"], typical if step in is_first else step["seconds"]) for step in standing]
+    useful = [(step["time"], typical if step["step"] in retraced else step["seconds"]) for step in standing]
     share = sum(seconds for at, seconds in useful if began < at <= ended) / (ended - began)
     return {"recovery": recoveries, "redone": redone, "share": share, "useful": sum(seconds for _, seconds in useful)}
 
@@ -92,7 +91,7 @@ def small(targets: Targets, minutes: int) -> None:
             for name, r in (("Shardpoint", ours), ("Ray Train", theirs))
         ),
     )
-    targets.add("Kill to next step, over Ray Train's", median(ours["recovery"]) / median(theirs["recovery"]), 0.4)
+    targets.add("Kill to next step, over Ray Train's", median(ours["recovery"]) / median(theirs["recovery"]), 0.09)
     targets.add("Steps done again", max(ours["redone"]), 2)
     targets.add("Share of the time that is not useful", 1 - ours["share"], 0.15)
 
@@ -100,8 +99,10 @@ def small(targets: Targets, minutes: int) -> None:
 if __name__ == "__main__":
     stay_offline()
     targets = Targets()
-    if sys.argv[1:] != ["gpt2"]:
+    if sys.argv[1:] not in (["gpt2"], ["resizing"]):
         small(targets, int(sys.argv[1]) if sys.argv[1:] else 10)
     if IS_FETCHED and sys.argv[1:] in ([], ["gpt2"]):
         gpt2(targets)
+    if IS_FETCHED and sys.argv[1:] in ([], ["resizing"]):
+        resizing(targets)
     show(*targets.rows)
