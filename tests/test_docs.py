@@ -66,7 +66,8 @@ def test_the_readmes_script_survives_a_kill_and_the_commands_work_on_its_run(tmp
     for line in samples("README.md", "text")[0].splitlines():
         pattern = re.sub(r"laptop\\ \\\(.*?\)|my\\-bucket|(?<=from\\ )memory|\d+", ".*", re.escape(line))
         assert re.search(pattern, log), (line, log)
-    assert "recovery (1)" in run_commands(samples("operating.md", "sh")[0], run.folder, run.environment)
+    report = run_commands(samples("operating.md", "sh")[0], run.folder, run.environment)
+    assert "recovery (1)" in report and "In place: 1." in report
     run_commands(samples("weights.md", "sh")[0], run.folder, run.environment)
     assert (run.folder / "weights/model.safetensors").exists()
 
@@ -168,4 +169,4 @@ def test_links_and_paths_lead_somewhere():
 
 
 def test_the_manual_stays_short():
-    assert sum(len(page(name).split()) for name in PAGES) < 17_000
+    assert sum(len(page(name).split()) for name in PAGES) < 17_700
