@@ -88,7 +88,7 @@ class Line(Mailbox):
         return self.memory.buffers if self.memory else []
 
     def open_snapshot(self, source: InMemory) -> Files:
-        return SnapshotFiles(source)
+        return SnapshotFiles(source, lambda: self.is_halted)
 
 
 class Lines:

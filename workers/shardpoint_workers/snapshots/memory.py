@@ -9,6 +9,7 @@ import pickle
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import IO, Any
 
@@ -25,13 +26,14 @@ from shardpoint.protocol.messages import Moment, NoRoom
 from shardpoint.saving.snapshot import Block, Snapshot, suits
 from shardpoint.stores.backend import Readable
 from shardpoint_workers.mailbox import Mailbox
-from shardpoint_workers.messages import Assignment, InMemory, Keepers, Place
+from shardpoint_workers.messages import Assignment, InMemory, Keepers, MemoryFile, Place
 from shardpoint_workers.snapshots import buffers
 from shardpoint_workers.snapshots.buffers import BUFFER, FOLDER, GENERATIONS, HEADER_BYTES
 
 logger = logging.getLogger("shardpoint")
 
 _KEEPER_SECONDS = 10
+_AGAIN_SECONDS = 0.2
 _SLOWEST_COPY = 10e6  # bytes a second
 _UNANSWERED_REPORTS = 2 * GENERATIONS  # beyond which a covering keeper gets no more, until it answers
 
@@ -193,9 +195,9 @@ class SnapshotFiles:
 
     remote = False
 
-    def __init__(self, source: InMemory) -> None:
+    def __init__(self, source: InMemory, is_halted: Callable[[], bool] = bool) -> None:
         self.url = f"the snapshot of step {source.step}"
-        self._source = source
+        self._source, self._is_halted = source, is_halted
         self._node = ray.get_runtime_context().get_node_id()
 
     def name(self, file: int) -> str:
@@ -209,13 +211,26 @@ class SnapshotFiles:
             consume(io.BytesIO(self._source.last_file[start : start + size]))
             return
         place = self._source.files[file]
-        key, offset = place.place.steady, place.place.offset + start
+        offset = place.place.offset + start
         try:
             if place.node != self._node:
-                consume(io.BytesIO(ray.get(place.keeper.read.remote(place.buffer, key, offset, size))))
+                consume(io.BytesIO(self._fetch(place, offset, size)))
                 return
             with open(place.path, "rb", buffering=0) as memory:
                 memory.seek(offset)
                 consume(memory)
         except (OSError, EOFError, ray.exceptions.RayError) as error:
             raise DamagedError(f"{self.name(file)} is gone with the process that held it") from error
+
+    def _fetch(self, file: MemoryFile, offset: int, size: int) -> bytes:
+        """A keeper that is out of reach still has the snapshot, as just after a partition has healed.
+
+        If it stays so, the coordinator ends the attempt.
+        """
+        while True:
+            try:
+                return bytes(ray.get(file.keeper.read.remote(file.buffer, file.place.steady, offset, size)))
+            except ray.exceptions.ActorUnavailableError:
+                if self._is_halted():
+                    raise
+                time.sleep(_AGAIN_SECONDS)
