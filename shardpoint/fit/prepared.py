@@ -66,7 +66,7 @@ class Prepared:
         elif not self.is_built:
             with group.rehearsing():
                 step.build(source.first())
-        if self._context.joining.has_survivors and isinstance(step, WholeStep):
+        if isinstance(step, WholeStep):
             step.choose_first_trace()
         self.is_built = True
 

@@ -39,7 +39,9 @@ class WholeStep:
         self._context, self._model, self._group, self._name = context, context.model, context.group, name
         self._step, self._wants_autograph = keras_steps.python_step(self._model, name)
         self._alone = Alone(self._group.strategy, self._copy_to_other_devices)
+        # A TPU compiles each shape anew, so there nothing is gained by leaving lengths open.
         self._traces = Traces(self._trace, relaxes=not tpu.is_tpu(self._group.strategy))
+        self._plain_traces: dict[str, tf.types.experimental.ConcreteFunction] = {}
         self._by_shapes: dict[Hashable, object] = {}
         self._agreed: dict[Hashable, SplitFunction] = {}  # by trace and inputs: those that the workers have compared
         self._logs: Logs | None = None
@@ -66,11 +68,7 @@ class WholeStep:
         )
 
     def _function(self, python: Callable[[Nest], Any], jit_compile: bool = False) -> Any:
-        """A TPU compiles each shape anew, so there nothing is gained by leaving lengths open."""
-        is_tpu = tpu.is_tpu(self._group.strategy)
-        return tf.function(
-            lambda data: python(data), autograph=False, reduce_retracing=not is_tpu, jit_compile=jit_compile or None
-        )
+        return tf.function(lambda data: python(data), autograph=False, jit_compile=jit_compile or None)
 
     def build(self, batch: Batch) -> None:
         """Makes all variables before the restore, so that all of it is checked at once. It changes none."""
@@ -95,7 +93,10 @@ class WholeStep:
         self._is_built = True
 
     def choose_first_trace(self) -> None:
-        """Has survivors and newcomers begin with the trace that the run began with. Every worker must call it."""
+        """Has every attempt begin with the trace that the run began with, since traces round differently.
+
+        Every worker must call it.
+        """
         own = [crc32c(repr(self._first_spec).encode())]
         if (self._group.gather(own) == own).all() and self._first_spec is not None:
             self._traces.choose(self._first_spec)
@@ -131,21 +132,23 @@ class WholeStep:
         if self._model.run_eagerly:
             self._logs, losses = self._eagerly(batch)
         elif self._is_plain:
-            self._logs, losses = self._plain(batch.shares[0])
+            self._logs, losses = self._plain(batch)
         else:
             given = whole_batch.arguments(batch, self._group)
             self._logs, losses = self._split(given)(given.tensors, given.totals)
         return losses[0] if losses else None
 
-    @functools.cached_property
-    def _compiled(self) -> Any:
-        return self._function(self._on_whole, jit_compile=bool(self._model.jit_compile))
+    def _plain(self, batch: Batch) -> Outputs:
+        def find() -> tf.types.experimental.ConcreteFunction:
+            spec = self._traces.choose(whole_batch.arguments(batch, self._group).spec)
+            if repr(spec) not in self._plain_traces:
+                function = self._function(self._on_whole, jit_compile=bool(self._model.jit_compile))
+                self._plain_traces[repr(spec)] = function.get_concrete_function(spec)
+            return self._noted(self._plain_traces[repr(spec)])
 
-    def _plain(self, data: Nest) -> Outputs:
-        tensors = [one for one in tf.nest.flatten(data, expand_composites=True) if one is not None]
+        tensors = [one for one in tf.nest.flatten(batch.shares[0], expand_composites=True) if one is not None]
         shapes = tuple((private.shape_of(one), one.dtype) for one in tensors)
-        function = self._remembered(shapes, lambda: self._noted(self._compiled.get_concrete_function(data)))
-        return graphs.call(function, tensors)  # type: ignore[no-any-return]
+        return graphs.call(self._remembered(shapes, find), tensors)  # type: ignore[no-any-return]
 
     def _remembered(self, shapes: Hashable, make: Callable[[], T]) -> T:
         if shapes not in self._by_shapes:
