@@ -127,3 +127,31 @@ def stored_order(run, kind):
         return [int(n) for batch in run.batches(_Shuffling()) for n in batch]
     data = tf.data.Dataset.range(12).shuffle(12).map(lambda n: (n, tf.random.uniform([]))).batch(2)
     return [int(n) for batch, _ in run.batches(data if kind == "pipeline" else lambda context: data) for n in batch]
+
+
+def day_of_tokens(run, tokens):
+    lookup = keras.layers.StringLookup(vocabulary=list(tokens))
+    table = shardpoint.ShardedEmbedding(run, len(tokens) + 1, 2)
+    return keras.Sequential([keras.Input((), dtype="string"), lookup, table])
+
+
+def stored_table(run):
+    """What tests/stored holds of a ShardedEmbedding. Row n ends as [n, n]."""
+    with run.strategy.scope():
+        model = day_of_tokens(run, "abc")
+    run.track(model=model)
+    for _ in run.steps():
+        model.weights[0].assign(np.arange(4.0)[run.part(4), None] * [1, 1])
+
+
+def stored_changed_rows(url):
+    """What tests/stored holds of changed rows. It gives the table's values at each step."""
+    table, values = tf.Variable(np.arange(18_000, dtype=np.float32).reshape(-1, 4) % 11), {}
+    optimizer = keras.optimizers.SGD(1.0)
+    optimizer.build([table])
+    with shardpoint.Checkpointer(url, changed_rows=True, keep_last=2) as checkpointer:
+        for step in (1, 2, 3):
+            table.scatter_add(tf.IndexedSlices(tf.ones((45, 4)), tf.range(step, 4500, 100)))
+            checkpointer.save(step, {"table": table, "optimizer": optimizer})
+            values[step] = table.numpy()
+    return values
