@@ -26,6 +26,7 @@ logger = logging.getLogger("shardpoint")
 _TIME_SHARE = 0.005
 _FREE_SECONDS = 50e-6  # of each step, however short
 _SAMPLE = 4096  # elements at the start of a large weight, which get turns of their own
+_TURN = 1 << 20  # elements, at the most
 
 
 @dataclass
@@ -34,21 +35,37 @@ class _Check:
     variable: Variable
     most: int | None  # elements
     finite_step: int
-    seconds: float = math.inf
+    seconds: float = math.inf  # of a turn
+    start: int = 0  # the element at which the next turn begins
+    began: int = 0  # the step of the turn that began at the first
 
     def passes(self, step: int) -> bool:
-        began = time.perf_counter()
-        is_finite = all(_is_finite(read_replica(part.replicas[0]), self.most) for part in self.variable.parts)
-        self.seconds = min(self.seconds, time.perf_counter() - began)
+        is_finite = self._is_finite(slice(self.most))
         self.finite_step = step if is_finite else self.finite_step
         return is_finite
 
+    def passes_turn(self, step: int) -> bool:
+        """A turn looks at a part of a very large weight, so that no step pays for the whole of a table."""
+        size = self.most or max(part.slice.size for part in self.variable.parts)
+        began, self.began = time.perf_counter(), self.began if self.start else step
+        is_finite = self._is_finite(slice(self.start, stop := min(self.start + _TURN, size)))
+        if not self.start or stop < size:  # The last part may be short.
+            self.seconds = min(self.seconds, time.perf_counter() - began)
+        self.start = stop % max(size, 1)
+        if is_finite and not self.start:
+            self.finite_step = max(self.finite_step, self.began)
+        return is_finite
 
-def _is_finite(tensor: tf.Tensor, most: int | None) -> bool:
+    def _is_finite(self, elements: slice) -> bool:
+        return all(_is_finite(read_replica(part.replicas[0]), elements) for part in self.variable.parts)
+
+
+def _is_finite(tensor: tf.Tensor, elements: slice) -> bool:
     if is_on_host(tensor):
-        return all_finite(raw_bytes(private.host_view(tensor).reshape(-1)[:most]), tensor.dtype.name)
+        return all_finite(raw_bytes(private.host_view(tensor).reshape(-1)[elements]), tensor.dtype.name)
     with tf.device(tensor.device):
-        values = tf.reshape(tensor, [-1])[:most] if most else tensor
+        is_whole = not elements.start and (elements.stop is None or elements.stop >= tensor.shape.num_elements())
+        values = tensor if is_whole else tf.reshape(tensor, [-1])[elements]
         # A sum needs no memory, but one of finite numbers may overflow.
         return bool(np.isfinite(private.host_view(tf.reduce_sum(values))) or tf.reduce_all(tf.math.is_finite(values)))
 
@@ -128,7 +145,7 @@ class NanCheck:
         turns, budget = self._turns, _FREE_SECONDS + _TIME_SHARE * step_seconds
         while turns and turns[0][0] <= step:
             _, number, check = turns[0]
-            if not check.passes(step):
+            if not check.passes_turn(step):
                 return self.check_all(step)
             period = max(math.ceil(check.seconds * len(turns) / budget), 1)
             heapq.heapreplace(turns, (step + 1 + (number - step - 1) % period, number, check))  # spread over the period

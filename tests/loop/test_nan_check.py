@@ -81,9 +81,9 @@ def test_the_turns_keep_to_their_share_of_the_time_and_see_a_spreading_nan_at_on
     """On a clock that counts 10 microseconds for each look, and a nanosecond for each element."""
     clock, is_finite = [0.0], nan_check._is_finite
 
-    def timed(tensor, most):
-        clock[0] += 1e-5 + 1e-9 * (most or tensor.shape[0])
-        return is_finite(tensor, most)
+    def timed(tensor, elements):
+        clock[0] += 1e-5 + 1e-9 * len(range(tensor.shape[0])[elements])
+        return is_finite(tensor, elements)
 
     monkeypatch.setattr(nan_check, "_is_finite", timed)
     monkeypatch.setattr(nan_check.time, "perf_counter", lambda: clock[0])
