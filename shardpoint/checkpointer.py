@@ -17,6 +17,7 @@ from shardpoint.group.rank import lone_rank
 from shardpoint.objects import collector
 from shardpoint.objects.directions import mode_of
 from shardpoint.objects.walk import walk
+from shardpoint.plan.changes import RowChanges
 from shardpoint.plan.rules import Rules
 from shardpoint.restoring.fallback import Restorer
 from shardpoint.restoring.restore import Restore
@@ -43,22 +44,26 @@ def restore(
     partial: bool = False,
     include: str | Sequence[str] = (),
     rename: Mapping[str, str] | None = None,
+    grow: bool = False,
     storage_options: Options = None,
 ) -> RestoreStatus:
     """Restores objects from any checkpoint, ours or TensorFlow's, and writes nothing.
 
     Args:
         root: A model, a tf.train.Checkpoint or another trackable object, or a dict of them.
-        location: A run, RUN@STEP, RUN@best, a TensorFlow checkpoint or a SavedModel.
+        location: A run, RUN@STEP, RUN@best, a TensorFlow checkpoint, a SavedModel or safetensors.
         partial: Whether variables may be left without a stored value.
         include: The paths to take, after renaming. A * stands within one part, and a leading ! leaves a path out.
         rename: From stored paths to the program's.
+        grow: Whether tables may have more rows than the stored ones, and vocabularies other tokens. Each row then
+            follows its token, and new rows keep their values.
         storage_options: For fsspec.
 
     Returns:
         A status that tells what was restored.
     """
-    rules = Rules(partial, (include,) if isinstance(include, str) else tuple(include or ()), dict(rename or {}))
+    patterns = (include,) if isinstance(include, str) else tuple(include or ())
+    rules = Rules(partial, patterns, dict(rename or {}), grow=grow)
     with collector.paused():
         live = walk(root)
         rank = lone_rank(live)
@@ -82,6 +87,8 @@ class Checkpointer:
         fencing: False for a store that cannot create a file only if it is absent. Two writers can then lose data.
         storage_options: For fsspec.
         replica_check: "error", "warn" or "off": what a save does when replicas that must agree differ.
+        changed_rows: Whether a large table is stored as a base, which saves reuse, and the rows that differ from it.
+            Stock TensorFlow reads such a table only after `shardpoint copy`.
     """
 
     def __init__(
@@ -94,10 +101,13 @@ class Checkpointer:
         fencing: bool = True,
         storage_options: Options = None,
         replica_check: Literal["error", "warn", "off"] = "error",
+        changed_rows: bool = False,
     ) -> None:
         best = best_rule(keep_best, None)
-        if not isinstance(fencing, bool):
-            raise UsageError(f"fencing is True or False, not {fencing!r}")
+        for name, switch in {"fencing": fencing, "changed_rows": changed_rows}.items():
+            if not isinstance(switch, bool):
+                raise UsageError(f"{name} is True or False, not {switch!r}")
+        self._row_changes = RowChanges.IN_CHECKPOINTS if changed_rows else RowChanges.NOWHERE
         if replica_check not in ("error", "warn", "off"):
             raise UsageError(f'replica_check is "error", "warn" or "off", not {replica_check!r}')
         self._compares, self._assembler = replica_check != "off", Assembler(replica_check)
@@ -106,7 +116,7 @@ class Checkpointer:
         given = {"last": keep_last, "every": keep_every, "best": keep_best}
         retention = Retention(last, every, best, left_out=frozenset(name for name in given if given[name] is None))
         self._writer = Writer(open_store(url, storage_options), retention, fencing)
-        self._saver = Saver([PrivateBuffer()])
+        self._saver = Saver([PrivateBuffer()], self._row_changes)
         self._unsettled: Restore | None = None
         self._may_save = False
 
@@ -178,7 +188,7 @@ class Checkpointer:
                 raise
             logger.error("the last save failed too: %s", failure)
         finally:
-            self._saver = Saver([PrivateBuffer()])  # frees the buffer
+            self._saver = Saver([PrivateBuffer()], self._row_changes)  # frees the buffer
 
     def _plan(self, root: object) -> Plan:
         live = self._unsettled.settle(root, complete=False) if self._unsettled else walk(root)

@@ -23,6 +23,7 @@ from shardpoint.format.table import read_table, write_table
 
 MAX_TENSOR_BYTES = 1 << 50
 MAX_RANK = 64
+NO_CHECKSUM = -1  # of a piece in a safetensors file
 _BUNDLE_VERSION = 1
 _FULL_EXTENT = -1
 
@@ -36,6 +37,7 @@ class Piece(NamedTuple):
     size: int
     crc: int
     blocks: bytes = b""  # the running checksum at the end of each block but the last; kept in the manifest
+    changes: "Piece | None" = None  # where the rows lie that differ from these bytes. See changed_rows.py
 
 
 class Tensor(NamedTuple):
@@ -46,6 +48,15 @@ class Tensor(NamedTuple):
     @property
     def nbytes(self) -> int:
         return sum(piece.size for piece in self.pieces)
+
+    @property
+    def has_changes(self) -> bool:
+        return any(piece.changes for piece in self.pieces)
+
+    @property
+    def stored(self) -> list[Piece]:
+        """Gives its pieces and their changes."""
+        return [*self.pieces, *(piece.changes for piece in self.pieces if piece.changes)]
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from shardpoint.errors import DamagedError
+from shardpoint.format.changed_rows import from_stored
 from shardpoint.format.dtypes import ENCODED
 from shardpoint.format.index import Index, Piece, Tensor, data_name
 from shardpoint.format.names import unique
+from shardpoint.format.safetensors import Safetensors
 from shardpoint.format.sealed import Stored
 
 PREFIX = "state"
@@ -104,6 +106,8 @@ class DataFile(Stored):
 
 
 class Manifest(Stored):
+    FORMAT = 2
+
     progress: Progress
     layout: Layout
     metrics: Metrics = {}
@@ -116,6 +120,11 @@ class Manifest(Stored):
     sharded: list[str] = []
     non_finite: str | None = None  # the first weight that holds NaN or infinity
     foreign: bool = False  # a copy of a checkpoint that TensorFlow wrote
+    changed_rows: list[str] = []  # the keys that are stored as a base and its changed rows
+
+    @property
+    def version(self) -> int:
+        return 2 if self.changed_rows else 1
 
 
 @dataclass(frozen=True)
@@ -124,6 +133,7 @@ class Catalog:
 
     index: Index
     manifest: Manifest | None
+    safetensors: Safetensors | None = None  # where that is its format. It then holds only weights
 
     def name(self, key: str) -> str:
         return self.names.get(key, key)
@@ -140,7 +150,7 @@ class Catalog:
 def list_files(index: Index, sizes: list[int], digests: Mapping[int, str] = {}) -> list[DataFile]:
     blocks: list[dict[int, str]] = [{} for _ in sizes]
     for tensor in index.tensors.values():
-        for piece in tensor.pieces:
+        for piece in tensor.stored:
             if piece.blocks:
                 blocks[piece.file][piece.offset] = base64.b64encode(piece.blocks).decode()
     names = [data_name(PREFIX, file, index.file_count) for file in range(len(sizes))]
@@ -174,4 +184,4 @@ def join(index: Index, manifest: Manifest) -> Catalog:
         key: Tensor(dtype, shape, tuple([checked(key, dtype, piece) for piece in pieces]))
         for key, (dtype, shape, pieces) in index.tensors.items()
     }
-    return Catalog(Index(index.file_count, tensors), manifest)
+    return Catalog(from_stored(Index(index.file_count, tensors), manifest.changed_rows), manifest)

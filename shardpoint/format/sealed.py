@@ -18,12 +18,16 @@ class Stored(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True, defer_build=True)
     FORMAT: ClassVar[int] = 1  # the newest version of this kind of file
 
+    @property
+    def version(self) -> int:
+        return self.FORMAT
+
 
 S = TypeVar("S", bound=Stored)
 
 
 def seal(content: Stored) -> bytes:
-    return envelope(content.model_dump_json(exclude_defaults=True).encode(), content.FORMAT)
+    return envelope(content.model_dump_json(exclude_defaults=True).encode(), content.version)
 
 
 def envelope(body: bytes, version: int = 1) -> bytes:

@@ -15,6 +15,7 @@ from shardpoint.loop.position import Position
 from shardpoint.loop.writes import Writes
 from shardpoint.objects.walk import walk
 from shardpoint.objects.watch import Watch
+from shardpoint.plan.changes import RowChanges
 from shardpoint.protocol.config import Config
 from shardpoint.protocol.messages import Moment, Offer, Uploaded, UploadStalled
 from shardpoint.protocol.worker import Peers, Ticket
@@ -45,7 +46,8 @@ class Saving:
     ) -> None:
         self._root, self._config, self._rank, self._peers, self._store = root, config, rank, peers, store
         self._position, self._logs, self._nan_check, self._watched = position, logs, nan_check, set[str]()
-        self._writes, self._saver = writes, Saver(peers.buffers() or [PrivateBuffer()])
+        row_changes = RowChanges.IN_CHECKPOINTS if config.checkpoint.changed_rows else RowChanges.IN_SNAPSHOTS
+        self._writes, self._saver = writes, Saver(peers.buffers() or [PrivateBuffer()], row_changes)
         self._planned: tuple[Plan, Watch] | None = None
         self._ticket: Ticket | None = None
         self._is_writing = self._has_seen_claim = self._has_failed = False

@@ -4,11 +4,14 @@ Items that keep changing lie in its buffer, file after file, the worker's own fi
 get files of their own, which many snapshots share and which a store can reuse.
 """
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
 
+from shardpoint.format.index import Piece
 from shardpoint.format.slices import Slice
-from shardpoint.plan.writes import WriteItem, in_a_row
+from shardpoint.plan.writes import FILE_BYTES, WriteItem, in_a_row
 
 FileId = tuple[int, int]  # a worker, and its number for the file
 
@@ -67,3 +70,26 @@ def _separate(
     changing += [rest] * bool(rest)
     placed = [in_a_row(file, number) for number, file in enumerate([*changing, *unchanging])]
     return placed[: len(changing)], placed[len(changing) :]
+
+
+class ChangesArea(NamedTuple):
+    """Says where changed rows lie. Their files follow each worker's others, and the items in the buffer."""
+
+    pieces: list[Piece]
+    sizes: dict[FileId, int]
+    offsets: dict[FileId, int]
+    size: int  # with room to spare, so that a buffer need not grow for each snapshot
+
+
+def arrange_changes(arranged: Arrangement, changes: Sequence[tuple[int, int]]) -> ChangesArea:
+    """Takes the worker and the size of each item's changes."""
+    last = dict(sorted([*arranged.offsets, *arranged.steady]))  # each worker's last file
+    pieces: list[Piece] = []
+    sizes: dict[FileId, int] = {}
+    for rank, size in changes:
+        last[rank] += sizes.get((rank, last[rank]), FILE_BYTES) >= FILE_BYTES
+        filled = sizes.get((rank, last[rank]), 0)
+        pieces.append(Piece(Slice.whole((size,)), last[rank], filled, size, 0))
+        sizes[rank, last[rank]] = filled + size
+    offsets = dict(zip(sizes, accumulate(sizes.values(), initial=arranged.size), strict=False))
+    return ChangesArea(pieces, sizes, offsets, 1 << sum(sizes.values()).bit_length() if sizes else 0)

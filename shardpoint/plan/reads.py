@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from shardpoint.format.dtypes import Shape
-from shardpoint.format.index import Piece
+from shardpoint.format.index import NO_CHECKSUM, Piece
 from shardpoint.format.slices import Slice
 
 REQUEST_BYTES = 16 << 20
@@ -37,6 +37,12 @@ class Read(NamedTuple):
 
 def plan_reads(key: str, piece: Piece, block_bytes: int, skip: int, target: memoryview) -> Iterator[Read]:
     """Fills `target` from `skip` bytes into a piece, reading whole blocks. An empty target checks all of it."""
+    if piece.crc == NO_CHECKSUM:
+        for start in range(0, len(target) or piece.size, REQUEST_BYTES):
+            part = target[start : start + REQUEST_BYTES]
+            size = len(part) or min(REQUEST_BYTES, piece.size - start)
+            yield Read(key, piece.file, piece.offset + skip + start, size, 0, (), 0, part)
+        return
     if not piece.blocks:
         yield Read(key, piece.file, piece.offset, piece.size, 0, [(piece.size, piece.crc)], skip, target)
         return

@@ -1,7 +1,7 @@
 """What each worker reports of a snapshot, and how the reports add up to one checkpoint."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -53,6 +53,14 @@ class Sent(NamedTuple):
         return cls(tuple(key for part in parts for key in part.non_finite), sum(part.reused for part in parts))
 
 
+class ChangedRows(NamedTuple):
+    """Describes the rows in which an item differs from its base, which lies in a steady file."""
+
+    base: WriteItem
+    changes: Piece  # in the worker's files
+    merged: tuple[int, bytes] | None  # the item's checksums, if a checkpoint must have it whole
+
+
 @dataclass
 class WorkerReport:
     progress: Progress
@@ -69,6 +77,12 @@ class WorkerReport:
     logs: Sums = field(default_factory=dict)  # of the step, which become the checkpoint's metrics
     steady: dict[int, Digest] = field(default_factory=dict)  # by file
     non_finite: list[str] = field(default_factory=list)  # the keys of the weights in those with NaN or infinity
+    changed: list[ChangedRows] = field(default_factory=list)
+    unchanged_row_bytes: int = 0  # roughly what `changed_rows` would spare this save
+
+    def to_merge(self, file: int) -> list[ChangedRows]:
+        """Gives the changes that an upload must write into one of the files."""
+        return [one for one in self.changed if one.merged and one.base.piece.file == file]
 
     def weights_by_file(self) -> dict[int, list[WriteItem]]:
         by_file: dict[int, list[WriteItem]] = {}
@@ -84,6 +98,7 @@ class Assembly:
     origins: list[tuple[int, int]]  # for each data file but the last: the worker, and its own number for it
     last_file: bytes  # the object graph and the small values
     non_finite: list[str]  # as far as it is known before the upload
+    merged: "Assembly | None" = None  # what is stored instead, where only snapshots may have changed rows
 
 
 def running_checksums(data: memoryview) -> tuple[int, bytes]:
@@ -128,23 +143,46 @@ def assemble(reports: Sequence[WorkerReport]) -> Assembly:
             else:
                 small[stored_key] = own
 
-    used = {(rank, item.piece.file) for rank, report in enumerate(reports) for item in report.items}
-    origins = sorted(used | {(rank, item.piece.file) for rank, item in large})
+    assembly = _lay_out(reports, small, large, merges=False)
+    if any(one.merged for report in reports for one in report.changed):
+        return replace(assembly, merged=_lay_out(reports, small, large, merges=True))
+    return assembly
+
+
+def _items(report: WorkerReport, merges: bool) -> Iterator[WriteItem]:
+    changed = {one.base: one for one in report.changed}
+    for item, checksums in zip(report.items, report.checksums, strict=True):
+        changes = None
+        if changed and (one := changed.get(item)):
+            checksums, changes = (one.merged, None) if merges and one.merged else (checksums, one.changes)
+        yield WriteItem(*item[:3], Piece(*item.piece[:4], *checksums, changes))
+
+
+def _lay_out(
+    reports: Sequence[WorkerReport], small: dict[str, Encoded], large: list[tuple[int, WriteItem]], merges: bool
+) -> Assembly:
+    """Numbers the workers' files in a row, and adds one for the small values."""
+    first = reports[0]
+    assert first.outline is not None
+    own = [*((rank, item) for rank, report in enumerate(reports) for item in _items(report, merges)), *large]
+    origins = sorted({(rank, one.file) for rank, item in own for one in (item.piece, item.piece.changes) if one})
     numbers = {origin: number for number, origin in enumerate(origins)}
-    items = [
-        WriteItem(
-            key, dtype, shape, Piece(piece.slice, numbers[rank, piece.file], piece.offset, piece.size, crc, blocks)
-        )
-        for rank, report in enumerate(reports)
-        for (key, dtype, shape, piece), (crc, blocks) in zip(report.items, report.checksums, strict=True)
-    ]
-    items += [item._replace(piece=item.piece._replace(file=numbers[rank, item.piece.file])) for rank, item in large]
+
+    def renumbered(rank: int, piece: Piece) -> Piece:
+        part, file, offset, size, crc, blocks, changes = piece
+        return Piece(part, numbers[rank, file], offset, size, crc, blocks, changes and renumbered(rank, changes))
+
+    items = [WriteItem(*item[:3], renumbered(rank, item.piece)) for rank, item in own]
     offset = 0
     for key, value in small.items():
         items.append(place(key, value, len(origins), offset))
         offset += len(value.data)
     index = Index(len(origins) + 1, _tensors(items))
-    digests = {n: found.sha256 for n, (rank, file) in enumerate(origins) if (found := reports[rank].steady.get(file))}
+    digests = {
+        number: found.sha256
+        for number, (rank, file) in enumerate(origins)
+        if (found := reports[rank].steady.get(file)) and not (merges and reports[rank].to_merge(file))
+    }
     manifest = Manifest(
         progress=first.progress,
         layout=first.layout,

@@ -18,6 +18,7 @@ class Rules:
     include: tuple[str, ...] = ()  # paths as they are after renaming, with wildcards; a leading ! leaves out
     rename: Mapping[str, str] = field(default_factory=dict)  # from the stored path to the program's
     is_warm_start: bool = False
+    grow: bool = False  # tables and vocabularies may have other rows than the stored ones
 
     @property
     def selective(self) -> bool:

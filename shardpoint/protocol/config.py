@@ -202,6 +202,8 @@ class Checkpoint(Section):
         "error"
     )
     fencing: Switch = True
+    changed_rows: Switch = False
+    """Store a large table as a base and the rows that differ from it. Stock TensorFlow cannot read such a table."""
 
     def options_for(self, url: str) -> dict[str, Any]:
         """Gives another URL these storage options, if it has the same scheme."""
@@ -210,10 +212,12 @@ class Checkpoint(Section):
 
 class InitFrom(Section):
     url: Text
-    """A run, RUN@STEP, RUN@best, a TensorFlow checkpoint or a SavedModel."""
+    """A run, RUN@STEP, RUN@best, a TensorFlow checkpoint, a SavedModel or safetensors."""
     include: Names = []
     rename: dict[str, str] = {}
     """From the stored path to the program's."""
+    grow: Switch = False
+    """Whether tables and vocabularies may have grown. Rows then follow their tokens."""
     storage_options: dict[str, Any] | None = None
     """By default the checkpoint's, where both URLs have one scheme."""
 

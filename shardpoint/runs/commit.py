@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 from crc32c import crc32c
 
+from shardpoint.format.changed_rows import keys_with_changes, to_stored
 from shardpoint.format.index import write_index
 from shardpoint.format.manifest import INDEX, MANIFEST, Catalog, Metrics
 from shardpoint.format.records import CheckpointEntry
@@ -52,8 +53,9 @@ def publish(
 ) -> CheckpointEntry:
     """Writes the remaining data files, the index and the manifest, and commits unless `check` raises."""
     assert catalog.manifest is not None
-    index = write_index(catalog.index)
-    manifest = catalog.manifest.model_copy(update={"index_crc32c": crc32c(index)})
+    index = write_index(to_stored(catalog.index))
+    changes = {"index_crc32c": crc32c(index), "changed_rows": keys_with_changes(catalog.index)}
+    manifest = catalog.manifest.model_copy(update=changes)
     files = {**remaining, INDEX: index, MANIFEST: seal(manifest)}
     in_parallel(lambda name: writer.store.write(f"{folder}/{name}", files[name]), list(files), len(files))
     check()

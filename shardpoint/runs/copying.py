@@ -6,12 +6,12 @@ from collections.abc import Callable
 import numpy as np
 
 from shardpoint.errors import DamagedError, UsageError
-from shardpoint.format.dtypes import ENCODED
+from shardpoint.format.dtypes import DTYPES, ENCODED, Array
 from shardpoint.format.graph import VARIABLE_VALUE
 from shardpoint.format.index import Index, Piece
 from shardpoint.format.manifest import BLOCK_BYTES, Catalog, Layout, Manifest, Progress, list_files
 from shardpoint.format.records import CheckpointEntry
-from shardpoint.plan.reads import Read, plan_reads
+from shardpoint.plan.reads import Read, ReadItem
 from shardpoint.plan.reports import running_checksums
 from shardpoint.plan.writes import FILE_BYTES, MAX_FILES
 from shardpoint.runs.commit import publish
@@ -63,6 +63,7 @@ def copy_checkpoint(
     """Verifies each piece as it reads it, and all again where it has written them, before it commits.
 
     Pieces are packed into new files, so memory holds one file, or one piece that is larger, however the source lay.
+    Changed rows are written into their base, so TensorFlow reads every copy.
     """
     if writer.look().lineage():
         raise UsageError(f"{writer.store.url} already has checkpoints. Copy to a new run")
@@ -79,12 +80,9 @@ def copy_checkpoint(
         data = _read(source, file, sizes[number])
         offset = 0
         for key, piece in file:
-            blocks = (
-                b""
-                if source.tensors[key].dtype in ENCODED
-                else running_checksums(data[offset : offset + piece.size])[1]
-            )
-            moved[key].append(piece._replace(file=number, offset=offset, blocks=blocks))
+            is_encoded = source.tensors[key].dtype in ENCODED
+            checksums = (piece.crc, b"") if is_encoded else running_checksums(data[offset : offset + piece.size])
+            moved[key].append(Piece(piece.slice, number, offset, piece.size, *checksums))
             offset += piece.size
         writer.store.write(f"{folder}/{names[number]}", data)
         advance(len(data))
@@ -129,13 +127,18 @@ def _pack(source: CheckpointReader) -> list[list[tuple[str, Piece]]]:
 def _read(source: CheckpointReader, file: list[tuple[str, Piece]], size: int) -> memoryview:
     data = np.empty(size, np.uint8).data
     reads: list[Read] = []
+    numbers: list[tuple[ReadItem, Array]] = []
     offset = 0
     for key, piece in file:
         target = data[offset : offset + piece.size]
-        if source.tensors[key].dtype in ENCODED:  # their checksum is of another form, which the second pass checks
+        if (
+            dtype := source.tensors[key].dtype
+        ) in ENCODED:  # their checksum is of another form, which the second pass checks
             reads.append(Read(key, piece.file, piece.offset, piece.size, 0, (), 0, target))
         else:
-            reads += plan_reads(key, piece, source.block_bytes, 0, target)
+            out = np.frombuffer(target, np.uint8).view(DTYPES[dtype].numpy).reshape(piece.slice.shape)
+            numbers.append((ReadItem(key, piece.slice), out))
         offset += piece.size
     source.run(reads)
+    source.fill(numbers)
     return data

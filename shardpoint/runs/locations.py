@@ -7,9 +7,10 @@ from typing import NamedTuple
 from shardpoint.errors import StorageError, UsageError
 from shardpoint.format.manifest import INDEX, MANIFEST, PREFIX
 from shardpoint.format.records import CheckpointEntry, Folder
+from shardpoint.format.safetensors import INDEX_SUFFIX, SUFFIX
 from shardpoint.runs import retention
 from shardpoint.runs.log import View, find_step, folders, read_log
-from shardpoint.runs.reader import CheckpointReader, open_folder, open_foreign
+from shardpoint.runs.reader import CheckpointReader, open_folder, open_foreign, open_safetensors
 from shardpoint.stores.store import Options, Store, open_store
 from shardpoint.stores.urls import Url, split_url
 
@@ -36,6 +37,12 @@ def _in_run(url: str, store: Store, view: View, selector: str | None) -> Located
 
 def _foreign(url: str, store: Store, prefix: str) -> Located:
     return Located(url, prefix, open_foreign(store, prefix))
+
+
+def _safetensors(url: str, options: Options, *names: str) -> Located | None:
+    """Opens the first of these files that the folder has."""
+    store = open_store(url, options)
+    return next((Located(url, name, open_safetensors(store, name)) for name in names if store.exists(name)), None)
 
 
 def split_selector(location: Url) -> tuple[str, str | None]:
@@ -82,6 +89,8 @@ def locate(location: Url, options: Options = None) -> Located:
 def _locate_plain(url: str, options: Options) -> Located:
     store = open_store(url, options)
     parent, name = split_url(url)
+    if name.endswith((SUFFIX, INDEX_SUFFIX)) and (found := _safetensors(parent, options, name, f"{name}.index.json")):
+        return found
     try:
         names = store.names()
     except StorageError as error:
@@ -107,9 +116,16 @@ def _locate_plain(url: str, options: Options) -> Located:
         return _foreign(url, store, hint[1] if hint else prefixes[0])
     if prefixes:
         raise UsageError(f"{store.url} holds several checkpoints. Name one, such as {store.url_of(prefixes[-1])}")
+    weights = [one for one in names if one.endswith(INDEX_SUFFIX)] or [one for one in names if one.endswith(SUFFIX)]
+    if len(weights) > 1:
+        raise UsageError(f"{store.url} holds several sets of safetensors. Name one, such as {store.url_of(weights[0])}")
+    if found := _safetensors(url, options, *weights):
+        return found
     if not parent.endswith(":/"):  # else it is a bucket, and no prefix
         beside, prefix = open_store(parent, options), name.removesuffix(".index")
         if beside.exists(f"{prefix}.index"):
             ours = prefix == PREFIX and beside.exists(MANIFEST)
             return _ours(parent, beside, "") if ours else _foreign(parent, beside, prefix)
+        if found := _safetensors(parent, options, name + SUFFIX, name + INDEX_SUFFIX):  # as `export` was given it
+            return found
     raise UsageError(f"there is no run, checkpoint or SavedModel at {store.url}")

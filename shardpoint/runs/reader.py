@@ -2,17 +2,17 @@
 
 import contextlib
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from crc32c import crc32c
 
 from shardpoint.errors import DamagedError, MissingError, RemovedError, VersionError
+from shardpoint.format import changed_rows, migrations, safetensors, table
 from shardpoint.format import manifest as manifests
-from shardpoint.format import migrations, table
 from shardpoint.format.dtypes import DTYPES, ENCODED, Array, raw_bytes
 from shardpoint.format.graph import Graph, read_graph
-from shardpoint.format.index import Piece, data_name, read_index
+from shardpoint.format.index import Index, Piece, Tensor, data_name, read_index
 from shardpoint.format.manifest import BLOCK_BYTES, MANIFEST, PREFIX, Catalog, Extension, Manifest, join
 from shardpoint.format.records import Folder
 from shardpoint.format.sealed import unseal
@@ -41,13 +41,14 @@ class Files(Protocol):
 
 
 class StoredFiles:
-    def __init__(self, store: Store, prefix: str, file_count: int) -> None:
-        self._store, self._prefix, self._file_count = store, prefix, file_count
+    def __init__(self, store: Store, prefix: str, catalog: Catalog) -> None:
+        self._store, self._prefix, self._catalog = store, prefix, catalog
         self.url = store.url_of(prefix)
         self.remote = store.backend.remote
 
     def _path(self, file: int) -> str:
-        return data_name(self._prefix, file, self._file_count)
+        listed = self._catalog.safetensors
+        return listed.files[file] if listed else data_name(self._prefix, file, self._catalog.index.file_count)
 
     def name(self, file: int) -> str:
         return self._store.url_of(self._path(file))
@@ -92,8 +93,42 @@ def _read(store: Store, path: str, limit: int) -> bytes:
 def open_foreign(store: Store, prefix: str) -> "CheckpointReader":
     data = _read(store, f"{prefix}.index", table.MAX_BYTES)
     with _blaming(store.url_of(f"{prefix}.index")):
-        index = read_index(data)
-    return CheckpointReader(Catalog(index, None), StoredFiles(store, prefix, index.file_count))
+        catalog = Catalog(read_index(data), None)
+    return CheckpointReader(catalog, StoredFiles(store, prefix, catalog))
+
+
+def open_safetensors(store: Store, name: str) -> "CheckpointReader":
+    """Opens one file, or those that an index lists. It reads only their headers."""
+    places: dict[str, str] = {}
+    if name.endswith(safetensors.INDEX_SUFFIX):
+        data = _read(store, name, safetensors.MAX_HEADER_BYTES)
+        with _blaming(store.url_of(name)):
+            places = safetensors.read_weight_map(data)
+    files = sorted(set(places.values())) or [name]
+
+    def header(number: int) -> tuple[dict[str, Tensor], dict[str, str]]:
+        with _expecting(store, file := files[number]):
+            size, start = store.size(file), safetensors.LENGTH_BYTES
+        length = int.from_bytes(_read_range(store, file, 0, start), "little") if size > start else 0
+        with _blaming(store.url_of(file)):
+            if not 0 < length <= min(size - start, safetensors.MAX_HEADER_BYTES):
+                raise DamagedError("it is cut short, or is no safetensors file")
+            return safetensors.read_header(_read_range(store, file, start, length), number)
+
+    tensors, paths = dict[str, Tensor](), dict[str, str]()
+    for file, (own, own_paths) in zip(files, in_parallel(header, range(len(files)), REMOTE_THREADS), strict=True):
+        tensors |= {key: tensor for key, tensor in own.items() if not places or places.get(key) == file}
+        paths |= own_paths
+    for key in places.keys() - tensors.keys():
+        raise DamagedError.of(store.url_of(places[key]), f"lacks {key}, which its index lists")
+    catalog = Catalog(Index(len(files), tensors), None, safetensors.Safetensors(files, paths))
+    return CheckpointReader(catalog, StoredFiles(store, name, catalog))
+
+
+def _read_range(store: Store, path: str, start: int, size: int) -> bytes:
+    data = bytearray(size)
+    store.stream(path, start, size, lambda stream: fill(stream, memoryview(data)))
+    return bytes(data)
 
 
 def read_manifest(store: Store, folder: str) -> Manifest:
@@ -113,7 +148,16 @@ def open_folder(store: Store, folder: str) -> "CheckpointReader":
             raise DamagedError("it does not match the checksum in the manifest")
         index = read_index(data)
     with _blaming(store.url_of(path)):
-        return CheckpointReader(join(index, manifest), StoredFiles(store, prefix, index.file_count))
+        catalog = join(index, manifest)
+    return CheckpointReader(catalog, StoredFiles(store, prefix, catalog))
+
+
+class _Changed(NamedTuple):
+    key: str
+    piece: Piece
+    changes: Array
+    part: Slice  # of the piece
+    out: Array
 
 
 class CheckpointReader:
@@ -137,7 +181,7 @@ class CheckpointReader:
 
     def check_sizes(self, keys: Iterable[str]) -> None:
         """Sees that the files are long enough for these tensors, before memory is set aside on the index's word."""
-        pieces = [piece for key in keys for piece in self.tensors[key].pieces if piece.size]
+        pieces = [piece for key in keys for piece in self.tensors[key].stored if piece.size]
         unknown = list({piece.file for piece in pieces} - self._sizes.keys())
         self._sizes.update(zip(unknown, in_parallel(self.files.size, unknown, REMOTE_THREADS), strict=True))
         for piece in pieces:
@@ -170,20 +214,30 @@ class CheckpointReader:
         """Reads each slice into its array, which is contiguous and of its shape, from whichever pieces overlap it."""
         reads: list[Read] = []
         copies: list[tuple[Array, Array]] = []
+        changed: list[_Changed] = []
         scratch_bytes = 0
 
         def flush() -> None:
             (run or self.run)(reads)
             for target, source in copies:
                 target[...] = source
-            reads.clear()
-            copies.clear()
+            in_parallel(self._apply, changed, LOCAL_THREADS)
+            for pending in (reads, copies, changed):
+                pending.clear()
 
         for (key, wanted, *_), out in items:
             tensor = self.tensors[key]
             for piece in tensor.pieces:
                 if not piece.size:
                     continue
+                if piece.changes and (common := piece.slice.overlap(wanted)):
+                    if scratch_bytes > _SCRATCH_BYTES:
+                        flush()
+                        scratch_bytes = 0
+                    scratch = np.empty(piece.changes.size, np.uint8)
+                    scratch_bytes += scratch.nbytes
+                    reads += plan_reads(key, piece.changes, self.block_bytes, 0, scratch.data)
+                    changed.append(_Changed(key, piece, scratch, common, out[common.index_in(wanted)]))
                 if piece.slice == wanted and tensor.dtype not in ENCODED:  # the usual case, without the geometry
                     reads += plan_reads(key, piece, self.block_bytes, 0, raw_bytes(out).data)
                     continue
@@ -197,7 +251,7 @@ class CheckpointReader:
                 first, stop = common.span_in(piece.slice)
                 if stop - first != common.size or not target.flags.c_contiguous:  # cut another way than it is wanted
                     rows = piece.slice.along(0, common.start[0] - piece.slice.start[0], common.shape[0])
-                    if scratch_bytes > _SCRATCH_BYTES:
+                    if scratch_bytes > _SCRATCH_BYTES and not piece.changes:  # whose base must be read before them
                         flush()
                         scratch_bytes = 0
                     scratch = np.empty(rows.shape, out.dtype)
@@ -206,6 +260,12 @@ class CheckpointReader:
                     first, target = rows.span_in(piece.slice)[0], scratch
                 reads += plan_reads(key, piece, self.block_bytes, first * out.itemsize, raw_bytes(target).data)
         flush()
+
+    def _apply(self, changed: _Changed) -> None:
+        key, piece, changes, part, out = changed
+        assert piece.changes is not None
+        with _blaming(f"{self.catalog.name(key)} in {self.files.name(piece.changes.file)}"):
+            changed_rows.apply(changes, piece.slice, part, out)
 
     def _decode(self, key: str, piece: Piece) -> Array:
         data = bytearray(piece.size)
@@ -218,7 +278,7 @@ class CheckpointReader:
         problems: dict[int, str] = {}
         reads: list[Read] = []
         for key, tensor in self.tensors.items():
-            for piece in (piece for piece in tensor.pieces if files is None or piece.file in files):
+            for piece in (piece for piece in tensor.stored if files is None or piece.file in files):
                 if tensor.dtype not in ENCODED:
                     reads += plan_reads(key, piece, self.block_bytes, 0, memoryview(b""))
                     continue

@@ -4,8 +4,9 @@ import functools
 import itertools
 import logging
 import math
+import threading
 from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import tensorflow as tf
@@ -42,6 +43,7 @@ class Capture:
     compared: dict[str, list[tf.Tensor]]  # by key: of each part in turn, each replica's tensor
     logs: Callable[[], Sums]
     must_be_finite: Container[str] = ()  # keys
+    has_let_go: threading.Event = field(default_factory=threading.Event)  # of its tensors
 
     def tensors(self) -> Iterator[tf.Tensor]:
         """Gives each read of a replica once. Where a key is compared, its primaries are among those reads."""

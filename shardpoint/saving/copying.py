@@ -1,10 +1,12 @@
 """Copying a capture into a reused buffer and into steady files, laid out as the data files that it will become."""
 
+import threading
 from collections.abc import Container
 
 import numpy as np
 
 from shardpoint.adapters import private
+from shardpoint.format import changed_rows
 from shardpoint.format.dtypes import DTYPES, ENCODED, Array, all_finite, raw_bytes
 from shardpoint.format.index import Piece
 from shardpoint.format.manifest import Progress
@@ -13,10 +15,11 @@ from shardpoint.format.slices import Slice
 from shardpoint.format.values import encode
 from shardpoint.objects.pages import are_equal
 from shardpoint.objects.tensors import copy_slice, fingerprint, is_on_host
-from shardpoint.plan.arrangement import Arrangement
-from shardpoint.plan.changes import ChangeHistory, ItemId
-from shardpoint.plan.reports import ReplicaValues, WorkerReport, running_checksums
+from shardpoint.plan.arrangement import Arrangement, arrange_changes
+from shardpoint.plan.changes import ChangeHistory, ItemId, RowChanges, changed_share
+from shardpoint.plan.reports import ChangedRows, ReplicaValues, WorkerReport, running_checksums
 from shardpoint.plan.writes import WriteItem, in_a_row
+from shardpoint.saving import rows
 from shardpoint.saving.capture import Capture
 from shardpoint.saving.snapshot import Buffer, Snapshot
 from shardpoint.saving.steady import Steady
@@ -33,7 +36,9 @@ class NotFiniteSnapshotError(Exception):
         self.key, self.step = key, step
 
 
-def take_snapshot(capture: Capture, progress: Progress, buffer: Buffer, steady: Steady) -> Snapshot:
+def take_snapshot(
+    capture: Capture, progress: Progress, buffer: Buffer, steady: Steady, is_checkpoint: bool
+) -> Snapshot:
     """Empties the capture, and lets go of each tensor as soon as it can, so that the next update need not copy it."""
     plan = capture.plan
     report = WorkerReport(progress, plan.rank.layout, plan.structure, plan.outline, learned=plan.learned)
@@ -43,7 +48,7 @@ def take_snapshot(capture: Capture, progress: Progress, buffer: Buffer, steady: 
         values = [private.host_view(tensor).copy() for tensor in tensors]
         report.per_replica[key] = ReplicaValues(variable.placement.reduction, variable.dtype, values)
     capture.per_replica.clear()
-    snapshot = _Copying(capture, report, steady).into(buffer)
+    snapshot = _Copying(capture, report, steady, is_checkpoint).into(buffer)
     report.logs = capture.logs()
     if capture.must_be_finite:
         _require_finite(snapshot, capture.must_be_finite)
@@ -52,13 +57,14 @@ def take_snapshot(capture: Capture, progress: Progress, buffer: Buffer, steady: 
 
 
 class _Copying:
-    def __init__(self, capture: Capture, report: WorkerReport, steady: Steady) -> None:
+    def __init__(self, capture: Capture, report: WorkerReport, steady: Steady, is_checkpoint: bool) -> None:
         self._capture, self._plan, self._report, self._steady = capture, capture.plan, report, steady
         self._large: dict[str, tuple[WriteItem, Array]] = {}  # of its own values, with their bytes
+        self._is_checkpoint, self._fetching = is_checkpoint, threading.Lock()
         for key in list(capture.own):
             self._take_own(key)
         candidates = [*self._plan.candidates, *((ItemId.of(item), True) for item, _ in self._large.values())]
-        self._histories = steady.review(candidates, self._is_same)
+        self._histories = steady.review(candidates, self, is_checkpoint)
 
     def _take_own(self, key: str) -> None:
         value = self._capture.own.pop(key)
@@ -90,15 +96,30 @@ class _Copying:
             elif common := part.overlap(wanted):
                 copy_slice(tensor, common.relative_to(part), out[common.index_in(wanted)])
 
-    def _is_same(self, item: ItemId, known: Array) -> bool:
-        """Only the bytes can tell, since Python code may write to a variable's memory without TensorFlow's knowing."""
-        if item.key in self._large:
-            return are_equal(self._large[item.key][1], known)
+    def may_be_table(self, item: ItemId) -> bool:
+        return item.key not in self._large and item.may_be_table(self._steady.row_changes)
+
+    def _in_place(self, item: ItemId) -> Array | None:
+        """Gives the item's bytes where they lie in a row on the host, as they usually do."""
         for (part, _), tensor in zip(self._plan.variables[item.key].parts, self._capture.reads[item.key], strict=True):
             if is_on_host(tensor) and part.overlap(item.slice) == item.slice:
                 own = private.host_view(tensor)[item.slice.index_in(part)]
-                if own.flags.c_contiguous:  # which is the usual case, and needs no copy
-                    return are_equal(raw_bytes(own), known)
+                if own.flags.c_contiguous:
+                    return raw_bytes(own)
+        return None
+
+    def bytes_of(self, item: ItemId) -> Array:
+        if (own := self._in_place(item)) is not None:
+            return own
+        with self._fetching:  # No XLA device can fetch for two threads at once.
+            return self._fill(item, np.empty(item.size, np.uint8))
+
+    def is_same(self, item: ItemId, known: Array) -> bool:
+        """Only the bytes can tell, since Python code may write to a variable's memory without TensorFlow's knowing."""
+        if item.key in self._large:
+            return are_equal(self._large[item.key][1], known)
+        if (own := self._in_place(item)) is not None:
+            return are_equal(own, known)
         whole = known.view(DTYPES[item.dtype].numpy).reshape(item.slice.shape)
         for piece in item.slice.cut(_COMPARED_ELEMENTS):
             before = raw_bytes(np.ascontiguousarray(whole[piece.index_in(item.slice)]))
@@ -113,6 +134,10 @@ class _Copying:
         )
         report.files, report.items = list(arranged.files), arranged.items
         offsets, wanted, size = dict(arranged.offsets), dict(arranged.steady), arranged.size
+        changed = self._steady.take_changes(wanted)
+        area = arrange_changes(arranged, [(worker, len(found.changes)) for worker, _, found in changed])
+        report.files += [length for (worker, _), length in area.sizes.items() if worker == rank]
+        offsets, size = offsets | area.offsets, size + area.size
         own = [in_a_row([item], n)[0] for n, (item, _) in enumerate(self._large.values(), len(report.files))]
         for item in own:
             report.files.append(item.piece.size)
@@ -123,8 +148,15 @@ class _Copying:
         memory = buffer.reserve(size, sum(item.piece.size for items in wanted.values() for item in items))
         seal = self._steady.files(wanted, buffer.allocate, self._fill)
         self._copy_variables(arranged, memory)
+        self._capture.has_let_go.set()
         snapshot = Snapshot(plan.ranks, report, memory, offsets, seal(), plan.is_sharded)
         self._check_buffer(arranged, memory)
+        for (worker, base, found), piece in zip(changed, area.pieces, strict=True):
+            memory[offsets[worker, piece.file] + piece.offset :][: piece.size] = found.changes
+            if worker == rank:
+                self._report_changes(base, found, piece)
+        if self._is_checkpoint and self._steady.row_changes is RowChanges.IN_SNAPSHOTS:
+            self._estimate_gain(arranged)
         for (worker, number), file in snapshot.steady.items():
             if worker == rank:
                 report.steady[number] = file.digest
@@ -133,6 +165,25 @@ class _Copying:
         for item in own:
             self._finish_own(item, snapshot)
         return snapshot
+
+    def _report_changes(self, base: WriteItem, found: rows.Found, piece: Piece) -> None:
+        crc, blocks = running_checksums(found.changes.data)
+        self._report.changed.append(ChangedRows(base, piece._replace(crc=crc, blocks=blocks), found.merged))
+        values = changed_rows.changed_part(found.changes, base.piece.slice.shape[0])
+        if base.key in self._plan.learned and not all_finite(values, base.dtype):
+            self._report.non_finite.append(base.key)
+
+    def _estimate_gain(self, arranged: Arrangement) -> None:
+        """Counts, by their samples, the rows that this save sends although the last one had them too."""
+        merged = {one.base for one in self._report.changed}
+        for item in arranged.items:
+            history = self._histories.get((item.key, item.piece.slice))
+            if history and history.sample is not None:
+                is_sent = item.piece.file < arranged.changing or item in merged
+                if is_sent and history.saved_sample is not None:
+                    share = 1 - changed_share(history.saved_sample, history.sample)
+                    self._report.unchanged_row_bytes += int(share * item.piece.size)
+                history.saved_sample = history.sample
 
     def _copy_variables(self, arranged: Arrangement, memory: Array) -> None:
         capture, fingerprints = self._capture, self._report.fingerprints
@@ -152,26 +203,28 @@ class _Copying:
             start, end = end, end + item.piece.size
             self._report.checksums.append(checksums := running_checksums(view[start:end]))
             if histories and (history := histories.get((item.key, item.piece.slice))):
-                _note(history, checksums)
+                self._note(item, history, checksums, memory[start:end])
         for item, start in arranged.covered(end):
             if history := histories.get((item.key, item.piece.slice)):  # so as to arrange them as their worker does
-                _note(history, running_checksums(view[start : start + item.piece.size]))
+                data = memory[start : start + item.piece.size]
+                self._note(item, history, running_checksums(data.data), data)
+
+    def _note(self, item: WriteItem, history: ChangeHistory, checksums: object, data: Array) -> None:
+        """Equal checksums are no proof, but they are reason enough to try a steady file."""
+        if history.checksum is not None:
+            history.saw(checksums == history.checksum)
+        history.checksum = checksums
+        if self.may_be_table(ItemId.of(item)):
+            history.saw_sample(rows.sample(ItemId.of(item), data))
 
     def _finish_own(self, item: WriteItem, snapshot: Snapshot) -> None:
         if file := snapshot.steady.get((snapshot.rank, item.piece.file)):
             checksums = file.checksums[0]
         else:
-            checksums = running_checksums(self._fill(ItemId.of(item), snapshot.file(item.piece.file)).data)
-            _note(self._histories[item.key, item.piece.slice], checksums)
+            checksums = running_checksums((data := self._fill(ItemId.of(item), snapshot.file(item.piece.file))).data)
+            self._note(item, self._histories[item.key, item.piece.slice], checksums, data)
         crc, blocks = (self._large[item.key][0].piece.crc, b"") if item.dtype in ENCODED else checksums
         self._report.own[item.key] = item._replace(piece=item.piece._replace(crc=crc, blocks=blocks))
-
-
-def _note(history: ChangeHistory, checksums: object) -> None:
-    """Equal checksums are no proof, but they are reason enough to try a steady file."""
-    if history.checksum is not None:
-        history.saw(checksums == history.checksum)
-    history.checksum = checksums
 
 
 def _require_finite(snapshot: Snapshot, keys: Container[str]) -> None:

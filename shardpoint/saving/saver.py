@@ -6,7 +6,7 @@ from concurrent.futures import Future
 
 from shardpoint.adapters import python_ops
 from shardpoint.format.manifest import Catalog, Progress
-from shardpoint.plan.changes import stored_steadiness
+from shardpoint.plan.changes import RowChanges, stored_steadiness
 from shardpoint.saving import device_room
 from shardpoint.saving.capture import Capture
 from shardpoint.saving.copying import take_snapshot
@@ -14,9 +14,12 @@ from shardpoint.saving.snapshot import Buffer, Snapshot
 from shardpoint.saving.steady import Steady
 from shardpoint.stores.threads import in_background
 
+# From here on, training waits while a snapshot reads. To update one row of a table that is held would copy all of it.
+_TABLE_SHARE = 0.25
+
 
 class Saver:
-    def __init__(self, buffers: Sequence[Buffer]) -> None:
+    def __init__(self, buffers: Sequence[Buffer], row_changes: RowChanges) -> None:
         self._buffers = list(buffers)  # the longest unused first
         self._copy: Future[Snapshot] | None = None
         self._last: Future[Snapshot] | None = None  # the same, even once it has been waited for
@@ -24,12 +27,15 @@ class Saver:
         self._uploading: Buffer | None = None
         self.copy_seconds = 0.0  # of work in the background, for the last snapshot
         self._settling_seconds = 0.0
-        self._steady = Steady()
+        self._steady = Steady(row_changes)
         self._has_saved = False
 
     def start_from(self, restored: Catalog | None) -> None:
         """Forgets the snapshots so far, and lays the next out like this checkpoint."""
-        self._last, self._steady = None, Steady(stored_steadiness(restored) if restored else {})
+        self._last, self._steady = (
+            None,
+            Steady(self._steady.row_changes, stored_steadiness(restored) if restored else {}),
+        )
 
     def save(
         self, capture: Callable[[], Capture], progress: Progress, upload: Callable[[Snapshot], None] | None = None
@@ -46,15 +52,19 @@ class Saver:
         # The first save may come before any step has shown how much memory training needs.
         must_wait = bool(held) and not (self._has_saved and device_room.has_room(held))
         self._has_saved = True
+        holds_tables = self._steady.changing_table_share >= _TABLE_SHARE
         release = python_ops.hold_back(captured.tensors())
         self._copy = self._last = copy = in_background(
-            lambda: self._take(captured, progress, buffer), "shardpoint-save", daemon=False
+            lambda: self._take(captured, progress, buffer, bool(upload)), "shardpoint-save", daemon=False
         )
         copy.add_done_callback(lambda _: release())
+        copy.add_done_callback(lambda _: captured.has_let_go.set())
         if upload:
             self._start_upload(copy, upload)
         if must_wait:
             copy.exception()
+        elif holds_tables:
+            captured.has_let_go.wait()
 
     def upload_last(self, upload: Callable[[Snapshot], None]) -> None:
         """Hands the newest snapshot to `upload`, perhaps once more."""
@@ -68,8 +78,8 @@ class Saver:
             lambda: None if copy.exception() else upload(copy.result()), "shardpoint-save", daemon=False
         )
 
-    def _take(self, capture: Capture, progress: Progress, buffer: Buffer) -> Snapshot:
-        snapshot = take_snapshot(capture, progress, buffer, self._steady)
+    def _take(self, capture: Capture, progress: Progress, buffer: Buffer, is_checkpoint: bool) -> Snapshot:
+        snapshot = take_snapshot(capture, progress, buffer, self._steady, is_checkpoint)
         self.copy_seconds = time.thread_time() + self._settling_seconds
         return snapshot
 

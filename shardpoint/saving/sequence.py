@@ -42,6 +42,7 @@ class Save:
     """Holds a save that has its folder. `targets` says where each worker's files must go before `commit`."""
 
     def __init__(self, writer: Writer, assembly: Assembly) -> None:
+        assembly = assembly.merged or assembly
         manifest = assembly.catalog.manifest
         assert manifest is not None
         self._writer, self._assembly = writer, assembly

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from shardpoint.format.dtypes import Array
+from shardpoint.format.index import Piece
 from shardpoint.plan.arrangement import FileId
 from shardpoint.plan.reports import Digest, WorkerReport
 
@@ -79,3 +80,6 @@ class Snapshot:
             return steady.block.memory
         start = self.offsets[self.rank, number]
         return self.memory[start : start + self.report.files[number]]
+
+    def bytes_of(self, piece: Piece) -> Array:
+        return self.file(piece.file)[piece.offset : piece.offset + piece.size]

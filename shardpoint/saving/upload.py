@@ -4,8 +4,10 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from shardpoint.format.dtypes import Array, all_finite
-from shardpoint.plan.reports import Digest, Sent
+from shardpoint.errors import DamagedError
+from shardpoint.format import changed_rows
+from shardpoint.format.dtypes import DTYPES, Array, all_finite
+from shardpoint.plan.reports import ChangedRows, Digest, Sent, running_checksums
 from shardpoint.plan.writes import Target, WriteItem
 from shardpoint.runs.reuse import reuse
 from shardpoint.saving.snapshot import Snapshot
@@ -18,11 +20,18 @@ class File(NamedTuple):
     data: Array
     weights: list[WriteItem]  # the items in it that must be finite
     digest: Digest | None  # of a steady file
+    changed: Sequence[tuple[ChangedRows, Array]] = ()  # to write into it, each with its bytes
 
 
 def files_of(snapshot: Snapshot, targets: Mapping[int, Target]) -> list[File]:
     weights, steady = snapshot.report.weights_by_file(), snapshot.report.steady
-    return [File(target, snapshot.file(n), weights.get(n, []), steady.get(n)) for n, target in targets.items()]
+
+    def changed(number: int) -> list[tuple[ChangedRows, Array]]:
+        return [(one, snapshot.bytes_of(one.changes)) for one in snapshot.report.to_merge(number)]
+
+    return [
+        File(target, snapshot.file(n), weights.get(n, []), steady.get(n), changed(n)) for n, target in targets.items()
+    ]
 
 
 def upload(store: Store, files: Sequence[File]) -> Sent:
@@ -34,8 +43,18 @@ def send(store: Store, file: File) -> Sent:
     path, source = file.target
     if source and file.digest and reuse(store, source, path, len(file.data), file.digest.crc):
         return Sent(reused=len(file.data))
-    store.write(path, file.data.data)
+    store.write(path, (_merged(file) if file.changed else file.data).data)
     return Sent(tuple(not_finite(file.data, file.weights)))
+
+
+def _merged(file: File) -> Array:
+    data = file.data.copy()
+    for ((key, dtype, _, piece), _, checksums), changes in file.changed:
+        own = data[piece.offset : piece.offset + piece.size]
+        changed_rows.apply(changes, piece.slice, piece.slice, own.view(DTYPES[dtype].numpy).reshape(piece.slice.shape))
+        if running_checksums(own.data) != checksums:
+            raise DamagedError(f"the snapshot of {key} does not match its checksum")
+    return data
 
 
 def not_finite(data: Array, pieces: Sequence[WriteItem]) -> list[str]:

@@ -141,7 +141,7 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
     writer, _ = start(tmp_path)
     save(writer, 1)
     manifest, record = tmp_path / save(writer, 2).folder / "manifest.json", tmp_path / "log/000000000003.json"
-    for path, version in ((manifest, 2), (record, 3)):
-        path.write_bytes(path.read_bytes().replace(b'"format":1', b'"format":%d' % version))
+    for path in (manifest, record):
+        path.write_bytes(path.read_bytes().replace(b'"format":1', b'"format":3'))
         with pytest.raises(VersionError, match=f"{path.name}.*Upgrade"):
             start(tmp_path)

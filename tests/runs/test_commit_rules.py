@@ -17,7 +17,7 @@ from shardpoint.runs.reader import open_folder
 from shardpoint.runs.retention import Retention
 from shardpoint.runs.writer import Writer
 from shardpoint.stores.store import Store
-from tests.support.arrays import upload, with_frozen
+from tests.support.arrays import upload, with_table
 from tests.support.backends import Memory, intercepted
 
 who = st.sampled_from([0, 1])
@@ -87,7 +87,7 @@ class Run(RuleBasedStateMachine):
         if self._claimed(n):
             self.step += 1
             with self._over(network):
-                self.uploaded[n] = upload(self.writers[n], self.step, with_frozen(self.step), workers=1)
+                self.uploaded[n] = upload(self.writers[n], self.step, with_table(self.step), workers=1)
 
     @rule(n=who, network=networks)
     def commit(self, n, network):

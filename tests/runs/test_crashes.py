@@ -9,7 +9,7 @@ from shardpoint.runs import garbage
 from shardpoint.runs.log import folders, read_log
 from shardpoint.runs.reader import open_folder
 from shardpoint.stores.store import open_store
-from tests.support.arrays import save, start, upload, with_frozen
+from tests.support.arrays import save, start, upload, with_table
 from tests.support.backends import Crash, crashing
 
 
@@ -24,13 +24,13 @@ def drop_abandoned(store):
 
 
 def reuse(store):
-    assert save(start(store, last=2)[0], 3, with_frozen(3)).reused
+    assert save(start(store, last=2)[0], 3, with_table(3)).reused
 
 
 ACTIONS = {
     "claim": (start, {2}),
     "save": (lambda store: save(start(store, last=2)[0], 3), {2, 3}),
-    "save that reuses a file": (reuse, {2, 3}),
+    "save that reuses a base": (reuse, {2, 3}),
     "rollback": (lambda store: start(store, step=1)[0].tidy(), {1, 2}),
     "collection": (collect, {2}),
     "removal of the abandoned": (drop_abandoned, {1, 2}),
@@ -61,8 +61,8 @@ def outcomes(before, tmp_path, action, after_effect):
 @pytest.mark.parametrize("name", ACTIONS)
 def test_the_run_opens_whole_at_the_old_or_the_new_checkpoint(tmp_path, name, after_effect):
     writer, _ = start(tmp_path / "before")
-    save(writer, 1, with_frozen(1))
-    save(writer, 2, with_frozen(2))
+    save(writer, 1, with_table(1))
+    save(writer, 2, with_table(2))
     upload(writer, 7)
     writer.renew()  # which makes that folder a leftover
     action, allowed = ACTIONS[name]

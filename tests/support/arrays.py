@@ -5,12 +5,14 @@ from hashlib import sha256
 import numpy as np
 from crc32c import crc32c
 
+from shardpoint.format import changed_rows
 from shardpoint.format.graph import Graph, Node, write_graph
+from shardpoint.format.index import Piece
 from shardpoint.format.manifest import Layout, Progress
 from shardpoint.format.placement import REPLICATED, Sharded
 from shardpoint.format.slices import Slice
 from shardpoint.plan.arrangement import arrange
-from shardpoint.plan.reports import Digest, Outline, Sent, WorkerReport, assemble, running_checksums
+from shardpoint.plan.reports import ChangedRows, Digest, Outline, Sent, WorkerReport, assemble, running_checksums
 from shardpoint.plan.writes import Spec, plan_files
 from shardpoint.runs.commit import commit
 from shardpoint.runs.resume import resume
@@ -28,6 +30,21 @@ def state(step):
 def with_frozen(step, version=0):
     """The array that is called frozen gets a steady file."""
     return {**state(step), "frozen": np.arange(500, dtype=np.float32) + version}
+
+
+def with_table(step):
+    """The first row of each piece of the frozen array differs from its base, and holds the step."""
+    return {**with_frozen(step), "has changes": np.array(True)}
+
+
+def _add_changes(report, files):
+    for item in (item for item in report.items if item.key == "frozen"):
+        rows = np.full((item.piece.slice.size, 1), report.progress.step, np.float32).view(np.uint8)
+        changes = changed_rows.encode(np.arange(len(rows)) == 0, rows).tobytes()
+        piece = Piece(Slice.whole((len(changes),)), len(files), 0, len(changes), crc32c(changes))
+        report.changed.append(ChangedRows(item, piece, None))
+        report.files.append(len(changes))
+        files.append(changes)
 
 
 def reports_of(arrays, step, workers, sharded=()):
@@ -60,6 +77,8 @@ def reports_of(arrays, step, workers, sharded=()):
         shares[-1].steady = {
             n: Digest(sha256(files[-1][n]).hexdigest(), crc32c(files[-1][n])) for _, n in arranged.steady
         }
+        if "has changes" in arrays:
+            _add_changes(shares[-1], files[-1])
     return shares, files
 
 
@@ -99,6 +118,7 @@ def start(store, options=None, step=None, fencing=True, **keep):
     if kept and "n" in reader.arrays:
         assert (reader.arrays["w"] == kept.step).all()
         assert reader.arrays["n"] == kept.step
+        assert "has changes" not in reader.arrays or reader.arrays["frozen"][:2].tolist() == [kept.step, 1]
     return writer, kept.step if kept else None
 
 

@@ -14,6 +14,7 @@ from shardpoint.errors import DamagedError
 from shardpoint.format.manifest import Layout, Progress
 from shardpoint.group.rank import Rank
 from shardpoint.objects.walk import walk
+from shardpoint.plan.changes import RowChanges
 from shardpoint.plan.reports import Sent
 from shardpoint.plan.snapshots import SnapshotId
 from shardpoint.plan.writes import Target
@@ -49,7 +50,10 @@ def worker(monkeypatch):
     own, covering, mailbox = SnapshotKeeper(), SnapshotKeeper(), Mailbox()
     keepers = Keepers(Direct(own), Direct(covering))
     memory = SharedMemory(SimpleNamespace(keepers=keepers, neighbours=1, attempt=7, rank=0), mailbox)
-    root, saver = {"weights": tf.Variable(tf.zeros(175_000)), "state": shardpoint.State(step=0)}, Saver(memory.buffers)
+    root, saver = (
+        {"weights": tf.Variable(tf.zeros(175_000)), "state": shardpoint.State(step=0)},
+        Saver(memory.buffers, RowChanges.IN_SNAPSHOTS),
+    )
 
     def save(step, upload=None, value=None):
         root["weights"].assign(tf.fill([175_000], float(step if value is None else value)))

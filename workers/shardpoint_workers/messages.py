@@ -1,12 +1,13 @@
 """What the coordinator gives its actors, beyond the library's own messages."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ray import ObjectRef
 from ray.actor import ActorHandle
 
-from shardpoint.plan.reports import Digest
+from shardpoint.plan.reports import ChangedRows, Digest
 from shardpoint.plan.writes import Target, WriteItem
 from shardpoint.protocol.worker import Settings
 from shardpoint_workers.sites import Environment
@@ -94,3 +95,4 @@ class FileToUpload(NamedTuple):
     weights: list[WriteItem]
     checks: list[tuple[int, int, int]]  # the offset, size and checksum of each slice of a variable
     digest: Digest | None = None
+    changed: Sequence[tuple[ChangedRows, int]] = ()  # to write into it, each with where its file begins in the buffer

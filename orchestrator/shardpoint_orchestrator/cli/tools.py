@@ -12,6 +12,7 @@ import typer
 
 from shardpoint.errors import DamagedError, ShardpointError, UsageError
 from shardpoint.format.replicas import EXTRA
+from shardpoint.format.safetensors import SUFFIX
 from shardpoint.runs import comparing, garbage, retention
 from shardpoint.runs.copying import copy_checkpoint, step_of
 from shardpoint.runs.locations import locate, open_run, select, split_selector
@@ -162,14 +163,14 @@ def export(
     url, storage_options = target_of(location, options)
     if not out or out.endswith("/"):
         raise UsageError(f"OUT names a file and not a folder, such as {out}model")
-    folder, name = split_url(out.removesuffix(weights.SUFFIX) + weights.SUFFIX)
+    folder, name = split_url(out.removesuffix(SUFFIX) + SUFFIX)
     is_same_kind = out.partition("://")[0] == url.partition("://")[0]
     store = open_store(folder, storage_options if is_same_kind else parse_options(options or ()))
     reader = locate(url, storage_options).reader
     keys = weights.choose(reader, tuple(include or ()))
     size = sum(reader.tensors[key].nbytes for key in keys.values())
     with _progress("Exporting", size) as advance:
-        files = list(map(store.url_of, weights.write(reader, keys, store, name.removesuffix(weights.SUFFIX), advance)))
+        files = list(map(store.url_of, weights.write(reader, keys, store, name.removesuffix(SUFFIX), advance)))
     text = f"Wrote {len(keys)} tensors ({output.size(size)}) of {reader.files.url} to {', '.join(files)}"
     show(as_json, {"files": files, "size": size, "keys": keys}, text)
 

@@ -62,6 +62,7 @@ def contents(reader: CheckpointReader) -> dict[str, Any]:
             "shape": list(tensor.shape),
             "size": tensor.nbytes,
             "slices": len(tensor.pieces),
+            "changed_rows": tensor.has_changes,
         }
         for key, tensor in reader.tensors.items()
         if key != GRAPH_KEY
@@ -91,7 +92,11 @@ def tree(contents: dict[str, Any]) -> str:
         branch = root
         for parent in parents:
             branch = branch.setdefault(f"{parent}/", {})
-        branch[leaf] = tensor["dtype"], str(tensor["shape"]), tensor["size"]
+        branch[leaf + ", stored with changed rows" * tensor["changed_rows"]] = (
+            tensor["dtype"],
+            str(tensor["shape"]),
+            tensor["size"],
+        )
     heading = [contents["prefix"], f"{len(contents['tensors'])} tensors, {size(contents['size'])}"]
     if "step" in contents:
         heading[1] = (

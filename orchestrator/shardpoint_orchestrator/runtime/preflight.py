@@ -68,7 +68,7 @@ def warm_start(config: Config) -> Check | None:
     return Check(
         located.reader.catalog,
         InStore(located.url, options, located.prefix),
-        Rules(True, tuple(source.include), source.rename, is_warm_start=True),
+        Rules(True, tuple(source.include), source.rename, is_warm_start=True, grow=source.grow),
     )
 
 

@@ -25,6 +25,8 @@ from shardpoint_orchestrator.runtime.threads import Post
 
 logger = logging.getLogger("shardpoint")
 
+_WORTH_CHANGED_ROWS = 0.5  # the share of a checkpoint that is unchanged rows
+
 
 class Assembled(NamedTuple):
     assembly: Assembly
@@ -44,13 +46,24 @@ class Assembler:
     def __init__(self, config: Config) -> None:
         self._checking = sequence.Assembler(config.checkpoint.replica_check)
         self._differing: set[str] = set()
+        self._has_advised = False
 
     def assemble(self, reports: Sequence[WorkerReport]) -> Assembled:
         assembly = self._checking.assemble(reports)
         for name in sorted(differing(reports) - self._differing):
             self._differing.add(name)
             logger.warning("%s", resize_warning(f"{name} differs by worker", name))
+        self._advise_changed_rows(reports)
         return Assembled(assembly, reports)
+
+    def _advise_changed_rows(self, reports: Sequence[WorkerReport]) -> None:
+        share = sum(one.unchanged_row_bytes for one in reports) / max(sum(sum(one.files) for one in reports), 1)
+        if share >= _WORTH_CHANGED_ROWS and not self._has_advised:
+            self._has_advised = True
+            logger.info(
+                "About %.0f%% of this checkpoint is rows of tables that have not changed since the last. To send only "
+                "those that have, set checkpoint.changed_rows to true", min(100 * share, 99),
+            )  # fmt: skip
 
 
 class StoreCalls:

@@ -160,6 +160,10 @@ class SnapshotKeeper:
                     memory(one.buffer, one.place.steady)[one.place.offset :][: one.size],
                     one.weights,
                     one.digest,
+                    [
+                        (rows, memory(one.buffer, buffers.BUFFER)[start + rows.changes.offset :][: rows.changes.size])
+                        for rows, start in one.changed
+                    ],
                 )
                 for one in files
             ]

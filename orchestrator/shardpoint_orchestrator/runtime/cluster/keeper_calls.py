@@ -93,6 +93,8 @@ class KeeperCalls:
             weights, checks = reports[rank].weights_by_file(), defaultdict(list)
             for item, (crc, _) in zip(reports[rank].items, reports[rank].checksums, strict=True):
                 checks[item.piece.file].append((item.piece.offset, item.piece.size, crc))
+            for _, changes, _ in reports[rank].changed:
+                checks[changes.file].append((changes.offset, changes.size, changes.crc))
             by_keeper[snapshot.data[rank].keeper] += [
                 FileToUpload(
                     file.buffer,
@@ -102,6 +104,7 @@ class KeeperCalls:
                     weights.get(n, []),
                     checks[n],
                     reports[rank].steady.get(n),
+                    [(one, files[rank, one.changes.file].place.offset) for one in reports[rank].to_merge(n)],
                 )
                 for n, target in targets.items()
                 for file in [files[rank, n]]
