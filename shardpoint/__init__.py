@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from shardpoint.runs.reading import checkpoints, follow, open_checkpoint
     from shardpoint.saving.saved_model import export_saved_model, load_saved_model
     from shardpoint.updates.embedding import ShardedEmbedding
+    from shardpoint.updates.rows import LazyAdam
     from shardpoint_orchestrator.embedded.caller import launch
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "DamagedError",
     "DivergedError",
     "KerasCallback",
+    "LazyAdam",
     "MismatchError",
     "NotFiniteError",
     "Parquet",
@@ -64,6 +66,7 @@ _MODULES = {
     ".runs.reading": ("checkpoints", "follow", "open_checkpoint"),
     ".keras_callback": ("KerasCallback",),
     ".updates.embedding": ("ShardedEmbedding",),
+    ".updates.rows": ("LazyAdam",),
     ".run": ("Run",),
     ".data.formats.parquet": ("Parquet",),
     ".data.formats.tfrecords": ("TFRecords",),

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.distribute.cross_device_utils import CollectiveReplicaLauncher
+from tensorflow.python.ops import collective_ops
 
 from shardpoint.adapters.patches import Function, Patch
 
@@ -39,6 +40,25 @@ def follow_replicas(strategy: tf.distribute.Strategy) -> tuple[int, ...]:
     if ring != sorted(ring):
         _places.update(dict.fromkeys(launchers, tuple(np.argsort(ring).tolist())))
     return _places[launchers[0]]
+
+
+def all_to_all(rows: tf.Tensor, device: int) -> tf.Tensor:
+    """Takes a row for each replica, and gives the row that each had for this one. No row may be empty."""
+    extended = tf.distribute.get_strategy().extended
+    launcher = extended._cross_device_ops._launchers[device]
+    options, places = launcher._options.merge(extended._communication_options), _places.get(launcher)
+    key = launcher._next_instance_key()
+    with tf.device(launcher._device):
+        received = collective_ops.all_to_all_v2(
+            tf.gather(rows, np.argsort(places)) if places else rows,
+            launcher._group_size,
+            launcher._group_key,
+            key,
+            communication_hint=options.implementation.value,
+            timeout=options.timeout_seconds,
+            ordering_token=launcher._get_ordering_token(),
+        )
+        return tf.gather(received, places) if places else received
 
 
 def _padding(launcher: CollectiveReplicaLauncher, stock: Function) -> object:

@@ -11,6 +11,7 @@ from shardpoint.adapters import private
 from shardpoint.adapters.private import is_host
 
 _READS_AN_OP = 256
+_LARGE_ELEMENTS = 1 << 16
 
 
 # By the id of a replica that has only a stand-in for its value: what gives it the real one, before a read of ours.
@@ -27,9 +28,13 @@ def _make_real(replicas: Iterable[tf.Variable]) -> None:
 def read_replica(replica: tf.Variable) -> tf.Tensor:
     """Fixes the value without moving it: TensorFlow copies on the next write if this is still held."""
     _make_real([replica])
-    if not is_host(replica.handle.device):  # after a sparse update, each read would be a copy in the device's memory
+    if _is_dear_to_copy(replica):  # as each read would, after a sparse read or update
         private.stop_copying_on_read(replica.handle)
     return private.read_handle(replica.handle, replica.dtype)
+
+
+def _is_dear_to_copy(replica: tf.Variable) -> bool:
+    return not is_host(replica.handle.device) or (replica.shape.num_elements() or 0) >= _LARGE_ELEMENTS
 
 
 class Reader:
@@ -42,6 +47,8 @@ class Reader:
         places = {id(replica): n for n, replica in enumerate(one for own in by_device.values() for one in own)}
         self._places = {key: [places[id(replica)] for replica in group] for key, group in groups.items()}
         self._groups = groups
+        on_host = (replica for device, replicas in by_device.items() if is_host(device) for replica in replicas)
+        self._large = list(filter(_is_dear_to_copy, on_host))
         self._ops: list[Callable[[], list[tf.Tensor]]] = []
         for device, replicas in by_device.items():
             for start in range(0, len(replicas), _READS_AN_OP):
@@ -50,6 +57,8 @@ class Reader:
 
     def read(self) -> dict[str, list[tf.Tensor]]:
         _make_real(replica for group in self._groups.values() for replica in group)
+        for replica in self._large:
+            private.stop_copying_on_read(replica.handle)
         tensors = [tensor for op in self._ops for tensor in op()]
         return {key: list(map(tensors.__getitem__, places)) for key, places in self._places.items()}
 

@@ -45,6 +45,12 @@ def _entries(optimizer: keras.Optimizer, place: int) -> list[keras.Variable]:
     return [one[place] for one in lists if len(one) == count and isinstance(one[place], keras.Variable | tf.Variable)]
 
 
+def slots_by_name(optimizer: keras.Optimizer, variable: tf.Variable, names: list[str]) -> list[keras.Variable]:
+    """Gives a weight's entry in each of these lists that the optimizer has."""
+    place = optimizer._get_variable_index(variable)
+    return [getattr(optimizer, name)[place] for name in names if hasattr(optimizer, name)]
+
+
 def innermost(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
     """Gives those that hold the slots. A MultiOptimizer knows its own only once it is built."""
     wrapped = getattr(optimizer, "inner_optimizer", optimizer)

@@ -153,8 +153,10 @@ class Patch(enum.Enum):
     ADD_VARIABLE = (_Optimizer, "add_variable", "updates/test_sharding",
                     "A slot has the shape of a box, and needs no first value from worker 0.")
     ADD_SLOT = (_Optimizer, "add_variable_from_reference", "updates/test_sharding", "A slot must know its box.")
-    CLIP = (_Optimizer, "_clip_gradients", "end_to_end/test_sharding", "A norm is of the whole gradient.")
-    UPDATE_ONE = (_Optimizer, "update_step", "end_to_end/test_sharding", "A worker updates only its box of a weight.")
+    CLIP = (_Optimizer, "_clip_gradients", "end_to_end/test_sharding",
+            "A norm is of the whole gradient, and a sparse one need not become dense.")
+    UPDATE_ONE = (_Optimizer, "update_step", "end_to_end/test_sharding",
+                  "A worker updates only its box of a weight, and only the gradient's rows of a table.")
     UPDATE_ALL = (_Optimizer, "_backend_update_step", "end_to_end/test_sharding", "The boxes are then gathered.")
     AVERAGE = (_Optimizer, "_update_model_variables_moving_average", "end_to_end/test_sharding",
                "The moving average is of a box too.")

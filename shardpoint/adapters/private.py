@@ -41,6 +41,7 @@ read_handle = gen_resource_variable_ops.read_variable_op
 gather_handle = gen_resource_variable_ops.resource_gather
 assign_handle = gen_resource_variable_ops.assign_variable_op
 stop_copying_on_read = gen_resource_variable_ops.disable_copy_on_read
+note_access = resource_variable_ops.variable_accessed  # so that a tape watches it
 next_uid = ops.uid
 needs_no_merge_call = tf.__internal__.distribute.strategy_supports_no_merge_call
 

@@ -17,6 +17,7 @@ SAVE_COUNTER = "save_counter"
 OWNERS = "_trainable_variables"  # a Keras optimizer's list of the weights that its slots belong to
 ALL_SLOTS = "_variables"  # a Keras optimizer's list of all its own variables
 OWN_STATE = "_shardpoint"  # the root's edge to what a run keeps beside the program's objects
+OWN_TABLE, KERAS_TABLE = "table", "_embeddings"  # the weight of a ShardedEmbedding, and of Keras's Embedding
 UNBUILT = ".unbuilt"  # an edge that marks a Keras object which had not made its variables yet
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shardpoint.format.graph import OWN_STATE, Graph, Node
+from shardpoint.format.graph import KERAS_TABLE, OWN_STATE, OWN_TABLE, VARIABLE_VALUE, Graph, Node
 from shardpoint.format.manifest import Manifest, digests
 from shardpoint.format.names import without_credentials
 
@@ -28,8 +28,14 @@ def manifest(stored: Manifest) -> Manifest:
 
 
 def graph(stored: Graph) -> Graph:
-    """An old checkpoint holds the optimizers of an ended call of run.fit as objects, and not as `rest` by path."""
+    """An old checkpoint holds the optimizers of an ended call of run.fit as objects, and not as `rest` by path.
+
+    Its ShardedEmbedding has one name for its table.
+    """
     nodes = stored.nodes
+    for node in nodes:
+        if OWN_TABLE in node.children and VARIABLE_VALUE in nodes[node.children[OWN_TABLE]].values:
+            node.children.setdefault(KERAS_TABLE, node.children[OWN_TABLE])
 
     def children(node: int | None) -> dict[str, int]:
         return {} if node is None else nodes[node].children

@@ -19,7 +19,7 @@ from shardpoint.objects.resources import shard_of
 from shardpoint.split.layouts import PARTIAL, WHOLE, Layout, Split
 from shardpoint.split.replica import as_partial, rows_of
 from shardpoint.split.tracing import Alone, Deferred
-from shardpoint.updates import optimizers
+from shardpoint.updates import optimizers, rows
 
 
 @contextlib.contextmanager
@@ -67,6 +67,8 @@ def _apply(
         )
     with contextlib.ExitStack() as stack:
         stack.enter_context(Patch.OPTIMIZER_STRATEGY.wrapped(lambda _: tf.distribute.get_strategy(), on=optimizer))
+        for inner in keras_optimizers.innermost(optimizer):
+            stack.enter_context(rows.touching_rows(inner))
         if not is_plain:
             stack.enter_context(sparse.densifying_in_order())
             stack.enter_context(sparse.scattering_in_order(optimizer))
@@ -110,6 +112,6 @@ def _term(parts: list[tf.Tensor], layout: Layout) -> Gradient:
         return as_partial(parts[0]) if layout is WHOLE else parts[0]
     values, indices, *shape = parts
     if layout is WHOLE:
-        rows = rows_of(tf.size(indices) if indices.shape[0] is None else indices.shape[0])
-        values, indices = (part[rows.start : rows.start + rows.own] for part in (values, indices))
+        own = rows_of(tf.size(indices) if indices.shape[0] is None else indices.shape[0])
+        values, indices = (part[own.start : own.start + own.own] for part in (values, indices))
     return tf.IndexedSlices(values, indices, *shape)

@@ -1,28 +1,29 @@
 """An embedding table whose rows are spread over the workers."""
 
+import contextlib
 import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Protocol
+from typing import Literal, Protocol
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from shardpoint.adapters import keras_objects, private
 from shardpoint.adapters.handles import assign
 from shardpoint.errors import UsageError
+from shardpoint.format.graph import KERAS_TABLE
 from shardpoint.format.placement import Sharded
-from shardpoint.group.collectives import all_gather, all_sum
+from shardpoint.group.post import Post
 from shardpoint.group.rank import Rank
 from shardpoint.objects.resources import Shard, mark
 from shardpoint.objects.tensors import RestoreBuffer
 from shardpoint.split.layouts import WHOLE, Layout, Split
 from shardpoint.split.tracing import Alone, Deferred
+from shardpoint.updates import first_values
 from shardpoint.updates.optimizers import is_minimizing
 
-_BLOCK_ROWS = 4096  # drawn from one seed, so that first values do not depend on who owns them
 _tables_made: weakref.WeakKeyDictionary[object, Iterator[int]] = weakref.WeakKeyDictionary()
 
 
@@ -45,62 +46,102 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
         run: The run, or None for a whole table outside a run.
         rows: The number of ids.
         width: The length of each vector.
+        initializer: A constant, uniform, normal, Glorot, He or LeCun one. In a run, the first values follow from the
+            seed, whatever the number of workers.
+        mask_zero: Whether id 0 is padding, as in Keras's Embedding. A bag leaves it out.
+        combiner: With "sum" or "mean", the last axis of the ids is a bag, which gives one vector. An empty bag gives
+            zeros. The ids may be dense, ragged or sparse.
         **kwargs: As for any Keras layer.
     """
 
-    def __init__(self, run: RunLike | None, rows: int, width: int, **kwargs: object) -> None:
+    def __init__(
+        self,
+        run: RunLike | None,
+        rows: int,
+        width: int,
+        *,
+        initializer: str | keras.Initializer = "random_uniform",
+        mask_zero: bool = False,
+        combiner: Literal["sum", "mean"] | None = None,
+        **kwargs: object,
+    ) -> None:
         super().__init__(**{**kwargs, "autocast": False})
         if rows < 1 or width < 1:
             raise UsageError(f"a table needs at least one row and one column, not {rows} by {width}")
-        self.rows, self.width, self._is_in_run = rows, width, run is not None
-        if run is None:
-            self.table = self.add_weight((rows, width), "random_uniform", name="table", autocast=False)
-        else:
-            self._spread(run)
+        if combiner not in (None, "sum", "mean"):
+            raise UsageError(f'combiner is "sum", "mean" or None, not {combiner!r}')
+        self.rows, self.width, self._is_in_run = int(rows), int(width), run is not None
+        self.initializer, self.mask_zero, self.combiner = keras.initializers.get(initializer), mask_zero, combiner
+        self.supports_masking = mask_zero or bool(combiner)
+        with self._open_name_scope():
+            if run is None:
+                self.table = self.add_weight((self.rows, self.width), self.initializer, name="table", autocast=False)
+            else:
+                self._spread(run)
         self.built = True
+
+    @property
+    def embeddings(self) -> keras.Variable:
+        """Gives `table`, by the name that Keras's Embedding has for it."""
+        return self.table
+
+    def _trackable_children(self, *args: object, **kwargs: object) -> dict[str, object]:
+        """With a second name for the table, any checkpoint fits both this layer and Keras's Embedding."""
+        return {**super()._trackable_children(*args, **kwargs), KERAS_TABLE: self.table}
 
     def get_config(self) -> dict[str, object]:
         """A model that is loaded from a file has the whole table, and needs no run."""
         general = {"name": self.name, "trainable": self.trainable, "dtype": self.dtype_policy.name}
-        return {"run": None, "rows": self.rows, "width": self.width, **general}
+        own = {"initializer": keras.initializers.serialize(self.initializer), "mask_zero": self.mask_zero}
+        return {"run": None, "rows": self.rows, "width": self.width, "combiner": self.combiner, **own, **general}
 
     def _spread(self, run: RunLike) -> None:
         rank = run._own_part()
         self._strategy, self._is_alone = run.strategy, rank.layout.workers == 1
         placement = Sharded((self.rows, self.width), 0, rank.layout.workers)
-        self._first, self._count = (part[0] for part in placement.box(rank.number))
         # To the strategy it is a mirrored variable, padded to one size on all workers, so that any optimizer can
-        # make slots for it. Each worker then fills it with its own rows.
-        padded, number = placement.box(0).shape, next(_tables_made.setdefault(run, itertools.count()))
-        with run.strategy.scope(), self._open_name_scope(), private.without_broadcast(run.strategy):
-            self.table = self.add_weight(shape=padded, initializer="zeros", name="table", autocast=False)
-        mark(self.table, Shard(placement, placement.box(rank.number), is_table=True, name=f"table {number}"))
-        self._initialize(padded, run.seed, number)
+        # make slots for it. Each worker fills it with its own rows.
+        box, padded = placement.box(rank.number), placement.box(0).shape
+        number = next(_tables_made.setdefault(run, itertools.count()))
+        with keras_objects.born_at_once():
+            values = RestoreBuffer.allocate(self.variable_dtype, padded)
+            values.array[box.shape[0] :] = 0
+            first_values.fill(values.array[: box.shape[0]], box, placement.shape, self.initializer, [run.seed, number])
+            scope = contextlib.nullcontext() if tf.distribute.has_strategy() else run.strategy.scope()
+            with scope, private.without_broadcast(run.strategy):
+                self.table = self.add_weight(padded, "zeros", name="table", autocast=False)
+            assign(private.components(keras_objects.backend_variable(self.table)), values.finished())
+        mark(self.table, Shard(placement, box, is_table=True, name=f"table {number}"))
 
-    def _initialize(self, padded: tuple[int, ...], seed: int, number: int) -> None:
-        values = RestoreBuffer.allocate(self.table.dtype, padded)
-        values.array[self._count :] = 0
-        for block in range(self._first // _BLOCK_ROWS, -(-(self._first + self._count) // _BLOCK_ROWS)):
-            drawn = np.random.default_rng([seed, number, block]).uniform(-0.05, 0.05, (_BLOCK_ROWS, self.width))
-            offset = block * _BLOCK_ROWS - self._first
-            start, stop = max(offset, 0), min(offset + _BLOCK_ROWS, self._count)
-            values.array[start:stop] = drawn[start - offset : stop - offset]
-        assign(private.components(keras_objects.backend_variable(self.table)), values.finished())
+    def compute_mask(self, ids: tf.Tensor, mask: object = None) -> tf.Tensor:
+        return keras.ops.not_equal(ids, 0) if self.mask_zero and not self.combiner else None
 
     def compute_output_spec(self, ids: tf.Tensor) -> keras.KerasTensor:
-        return keras.KerasTensor((*ids.shape, self.width), self.compute_dtype)
+        shape = ids.shape[:-1] if self.combiner else ids.shape
+        is_ragged = getattr(ids, "ragged", False) and None in shape[1:]
+        return keras.KerasTensor((*shape, self.width), self.compute_dtype, ragged=is_ragged)
 
     def call(self, ids: tf.Tensor) -> tf.Tensor:
+        if isinstance(ids, tf.SparseTensor):
+            ids = tf.RaggedTensor.from_value_rowids(ids.values, ids.indices[:, 0], ids.dense_shape[0])
         ids = tf.cast(ids, tf.int64)
-        if not self._is_in_run or self._is_whole():
-            found = tf.gather(self.table.value, ids)
-        elif Alone.current:
-            found = self._look_up(ids, functools.partial(self._defer, Alone.current))
-        elif self._is_alone or (tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()):
-            found = self._look_up(ids)
-        else:
-            found = self._strategy.experimental_local_results(self._strategy.run(self._look_up, args=(ids,)))[0]
+        is_ragged = isinstance(ids, tf.RaggedTensor)
+        found = ids.with_flat_values(self._vectors(ids.flat_values)) if is_ragged else self._vectors(ids)
+        if self.combiner:
+            counts = tf.cast(tf.not_equal(ids, 0) if self.mask_zero else tf.ones_like(ids), found.dtype)[..., None]
+            found = tf.reduce_sum(found * counts if self.mask_zero else found, -2)
+            if self.combiner == "mean":
+                found /= tf.maximum(tf.reduce_sum(counts, -2), 1)
         return tf.cast(found, self.compute_dtype)
+
+    def _vectors(self, ids: tf.Tensor) -> tf.Tensor:
+        if not self._is_in_run or self._is_whole():
+            return tf.gather(self.table.value, ids)
+        if Alone.current:
+            return self._look_up(ids, functools.partial(self._defer, Alone.current))
+        if self._is_alone or (tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()):
+            return self._look_up(ids)
+        return self._strategy.experimental_local_results(self._strategy.run(self._look_up, args=(ids,)))[0]
 
     def _is_whole(self) -> bool:
         """An export, or a call of Keras's on one worker alone, swaps the table for a plain variable with all rows."""
@@ -129,21 +170,18 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
         return tf.reshape(self._with_gradient(found, flat), tf.concat([tf.shape(ids), [self.width]], 0))
 
     def _exchange(self, ids: tf.Tensor) -> tf.Tensor:
-        """Every replica learns all ids, one replica of each worker answers for its rows, and the answers are summed."""
+        """Sends each id once, to the same device of the worker that has its row, which replies with the vector."""
         message = f"{self.name} has {self.rows} rows, and was given an id outside them"
-        tf.debugging.Assert(tf.reduce_all((ids >= 0) & (ids < self.rows)), [message])
-        context, table = tf.distribute.get_replica_context(), self.table.value
+        with tf.control_dependencies([tf.debugging.Assert(tf.reduce_all((ids >= 0) & (ids < self.rows)), [message])]):
+            ids, table = tf.identity(ids), self.table.value
         if self._is_alone:
             return tf.gather(table, ids)
         if private.is_compiled():
             raise UsageError(f"XLA cannot gather the workers' ids for {self.name}, so leave out jit_compile")
-        replica = context.replica_id_in_sync_group
-        counts = all_gather(tf.shape(ids, tf.int64))
-        local = all_gather(ids) - self._first
-        answers = (local >= 0) & (local < self._count) & (replica % len(self._strategy.extended.worker_devices) == 0)
-        found = tf.where(answers[:, None], tf.gather(table, tf.where(answers, local, 0)), 0)
-        start = tf.reduce_sum(counts[:replica])
-        return all_sum([found])[0][start : start + tf.size(ids, tf.int64)]
+        once, places = tf.unique(ids)
+        devices, each = len(self._strategy.extended.worker_devices), self.table.shape[0]
+        post = Post(once // each * devices + private.local_replica())
+        return tf.gather(post.reply(tf.gather(table, tf.maximum(post.send_ids(once % each), 0))), places)
 
     def _with_gradient(self, found: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
         """The table's gradient goes by the ids of the whole table. run.minimize brings each row to its owner."""
@@ -160,4 +198,6 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
 
             return tf.identity(found), gradient
 
-        return attach(self.table.value)
+        table = private.own_component(self.table.value) if tf.distribute.has_strategy() else self.table.value
+        private.note_access(self.table.value)
+        return attach(table.handle)  # Its value would be a copy of all of it.

@@ -17,7 +17,7 @@ from shardpoint.adapters.private import Gradient
 from shardpoint.errors import UsageError
 from shardpoint.group.collectives import Keep, all_sum, as_it_is
 from shardpoint.objects.resources import shard_of
-from shardpoint.updates import sharded_update
+from shardpoint.updates import rows, sharded_update
 from shardpoint.updates.branches import UNREACHED, Branches
 
 logger = logging.getLogger("shardpoint")
@@ -128,6 +128,7 @@ def _bypasses(optimizer: keras.Optimizer) -> Iterator[None]:
         enter(private.assigning_own_values())
         for inner in inners:
             enter(keras_optimizers.taking_summed_gradients(inner))
+            enter(rows.touching_rows(inner))
         for inner in with_boxes:
             enter(sharded_update.Update(inner).installed())
         for inner in inners if has_replicas else ():

@@ -4,8 +4,6 @@ Keras's own code does the update. What it would get wrong on a box is replaced m
 overflow, and, for a sharded optimizer, writing to the weights.
 """
 
-from collections.abc import Callable
-
 import keras
 import tensorflow as tf
 
@@ -15,6 +13,7 @@ from shardpoint.adapters.private import Gradient
 from shardpoint.errors import UsageError
 from shardpoint.format.slices import Slice
 from shardpoint.group.collectives import Keep, all_sum, local_sum
+from shardpoint.group.post import NOBODY, Post
 from shardpoint.objects.resources import Shard, shard_of
 from shardpoint.updates.sharded_slots import Slots, assign_gathered, own
 
@@ -40,15 +39,17 @@ def reduced(
 
     def own_part(number: int, total: Gradient) -> Gradient:
         variable, total = variables[number], settle(number, total)
-        if shard := shards[number]:
-            return _own_rows(total, variable, shard)
         shard = gathered.get(id(variable))
         return _box_of(total, shard.box, shard.box.shape) if shard else total
 
     # The gradient of a box is complete in its worker, to which the program's own collectives have carried it back.
     local = [number for number, shard in enumerate(shards) if shard and not shard.is_table]
     own_sums = local_sum([_dense(gradients[number], variables[number]) for number in local])
-    sums = all_sum([None if number in local else gradient for number, gradient in enumerate(gradients)], own_part)
+    spread = {n: shard for n, shard in enumerate(shards) if shard and shard.is_table and shard.placement.workers > 1}
+    sums = all_sum([None if n in local or n in spread else one for n, one in enumerate(gradients)], own_part)
+    for number, shard in spread.items():
+        if gradients[number] is not None:
+            sums[number] = _own_rows(gradients[number], variables[number], shard)
     for number, gradient in zip(local, own_sums, strict=True):
         sums[number] = gradient
     return sums
@@ -60,13 +61,20 @@ def _dense(gradient: Gradient, variable: keras.Variable) -> tf.Tensor:
 
 
 def _own_rows(gradient: Gradient, table: keras.Variable, shard: Shard) -> Gradient:
-    if shard.placement.workers == 1 and not isinstance(gradient, tf.IndexedSlices):
-        return gradient  # a lone worker has all rows
+    """Sends each row to every replica of its owner. Repeats stay apart and in the batch's order, as Keras has them."""
     if not isinstance(gradient, tf.IndexedSlices):
         raise UsageError(
             f"{table.path} holds only this worker's rows, so the loss may use it only by calling its layer"
         )
-    return sparse.merged(_box_of(gradient, shard.box, tuple(table.shape)))
+    devices, each = len(tf.distribute.get_strategy().extended.worker_devices), table.shape[0]
+    ids, values = tf.cast(gradient.indices, tf.int64), tf.ensure_shape(gradient.values, [None, *table.shape[1:]])
+    receivers = tf.reshape((ids // each * devices)[:, None] + tf.range(devices, dtype=tf.int64), [-1])
+    if devices > 1:
+        ids, values = (tf.repeat(one, devices, axis=0) for one in (ids, values))
+    post = Post(receivers)
+    rows, values = post.send_ids(ids % each), post.send(values)
+    rows, values = (tf.boolean_mask(one, rows != NOBODY) for one in (rows, values))
+    return tf.IndexedSlices(values, rows, tf.constant(tuple(table.shape), tf.int64))
 
 
 def _box_of(value: Gradient, box: Slice, dense_shape: tuple[int, ...]) -> Gradient:
@@ -115,24 +123,18 @@ class Update:
         stock(gradients, variables)
 
     def _clip(self, stock: Function, gradients: list[Gradient]) -> list[Gradient]:
-        optimizer, shards = self._optimizer, [shard_of(one) for one in self._variables]
+        """Where Keras makes a sparse gradient dense, this adds up its repeated rows, which has the same effect."""
+        optimizer = self._optimizer
         if optimizer.clipnorm:
-            limit, norms = optimizer.clipnorm, tf.unstack(tf.sqrt(self._squares(gradients)))
-            factors = [limit / tf.maximum(norm, limit) for norm in norms]
-            return [tf.scalar_mul(tf.cast(f, g.dtype), g) for g, f in zip(gradients, factors, strict=True)]
-        if optimizer.global_clipnorm:
+            norms = tf.unstack(tf.sqrt(self._squares(gradients)))
+            factors = [optimizer.clipnorm / tf.maximum(norm, optimizer.clipnorm) for norm in norms]
+        elif optimizer.global_clipnorm:
             limit, norm = optimizer.global_clipnorm, tf.sqrt(tf.reduce_sum(self._squares(gradients)))
-            factor = limit * tf.minimum(1 / norm, 1 / limit) + (norm - norm)  # NaN where the norm is infinite
-
-            def clip(gradient: Gradient) -> Gradient:
-                return gradient * tf.cast(factor, gradient.dtype)
+            factors = [limit * tf.minimum(1 / norm, 1 / limit) + (norm - norm)] * len(gradients)  # NaN if infinite
+            gradients = list(map(sparse.merged, gradients))
         else:
-
-            def clip(gradient: Gradient) -> Gradient:
-                return stock([gradient])[0]
-
-        # Keras makes a sparse gradient dense here. That changes nothing for a table, whose rows are merged.
-        return [_by_value(g, clip) if s and s.is_table else clip(g) for g, s in zip(gradients, shards, strict=True)]
+            return list(stock(gradients))
+        return [tf.scalar_mul(tf.cast(f, g.dtype), g) for g, f in zip(gradients, factors, strict=True)]
 
     def _squares(self, gradients: list[Gradient]) -> tf.Tensor:
         """Gives the squared norm of each whole gradient. A box counts once, on any number of devices."""
@@ -166,9 +168,3 @@ class Update:
 
     def _average(self, stock: Function, variables: list[keras.Variable]) -> None:
         stock([self._own_box(own(one)) for one in variables])
-
-
-def _by_value(gradient: Gradient, change: Callable[[tf.Tensor], tf.Tensor]) -> Gradient:
-    if isinstance(gradient, tf.IndexedSlices):
-        return tf.IndexedSlices(change(gradient.values), gradient.indices, gradient.dense_shape)
-    return change(gradient)

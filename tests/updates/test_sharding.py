@@ -19,6 +19,7 @@ from shardpoint.group.workers import Group
 from shardpoint.objects import pages
 from shardpoint.objects.resources import shard_of
 from shardpoint.objects.walk import walk
+from shardpoint.plan.changes import RowChanges
 from shardpoint.plan.reads import ReadItem
 from shardpoint.plan.reports import Sent
 from shardpoint.plan.rules import Rules
@@ -75,7 +76,10 @@ def save_by(group, roots, url):
     writer = Writer(open_store(url), Retention())
     writer.claim()
     captures = (Plan(walk(root), rank).capture(compare=True) for rank, root in zip(group, roots, strict=True))
-    snapshots = [take_snapshot(capture, Progress(step=1), PrivateBuffer(), Steady()) for capture in captures]
+    snapshots = [
+        take_snapshot(capture, Progress(step=1), PrivateBuffer(), Steady(RowChanges.NOWHERE), True)
+        for capture in captures
+    ]
     save = Save(writer, Assembler("error").assemble([snapshot.report for snapshot in snapshots]))
     files = [files_of(*one) for one in zip(snapshots, save.targets, strict=True)]
     sent = in_background(lambda: [upload(writer.store, one) for one in files]).result()  # it lowers a thread's priority

@@ -1,0 +1,132 @@
+"""A table is trained as plain Keras trains an Embedding, at the cost of its batch."""
+
+import functools
+
+import keras
+import numpy as np
+import pytest
+
+import shardpoint
+from shardpoint.objects.pages import resident_bytes
+from tests.programs import tables
+from tests.programs.notes import local
+from tests.support.alone import train
+from tests.support.forked import forked
+from tests.support.tensorflow import saved, tf
+
+by_plain_keras = functools.cache(tables.by_plain_keras)
+CASES = ["Adagrad", "Adagrad clipnorm", "Adagrad global_clipnorm", "Adagrad clipvalue", "Adam"]
+MORE = [
+    "SGD",
+    "SGD clipnorm",
+    "Adagrad scaled",
+    "Adagrad weight_decay",
+    "Adam clipnorm",
+    "Adam global_clipnorm",
+    "Adam clipvalue",
+]
+
+
+@pytest.mark.parametrize(("is_sharded", "replicas"), [(False, 1), (True, 2)])
+@pytest.mark.parametrize("case", [*CASES, *(pytest.param(one, marks=pytest.mark.soak) for one in MORE)])
+def test_repeated_ids_give_what_plain_keras_gives(tmp_path, case, is_sharded, replicas):
+    def function(run):
+        model = tables.fitted(run, functools.partial(tables.bag, run) if is_sharded else tables.plain_table, case)
+        found.extend(map(local, model.weights))
+
+    found = []
+    train(function, tmp_path, replicas=replicas)
+    for ours, theirs in zip(found, by_plain_keras(case), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-6)
+
+
+@pytest.mark.parametrize(("count", "devices"), [(3, 1), pytest.param(2, 2, marks=pytest.mark.soak)])
+def test_workers_that_own_the_rows_give_what_plain_keras_gives(tmp_path, count, devices):
+    notes, first = forked("tables:spread_bags", tmp_path, count, devices), tables.FIRST.value
+    rows = np.concatenate([note["rows"] for note in notes])[: tables.ROWS]
+    np.testing.assert_allclose(rows, by_plain_keras("Adagrad")[0], atol=2e-6)
+    for rank, note in enumerate(notes):
+        expected = [first[[22, 22, 1]].mean(0), np.zeros(3), first[7 * rank] * bool(rank)]
+        np.testing.assert_allclose(note["vectors"], [expected] * 2, atol=1e-6)
+
+
+def peak_bytes():
+    with open("/proc/self/status") as status:
+        return 1024 * next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
+
+
+@pytest.mark.parametrize(
+    ("is_sharded", "replicas", "optimizer"),
+    [
+        (False, 1, lambda: keras.optimizers.Adagrad(global_clipnorm=1.0)),
+        (False, 2, shardpoint.LazyAdam),
+        (True, 1, keras.optimizers.Adagrad),
+    ],
+)
+def test_no_step_makes_a_tensor_of_the_tables_size(tmp_path, is_sharded, replicas, optimizer):
+    def watch(batch, logs):
+        if batch == 3:
+            with open("/proc/self/clear_refs", "w") as peak:
+                peak.write("5")
+        sizes.append(resident_bytes() if batch == 3 else peak_bytes())
+
+    def function(run):
+        with run.strategy.scope():
+            table = shardpoint.ShardedEmbedding(run, rows, 32) if is_sharded else keras.layers.Embedding(rows, 32)
+            model = keras.Sequential([keras.Input((), dtype="int64"), table, keras.layers.Dense(1)])
+            model.compile(optimizer(), "mse")
+        watching = keras.callbacks.LambdaCallback(on_train_batch_end=watch)
+        run.fit(model, np.arange(64), np.ones(64), batch_size=8, callbacks=[watching], verbose=0)
+
+    rows, sizes = 400_000, []
+    train(function, tmp_path, replicas=replicas)
+    assert sizes[-1] - sizes[3] < rows * 32 * 4 / 2
+
+
+@pytest.mark.parametrize("amsgrad", [False, True])
+def test_lazy_adam_is_adam_on_the_rows_of_each_gradient(amsgrad):
+    lazy, dense = (keras.Variable(np.ones((3, 2), np.float32)) for _ in range(2))
+    optimizers = shardpoint.LazyAdam(0.1, amsgrad=amsgrad), keras.optimizers.Adam(0.1, amsgrad=amsgrad)
+    for ids, scale in (([0, 1, 0], 1.0), ([0, 0, 0], -0.01)):
+        gradient = tf.IndexedSlices(scale * tf.constant([[1.0, 2], [3, 4], [5, 6]]), tf.constant(ids), (3, 2))
+        before = lazy.numpy()
+        optimizers[0].apply([gradient], [lazy])
+        optimizers[1].apply([tf.convert_to_tensor(gradient)], [dense])
+    np.testing.assert_allclose(lazy[0], dense[0], rtol=1e-6)
+    assert (lazy.numpy()[1:] == before[1:]).all()
+    assert (dense.numpy()[1] != before[1]).all()
+
+
+@pytest.mark.parametrize("ids", [np.array([[1, 0], [2, 2]]), tf.ragged.constant([[1], [], [2, 0]])])
+def test_outside_a_run_it_gives_the_vectors_and_the_mask_of_an_embedding(ids):
+    ours = shardpoint.ShardedEmbedding(None, tables.ROWS, tables.WIDTH, initializer=tables.FIRST, mask_zero=True)
+    theirs = tables.plain_table()[0]
+    found, expected = shardpoint.ShardedEmbedding.from_config(ours.get_config())(ids), theirs(ids)
+    assert found.numpy().shape == expected.numpy().shape
+    assert tf.reduce_all(found == expected)
+    assert tf.reduce_all(found._keras_mask == expected._keras_mask)
+
+
+@pytest.mark.parametrize(
+    ("combiner", "mask_zero", "expected"),
+    [("sum", False, 6), ("sum", True, 5), ("mean", False, 2), ("mean", True, 2.5)],
+)
+def test_a_bag_is_the_same_whether_dense_ragged_or_sparse(combiner, mask_zero, expected):
+    first = keras.initializers.Constant([[1.0], [2.0], [3.0]])
+    table = shardpoint.ShardedEmbedding(None, 3, 1, initializer=first, mask_zero=mask_zero, combiner=combiner)
+    ragged = tf.ragged.constant([[0, 1, 2], []])
+    assert table(np.array([[0, 1, 2]])).numpy().tolist() == [[expected]]
+    for ids in (ragged, ragged.to_sparse()):
+        assert table(ids).numpy().tolist() == [[expected], [0]]
+    assert table(keras.Input((None,), dtype="int64", ragged=True)).shape == (None, 1)
+
+
+@pytest.mark.parametrize(
+    "restore", [shardpoint.restore, lambda root, prefix: tf.train.Checkpoint(**root).restore(prefix)]
+)
+@pytest.mark.parametrize("order", [1, -1])
+def test_its_checkpoint_fits_an_embedding_and_the_other_way_round(tmp_path, order, restore):
+    layers = [shardpoint.ShardedEmbedding(None, 5, 2), keras.layers.Embedding(5, 2)][::order]
+    stored, fresh = (keras.Sequential([keras.Input((), dtype="int64"), layer]) for layer in layers)
+    restore({"model": fresh}, saved(tmp_path, {"model": stored})).assert_consumed()
+    assert (fresh.get_weights()[0] == stored.get_weights()[0]).all()
