@@ -164,6 +164,4 @@ def _open(order: Check, peers: Peers) -> CheckpointReader:
     if not isinstance(order.source, InStore):
         return CheckpointReader(order.catalog, peers.open_snapshot(order.source))
     url, options, prefix = order.source
-    return CheckpointReader(
-        order.catalog, StoredFiles(open_store(url, options), prefix, order.catalog.index.file_count)
-    )
+    return CheckpointReader(order.catalog, StoredFiles(open_store(url, options), prefix, order.catalog))

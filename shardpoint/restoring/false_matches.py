@@ -88,7 +88,7 @@ def newly_tied(
 ) -> Iterator[str]:
 
     def content(key: str) -> Any:
-        return [(piece.slice, piece.crc) for piece in catalog.index.tensors[key].pieces]
+        return [(piece.slice, piece.crc) for piece in catalog.index.tensors[key].stored]
 
     for stored, node in pairs:
         key = graph.nodes[stored].values.get(VARIABLE_VALUE)
@@ -114,7 +114,8 @@ def stale_preprocessing(live: ObjectGraph, tasks: Tasks, loader: Loader, label: 
             elif not np.array_equal(tokens := stored["tokens"].array, now["tokens"].array[: len(tokens)]):
                 yield (
                     f"{label(node)} has other tokens than the stored one, or has them in another order, so they would "
-                    "get each other's weights. Give it the stored vocabulary, which new tokens may follow"
+                    "get each other's weights. Give it the stored vocabulary, which new tokens may follow. Or have the "
+                    "rows follow their tokens, with grow=True in shardpoint.restore or init_from.grow in a config"
                 )
         elif keras_preprocessing.derives_constants(type(thing)) and _would_change(thing, live, tasks, loader):
             changed.append((node, thing))

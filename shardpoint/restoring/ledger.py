@@ -16,6 +16,7 @@ from shardpoint.objects.walk import ObjectGraph
 from shardpoint.plan.matching import Match, never_stepped
 from shardpoint.plan.rules import Rules, resolve
 from shardpoint.restoring import false_matches
+from shardpoint.restoring.growth import Growth
 from shardpoint.restoring.loading import Loader, LoadTask
 from shardpoint.restoring.matchers import matcher_for
 from shardpoint.runs.reader import CheckpointReader
@@ -61,6 +62,7 @@ class Ledger:
         self.bound: dict[int, weakref.ref[private.Trackable]] = {}
         self._reader, self._loader, self._afresh = reader, loader, afresh
         self._is_renamed = bool(rules.rename)
+        self.growth = Growth(self.graph, reader, loader) if rules.grow else None
         self._stored_names = functools.cache(functools.partial(false_matches.names_in, self.graph, reader.catalog))
         self._excused: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self._counter = self.graph.nodes[0].children.get(SAVE_COUNTER)
@@ -106,6 +108,8 @@ class Ledger:
                 task = self.matcher.task(stored, live, node)
                 if task:
                     matched.tasks[node] = stored, task
+        kept = self.growth.adjust(live, matched.match.pairs, matched.tasks, matched.label) if self.growth else []
+        self.consumed |= {stored for stored, node in matched.match.pairs if node in kept}
         for node in live.graph.below(node for path in self._afresh for node in resolve(live.graph, path)):
             if node in matched.tasks and self._loader.is_bound_to_layout(matched.tasks[node][1]):
                 self.excuse(live, [node])
@@ -113,7 +117,7 @@ class Ledger:
         if self._reader.is_foreign:
             matched.omitted = self._omitted(live)
         matched.omitted |= {n for n in live.resources.keys() - matched.tasks.keys() if is_dispensable(live.objects[n])}
-        matched.omitted |= live.graph.own_state() - matched.tasks.keys()
+        matched.omitted |= {*live.graph.own_state(), *kept} - matched.tasks.keys()
         unmatched = live.resources.keys() - matched.tasks.keys() - {live.graph.nodes[0].children.get(SAVE_COUNTER)}
         if unmatched:
             expected = self.matcher.expected(live) if start == 0 else unmatched
@@ -124,8 +128,9 @@ class Ledger:
         return matched
 
     def _omitted(self, live: ObjectGraph) -> set[int]:
-        """Of what TensorFlow does not save, all may start afresh but a layer's weights."""
-        hidden, variables = set(range(len(live.objects))) - live.graph.seen_by_tensorflow(), live.variables()
+        """Of what TensorFlow does not save, all may start afresh but a layer's weights. Safetensors have only those."""
+        seen = set() if self._reader.catalog.safetensors else live.graph.seen_by_tensorflow()
+        hidden, variables = set(range(len(live.objects))) - seen, live.variables()
         kinds = (keras.metrics.Metric, keras.random.SeedGenerator, tf.random.Generator)
         afresh = live.graph.below(node for node, thing in enumerate(live.objects) if isinstance(thing, kinds))
         return hidden & (afresh | live.graph.below_optimizers() | (live.resources.keys() - variables.keys()))
@@ -188,7 +193,8 @@ class Ledger:
         return MismatchError(
             f"the program does not fit {self._reader.files.url}:{listing(problems)}"
             + (f"\nStored, and not matched:{listing(unused)}" if unused and matched.missing else "")
-            + _NOT_SAVED * (self._reader.is_foreign and not seen.issuperset(matched.missing))
+            + _NOT_SAVED
+            * (self._reader.is_foreign and not self.matcher.by_name and not seen.issuperset(matched.missing))
             + ("" if self.loaded else "\nNo variable was changed.")
         )
 

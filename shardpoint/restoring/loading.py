@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
-from shardpoint.adapters.handles import assign
+from shardpoint.adapters.handles import assign, read_replica
 from shardpoint.format.dtypes import DTYPES, ENCODED, Array
 from shardpoint.format.graph import ATTRIBUTES
 from shardpoint.format.placement import PerReplica, Placement, Reduction, Sharded
@@ -18,7 +19,7 @@ from shardpoint.format.values import Value
 from shardpoint.group.rank import Rank
 from shardpoint.objects import pages
 from shardpoint.objects.resources import Hooked, LooseVariable, Opaque, Primary, Resource, Variable
-from shardpoint.objects.tensors import RestoreBuffer, to_tensor
+from shardpoint.objects.tensors import RestoreBuffer, copy_slice, to_tensor
 from shardpoint.plan.reads import ReadItem
 from shardpoint.plan.reports import GRAPH_KEY
 from shardpoint.restoring import exchange as exchanges
@@ -26,11 +27,31 @@ from shardpoint.restoring.exchange import Exchange
 from shardpoint.runs.reader import CheckpointReader
 
 _BATCH_BYTES = 128 << 20
+_HOW_TO_GROW = (
+    ". If it is a table that has grown, pass grow=True to shardpoint.restore, or start from it with init_from.grow"
+)
+
+
+class Rows(NamedTuple):
+    """Says which stored row each row of a variable gets."""
+
+    axis: int
+    stored: int  # how many there are
+    of_tokens: Array | None = None  # the stored row of each token, or -1 for a new one. None where all keep their place
+    tokens: tuple[int, int] | None = None  # how many there were, and are
+
+    def sources(self, first: int, count: int) -> Array:
+        """Gives -1 for a row that keeps its value."""
+        own = np.arange(first, first + count)
+        if self.of_tokens is None:
+            return np.where(own < self.stored, own, -1)
+        return np.where(own < len(self.of_tokens), self.of_tokens[np.minimum(own, len(self.of_tokens) - 1)], -1)
 
 
 class LoadTask(NamedTuple):
     resource: Resource
     key: str  # for an opaque resource, how its keys begin
+    rows: Rows | None = None  # of a table that has grown
 
 
 def _handed_over(buffers: list[RestoreBuffer]) -> Iterator[RestoreBuffer]:
@@ -41,7 +62,8 @@ def _handed_over(buffers: list[RestoreBuffer]) -> Iterator[RestoreBuffer]:
 
 
 class Loader:
-    def __init__(self, reader: CheckpointReader, rank: Rank) -> None:
+    def __init__(self, reader: CheckpointReader, rank: Rank, may_grow: bool = False) -> None:
+        self.may_grow = may_grow
         self._reader, self._rank, self._tensors = reader, rank, reader.tensors
         manifest = reader.manifest
         self._same_workers = reader.is_foreign or (
@@ -56,9 +78,10 @@ class Loader:
 
     def problem(self, task: LoadTask) -> str | None:
         """Gives why the stored value does not fit, in words that follow the resource's name."""
-        resource, key = task
+        resource, key, rows = task
         if isinstance(resource, Variable):
-            return self._misfit(key, resource.dtype, resource.shape)
+            before = Slice.whole(resource.shape).along(rows.axis, 0, rows.stored).shape if rows else resource.shape
+            return self._misfit(key, resource.dtype, before)
         for ending, value in resource.read().items():
             shape = resource.replicas[0].shape if isinstance(resource, LooseVariable) else None
             if misfit := self._misfit(key + ending, value.dtype, shape):
@@ -74,11 +97,13 @@ class Loader:
         ):
             return None
         wanted = dtype if shape is None else f"{dtype}{list(shape)}"
-        return f"is {wanted}, but the stored {self._reader.catalog.name(key)} is {stored.dtype}{list(stored.shape)}"
+        problem = f"is {wanted}, but the stored {self._reader.catalog.name(key)} is {stored.dtype}{list(stored.shape)}"
+        is_longer = isinstance(shape, tuple) and () != shape[1:] == stored.shape[1:] and shape > stored.shape
+        return problem + _HOW_TO_GROW * (is_longer and stored.dtype == dtype and not self.may_grow)
 
     def is_bound_to_layout(self, task: LoadTask) -> bool:
         """Tells whether it is state of each worker's own, saved by another number of workers."""
-        resource, prefix = task
+        resource, prefix, _ = task
         if isinstance(resource, Variable) or self._same_workers:
             return False
         trackable = resource.trackable if isinstance(resource, Hooked) else None
@@ -108,14 +133,17 @@ class Loader:
         self._check_sizes(flat)
         homes: dict[int, tf.Variable] = {}
         if in_place and self.is_large(tasks):
-            for (resource, _), own in zip(tasks, items, strict=True):
-                if isinstance(resource, Variable) and not isinstance(resource.placement, PerReplica):
+            for (resource, _, _), own in zip(tasks, items, strict=True):
+                if own and isinstance(resource, Variable) and not isinstance(resource.placement, PerReplica):
                     homes |= {id(item): part.replicas[0] for item, part in zip(own, resource.parts, strict=True)}
         fetched = self._fetch(flat, exchange, homes)
-        for (resource, key), own in zip(tasks, items, strict=True):
+        for (resource, key, rows), own in zip(tasks, items, strict=True):
             buffers = [next(fetched) for _ in own]
             if not isinstance(resource, Variable):
                 self._write_opaque(resource, key, own, buffers)
+            elif rows:
+                read = functools.partial(self._load_rows, resource, key, rows)
+                exchange.together(read) if exchange else read()
             elif isinstance(resource.placement, PerReplica):
                 self._assign_per_replica(resource, resource.placement.reduction, key, *buffers)
             else:
@@ -125,6 +153,23 @@ class Loader:
                 self._used.add(item.key.removeprefix(self._own_prefix))
                 self._held.pop(item.key, None)
         next(fetched, None)  # the last batch, even if it is empty here
+
+    def _load_rows(self, variable: Variable, key: str, rows: Rows) -> None:
+        """Reads a bounded stretch of the stored rows at a time, and only the stretches that this worker needs."""
+        for part, replicas in variable.parts:
+            buffer = RestoreBuffer.allocate(variable.dtype, tuple(replicas[0].shape))
+            copy_slice(read_replica(replicas[0]), Slice.whole(buffer.array.shape), buffer.array)
+            sources = rows.sources(part.start[rows.axis], part.shape[rows.axis])
+            places = np.flatnonzero(sources >= 0)
+            places = places[np.argsort(sources[places], kind="stable")]
+            wanted, out, done = sources[places], np.moveaxis(buffer.array, rows.axis, 0), 0
+            most = max(_BATCH_BYTES * len(out) // max(buffer.array.nbytes, 1), 1)
+            while done < len(wanted):
+                first, stop = int(wanted[done]), int(np.searchsorted(wanted, wanted[done] + most))
+                stretch = part.along(rows.axis, first - part.start[rows.axis], int(wanted[stop - 1]) + 1 - first)
+                stored = np.moveaxis(self._reader.read(key, stretch), rows.axis, 0)
+                out[places[done:stop]], done = stored[wanted[done:stop] - first], stop
+            assign(replicas, buffer.finished())
 
     def hold_the_rest(self, exchange: Exchange | None, expected: Mapping[str, Placement]) -> None:
         """Reads what variables made later may need, while damage can still be answered by falling back.
@@ -168,7 +213,9 @@ class Loader:
         return ReadItem(key, Slice.whole(self._tensors[key].shape), common=common)
 
     def _items(self, task: LoadTask) -> list[ReadItem]:
-        resource, key = task
+        resource, key, _ = task
+        if task.rows:
+            return []
         if not isinstance(resource, Variable):
             keys = [key + resource.ending] if isinstance(resource, LooseVariable) else self._by_prefix[key]
             is_own = self._same_workers and not isinstance(getattr(resource, "trackable", None), Primary)

@@ -5,7 +5,8 @@ import functools
 from typing import Protocol
 
 from shardpoint.adapters import keras_objects, private
-from shardpoint.format.graph import ATTRIBUTES, SAVE_COUNTER, VARIABLE_VALUE, Graph, Node
+from shardpoint.errors import MismatchError
+from shardpoint.format.graph import ATTRIBUTES, KERAS_TABLE, OWN_TABLE, SAVE_COUNTER, VARIABLE_VALUE, Graph, Node
 from shardpoint.objects.resources import LooseVariable, Variable
 from shardpoint.objects.walk import ObjectGraph
 from shardpoint.plan import rules as rule
@@ -13,6 +14,8 @@ from shardpoint.plan.matching import Match, Taken, match
 from shardpoint.plan.rules import Rules
 from shardpoint.restoring.loading import LoadTask
 from shardpoint.runs.reader import CheckpointReader
+
+_TABLE_NAMES = (OWN_TABLE, KERAS_TABLE, "embeddings")
 
 
 class Matcher(Protocol):
@@ -33,7 +36,15 @@ class Matcher(Protocol):
 
 def matcher_for(reader: CheckpointReader, live: ObjectGraph, rules: Rules) -> Matcher:
     graph = reader.graph()
-    return _ByName(reader, live, rules) if graph is None else _ByStructure(graph, live, rules)
+    if graph is not None:
+        return _ByStructure(graph, live, rules)
+    paths = reader.catalog.safetensors.paths if reader.catalog.safetensors else {}
+    by_names = functools.partial(_ByName, {key: key for key in reader.tensors}, live, rules)
+    try:  # An export knows each weight's path too. Those serve if they lead to the program's variables.
+        by_paths = _ByName({paths.get(key, key): key for key in reader.tensors}, live, rules) if paths else None
+    except MismatchError:
+        by_paths = None
+    return by_paths if by_paths and by_paths.has_paths_of(live) else by_names()
 
 
 class _ByStructure:
@@ -90,9 +101,10 @@ def _may_exist(live: ObjectGraph, path: str) -> bool:
 class _ByName:
     by_name = True
 
-    def __init__(self, reader: CheckpointReader, live: ObjectGraph, rules: Rules) -> None:
+    def __init__(self, stored: dict[str, str], live: ObjectGraph, rules: Rules) -> None:
+        """Takes the key of each name."""
         self._include = rules.include
-        keys = rule.renamed_names(list(reader.tensors), rules.rename)
+        keys = {new: stored[old] for new, old in rule.renamed_names(list(stored), rules.rename).items()}
         for pattern in rules.include:
             if not any(rule.covers(pattern.removeprefix("!"), name) for name in keys):
                 raise rule.no_match("include", pattern, "the checkpoint", keys)
@@ -108,12 +120,23 @@ class _ByName:
     def path(self, node: int) -> str:
         return self.graph.nodes[node].values.get(VARIABLE_VALUE, "")
 
+    def has_paths_of(self, live: ObjectGraph) -> bool:
+        return any(self._known(live.paths[node]) in self._numbers for node in live.resources)
+
+    def _known(self, name: str) -> str:
+        """A table has another name in a ShardedEmbedding than in an Embedding."""
+        scope, slash, last = name.rpartition("/")
+        others = (scope + slash + other for other in _TABLE_NAMES if last in _TABLE_NAMES)
+        return next((one for one in (name, *others) if one in self._numbers), name)
+
     def _name(self, live: ObjectGraph, node: int) -> str:
         """As with Saver, the key of a dict that is handed over counts before the variable's own name."""
-        resource = live.resources[node]
-        if live.paths[node] in self._numbers or not isinstance(resource, Variable | LooseVariable):
-            return live.paths[node]
-        return resource.name if isinstance(resource, Variable) else private.variable_name(resource.replicas[0])
+        resource, path = live.resources[node], self._known(live.paths[node])
+        if path in self._numbers or not isinstance(resource, Variable | LooseVariable):
+            return path
+        if isinstance(resource, Variable):
+            return self._known(resource.name)
+        return private.variable_name(resource.replicas[0])
 
     def pair(self, live: ObjectGraph, start: int | None, is_taken: Taken, is_deferred: bool) -> Match:
         names = {node: self._name(live, node) for node in live.resources}

@@ -50,7 +50,7 @@ class Restore:
         self.reader, self.rules, self.rank = reader, rules, rank
         self.strict = not rules.partial
         self.cancelled = False
-        self.loader = loader or Loader(reader, rank)
+        self.loader = loader or Loader(reader, rank, rules.grow)
         self.ledger = Ledger(live, reader, self.loader, rules, afresh)
         self.uid = self.ledger.uid
         nodes = enumerate(self.ledger.graph.nodes)

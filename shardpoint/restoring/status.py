@@ -72,6 +72,8 @@ class RestoreStatus:
         if self._restore is None:
             return "Nothing to restore: the run is new."
         account = f"Loaded {len(self.restored)} values from {self._restore.reader.files.url}."
+        for line in self._restore.ledger.growth.account.values() if self._restore.ledger.growth else ():
+            account += f"\n{line}"
         for heading, names in (("Skipped", self.unused), ("Left new", self.unrestored)):
             account += f"\n{heading} ({len(names)}):{listing(names)}" if names else ""
         return account

@@ -13,6 +13,7 @@ import safetensors.numpy
 
 from shardpoint.errors import StorageError, UsageError
 from shardpoint.format.dtypes import DTYPES, ENCODED
+from shardpoint.format.safetensors import INDEX_SUFFIX, PATHS, SUFFIX
 from shardpoint.plan.weights import in_groups, weights_of
 from shardpoint.runs.reader import CheckpointReader
 from shardpoint.stores.store import Store
@@ -20,7 +21,6 @@ from shardpoint.stores.threads import REMOTE_THREADS, in_parallel
 
 logger = logging.getLogger("shardpoint")
 
-SUFFIX = ".safetensors"
 FILE_BYTES = 5 * 10**9
 
 
@@ -53,7 +53,7 @@ def write(
 ) -> list[str]:
     """Gives the names of the files. One file's tensors are in memory at a time."""
     sizes = {name: reader.tensors[key].nbytes for name, key in keys.items()}
-    groups, index = in_groups(sizes, FILE_BYTES), f"{stem}{SUFFIX}.index.json"
+    groups, index = in_groups(sizes, FILE_BYTES), stem + INDEX_SUFFIX
     parts = [f"{stem}-{n + 1:05d}-of-{len(groups):05d}{SUFFIX}" for n in range(len(groups))]
     files = dict(zip(parts if len(groups) > 1 else [stem + SUFFIX], groups, strict=True))
     if len(files) > 1:
@@ -83,14 +83,17 @@ def _write_file(
         advance(array.nbytes)
         return array
 
-    metadata = {"step": str(reader.manifest.progress.step)} if reader.manifest else None
+    metadata = {"step": str(reader.manifest.progress.step)} if reader.manifest else {}
+    if graph := reader.graph():  # Keras numbers its own names anew each time that a process builds the model.
+        paths = {key: path for node, path in graph.paths().items() for key in graph.nodes[node].values.values()}
+        metadata[PATHS] = json.dumps({name: paths[key] for name, key in keys.items()})
     try:
         folder = None if store.backend.remote else Path(store.url)  # the usual temporary folder may be in memory
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".shardpoint-export-", dir=folder) as scratch:
             arrays = dict(zip(keys, in_parallel(read, list(keys.values()), REMOTE_THREADS), strict=True))
-            safetensors.numpy.save_file(arrays, Path(scratch, "part"), metadata)  # type: ignore[arg-type]
+            safetensors.numpy.save_file(arrays, Path(scratch, "part"), metadata or None)  # type: ignore[arg-type]
             del arrays
             with open(Path(scratch, "part"), "rb") as part:
                 store.write(file, memoryview(mmap.mmap(part.fileno(), 0, access=mmap.ACCESS_READ)))

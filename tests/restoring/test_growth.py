@@ -1,0 +1,165 @@
+"""With `grow`, each row follows its token. Where it is not known which rows those are, the restore is refused."""
+
+import keras
+import numpy as np
+import pytest
+
+import shardpoint
+from shardpoint.errors import MismatchError
+from tests.programs.stored import day_of_tokens
+from tests.support.servers import ROOT
+from tests.support.tensorflow import bits, saved, tf
+
+layers = keras.layers
+DAYS = {"appended": ("abc", "abcde"), "mixed": ("abcd", "ecfab"), "reordered": ("abc", "cab"), "shrunk": ("abcd", "db")}
+
+
+def lookup(tokens, **options):
+    return layers.StringLookup(vocabulary=list(tokens), **options)
+
+
+def functional(tokens, table=layers.Embedding, rows=None):
+    ids = keras.Input((), dtype="string")
+    return keras.Model(ids, layers.Dense(2)(table(rows or len(tokens) + 1, 6)(lookup(tokens)(ids))))
+
+
+class Subclassed(keras.Model):
+    def __init__(self, tokens, rows=None):
+        super().__init__()
+        self.table, self.lookup = layers.Embedding(rows or len(tokens) + 1, 6), lookup(tokens)
+        self(tf.constant(["a"]))
+
+    def call(self, tokens):
+        return self.table(self.lookup(tokens))
+
+
+class OwnWeight(keras.Model):
+    def __init__(self, tokens):
+        super().__init__()
+        self.rows, self.lookup = self.add_weight((len(tokens) + 1, 6)), lookup(tokens)
+
+    def call(self, tokens):
+        return tf.gather(self.rows, self.lookup(tokens))
+
+
+def adapted(tokens):
+    text = layers.TextVectorization(output_sequence_length=1)
+    text.adapt([token for place, token in enumerate(tokens) for _ in range(9 - place)])
+    return keras.Sequential([keras.Input((), dtype="string"), text, layers.Embedding(20, 6)])
+
+
+MODELS = {
+    "functional": functional,
+    "sharded": lambda tokens: functional(tokens, lambda *shape: shardpoint.ShardedEmbedding(None, *shape)),
+    "with room to spare": lambda tokens: functional(tokens, rows=50),
+    "subclassed": Subclassed,
+    "subclassed, with room to spare": lambda tokens: Subclassed(tokens, 50),
+    "a weight of its own": OwnWeight,
+    "adapted": adapted,
+    "one-hot": lambda tokens: keras.Sequential(
+        [keras.Input((), dtype="string"), lookup(tokens, output_mode="one_hot"), layers.Dense(6)]
+    ),
+}
+
+
+@pytest.mark.parametrize(("before", "now"), DAYS.values(), ids=DAYS)
+@pytest.mark.parametrize("kind", MODELS)
+def test_each_token_keeps_its_output_and_a_new_one_its_fresh_row(tmp_path, kind, before, now):
+    stored, model = MODELS[kind](before), MODELS[kind](now)
+    kept, added = [*sorted(set(before) & set(now)), "unknown"], len(set(now) - set(before))
+    fresh = max(model.get_weights(), key=np.size)
+    status = shardpoint.restore({"model": model}, saved(tmp_path, {"model": stored}), grow=True)
+    np.testing.assert_allclose(model(tf.constant(kept)), stored(tf.constant(kept)), atol=1e-7)
+    unchanged = (max(model.get_weights(), key=np.size) == fresh).all(axis=1)
+    if len(fresh) < 20:
+        assert unchanged.sum() == added
+        assert f"{len(kept)} tokens kept, {added} added and {len(set(before) - set(now))} dropped" in str(status)
+
+
+@pytest.mark.parametrize("is_built", [True, False])
+def test_slots_follow_their_rows(tmp_path, is_built):
+    stored, model = functional("abc"), functional("cdab")
+    for one in (stored, model):
+        one.compile("adam", "mse")
+    stored.train_on_batch(tf.constant(list("abbc")), np.ones((4, 2)))
+    if is_built:
+        model.optimizer.build(model.trainable_variables)
+    shardpoint.restore({"model": model}, saved(tmp_path, {"model": stored}), grow=True)
+    model.optimizer.build(model.trainable_variables)
+    for before, now in zip(stored.optimizer.variables[2:4], model.optimizer.variables[2:4], strict=True):
+        assert (now.numpy() == before.numpy()[[0, 3, 0, 1, 2]]).all()
+        assert before.numpy()[1:].all()
+
+
+def test_the_scores_of_tokens_follow_them_too(tmp_path):
+    def model(tokens):
+        body = functional(tokens)
+        return keras.Model(body.input, layers.Dense(len(tokens) + 1, bias_initializer="random_normal")(body.output))
+
+    stored, grown, reordered = model("abc"), model("dcab"), model("cab")
+    prefix, tokens = saved(tmp_path, {"model": stored}), tf.constant(["a", "b"])
+    expected = stored(tokens).numpy()
+    shardpoint.restore({"model": grown}, prefix, grow=True)
+    np.testing.assert_allclose(grown(tokens).numpy()[:, [0, 3, 4, 2]], expected, atol=1e-7)
+    with pytest.raises(MismatchError, match="not known whether it goes by token"):
+        shardpoint.restore({"model": reordered}, prefix, grow=True)
+
+
+def test_two_vocabularies_of_one_size_are_told_apart_by_the_graph_or_refused(tmp_path):
+    def apart(*vocabularies):
+        return {"lookups": list(map(lookup, vocabularies)), "tables": [Subclassed("abc").table for _ in vocabularies]}
+
+    def joined(*vocabularies):
+        inputs = [keras.Input((), dtype="string") for _ in vocabularies]
+        return keras.Model(
+            inputs, [layers.Embedding(4, 2)(lookup(v)(x)) for v, x in zip(vocabularies, inputs, strict=True)]
+        )
+
+    stored, model, tokens = joined("abc", "abc"), joined("cab", "bca"), [tf.constant(list("abc"))] * 2
+    shardpoint.restore(model, saved(tmp_path / "joined", stored), grow=True)
+    assert (np.array(model(tokens)) == np.array(stored(tokens))).all()
+    root = apart("cab", "bca")
+    untouched = bits(root["tables"][0].weights)
+    with pytest.raises(MismatchError, match="not known whether the rows"):
+        shardpoint.restore(root, saved(tmp_path / "apart", apart("abc", "abc")), grow=True)
+    assert bits(root["tables"][0].weights) == untouched
+
+
+def test_tokens_that_moved_with_no_table_to_follow_them_are_refused(tmp_path):
+    def root(tokens):
+        return {"lookup": lookup(tokens), "tables": [Subclassed("a", 50).table, Subclassed("a", 60).table]}
+
+    with pytest.raises(MismatchError, match="not known which table must follow"):
+        shardpoint.restore(root("cab"), saved(tmp_path, root("abc")), grow=True)
+
+
+def test_a_table_without_a_vocabulary_grows_at_its_end_and_a_kernel_does_not(tmp_path):
+    prefix, table = saved(tmp_path / "table", {"table": tf.Variable(tf.ones((3, 2)))}), tf.Variable(tf.zeros((5, 2)))
+    with pytest.raises(MismatchError, match="grow=True"):
+        shardpoint.restore({"table": table}, prefix)
+    assert "kept 3 rows, and added 2" in str(shardpoint.restore({"table": table}, prefix, grow=True))
+    assert table.numpy()[:, 0].tolist() == [1, 1, 1, 0, 0]
+    with pytest.raises(MismatchError, match=r"is float32\[2, 2\], but"):
+        shardpoint.restore({"table": tf.Variable(tf.zeros((2, 2)))}, prefix, grow=True)
+    narrow, wide = (keras.Sequential([keras.Input((n,)), layers.Dense(2)]) for n in (3, 4))
+    with pytest.raises(MismatchError, match=r"is float32\[4, 2\], but"):
+        shardpoint.restore(wide, saved(tmp_path / "kernel", narrow), grow=True)
+
+
+def test_without_grow_the_error_names_it(tmp_path):
+    prefix = saved(tmp_path, functional("abc"))
+    for tokens in ("abcd", "cab"):
+        with pytest.raises(MismatchError, match=r"init_from\.grow"):
+            shardpoint.restore(functional(tokens), prefix)
+
+
+def table_of(tokens):
+    return keras.Sequential([keras.Input((), dtype="string"), lookup(tokens), layers.Embedding(len(tokens) + 1, 2)])
+
+
+def test_a_stored_table_fits_keras_embedding_and_can_grow():
+    stored, plain, grown = ROOT / "tests/stored/format-1-table", table_of("abc"), day_of_tokens(None, "cdab")
+    shardpoint.restore({"model": plain}, stored)
+    shardpoint.restore({"model": grown}, stored, grow=True)
+    for model in (plain, grown):
+        assert model(tf.constant(["?", "a", "b", "c"])).numpy().tolist() == [[n, n] for n in range(4)]
