@@ -5,7 +5,10 @@ import inspect
 import os
 import re
 import shlex
+import shutil
 import sqlite3
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -82,11 +85,24 @@ def test_the_first_commands_and_then_a_job(tmp_path):
     assert "Finished at step 300" in printed
 
 
+@pytest.mark.soak
+def test_the_rankers_two_days(tmp_path):
+    for folder in ("configs", "examples"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    first, second, export = samples("tables.md", "sh")[0].splitlines()
+    run_commands(first, tmp_path)
+    assert len(re.findall(r"tokens kept, [\d,]+ added and 0 dropped", run_commands(second, tmp_path))) == 3
+    run_commands(export, tmp_path)
+    serving = re.search(r"`python (-m examples.ranking .*?)`", page("tables.md"))[1].split()
+    printed = subprocess.check_output([sys.executable, *serving], cwd=tmp_path, text=True)
+    assert [float(chance) > 0.5 for chance in re.findall(r": (.*)", printed)] == [False, True, False, True]
+
+
 def test_no_kind_of_sample_is_left_out():
     kinds = {(name, kind) for name in PAGES for kind in re.findall(r"^```(\w+)", page(name), re.MULTILINE)}
     assert {kind for _, kind in kinds} == {"python", "yaml", "sh", "text", "mermaid"}
     shells = {name: len(samples(name, "sh")) for name, kind in kinds if kind == "sh"}
-    assert shells == dict.fromkeys(["README.md", "clusters.md", "operating.md", "weights.md"], 1)
+    assert shells == dict.fromkeys(["README.md", "clusters.md", "operating.md", "tables.md", "weights.md"], 1)
 
 
 LOSSES = """
@@ -169,4 +185,4 @@ def test_links_and_paths_lead_somewhere():
 
 
 def test_the_manual_stays_short():
-    assert sum(len(page(name).split()) for name in PAGES) < 17_700
+    assert sum(len(page(name).split()) for name in PAGES) < 20_500
