@@ -17,6 +17,7 @@ from benchmarks.contenders import Shapes, gpt2_with_adam
 from benchmarks.finetuning import finetuning
 from benchmarks.fitting import fitting
 from benchmarks.inputs import images, inputs
+from benchmarks.large_tables import changed_rows, table_steps
 from benchmarks.sharding import sharding
 from benchmarks.table import Targets, show, spread
 from shardpoint.format.graph import Graph, Node, write_graph
@@ -185,6 +186,8 @@ PARTS = {
         finetuning,
         inputs,
         images,
+        table_steps,
+        changed_rows,
     )
 }
 
