@@ -1,4 +1,4 @@
-"""SIGTERM, SIGHUP and Ctrl-C as a request to save and leave, and a second Ctrl-C as one to leave at once."""
+"""A scheduler's signals and Ctrl-C as a request to save and leave, and a second Ctrl-C as one to leave at once."""
 
 import os
 import signal
@@ -21,7 +21,7 @@ class Signals:
     """A thread of its own hears them, since Python's handlers wait for a main thread that may be stuck."""
 
     def __init__(self) -> None:
-        self._numbers = {signal.SIGINT, signal.SIGTERM}
+        self._numbers = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
             self._numbers.add(signal.SIGHUP)
         self.listener: Callable[[], None] = self._leave_before_training

@@ -18,6 +18,8 @@ _LEAST_STORE_BYTES, _MOST_STORE_BYTES = 256 << 20, 2 << 30
 def main() -> None:
     address_out = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    for number in (signal.SIGUSR1, signal.SIGUSR2):  # A scheduler may send these to every process of a job.
+        signal.signal(number, signal.SIG_IGN)
     held = int(sys.argv[1])
     shared = shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else 0
     try:
