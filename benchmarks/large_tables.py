@@ -15,7 +15,7 @@ from benchmarks.measure import timed, warm_pages
 from benchmarks.table import Targets, show, spread
 from tests.support.servers import ROOT, Bucket, minio_server
 
-ROWS, WIDTH, BATCH, STEPS = 4_000_000, 32, 4096, 3000
+ROWS, WIDTH, BATCH, STEPS = 4_000_000, 32, 4096, 1000
 
 
 def power_law(rows: int, count: int, random: np.random.Generator) -> Any:
