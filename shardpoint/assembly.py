@@ -28,6 +28,7 @@ from shardpoint.loop.postponed import Postponed
 from shardpoint.loop.restoring import Restored, Roots
 from shardpoint.loop.saving import Saving
 from shardpoint.loop.seeds import GlobalStreams
+from shardpoint.loop.timing import StepClock
 from shardpoint.loop.tracking import Tracker
 from shardpoint.loop.variables import StrategyVariables
 from shardpoint.loop.writes import Writes
@@ -62,7 +63,7 @@ class Lasting:
         self.equal, self.branches = EqualReplicas(group), Branches(group)
         self.joining = Joining(process, group, self.roots, self.streams, self.writes, self.variables)
         ties.learn(count=bool(config.recovery.afresh_on_resize))  # A survivor could not start anything afresh.
-        self.readers, self.trimmer = weakref.WeakSet[ThreadPoolExecutor](), Trimmer()
+        self.readers, self.trimmer, self.clock = weakref.WeakSet[ThreadPoolExecutor](), Trimmer(), StepClock()
 
     def consumer(self, feed: Feed | None) -> Consumer:
         config = self.config
@@ -102,6 +103,7 @@ class Attempt:
             joining,
             group.ties,
             lasting.trimmer,
+            lasting.clock,
         )
         self.tracker = tracker = Tracker(roots, config, group, position, restored, loop, joining, lasting.first_rates)
         new_fit = functools.partial(Fit, consumer, tracker, position, logs, loop, equal, copier, joining)

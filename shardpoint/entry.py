@@ -82,6 +82,7 @@ def _install(patches: contextlib.ExitStack, recovery: Recovery) -> None:
         enter(lasting.postponed.installed())
     if max(lasting.settings.workers, lasting.config.workers.count.max) > 1:
         enter(lasting.parts.installed())
+        enter(lasting.clock.installed(group.strategy))
         enter(_noting_questions(group.strategy, recovery))
 
     def meet() -> None:

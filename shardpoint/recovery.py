@@ -1,6 +1,7 @@
 """A worker's way from one attempt to the next: waiting as a standby, and going on in place as a survivor."""
 
 import contextlib
+import dataclasses
 import gc
 import threading
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ import keras
 from shardpoint.assembly import Attempt, Lasting
 from shardpoint.data.tfdata import stages
 from shardpoint.errors import UsageError
+from shardpoint.fit.callbacks import without_writers
 from shardpoint.fit.inputs import Arguments
 from shardpoint.fit.outside import Outside
 from shardpoint.fit.prepared import Prepared
@@ -67,6 +69,8 @@ class Recovery:
 
     def fit(self, model: keras.Model, given: Arguments) -> keras.callbacks.History:
         lasting, where = self.lasting, ""
+        if lasting.settings.trial:
+            given = dataclasses.replace(given, callbacks=without_writers(given.callbacks))
         outside, number = Outside(lasting.writes), self._attempt.fits.ended if self._attempt else 0
         context = StepContext(
             model, lasting.roots.tracked, lasting.group, lasting.equal, given.per_replica_statistics, outside,

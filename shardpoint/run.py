@@ -81,6 +81,7 @@ class Run:
         """Gives this worker's own random numbers. They depend on the seed, the rank and the step alone."""
         rank, when = self.rank, (self._recovery.position, self.step)  # a step may be done again in another attempt
         if self._rng is None or self._rng[0] != when:
+            self._recovery.lasting.group.ties.has_own_numbers = True
             self._rng = when, np.random.default_rng([self.seed, rank, self.step])
         return self._rng[1]
 

@@ -38,6 +38,8 @@ class _Printer:
 
 
 _printer: _Printer | None = None
+_exit: Callable[[int], NoReturn] = os._exit
+_recorder: Callable[[str], None] | None = None
 
 
 def print_in_background() -> None:
@@ -63,6 +65,12 @@ def hurry() -> None:
         _printer.is_hurried = True
 
 
+def end_as_python_does() -> None:
+    """Lets a profiler or a debugger do its work after the command."""
+    global _exit
+    _exit = sys.exit
+
+
 def end(code: int, patience: float = 5.0) -> NoReturn:
     """Ends the process once all is printed, without waiting for a thread that is still trying a store."""
     printed = threading.Event()
@@ -79,14 +87,27 @@ def end(code: int, patience: float = 5.0) -> NoReturn:
         later(flush)
     while not printed.wait(patience) and not (_printer and _printer.is_hurried):
         pass
-    os._exit(code)
+    _exit(code)
+
+
+def record_with(recorder: Callable[[str], None] | None) -> None:
+    """Has it take all that is said from now on."""
+    global _recorder
+    _recorder = recorder
+
+
+def record(text: str) -> None:
+    if _recorder:
+        _recorder(text)
 
 
 def say(text: str) -> None:
+    record(text)
     later(lambda: print(printable(text), flush=True))
 
 
 def complain(text: str) -> None:
+    record(text)
     later(lambda: print(printable(text), file=sys.stderr, flush=True))
 
 

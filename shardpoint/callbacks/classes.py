@@ -23,8 +23,8 @@ def package_of(kind: type) -> str:
 
 def _is_own(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    if file is None:
-        return kind.__module__ == "__main__"  # of a notebook
+    if file is None or kind.__module__ == "__main__":  # In a worker, that module is Ray's, and the class came by value.
+        return kind.__module__ == "__main__"
     return not (file.startswith(_STANDARD) or re.search(r"/(site|dist)-packages/", file) or package_of(kind) in _OURS)
 
 

@@ -34,9 +34,17 @@ class Curriculum(keras.callbacks.Callback):  # type: ignore[misc]
         self.attributes: dict[str, object] = {}
 
 
+def _listed(given: Any) -> list[keras.callbacks.Callback]:
+    return list(given.callbacks if isinstance(given, keras.callbacks.CallbackList) else keras.tree.flatten(given or []))
+
+
+def without_writers(given: Any) -> list[keras.callbacks.Callback]:
+    return [one for one in _listed(given) if not keras_callbacks.destination(one)]
+
+
 class Callbacks:
     def __init__(self, given: Any, data: object, group: Group) -> None:
-        listed = given.callbacks if isinstance(given, keras.callbacks.CallbackList) else keras.tree.flatten(given or [])
+        listed = _listed(given)
         callbacks = [one for one in listed if not isinstance(one, keras.callbacks.BackupAndRestore)]
         if len(callbacks) < len(listed):
             logger.info("BackupAndRestore is left out, as the run's own checkpoints do its work")

@@ -136,7 +136,7 @@ class Fit:
         self._begin(is_resumed, at if trains else None)
         if trains:
             (self._hooks.begin if at.step else self._hooks.end)(at.epoch - self.given.initial_epoch - (not at.step))
-            read = position.read(self.source, Epochs(at.step, self.given.steps_per_epoch))
+            read = self._loop.clock.reading(position.read(self.source, Epochs(at.step, self.given.steps_per_epoch)))
             if self.source.starts_anew and not self.given.steps_per_epoch:
                 at = at.model_copy(update={"step": 0})
             if self._validation:

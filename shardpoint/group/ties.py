@@ -25,12 +25,13 @@ class Ties:
     Attributes:
         has_looped: Whether the first loop has begun.
         is_in_traces: Whether the program has asked for its rank or the number of workers while it was being traced.
+        has_own_numbers: Whether it has drawn from run.rng, and so may go another way on other workers.
         on_meeting: It is called before the program itself waits for other workers, ahead of its loop.
         give_up: It has all workers restarted, for a reason.
     """
 
     def __init__(self) -> None:
-        self.has_looped = self.is_in_traces = False
+        self.has_looped = self.is_in_traces = self.has_own_numbers = False
         self.on_meeting: Callable[[], object] = lambda: None
         self.give_up: Callable[[str], NoReturn] = _raise
         self._to_rank = self._to_count = self._starts_together = self._is_ours = False

@@ -20,6 +20,7 @@ from shardpoint.loop.position import Position
 from shardpoint.loop.restoring import Restored
 from shardpoint.loop.saving import Saving
 from shardpoint.loop.seeds import GlobalStreams
+from shardpoint.loop.timing import StepClock
 from shardpoint.loop.writes import Adopt, Writes
 from shardpoint.objects.directions import mode_of
 from shardpoint.objects.pages import Trimmer
@@ -76,11 +77,12 @@ class Loop:
         joining: Joining,
         ties: Ties,
         trimmer: Trimmer,
+        clock: StepClock,
     ) -> None:
         self._config, self._peers, self._position, self._logs = config, peers, position, logs
         self._restored, self._saving, self._nan_check, self._streams = restored, saving, nan_check, streams
         self._writes, self._joining, self._ties, self._stage = writes, joining, ties, Stage.NEW
-        self._trimmer, self._wants_save, self._wants_stop = trimmer, False, False
+        self._trimmer, self.clock, self._wants_save, self._wants_stop = trimmer, clock, False, False
         self._score: Sums = {}  # the metric of `keep.best`, until a sync point has told the coordinator
         self._snapshot_every: int | None = None
         self._is_done: Callable[[Progress], bool] = lambda _: False
@@ -193,9 +195,10 @@ class Loop:
             logger.info("The function ended its loop at step %d. To train on, give the config steps", first)
         while not self._is_over():
             self._writes.begin_step()
+            self.clock.begin_step()
             self._step_began = began = time.perf_counter()
             yield position.step
-            self._step_began = None
+            self._step_began, parts = None, self.clock.end_step()
             self._trimmer.after_step()
             seconds, step = time.perf_counter() - began, position.finish_step()
             if step <= first + 2:  # The first may have made a variable. Each snapshot and save looks again.
@@ -208,7 +211,7 @@ class Loop:
             if name := self._nan_check.check(step, seconds):  # before the report, which would count as progress
                 self._halt(name, step)
             checked, self._score = time.perf_counter(), self._logs.end_step()
-            self._report(step, seconds, snapshot_seconds, waited)
+            self._report(step, seconds, snapshot_seconds, waited, *parts)
             took_snapshot = self._at_boundary(step, is_first=step == first + 1)
             waited = time.perf_counter() - checked
             snapshot_seconds = waited + self._saving.snapshot_seconds if took_snapshot else 0.0

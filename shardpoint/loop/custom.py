@@ -73,7 +73,7 @@ class CustomLoop:
             self._tracker.track_input(source.state)
         self._loop.adopt(source)
         batches = self._position.read(source) if self._position.steps_left else iter(())
-        return self._shares(batches, self._loop.steps(then=Stage.AFTER_LOOP))
+        return self._shares(self._loop.clock.reading(batches), self._loop.steps(then=Stage.AFTER_LOOP))
 
     def _shares(self, batches: Iterator[Batch], steps: Iterator[int]) -> Iterator[Nest]:
         """A short last batch may leave a replica no example, from which BatchNormalization would learn NaN."""

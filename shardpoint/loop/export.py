@@ -21,6 +21,8 @@ class Exporter:
         self._settings, self._group, self._loop, self._sharded = settings, group, loop, sharded
 
     def export(self, root: object, url: Url, signatures: object, options: Options) -> None:
+        if self._settings.trial:
+            url, options = f"{self._settings.config.checkpoint.url}/export", None
         path, is_first = local_path(url, self._settings.folder), not self._group.rank.number
         options = self._settings.config.checkpoint.options_for(str(url)) if options is None else options
         self._loop.require_finite()

@@ -56,11 +56,13 @@ def _duration_or_zero(value: object) -> timedelta:
     return timedelta() if re.fullmatch(r"0+\s*(ms|sec|s|min|m|h|d)?|never", str(value).strip()) else _duration(value)
 
 
-def _steps_or_duration(value: object) -> int | timedelta:
+def _steps_or_duration(value: object) -> int | timedelta | Literal["auto"]:
+    if value == "auto":
+        return "auto"
     try:
         return _duration(value) if re.search(r"[smhd]", str(value)) else _COUNT.validate_python(value)
     except ValueError:
-        raise ValueError("should be a number of steps, or a duration such as 30s, 10m or 1h30m") from None
+        raise ValueError("should be auto, a number of steps, or a duration such as 30s, 10m or 1h30m") from None
 
 
 def _snapshot_period(value: object) -> int | str:
@@ -80,7 +82,9 @@ def _listed(value: object) -> object:
 
 _TEXT_OR_NUMBER = WithJsonSchema({"type": ["string", "integer"]})
 Duration = Annotated[timedelta, PlainValidator(_duration), PlainSerializer(_shown), WithJsonSchema({"type": "string"})]
-Period = Annotated[int | timedelta, PlainValidator(_steps_or_duration), PlainSerializer(_shown), _TEXT_OR_NUMBER]
+Period = Annotated[
+    int | timedelta | Literal["auto"], PlainValidator(_steps_or_duration), PlainSerializer(_shown), _TEXT_OR_NUMBER
+]
 Switch = Annotated[bool, WithJsonSchema({"enum": [True, False, "on", "off", "yes", "no"]})]
 Names = Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=list[str] | str)]
 _Off = Literal[False, "off", "no", "never"]
@@ -196,7 +200,7 @@ class Checkpoint(Section):
     """Any fsspec URL. A relative path is relative to the config."""
     storage_options: dict[str, Any] = {}
     every: Period = timedelta(minutes=10)
-    """A duration, or a number of steps."""
+    """A duration, a number of steps, or auto."""
     keep: Keep = Keep()
     replica_check: Annotated[Literal["error", "warn", "off"], BeforeValidator(lambda v: "off" if v is False else v)] = (
         "error"

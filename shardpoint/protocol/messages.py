@@ -175,6 +175,10 @@ class SyncWanted(Data):
     """The worker would like to save, to stop or to log a score."""
 
 
+class LeaveWanted(Data):
+    """The worker would like the run to save and leave at its next sync point."""
+
+
 class Hold(Data):
     """The worker names its NextBoundary, and does not pass it before SyncAt."""
 
@@ -225,6 +229,8 @@ class StepDone(Data):
     seconds: float  # of the step itself
     snapshot_seconds: float  # that the snapshot before it cost, in the foreground and the background
     waited: float  # for that snapshot or save, before the step could begin
+    own_seconds: float = 0.0  # of the step, in which the worker cannot have been waiting for the others
+    input_seconds: float = 0.0  # of the step, in which it waited for its batch
 
 
 class LoggedAfterLoop(Data):

@@ -20,6 +20,13 @@ def is_in_job_copy(path: str) -> bool:
     return "/runtime_resources/working_dir_files/" in path
 
 
+class Trial(NamedTuple):
+    """Marks a temporary run of `run --debug` or `drill`. Its exports and Keras's files must not replace real ones."""
+
+    kill_after: int | None = None  # the step after which all workers of the first attempt die
+    leave_after: int | None = None  # the step after which the run saves and leaves
+
+
 @dataclass(frozen=True)
 class Settings:
     """The coordinator gives these to all workers of one attempt."""
@@ -34,6 +41,7 @@ class Settings:
     finished_at: int | None = None  # the step, if the run had finished when the command began
     survivors: frozenset[int] = frozenset()  # the ranks of the workers that have stayed from the attempt before
     is_together: bool = True  # whether all workers begin the function now, so that they can meet anywhere in it
+    trial: Trial | None = None
 
     @property
     def steps(self) -> int:

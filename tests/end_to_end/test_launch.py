@@ -1,9 +1,11 @@
 """`shardpoint.launch`, from a script and from Ray Tune."""
 
+import functools
 import json
 import re
 import subprocess
 import sys
+import threading
 from datetime import timedelta
 
 import numpy as np
@@ -53,7 +55,7 @@ def test_on_log_stops_a_run_which_then_fails_with_its_traceback_and_finishes(
     ("config", "overrides", "message"),
     [
         ({"train": "a:b"}, None, "the config: checkpoint: this key is required"),
-        ({"train": print}, None, "Give its name, as module:function"),
+        ({"train": functools.partial(print, threading.Lock())}, None, "cannot be sent to the workers"),
         ({"train": "a:b", "checkpoint": {"url": "x"}}, {"workers.cont": 2}, "overrides: workers.cont: .* mean count"),
         ({"train": "a:b"}, ["steps=2"], "overrides map dotted keys"),
         ("absent.yaml", None, "cannot read the config"),

@@ -1,5 +1,7 @@
 """Noticing weights that are no longer finite, in one process."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -41,16 +43,17 @@ def spoiling(value, at, dtype="float32", size=10, is_late=False):
 def test_it_is_named_and_never_saved(tmp_path, value, dtype, at, is_late):
     with pytest.raises(NotFiniteError) as raised:
         train(spoiling(value, at, dtype, is_late=is_late), tmp_path, 9, checkpoint={"every": 2})
-    (found,) = raised.value.args
-    assert found.name == "module/weight" and found.finite_step < at <= found.step
+    finite_step, step = re.fullmatch(
+        r"module/weight .* after step (\d+), and by step (\d+)", str(raised.value)
+    ).groups()
+    assert int(finite_step) < at <= int(step)
     assert [info.step for info in shardpoint.checkpoints(tmp_path)] == list(range(2, at, 2))
 
 
 def test_a_save_finds_what_the_turns_have_not_reached(tmp_path, monkeypatch):
     monkeypatch.setattr(nan_check.NanCheck, "check", lambda *args: None)
-    with pytest.raises(NotFiniteError) as raised:
+    with pytest.raises(NotFiniteError, match=r"module/weight .* by step 6"):
         train(spoiling(np.nan, 5, size=100_000), tmp_path, 20, checkpoint={"every": 3})
-    assert (raised.value.args[0].name, raised.value.args[0].step) == ("module/weight", 6)
     assert [info.step for info in shardpoint.checkpoints(tmp_path)] == [3]
 
 

@@ -14,14 +14,14 @@ from shardpoint.group.strategy import make_strategy
 from shardpoint.protocol import messages as m
 from shardpoint.protocol.config import Config
 from shardpoint.protocol.worker import Settings
+from shardpoint_workers.alone import Alone
 from shardpoint_workers.function import load_function
 from shardpoint_workers.network.ports import ReservedPort
-from tests.support.alone import OneAttempt
 from tests.support.servers import ROOT
 
 
-class Uncoordinated(OneAttempt):
-    asked, feed = 0, None
+class Uncoordinated(Alone):
+    feed = None
 
     def __init__(self, rank, ports, barrier, config):
         self.rank, self._barrier = rank, barrier

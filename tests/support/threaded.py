@@ -34,6 +34,7 @@ from shardpoint_orchestrator.runtime.cluster import connection
 from shardpoint_orchestrator.runtime.cluster.keepers import Holder
 from shardpoint_orchestrator.runtime.cluster.reservations import Bundle, Reservations
 from shardpoint_workers import training, worker
+from shardpoint_workers.capture import Output
 from shardpoint_workers.mailbox import Mailbox
 from shardpoint_workers.sites import Site
 from shardpoint_workers.snapshots import memory
@@ -184,7 +185,9 @@ class ThreadedProject(Project):
             mock.patch.object(SourceFileLoader, "get_code", SourceFileLoader.get_code),
             mock.patch.multiple(logger, handlers=[], propagate=True),
             mock.patch.multiple(output, end=codes.append, print_in_background=lambda: None),
-            mock.patch.multiple(worker, gc=mock.Mock(), forward_output=lambda mailbox: None),
+            mock.patch.multiple(
+                worker, gc=mock.Mock(), forward_output=lambda mailbox: None, capture_output=lambda: Output(0, 0)
+            ),
             mock.patch.object(launch, "Signals", lambda: self._signals),
             mock.patch.object(connection, "connected", contextlib.nullcontext),
             mock.patch.object(loop, "Reservations", self._cluster),

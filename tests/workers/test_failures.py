@@ -25,4 +25,4 @@ def compiled():
 def test_a_common_mistake_is_answered_with_its_cure(tmp_path, mistake, hint):
     with pytest.raises((RuntimeError, TypeError, ValueError)) as raised:
         train(mistake, tmp_path, steps=1, replicas=2)
-    assert hint in str(failure_of(raised.value, (), has_peers=False).error).splitlines()[-1]
+    assert hint in str(failure_of(raised.value, (), False, "a:b").error).splitlines()[-1]

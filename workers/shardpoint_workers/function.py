@@ -3,10 +3,13 @@
 import contextlib
 import importlib
 import inspect
+import linecache
+import os
+import pickle
 import sys
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -35,6 +38,14 @@ def load_function(reference: str, folder: str) -> Callable[..., Any]:
         functions = (key for key, value in vars(module).items() if inspect.isfunction(value))
         raise ConfigKeyError.at(("train",), f"{module.__file__} has no function {name}. {suggestion(name, functions)}")
     return function  # type: ignore[no-any-return]
+
+
+def unpickled(data: bytes, folder: str, files: Collection[str]) -> Callable[..., Any]:
+    """Gives a function that `launch` has sent by value. Those of the `files` that are on no disk are cells."""
+    sys.path.insert(0, folder)
+    for path in (path for path in files if not os.path.exists(path)):  # AutoGraph reads a function's source.
+        linecache.updatecache(name if (name := os.path.basename(path)).startswith("<") else path)
+    return pickle.loads(data)  # type: ignore[no-any-return]
 
 
 def bind_params(function: Callable[..., Any], params: dict[str, object]) -> dict[str, object]:

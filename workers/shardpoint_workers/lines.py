@@ -37,6 +37,7 @@ class Line(Mailbox):
         self.files: JobFiles | None = None
         self.answer: Callable[[PartWanted], PartAnswer] | None = None
         self.feed = Feed(lambda: self._actors)
+        self.after_step: Callable[[int], bool] = lambda step: False  # It tells whether it wants a sync point.
 
     def open(self, assignment: Assignment) -> None:
         self.assignment, self.rank, self.settings = assignment, assignment.rank, assignment.role.settings
@@ -71,6 +72,9 @@ class Line(Mailbox):
         if isinstance(request, NotFinite) and self.memory:
             request = dataclasses.replace(request, snapshot=self.memory.newest)
         return super().ask(request)
+
+    def must_sync(self, step: int, wanted: bool) -> bool:
+        return super().must_sync(step, self.after_step(step) or wanted)
 
     def send(self, message: object) -> None:
         self.has_stood |= isinstance(message, Standing)

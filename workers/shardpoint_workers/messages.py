@@ -10,6 +10,7 @@ from ray.actor import ActorHandle
 from shardpoint.plan.reports import ChangedRows, Digest
 from shardpoint.plan.writes import Target, WriteItem
 from shardpoint.protocol.worker import Settings
+from shardpoint_workers.capture import Output
 from shardpoint_workers.sites import Environment
 from shardpoint_workers.sources import Code
 
@@ -20,6 +21,7 @@ class Program(NamedTuple):
     seed: int
     code: Code  # which grows, as workers import more
     directory: str = ""  # the command's working directory, unless it is a job's
+    pickled: bytes = b""  # the function itself, where it cannot be imported
 
 
 class Keepers(NamedTuple):
@@ -41,6 +43,7 @@ class Introduction(NamedTuple):
     address: str  # of TensorFlow's server
     pid: int
     is_ahead: bool  # whether it has begun the function already
+    output: Output
 
 
 class Readiness(NamedTuple):

@@ -1,8 +1,9 @@
-"""Sending what the training function prints to the coordinator. TensorFlow's own noise stays in Ray's logs."""
+"""Sending what the training function prints to the coordinator. What native code prints is only in the logs."""
 
 import contextlib
 import io
 import logging
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -29,6 +30,8 @@ class _Lines(io.RawIOBase):
 
     def write(self, data: Any) -> int:
         self._mailbox().has_printed, data = True, bytes(data)
+        with contextlib.suppress(OSError):  # a full disk must not end the training
+            os.write(self._descriptor, data)
         *lines, partial = (self._partial + data).split(b"\n")
         self._partial = partial.rpartition(b"\r")[2]  # a progress bar that redraws itself
         for line in lines:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import os
 import sys
@@ -25,8 +26,9 @@ from shardpoint.group.ties import Ties
 from shardpoint.objects.randomness import python_held, unseeded
 from shardpoint.protocol.messages import Average, Failed, Halted, Standing
 from shardpoint.protocol.worker import Settings
+from shardpoint_workers import drilling
 from shardpoint_workers.failures import failure_of
-from shardpoint_workers.function import bind_params, load_function
+from shardpoint_workers.function import bind_params, load_function, unpickled
 from shardpoint_workers.host import Host
 from shardpoint_workers.lines import Line
 from shardpoint_workers.messages import Assignment, Program, Role
@@ -52,6 +54,7 @@ class Entry:
         self._made, self._pause, self._ties = Future[Any](), Pause(self._strategy), Ties()
         self._effects = Effects(host.line, lambda: host.is_assigned)  # before the program has imported anything
         self._retried: Kinds = ()
+        self._sent: Callable[..., Any] | None = None  # the function, if it has come by value
         self._placed: Line | None = None
         self._placing, self._connecting = threading.RLock(), threading.Lock()
         self._is_seeded = self._is_guarded = self._is_ours = self._has_entered = False
@@ -115,6 +118,9 @@ class Entry:
             repeatable.when_imported(self._program.seed)
             self._is_seeded = True
         with self._host.imports.timed(), stages.noted(), noting_conversions(), cluster.noting_traces():
+            if self._program.pickled:
+                self._sent = self._sent or unpickled(self._program.pickled, self._program.folder, self._program.code)
+                return self._sent
             return load_function(self._program.function, self._program.folder)
 
     def run(self, is_ahead: bool) -> None:
@@ -160,7 +166,8 @@ class Entry:
         return dataclasses.replace(role.settings, folder=self._program.folder)
 
     def _failure(self, error: BaseException) -> Failed:
-        return failure_of(error, self._retried, has_peers=bool(self._placed and self._placed.settings.workers > 1))
+        has_peers = bool(self._placed and self._placed.settings.workers > 1)
+        return failure_of(error, self._retried, has_peers, self._program.function)
 
     def _report(self, line: Line, failed: Failed, is_waiting: bool = False) -> None:
         is_joining = not (line.settings.is_together or line.has_stood)
@@ -171,6 +178,8 @@ class Entry:
         with self._placing:
             if line is not self._placed:
                 self._placed, line.settings, strategy = line, self._settings(line.assignment.role), self._strategy()
+                if line.settings.trial:
+                    line.after_step = functools.partial(drilling.after_step, line, self._ties, line.attempt == 1)
                 self._is_ours = True
                 write_config(line.rank, list(line.assignment.addresses.values()))
                 self._is_ours = False

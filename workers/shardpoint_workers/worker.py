@@ -13,7 +13,8 @@ from ray.actor import ActorHandle
 
 from shardpoint.protocol.messages import PartWanted
 from shardpoint.protocol.worker import PartAnswer, is_in_job_copy
-from shardpoint_workers import sites
+from shardpoint_workers import frames, sites
+from shardpoint_workers.capture import Output, capture_output
 from shardpoint_workers.environment import Forwarded
 from shardpoint_workers.host import Host
 from shardpoint_workers.job_files import JobFiles
@@ -44,6 +45,7 @@ class Worker:
         self._lines, self._lock = host.lines, threading.Lock()
         self._sources = Sources(lambda message: host.lines.current.send(message))
         self._has_thread = False
+        self._output: Output | None = None
 
     def prepare(
         self, program: Program, environment: sites.Environment, role: Role | None, keeper: ActorHandle
@@ -64,8 +66,8 @@ class Worker:
                 raise ImportError("this standby has imported other code than the workers before it, or that failed")
             if expected and not (role.settings.resumes and role.seat == expected.seat and self._host.fits(role)):
                 raise ValueError("this standby has begun the function for another place")
-            self._host.is_taken = True
-        return Introduction(self._host.address, os.getpid(), expected is not None)
+            self._host.is_taken, self._output = True, self._output or capture_output()
+        return Introduction(self._host.address, os.getpid(), expected is not None, self._output)
 
     def start(self, assignment: Assignment) -> None:
         self._host.assign(assignment)
@@ -75,7 +77,7 @@ class Worker:
         """One thread imports the module and runs the function, since Keras keeps its settings by thread."""
         with self._lock:
             if is_first := not (self._has_thread or (is_ahead and self._host.is_taken)):
-                self._has_thread, self._host.role = True, role
+                self._has_thread, self._host.role, self._output = True, role, self._output or capture_output()
                 if os.path.isdir(program.directory):  # or relative paths would lead to wherever Ray was started
                     os.chdir(program.directory)
                 self._host.files = JobFiles(Path.cwd()) if is_in_job_copy(os.getcwd()) else None
@@ -96,6 +98,9 @@ class Worker:
     def part(self, wanted: PartWanted) -> PartAnswer:
         """It never waits, or the other workers could take up all of this actor's threads."""
         return answer(wanted) if (answer := self._lines.current.answer) else None
+
+    def stacks(self) -> list[frames.Stack]:
+        return frames.of_threads(self._program.function)
 
     def rows(self, line: object, rank: int, is_closing: bool) -> list[object]:
         return self._lines.current.feed.answer(line, rank, is_closing)

@@ -69,6 +69,10 @@ def run(
             help="Exit with 0 after `shardpoint stop`, for a scheduler that restarts on any other code.",
         ),
     ] = False,
+    debug: Annotated[
+        bool,
+        typer.Option("--debug", help="Run the function as one worker in this process. The real run is only read."),
+    ] = False,
     set_from: Annotated[Path | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Train, or resume. Joins the Ray cluster in RAY_ADDRESS, or else starts a private one."""
@@ -77,6 +81,12 @@ def run(
 
     submitted = json.loads(set_from.read_bytes()) if set_from else []
     file = ConfigFile.read(config, [*submitted, *(overrides or ())])
+    if debug:
+        from shardpoint_orchestrator.runtime.debug import debug as run_here
+
+        output.end_as_python_does()
+        run_here(file)
+        return
     try:
         launch(file, file.resolve())
     except InterruptedRunError as interruption:
@@ -95,6 +105,15 @@ def submit(
     from shardpoint_orchestrator.cli.submit import submit_job
 
     raise typer.Exit(submit_job(config, overrides or [], address, wait))
+
+
+@app.command()
+def drill(config: ConfigPath, overrides: Overrides = None) -> None:
+    """Find out whether the program really resumes. Exits with 3 if a kill or a resize changes its result."""
+    from shardpoint_orchestrator.config.file import ConfigFile
+    from shardpoint_orchestrator.drill.runs import drill as run_drill
+
+    raise typer.Exit(0 if run_drill(ConfigFile.read(config, overrides or ())) else 3)
 
 
 @app.command("config")

@@ -6,13 +6,14 @@ import typing
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
 from shardpoint.errors import UsageError, suggestion
 from shardpoint.format.manifest import digests
 from shardpoint.protocol.config import Checkpoint, Config
+from shardpoint.protocol.worker import Trial
 from shardpoint.stores.urls import local_path
 from shardpoint_orchestrator.config.options import option_value
 from shardpoint_orchestrator.config.secrets import is_secret_name, redactor, secrets_in
@@ -25,10 +26,19 @@ _FREE_FORM = ("params", "storage_options")
 _TEXT_KEYS = ("url", "env_vars", "include", "rename", "metric")  # where 007 or 1.10 is not a number
 
 
+class SentFunction(NamedTuple):
+    """Holds a training function that has no module to be imported from."""
+
+    pickled: bytes = b""
+    cells: dict[str, bytes] = {}  # the source of the notebook or script, by path
+
+
 @dataclass(frozen=True)
 class ConfigFile:
     path: Path
     tree: Item
+    function: SentFunction = SentFunction()
+    trial: Trial | None = None
 
     @classmethod
     def read(cls, path: Path, overrides: Sequence[str] = ()) -> "ConfigFile":

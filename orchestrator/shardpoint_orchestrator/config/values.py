@@ -25,6 +25,5 @@ def item_of(value: Any, origin: str, key: str = "") -> Item:
     elif isinstance(value, timedelta):
         value = f"{value.total_seconds():f}s"
     if value is not None and type(value) not in (bool, int, float, str):
-        hint = ". Give its name, as module:function" if key == "train" else ""
-        raise UsageError(f"{origin}: {key}: a {type(value).__name__} cannot stand in a config{hint}")
+        raise UsageError(f"{origin}: {key}: a {type(value).__name__} cannot stand in a config")
     return Item(value, origin, str(value))

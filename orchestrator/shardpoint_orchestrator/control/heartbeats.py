@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from typing import Literal
+from typing import Any, Literal
 
 from shardpoint.errors import DamagedError, MissingError
 from shardpoint.format.sealed import Stored, unseal
@@ -24,6 +24,23 @@ class Failure(Stored):
     cause: str
 
 
+class StackGroup(Stored):
+    workers: list[int]
+    threads: list[list[dict[str, Any]]] = []  # Training's comes first. In each, the program's frames do.
+
+
+class Stacks(Stored):
+    verdict: str = ""
+    groups: list[StackGroup] = []
+
+
+class Straggler(Stored):
+    worker: int
+    host: str
+    seconds: float  # by which it is later than the others, in each step
+    step_seconds: float
+
+
 class CommandStatus(Stored):
     command: str  # random text that names one `shardpoint run`
     coordinator: str  # its host and process
@@ -36,6 +53,12 @@ class CommandStatus(Stored):
     hosts: list[str] = []  # by rank
     failure: Failure | None = None
     answers: dict[str, int] = {}  # by the name of a request to save: the step that was saved
+    looks: list[str] = []  # the names of the requests for stacks that it has answered
+    stacks: Stacks | None = None  # the last answer, for a short while
+    straggler: Straggler | None = None
+    input_share: float | None = None  # of the time of the last steps, spent waiting for input
+    trained_seconds: float = 0.0  # in this command and those before
+    losses: int = 0  # the failures in that time after which the run went back to a checkpoint
 
     @property
     def is_live(self) -> bool:

@@ -1,4 +1,4 @@
-"""RUN/requests/: empty files whose names ask a live command to save, to stop, or to yield to a newer one.
+"""RUN/requests/: empty files whose names ask a live command to save, stop, give its stacks or yield to a newer one.
 
 A request names the command that it is for, so no later start can take it.
 """
@@ -7,6 +7,7 @@ import contextlib
 import re
 import secrets
 import time
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from shardpoint.errors import ShardpointError, StorageError
@@ -16,7 +17,7 @@ from shardpoint_orchestrator.control import heartbeats
 
 Kind = Literal["save", "stop"]
 
-_NAME = re.compile(r"([0-9a-f]+)-([0-9a-f]+)\.(save|stop|yield)")
+_NAME = re.compile(r"([0-9a-f]+)-([0-9a-f]+)\.(save|stop|stacks|yield)")
 _POLL_SECONDS = 0.25
 _SILENT_SECONDS = 3 * heartbeats.BEAT_SECONDS
 
@@ -42,6 +43,22 @@ class Answer(NamedTuple):
 
 def ask(store: Store, kind: Kind) -> Answer:
     """Waits until the checkpoint is committed, and after a `stop` until the command has ended."""
+    with _asked(store, kind) as (name, commands):
+        return _await(store, name, kind, commands)
+
+
+def ask_for_stacks(store: Store) -> heartbeats.Stacks:
+    with _asked(store, "stacks") as (name, commands):
+        while (beat := _beat_of(store, commands)).is_live:
+            if name in beat.looks and beat.stacks:
+                return beat.stacks
+            time.sleep(_POLL_SECONDS)
+    raise ShardpointError(f"there is no live run at {store.url}. It is {beat.state}")
+
+
+@contextlib.contextmanager
+def _asked(store: Store, kind: str) -> Iterator[tuple[str, set[str]]]:
+    """Gives the request's name, and the commands that it went to."""
     found, name = heartbeats.current(store), secrets.token_hex(8)
     wishes = [Wish(one.command, name, kind) for one in found if one.is_live]
     if not wishes:
@@ -54,14 +71,14 @@ def ask(store: Store, kind: Kind) -> Answer:
                 store.write(wish.path, b"")
             except StorageError as error:
                 raise StorageError(f"{error}{_other_way(found, kind)}") from error
-        return _await(store, name, kind, {wish.command for wish in wishes})
+        yield name, {wish.command for wish in wishes}
     finally:
         for wish in wishes:
             with contextlib.suppress(StorageError):
                 store.delete(wish.path)
 
 
-def _other_way(found: list[heartbeats.CommandStatus], kind: Kind) -> str:
+def _other_way(found: list[heartbeats.CommandStatus], kind: str) -> str:
     if kind != "stop" or not found:
         return ""
     return (
@@ -70,11 +87,16 @@ def _other_way(found: list[heartbeats.CommandStatus], kind: Kind) -> str:
     )
 
 
+def _beat_of(store: Store, commands: set[str]) -> heartbeats.CommandStatus:
+    beat = next(iter(heartbeats.current(store)), None)
+    if beat is None or beat.command not in commands:
+        raise ShardpointError(f"the command that ran {store.url} has ended or been replaced, with no answer")
+    return beat
+
+
 def _await(store: Store, name: str, kind: Kind, commands: set[str]) -> Answer:
     while True:
-        beat = next(iter(heartbeats.current(store)), None)
-        if beat is None or beat.command not in commands:
-            raise ShardpointError(f"the command that ran {store.url} has ended or been replaced, with no answer")
+        beat = _beat_of(store, commands)
         if name in beat.answers:
             return Answer(beat.state, beat.answers[name])
         if beat.state == "lost":

@@ -8,7 +8,7 @@ from shardpoint.runs.log import View, read_log, refuse_foreign
 from shardpoint.stores.store import Store
 from shardpoint_orchestrator.control import heartbeats
 from shardpoint_orchestrator.control.heartbeats import CommandStatus, State
-from shardpoint_orchestrator.report.account import duration
+from shardpoint_orchestrator.report.account import duration, slowness
 from shardpoint_orchestrator.report.listing import table
 
 
@@ -34,6 +34,8 @@ def read_status(store: Store) -> dict[str, Any]:
         "saved_seconds_ago": _ago(head.time) if head else None,
         "workers": len(live.hosts) if live else 0,
         "hosts": live.hosts if live else [],
+        "straggler": live.straggler.model_dump() if live and live.straggler else None,
+        "input_share": live.input_share if live else None,
         "coordinator": beat.coordinator if beat else None,
         "heard_seconds_ago": _ago(beat.time) if beat else None,
         "last_failure": failure and {**failure.model_dump(), "time": datetime.fromtimestamp(failure.time, UTC)},
@@ -63,6 +65,10 @@ def text(status: dict[str, Any]) -> str:
     if rate := status["steps_per_second"]:
         left = "" if status["seconds_left"] is None else f", {duration(status['seconds_left'])} left"
         rows.append(["Rate", (f"{rate:,.1f} steps a second" if rate >= 1 else f"{1 / rate:,.1f} s a step") + left])
+    if status["input_share"] is not None:
+        rows.append(["Input", f"{status['input_share']:.0%} of a step is spent waiting for it"])
+    if status["straggler"]:
+        rows.append(["Straggler", slowness(status["straggler"])])
     if status["saved_step"] is None:
         rows.append(["Checkpoint", "none"])
     else:

@@ -19,8 +19,10 @@ from typing import IO, Any, Literal
 
 from shardpoint.errors import ShardpointError, UsageError
 from shardpoint.runs.reading import CheckpointInfo
-from shardpoint_orchestrator.config.file import ConfigFile
+from shardpoint_orchestrator.config.file import ConfigFile, SentFunction
 from shardpoint_orchestrator.config.values import item_of
+from shardpoint_orchestrator.embedded.functions import sent
+from shardpoint_orchestrator.runtime.display import OnLog
 
 # Ray kills the children of an actor that ends, as that of a stopped Tune trial does. A grandchild has time to save.
 _GO_BETWEEN = "import subprocess, sys; sys.exit(subprocess.call(sys.argv[1:], close_fds=False))"
@@ -46,8 +48,8 @@ def launch(
     its workers need, or set RAY_ADDRESS in job.env_vars.
 
     Args:
-        config: The path of a YAML file, or a dict. For a dict, the current folder stands for the config's. The training
-            function must be in a module, and not in a notebook's cell.
+        config: The path of a YAML file, or a dict. For a dict, the current folder stands for the config's, and `train`
+            may be the function itself. One from a notebook or a script is sent with the values that it refers to.
         overrides: Values by dotted key, such as "params.rate".
         on_log: Called on this thread with the step and its metrics, for each step that logs, and again for a step that
             is done again. The run does not wait for it. If it raises, or after Ctrl-C, the run saves and stops first.
@@ -56,9 +58,13 @@ def launch(
         A result with `state` ("finished", or "stopped" after `shardpoint stop`), `step`, the last value of each of the
         `metrics`, and the newest `checkpoint`.
     """
-    file = _read(config, overrides or {})
+    return run_file(_read(config, overrides or {}), on_log, (sys.stdout, sys.stderr))
+
+
+def run_file(file: ConfigFile, on_log: OnLog | None, streams: tuple[IO[str], IO[str]]) -> LaunchResult:
+    """The streams get what the command prints."""
     metrics: dict[str, float] = {}
-    with _coordinator(file) as receive:
+    with _coordinator(file, streams) as receive:
         while not isinstance(news := receive(), LaunchResult | ShardpointError):
             metrics.update(news[1])
             if on_log:
@@ -69,17 +75,27 @@ def launch(
 
 
 def _read(config: str | os.PathLike[str] | Mapping[str, object], overrides: Mapping[str, object]) -> ConfigFile:
+    function = SentFunction()
+
+    def with_name(values: Mapping[str, object]) -> Mapping[str, object]:
+        nonlocal function
+        if not callable(train := values.get("train")):
+            return values
+        name, function = sent(train)
+        return {**values, "train": name}
+
     if isinstance(config, Mapping):
-        file = ConfigFile(Path.cwd() / "config", item_of(config, "the config"))
+        file = ConfigFile(Path.cwd() / "config", item_of(with_name(config), "the config"))
     elif isinstance(config, str | os.PathLike):
         file = ConfigFile.read(Path(config).expanduser())
     else:
         raise UsageError(f"the config is a path or a dict, and not a {type(config).__name__}")
     if not isinstance(overrides, Mapping) or not all(isinstance(k, str) and all(k.split(".")) for k in overrides):
         raise UsageError('overrides map dotted keys to values, such as {"workers.count": 3}')
-    for dotted, value in overrides.items():
+    function = SentFunction() if "train" in overrides else function
+    for dotted, value in with_name(overrides).items():
         file.put(dotted, item_of(value, "the overrides", dotted))
-    return file
+    return replace(file, function=function)
 
 
 def _environment() -> dict[str, str]:
@@ -96,7 +112,7 @@ def _environment() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _coordinator(file: ConfigFile) -> Iterator[Callable[[], Any]]:
+def _coordinator(file: ConfigFile, targets: tuple[IO[str], IO[str]]) -> Iterator[Callable[[], Any]]:
     """Closing the line asks it to save and leave, so it also does that if this process is killed."""
     ours, theirs = socket.socketpair()
     command = [sys.executable, "-P", "-m", "shardpoint_orchestrator.embedded.coordinator", str(theirs.fileno())]
@@ -112,7 +128,7 @@ def _coordinator(file: ConfigFile) -> Iterator[Callable[[], Any]]:
             pass_fds=[theirs.fileno()],
             start_new_session=True,
         )
-    streams = (process.stdout, sys.stdout), (process.stderr, sys.stderr)
+    streams = zip((process.stdout, process.stderr), targets, strict=True)
     relays = [threading.Thread(target=_relay, args=pair, daemon=True) for pair in streams]
     for relay in relays:
         relay.start()

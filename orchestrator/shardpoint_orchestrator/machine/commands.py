@@ -66,6 +66,12 @@ class CheckRoutes(Data):
     attempt: int
 
 
+class Locate(Data):
+    """Looks where the workers are. The answer comes within seconds."""
+
+    number: int
+
+
 class TakeOver(Data):
     """Asks the commands that were running this run when this one began to save and leave."""
 
@@ -177,6 +183,7 @@ class Reported(Data):
     step: int
     logs: Sums
     done: StepDone | None
+    rank: int
 
 
 class Saved(Data):
@@ -251,6 +258,7 @@ ClusterCommand = (
     | Send
     | KillWorkers
     | CheckRoutes
+    | Locate
     | ListSnapshots
     | OpenSnapshot
     | CopySnapshot

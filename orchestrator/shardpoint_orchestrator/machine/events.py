@@ -40,6 +40,17 @@ class RoutesChecked(Data):
     addresses: tuple[str, ...]  # of TensorFlow's servers, by rank
 
 
+class Located(Data):
+    number: int
+    verdict: str  # who is waited for and where it is, in sentences
+
+
+class IntervalChosen(Data):
+    """Gives the time between two saves, for `checkpoint.every: auto`."""
+
+    seconds: float
+
+
 class SaveWanted(Data):
     """Someone has run `shardpoint save`."""
 
@@ -151,6 +162,8 @@ Event = (
     | SaveWanted
     | TookOver
     | RoutesChecked
+    | Located
+    | IntervalChosen
     | ReservationsChanged
     | StandbyReady
     | Draining

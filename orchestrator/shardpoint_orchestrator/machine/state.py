@@ -206,6 +206,9 @@ class Wait(NamedTuple):
     what: object = None  # anything that changes when the run gets on
     since: float = 0.0
     said_at: float = 0.0
+    look: int = 0  # the number of the last look at the workers' stacks in that time
+    verdict: str = ""  # of that look
+    named: tuple[str, ...] = ()  # the last verdicts that a slow step was warned of with
 
 
 class Cluster(NamedTuple):
@@ -248,6 +251,7 @@ class Saves(NamedTuple):
     began_at: float = 0.0  # when the last save did
     in_doubt: Moment | None = None  # of a commit whose result is not known
     trouble: Trouble | None = None
+    interval: float | None = None  # where the runtime has chosen one
 
 
 class Snapshots(NamedTuple):
@@ -354,7 +358,7 @@ class State:
     routes: Routes = Routes()  # routes.py
     suspicion: Suspicion | None = None  # failures.py
     now: float = 0.0  # the machine's own clock, which leaves out the time for which the coordinator was paused
-    counter: int = 0  # numbers the listings and the saves
+    counter: int = 0  # numbers the listings, the saves and the looks
 
     @property
     def holders(self) -> tuple[Reservation, ...]:

@@ -77,6 +77,10 @@ def _record(turn: Turn, event: e.Event) -> None:
             failures.lose(turn, f"{turn.name(event.rank)} died: {event.cause}", event.rank, is_gone=True)
         case e.RoutesChecked():
             routes.checked(turn, event)
+        case e.Located():
+            waiting.located(turn, event)
+        case e.IntervalChosen(seconds):
+            saving.space_out(turn, seconds)
         case e.TookOver(has_checkpoints):
             placing.took_over(turn, has_checkpoints)
         case e.Request(None):
@@ -124,9 +128,11 @@ def _from_worker(turn: Turn, event: e.FromWorker) -> None:
             case m.Logged(level, text):
                 turn.emit(Say(text, is_warning=level >= _WARNING, once=True))
             case m.LoggedAfterLoop(at, logs):
-                turn.emit(Reported(at, logs, None))
+                turn.emit(Reported(at, logs, None, rank))
             case _ if turn.group is None:  # an earlier message has ended the attempt
                 pass
+            case m.LeaveWanted():
+                requests.stop(turn, "the drill has come to its end")
             case m.StepDone():
                 training.step_done(turn, rank, message)
             case m.Offer():

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -54,6 +54,9 @@ class Account:
         self.steps = Curve(folder / "steps")  # each one's seconds, or 0 for an attempt's first
         self._starts = Starts()
         self.standby: dict[str, Any] | None = None  # the last that got ready
+        self.input_seconds = self.step_seconds = 0.0  # of the steps that have recorded both
+        self.stragglers: dict[int, dict[str, Any]] = {}  # by rank
+        self.interval: dict[str, Any] | None = None  # the last that was chosen
         self._firsts: list[_FirstStep] = []
         self._previous: float | None = None
         self._idle_since, self._idle_as, self._is_first = 0.0, "starting", True
@@ -75,6 +78,10 @@ class Account:
             self._begin_attempt(event)
         elif kind == "standby":
             self.standby = {name: event[name] for name in ("where", "seconds", "memory")}
+        elif kind == "straggler":
+            self.stragglers[event["worker"]] = _fields(event)
+        elif kind == "interval":
+            self.interval = _fields(event)
         elif kind == "step":
             self._add_step(event)
         elif kind == "logs" and self.steps.last_step >= 0:
@@ -99,6 +106,8 @@ class Account:
             self._firsts.append(_FirstStep(event["step"], event["seconds"], idle, self._idle_as))
         else:
             self.seconds["saving"] += event["waited"]
+            self.input_seconds += event.get("input", 0.0)
+            self.step_seconds += event["seconds"] * ("input" in event)
         self.steps.add(event["step"], 0.0 if self._is_first else event["seconds"])
         self._add_logs(event["step"], event["logs"])
         self._idle_since, self._idle_as, self._is_first = self.wall, "recovering", False
@@ -120,6 +129,10 @@ class Account:
             self.seconds[first.idle_as] += max(first.idle - seconds, 0)
         self.seconds["useful"] += sum(float(rows[:, 1].sum()) for rows in self.steps.chunks())
         self.seconds["other"] = max(self.wall - sum(self.seconds.values()), 0)
+
+
+def _fields(event: Event) -> dict[str, Any]:
+    return {name: value for name, value in event.items() if name not in ("kind", "time")}
 
 
 @dataclass
@@ -161,6 +174,9 @@ def summary(account: Account) -> dict[str, Any]:
         "checkpoints": account.counts["checkpoint"],
         "starts": [asdict(start) for start in account.starts],
         "standby": account.standby,
+        "input_share": account.input_seconds / account.step_seconds if account.step_seconds else None,
+        "stragglers": list(account.stragglers.values()),
+        "interval": account.interval,
         "metrics": {name: curve.sample(_LISTED_VALUES) for name, curve in account.curves.items() if len(curve)},
     }
 
@@ -199,7 +215,28 @@ def remarks(account: Account) -> list[str]:
     if standby := account.standby:
         cost = f"It was ready in {duration(standby['seconds'])}, and takes {size(standby['memory'])}"
         lines.append(f"A standby waits where {standby['where']}. {cost}")
-    return lines
+    if account.step_seconds:
+        lines.append(f"Waiting for input takes {account.input_seconds / account.step_seconds:.0%} of the steps' time")
+    lines += [f"From about step {one['step']}, {slowness(one)}" for one in account.stragglers.values()]
+    return lines + (_reasoning(account.interval) if account.interval else [])
+
+
+def slowness(straggler: Mapping[str, Any]) -> str:
+    delay, step = (f"{straggler[name]:.2g} s" for name in ("seconds", "step_seconds"))
+    return (
+        f"worker {straggler['worker']} on {straggler['host']} is slower than the others, by {delay} in a step of {step}"
+    )
+
+
+def _reasoning(choice: Mapping[str, Any]) -> list[str]:
+    return [
+        f"checkpoint.every: auto has chosen an interval of {duration(choice['seconds'])}",
+        f"  A save takes {choice['upload']:.2f} s, and costs training {choice['cost']:.2f} s",
+        f"  Failures that needed a checkpoint: {choice['failures']} in {duration(choice['trained'])}. With one in a "
+        f"day assumed before, that is one in {duration(choice['between_failures'])}",
+        "  Least time is lost at the root of twice the cost times that. It stays between a minute and an hour, and "
+        "above four saves' time",
+    ]
 
 
 def text(account: Account) -> str:

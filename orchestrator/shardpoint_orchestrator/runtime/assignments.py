@@ -13,6 +13,7 @@ from shardpoint_orchestrator.config.file import ConfigFile
 from shardpoint_orchestrator.machine.commands import Seated, StartWorkers
 from shardpoint_orchestrator.machine.state import Inheritance, Policy
 from shardpoint_orchestrator.runtime.cluster import connection
+from shardpoint_orchestrator.runtime.interval import SHORTEST_SECONDS
 from shardpoint_workers.messages import Assignment, Introduction, Keepers, Program, Role
 from shardpoint_workers.sites import Site
 from shardpoint_workers.sources import Code
@@ -24,7 +25,11 @@ def policy_of(config: Config, has_checkpoints: bool, warm: Check | None, inherit
         least=workers.count.min,
         most=workers.count.max,
         save_steps=every if isinstance(every, int) else None,
-        save_seconds=every.total_seconds() if isinstance(every, timedelta) else None,
+        save_seconds=every.total_seconds()
+        if isinstance(every, timedelta)
+        else SHORTEST_SECONDS
+        if every == "auto"
+        else None,
         snapshot_every=recovery.snapshot_every,
         standby=recovery.standby,
         max_restarts=recovery.max_restarts,
@@ -43,11 +48,12 @@ def policy_of(config: Config, has_checkpoints: bool, warm: Check | None, inherit
 
 class Assignments:
     def __init__(self, file: ConfigFile, config: Config, run_id: str, finished_at: int | None, code: Code) -> None:
-        self._run_id, self._finished_at = run_id, finished_at
+        self._run_id, self._finished_at, self._trial = run_id, finished_at, file.trial
         self._config, self._params, folder = config, file.param_digests(), str(file.folder)
         # Each node has its own copy of a job's folder.
         shown = os.path.relpath(folder) if is_in_job_copy(folder) else folder
-        self.program = Program(config.train, shown, config.seed, code, "" if is_in_job_copy(folder) else os.getcwd())
+        directory, code = "" if is_in_job_copy(folder) else os.getcwd(), code | file.function.cells
+        self.program = Program(config.train, shown, config.seed, code, directory, file.function.pickled)
 
     def keep_code(self, imported: Imported) -> None:
         self.program.code.update(imported.sources | self.program.code)
@@ -59,7 +65,7 @@ class Assignments:
             threads = max(
                 int(workers.cpus), (os.cpu_count() or 1) // place.workers if connection.is_private() else 0, 1
             )
-        settings = dataclasses.replace(settings, finished_at=self._finished_at)
+        settings = dataclasses.replace(settings, finished_at=self._finished_at, trial=self._trial)
         return Role(place.seat, place.rank, threads, settings, connection.is_private())
 
     def roles(self, command: StartWorkers) -> list[Role]:

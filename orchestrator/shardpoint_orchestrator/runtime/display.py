@@ -11,7 +11,7 @@ from rich import progress
 from rich.console import Console
 
 from shardpoint_orchestrator.config.secrets import redactor
-from shardpoint_orchestrator.output import complain, is_backed_up, later, printable, say
+from shardpoint_orchestrator.output import complain, is_backed_up, later, printable, record, say
 
 OnLog = Callable[[int, dict[str, float]], object]
 
@@ -20,7 +20,7 @@ _SHOWN_METRICS = 4
 
 
 class Display:
-    def __init__(self, total: int | None) -> None:
+    def __init__(self, total: int | None, has_bar: bool = True) -> None:
         self._total, self._of_total = total, f"/{total}" if total else ""
         self._metrics: dict[str, float] = {}
         self._step, self._saved = 0, "none"
@@ -33,7 +33,9 @@ class Display:
             progress.TimeRemainingColumn(),
         )
         self._bar = (
-            progress.Progress(*columns, console=Console(), refresh_per_second=4) if sys.stdout.isatty() else None
+            progress.Progress(*columns, console=Console(), refresh_per_second=4)
+            if has_bar and sys.stdout.isatty()
+            else None
         )
         self._task = self._bar.add_task("starting", total=total) if self._bar else progress.TaskID(0)
 
@@ -64,18 +66,20 @@ class Display:
     def step(self, step: int, metrics: dict[str, float]) -> None:
         self._step = step
         self._metrics.update(metrics)
+        if step == self._total or time.monotonic() - self._line_at >= _LINE_SECONDS:
+            self._line_at = time.monotonic()
+            self._say(f"step {step}{self._of_total}  {self._figures(self._metrics)}")
         if self._bar:
             self._redraw()
-        elif step == self._total or time.monotonic() - self._line_at >= _LINE_SECONDS:
-            self._line_at = time.monotonic()
-            say(f"step {step}{self._of_total}  {self._figures(self._metrics)}")
 
     def checkpoint(self, step: int, metrics: dict[str, float], detail: str) -> None:
         self._saved = str(step)
+        self._say(f"Saved step {step} ({detail})  {self._figures(metrics)}")
         if self._bar:
             self._redraw()
-        else:
-            say(f"Saved step {step} ({detail})  {self._figures(metrics)}".rstrip())
+
+    def _say(self, text: str) -> None:
+        (record if self._bar else say)(text.rstrip())
 
     def _redraw(self) -> None:
         assert self._bar is not None

@@ -1,6 +1,7 @@
-"""The coordinator's side of `status`, `save` and `stop`: it writes heartbeats, and looks for requests."""
+"""The coordinator's side of `status`, `save`, `stop` and `stacks`: it writes heartbeats, and looks for requests."""
 
 import contextlib
+import functools
 import logging
 import os
 import secrets
@@ -8,6 +9,7 @@ import socket
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import wait
 from typing import Any
 
@@ -18,7 +20,7 @@ from shardpoint.stores.store import Store
 from shardpoint.stores.threads import in_background
 from shardpoint_orchestrator.config.secrets import redactor
 from shardpoint_orchestrator.control import heartbeats, requests
-from shardpoint_orchestrator.control.heartbeats import BEAT_SECONDS, CommandStatus, Failure, State
+from shardpoint_orchestrator.control.heartbeats import BEAT_SECONDS, CommandStatus, Failure, Stacks, State
 from shardpoint_orchestrator.machine.events import Request, SaveWanted, TookOver
 from shardpoint_orchestrator.runtime.threads import Post
 
@@ -27,6 +29,7 @@ logger = logging.getLogger("shardpoint")
 _POLL_SECONDS = 1.0
 _RATE_SECONDS = 3.0  # at the least, since reports of steps come in bursts
 _ANSWERS = 100  # that a heartbeat repeats
+_STACKS_SECONDS = 30.0  # for which it repeats the workers' stacks
 _CAUSE_CHARACTERS = 1000  # of each end of a long cause
 _REASONS = {"stop": "`shardpoint stop` asked", "yield": "a newer command of this run takes over"}
 
@@ -45,6 +48,9 @@ class Heartbeat:
         self._step: int | None = None
         self._taken: set[str] = set()
         self.was_asked_to_leave = False
+        self.look: Callable[[], Stacks] = Stacks  # It may take seconds.
+        self._looked_at, self._began = 0.0, time.monotonic()
+        self._earlier_seconds, self.losses = 0.0, 0  # as in CommandStatus. A command that never ended counts as a loss.
         self._has_tidied = self._leaves_no_trace = False
         self._earlier: set[str] = set()  # the commands that were live when this one began
         self._has_begun = threading.Event()
@@ -56,10 +62,15 @@ class Heartbeat:
                 self._beat = self._beat.model_copy(update=changes)
         self._is_urgent.set()
 
+    def note(self, **changes: Any) -> None:
+        """Has the next heartbeat carry these, whenever that is."""
+        with self._lock:
+            self._beat = self._beat.model_copy(update=changes)
+
     def restart(self, step: int, hosts: list[str], claim: int) -> None:
         self._samples.clear()
         self._step = step
-        self.tell(hosts=hosts, claim=claim)
+        self.tell(hosts=hosts, claim=claim, straggler=None, input_share=None)
 
     def stepped(self, step: int) -> None:
         self._step, now = step, time.monotonic()
@@ -77,6 +88,14 @@ class Heartbeat:
     def answer(self, name: str, step: int) -> None:
         self.tell(answers=dict([*self._beat.answers.items(), (name, step)][-_ANSWERS:]))
 
+    @property
+    def trained_seconds(self) -> float:
+        return self._earlier_seconds + time.monotonic() - self._began
+
+    def _answer_with_stacks(self, name: str) -> None:
+        stacks, self._looked_at = self.look(), time.monotonic()
+        self.tell(stacks=stacks, looks=[*self._beat.looks, name][-_ANSWERS:])
+
     def take_over(self) -> None:
         def work() -> None:
             self._has_begun.wait()
@@ -92,12 +111,15 @@ class Heartbeat:
 
         in_background(work)
 
-    def close(self, state: State, error: BaseException | None = None, patience: float = 5.0) -> None:
+    def leaves_no_trace(self, error: BaseException | None) -> bool:
         """A start that was refused leaves an existing run as it found it."""
+        is_refused = isinstance(error, MismatchError | DamagedError | UsageError) and not self._is_new_run
+        return isinstance(error, ReplacedError) or (is_refused and not self._beat.claim)
+
+    def close(self, state: State, error: BaseException | None = None, patience: float = 5.0) -> None:
         if not self._beat.is_live:
             return
-        is_refused = isinstance(error, MismatchError | DamagedError | UsageError) and not self._is_new_run
-        self._leaves_no_trace = isinstance(error, ReplacedError) or (is_refused and not self._beat.claim)
+        self._leaves_no_trace = self.leaves_no_trace(error)
         if error:
             self.failed(str(error), state)
         else:
@@ -106,7 +128,10 @@ class Heartbeat:
 
     def _work(self) -> None:
         with contextlib.suppress(ShardpointError):  # before its own heartbeat, so that no two ask each other to yield
-            self._earlier = {one.command for one in heartbeats.read_all(self._store) if one.is_live}
+            found = heartbeats.read_all(self._store)
+            self._earlier = {one.command for one in found if one.is_live}
+            for last in sorted(found, key=lambda one: one.claim)[-1:]:
+                self._earlier_seconds, self.losses = last.trained_seconds, last.losses + last.is_live
         self._has_begun.set()
         due = 0.0
         while True:
@@ -135,15 +160,19 @@ class Heartbeat:
         for then, earlier in list(self._samples)[:1] if beat.state == "running" else ():
             if (seconds := time.monotonic() - then) >= _RATE_SECONDS:
                 rate = max((step or 0) - earlier, 0) / seconds or None
-        self._store.write(path, seal(beat.model_copy(update={"time": time.time(), "step": step, "rate": rate})))
+        stacks = beat.stacks if beat.is_live and time.monotonic() - self._looked_at < _STACKS_SECONDS else None
+        now = {"time": time.time(), "step": step, "rate": rate, "stacks": stacks, "losses": self.losses}
+        self._store.write(path, seal(beat.model_copy(update={**now, "trained_seconds": round(self.trained_seconds)})))
 
     def _take_requests(self, beat: CommandStatus) -> None:
         for wish in requests.waiting(self._store):
             if wish.command == beat.command:
-                if wish.name not in self._taken:
-                    self._taken.add(wish.name)
+                if wish.name not in self._taken and wish.kind == "stacks":
+                    in_background(functools.partial(self._answer_with_stacks, wish.name))
+                elif wish.name not in self._taken:
                     self.was_asked_to_leave |= wish.kind != "save"
                     self._post(SaveWanted(wish.name) if wish.kind == "save" else Request(reason=_REASONS[wish.kind]))
+                self._taken.add(wish.name)
                 self._store.delete(wish.path)
 
     def _tidy(self, beat: CommandStatus) -> None:

@@ -17,8 +17,10 @@ from shardpoint.stores.store import open_store
 from shardpoint.stores.threads import in_background
 from shardpoint_orchestrator import output
 from shardpoint_orchestrator.config.file import ConfigFile
+from shardpoint_orchestrator.control.heartbeats import State
 from shardpoint_orchestrator.machine.commands import Exit
 from shardpoint_orchestrator.machine.events import Event, Request
+from shardpoint_orchestrator.report.logbook import Logbook
 from shardpoint_orchestrator.runtime import preflight
 from shardpoint_orchestrator.runtime.cluster import connection
 from shardpoint_orchestrator.runtime.display import Display, OnLog
@@ -63,7 +65,19 @@ def launch(file: ConfigFile, config: Config, on_log: OnLog = lambda step, metric
     identity = _in_time(lambda: run_id(writer.store), writer.store.url, config)
     events: queue.SimpleQueue[Event] = queue.SimpleQueue()
     heartbeat = Heartbeat(writer.store, config.steps, not view.number, events.put)
+    logbook, end = Logbook(writer.store), None
+    output.record_with(logbook.add)
     signals.before_leaving = lambda: heartbeat.close("stopped", patience=0.5)
+
+    def close(state: State, error: ShardpointError | None = None) -> None:
+        """The log comes first, as whoever follows it stops when the heartbeat has ended."""
+        output.record_with(None)
+        patience = 1 if end and end.store_is_away else 5
+        if error:
+            logbook.add(f"error: {error}")
+        logbook.close(patience, keeps=not heartbeat.leaves_no_trace(end.error if end and end.error else error))
+        heartbeat.close(state, end.error if end and end.error else error, patience)
+
     try:
         with connection.connected(config.workers), Display(config.steps) as display:
             signals.install()
@@ -75,7 +89,8 @@ def launch(file: ConfigFile, config: Config, on_log: OnLog = lambda step, metric
             forwarded = Forwarded.of(os.environ, config.job.env_vars)
             if forwarded.expires and not connection.is_private() and checkpoint.url.startswith("s3"):
                 logger.warning("AWS_SESSION_TOKEN will expire, so only nodes with no credentials of their own get it")
-            observer = Observer(writer.store, display, heartbeat, on_log, config.seed, file.param_digests(), began)
+            params = file.param_digests()
+            observer = Observer(writer.store, display, heartbeat, logbook, events.put, on_log, config, params, began)
             assignments = Assignments(file, config, identity, lineage[-1].step if finished else None, code)
             runtime = Runtime(events, config, assignments, writer, observer, heartbeat, forwarded)
             signals.listener = lambda: events.put(Request())
@@ -86,8 +101,12 @@ def launch(file: ConfigFile, config: Config, on_log: OnLog = lambda step, metric
                 logger.info(_HAS_FINISHED, writer.store.url, end.saved)
             else:
                 logger.info("Finished at step %d. The checkpoints are in %s", end.saved, writer.store.url)
+            close("finished")
+    except InterruptedRunError:
+        close("stopped")
+        raise
     except ShardpointError as error:
-        heartbeat.close("failed", error)
+        close("failed", error)
         raise
 
 

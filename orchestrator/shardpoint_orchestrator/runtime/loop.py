@@ -8,8 +8,10 @@ from shardpoint.protocol.config import Config
 from shardpoint.protocol.messages import WriteFiles
 from shardpoint.runs.log import View
 from shardpoint.runs.writer import Writer
+from shardpoint.stores.threads import in_background
+from shardpoint_orchestrator.control.heartbeats import Stacks
 from shardpoint_orchestrator.machine import commands as c
-from shardpoint_orchestrator.machine.events import Event, Tick
+from shardpoint_orchestrator.machine.events import Event, Located, Tick
 from shardpoint_orchestrator.machine.state import Inheritance, Policy, initial
 from shardpoint_orchestrator.machine.step import step
 from shardpoint_orchestrator.runtime.assignments import Assignments
@@ -17,6 +19,7 @@ from shardpoint_orchestrator.runtime.cluster import connection
 from shardpoint_orchestrator.runtime.cluster.attempt import Attempt
 from shardpoint_orchestrator.runtime.cluster.keeper_calls import KeeperCalls
 from shardpoint_orchestrator.runtime.cluster.keepers import Keepers
+from shardpoint_orchestrator.runtime.cluster.outputs import Outputs
 from shardpoint_orchestrator.runtime.cluster.reservations import Reservations, Standbys
 from shardpoint_orchestrator.runtime.heartbeat import Heartbeat
 from shardpoint_orchestrator.runtime.observer import Observer
@@ -28,7 +31,7 @@ from shardpoint_workers.worker import TRAINING
 
 _TICK_SECONDS = 0.1
 _TIDY_SECONDS = 30.0  # at the end, for old checkpoints to be removed
-_RELEASE_SECONDS = 5.0  # and for the cluster to take its resources back
+_RELEASE_SECONDS = 7.0  # and for the cluster to take its resources back
 
 
 class Runtime:
@@ -56,7 +59,9 @@ class Runtime:
         self._reservations = Reservations(config.workers, standbys, self._keepers, self._ray_tasks, post)
         self._calls = KeeperCalls(self._keepers, assembler, self._ray_tasks, post)
         self._store = StoreCalls(writer, config, assembler, post)
+        self._outputs = Outputs(self._keepers, self._ray_tasks, observer.logbook.add)
         self._attempt: Attempt | None = None
+        heartbeat.look = lambda: self._attempt.stacks() if self._attempt else Stacks()
 
     def inheritance(self, view: View) -> Inheritance | None:
         return None if connection.is_private() or self._config.resume == "never" else self._keepers.find(view)
@@ -73,9 +78,11 @@ class Runtime:
                 tick_at = time.monotonic() + _TICK_SECONDS
                 self._observer.tick()
                 self._reservations.tick()
+                self._outputs.tick()
             state, commands = step(state, event, time.monotonic())
             for command in commands:
                 if isinstance(command, c.Exit):
+                    self._ray_tasks.submit(self._outputs.close)
                     self._ray_tasks.submit(self._reservations.close)
                     self._ray_tasks.close(_RELEASE_SECONDS)
                     self._store_tasks.close(0 if command.store_is_away else _TIDY_SECONDS)
@@ -98,7 +105,9 @@ class Runtime:
             case c.ReplaceKeeper(keeper):
                 self._keepers.replace(keeper)
             case c.StartWorkers():
-                self._attempt = Attempt(command, self._reservations, self._assignments, self._ray_tasks, self._post)
+                self._attempt = Attempt(
+                    command, self._reservations, self._assignments, self._outputs, self._ray_tasks, self._post
+                )
                 self._reservations.on_new_keeper = self._attempt.introduce_keeper
                 self._attempt.start(attempt)
             case c.Send(_, sequence, message):
@@ -110,6 +119,8 @@ class Runtime:
             case c.CheckRoutes():
                 assert attempt is not None
                 attempt.check_routes()
+            case c.Locate(number):
+                in_background(lambda: self._post(Located(number, self._heartbeat.look().verdict)))
             case c.ListSnapshots():
                 self._calls.list(command, attempt.pids_on if attempt else lambda node: [])
             case c.OpenSnapshot(snapshot):

@@ -11,15 +11,21 @@ from shardpoint.errors import ReplacedError
 from shardpoint.format.manifest import Progress
 from shardpoint.format.records import as_numbers, storable
 from shardpoint.plan.logs import means
+from shardpoint.protocol.config import Config
 from shardpoint.protocol.messages import Entered, Printed, Skipped, StepDone
 from shardpoint.stores.store import Store
 from shardpoint_orchestrator import output
 from shardpoint_orchestrator.config.secrets import redactor
-from shardpoint_orchestrator.control.heartbeats import State
 from shardpoint_orchestrator.machine import commands as c
+from shardpoint_orchestrator.machine.events import IntervalChosen
+from shardpoint_orchestrator.report.account import slowness
 from shardpoint_orchestrator.report.journal import Journal
+from shardpoint_orchestrator.report.logbook import Logbook
 from shardpoint_orchestrator.runtime.display import Display, OnLog
 from shardpoint_orchestrator.runtime.heartbeat import Heartbeat
+from shardpoint_orchestrator.runtime.interval import Interval
+from shardpoint_orchestrator.runtime.stragglers import Stragglers
+from shardpoint_orchestrator.runtime.threads import Post
 
 logger = logging.getLogger("shardpoint")
 
@@ -46,14 +52,19 @@ class Observer:
         store: Store,
         display: Display,
         heartbeat: Heartbeat,
+        logbook: Logbook,
+        post: Post,
         on_log: OnLog,
-        seed: int,
+        config: Config,
         params: dict[str, str],
         began: float,
     ) -> None:
         """`began` is the time at which the command did."""
-        self._heartbeat, self._on_log = heartbeat, on_log
-        self._display, self._journal, self._given = display, Journal(store), (seed, params)
+        self._heartbeat, self.logbook, self._post, self._on_log = heartbeat, logbook, post, on_log
+        self._interval = Interval() if config.checkpoint.every == "auto" else None
+        self._stragglers, self._named, self._is_first = Stragglers(()), set[int](), True
+        self._reviewed_at = 0.0
+        self._display, self._journal, self._given = display, Journal(store), (config.seed, params)
         tags = {"run": redactor.text(store.url)}
         self._gauges = {
             name: Gauge(f"shardpoint_{name}", text, ("run",)).set_default_tags(tags) for name, text in _GAUGES.items()
@@ -67,16 +78,18 @@ class Observer:
         self._journal.add("start", time=round(began, 4))
 
     def close(self, end: c.Exit) -> None:
+        self._review()
+        self._choose_interval()
         self._journal.add("end", outcome=end.outcome)
         if isinstance(end.error, ReplacedError):
             self._journal.claim = None
         self._journal.close(patience=1 if end.store_is_away else 30 if end.outcome == "finished" else 5)
-        state: State = "stopped" if end.outcome == "interrupted" else end.outcome
-        self._heartbeat.close(state, end.error, patience=1 if end.store_is_away else 5)
 
     def tick(self) -> None:
         self._gauges["step"].set(self._step)
         self._journal.tick()
+        if time.monotonic() - self._reviewed_at > 1:
+            self._review()
 
     def tell(self, notice: c.Notice) -> None:
         match notice:
@@ -132,7 +145,9 @@ class Observer:
         else:
             source = f", from {start.where}" * bool(start.where)
             logger.info("Starting a new run on %s%s", _workers(workers), source)
-        self._workers = workers
+        self._heartbeat.losses += self._failed_at is not None and start.source != "snapshot"
+        self._workers, self._stragglers, self._is_first = workers, Stragglers(start.hosts), True
+        self.logbook.has_claimed = True
         self._heartbeat.restart(self._step, list(start.hosts), start.claim)
         self._reports.clear()
         self._display.restart(self._step, saved=start.source == "checkpoint")
@@ -157,17 +172,18 @@ class Observer:
         self._reports[key].append(report)
         if len(self._reports[key]) < self._workers:
             return
-        logs = means(one.logs for one in self._reports.pop(key))
+        reports = sorted(self._reports.pop(key), key=lambda one: one.rank)
+        logs = means(one.logs for one in reports)
         if logs:
             self._on_log(report.step, logs)
         if report.done:
-            self._step_done(report.done, logs)
+            self._step_done(report.done, [one.done for one in reports if one.done], logs)
         elif logs:
             figures = "  ".join(f"{name} {value:.4f}" for name, value in logs.items())
             logger.info("After step %d:  %s", report.step, figures)
             self._journal.add("logs", step=report.step, logs=storable(logs))
 
-    def _step_done(self, done: StepDone, logs: dict[str, float]) -> None:
+    def _step_done(self, done: StepDone, of_all: list[StepDone], logs: dict[str, float]) -> None:
         self._step = done.step
         if self._failed_at is not None:
             seconds, self._failed_at = time.monotonic() - self._failed_at, None
@@ -176,10 +192,33 @@ class Observer:
         self._display.step(done.step, logs)
         self._heartbeat.stepped(done.step)
         times = {"seconds": round(done.seconds, 6), "waited": round(done.waited, 6)}
+        times["input"] = round(max(one.input_seconds for one in of_all), 6)
         self._journal.add("step", step=done.step, **times, logs=storable(logs))
+        if not self._is_first:  # which traces
+            self._stragglers.add(of_all)
+            if self._interval:
+                self._interval.stepped(done.seconds + done.waited)
+                self._choose_interval()
+        self._is_first = False
+
+    def _review(self) -> None:
+        straggler, self._reviewed_at = self._stragglers.straggler(), time.monotonic()
+        self._heartbeat.note(straggler=straggler, input_share=self._stragglers.input_share())
+        if straggler and straggler.worker not in self._named:
+            self._named.add(straggler.worker)
+            logger.warning("%s", slowness(straggler.model_dump()))
+            self._journal.add("straggler", step=self._step, **straggler.model_dump())
+
+    def _choose_interval(self) -> None:
+        choice = self._interval and self._interval.choose(self._heartbeat.trained_seconds, self._heartbeat.losses)
+        if choice:
+            self._post(IntervalChosen(choice.seconds))
+            self._journal.add("interval", **choice._asdict())
 
     def _saved(self, saved: c.Saved) -> None:
         entry, seconds = saved.entry, saved.seconds
+        if self._interval:
+            self._interval.saved(seconds)
         for name, value in (("saved_step", entry.step), ("save_seconds", seconds), ("save_bytes", entry.size)):
             self._gauges[name].set(value)
         sent = f" ({output.size(entry.size - entry.reused)} of it new)" * bool(entry.reused)

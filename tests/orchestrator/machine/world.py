@@ -213,6 +213,9 @@ class World:
         for worker in self.workers:
             self.carry((self.attempt, worker.rank, "in"), worker.deliver, command.sequence, command.message)
 
+    def do_Locate(self, command):
+        self.post("stacks", e.Located(command.number, "Every worker is somewhere"))
+
     def do_CheckRoutes(self, command):
         nodes = [worker.node for worker in self.workers]
         faults = tuple({b: "timed out" for b, other in enumerate(nodes) if {a, other} == self.cut} for a in nodes)

@@ -21,6 +21,7 @@ from ray.actor import ActorHandle
 
 from shardpoint.errors import DamagedError, ShardpointError, plain
 from shardpoint.plan.snapshots import Part, SnapshotId
+from shardpoint_workers import capture
 from shardpoint_workers.environment import Forwarded
 from shardpoint_workers.network import routes
 from shardpoint_workers.snapshots import buffers, limits, processes
@@ -59,11 +60,17 @@ class SnapshotKeeper:
         self._by_inode = weakref.WeakValueDictionary[int, _Open]()
         self._reports: dict[str, tuple[Part, bytes]] = {}  # of workers on other nodes
         self._workers: dict[int, _Watched] = {}  # by process id
-        self._lock = threading.RLock()
+        self._lock, self._outputs = threading.RLock(), capture.Outputs()
 
     def check_routes(self, addresses: list[str]) -> dict[int, str]:
         """Runs here and not in the worker, whose interpreter may be busy or frozen."""
         return routes.faults(addresses)
+
+    def read_output(self, offsets: Mapping[capture.Output, int]) -> dict[capture.Output, capture.Chunk]:
+        return self._outputs.read(offsets)
+
+    def dump_stacks(self, output: capture.Output) -> str:
+        return capture.dump_stacks(output)
 
     def hold(self, name: str, pid: int, descriptors: Mapping[str, int]) -> None:
         """Opens a worker's files in place of those that had the name. With none, it only lets those go."""

@@ -222,4 +222,5 @@ def _time_out(turn: Turn) -> None:
     where = f" for {turn.names(behind)}" if behind else ""
     if turn.progress.is_mixed:  # they may be waiting for each other in different places
         survivors.rule_out(turn, "a step has hung since the last regroup")
-    lose(turn, what + where, behind[0] if len(behind) == 1 else None)
+    found = f". {turn.wait.verdict}" if turn.wait.verdict else ""
+    lose(turn, what + where + found, behind[0] if len(behind) == 1 else None)

@@ -31,6 +31,10 @@ def store_works(turn: Turn) -> None:
     turn.saves = turn.saves._replace(in_doubt=None, trouble=None)
 
 
+def space_out(turn: Turn, seconds: float) -> None:
+    turn.saves = turn.saves._replace(interval=seconds)
+
+
 def to_upload(state: s.State) -> s.Kept | None:
     return next(filter(state.must_upload, state.snapshots.kept), None) if state.snapshots.has_chosen else None
 

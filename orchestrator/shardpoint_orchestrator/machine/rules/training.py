@@ -40,7 +40,7 @@ def begin_at(turn: Turn, step: int) -> None:
 
 
 def step_done(turn: Turn, rank: int, done: m.StepDone) -> None:
-    turn.emit(Reported(done.step, done.logs, done))
+    turn.emit(Reported(done.step, done.logs, done, rank))
     steps, cost = with_item(turn.loops.steps, rank, done.step), max(turn.loops.snapshot_seconds, done.snapshot_seconds)
     is_new = min(steps) > turn.progress.last
     if not is_new:
@@ -158,7 +158,7 @@ def _is_save_due(turn: Turn) -> bool:
     elapsed = turn.now - turn.saves.began_at
     if turn.wanted.owed and not turn.holds(turn.wanted.owed):
         return not turn.saves.trouble or elapsed > min(_RESAVE_SECONDS, policy.outage_timeout / 2)
-    return policy.save_seconds is not None and elapsed >= policy.save_seconds
+    return policy.save_seconds is not None and elapsed >= (turn.saves.interval or policy.save_seconds)
 
 
 def _answer_requests(turn: Turn) -> None:

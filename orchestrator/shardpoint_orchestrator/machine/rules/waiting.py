@@ -1,10 +1,14 @@
-"""Saying for what the run waits, whenever it has not got on for a while."""
+"""Saying for what the run waits, whenever it has not got on for a while, and looking where the workers are."""
 
 from shardpoint_orchestrator.machine import state as s
-from shardpoint_orchestrator.machine.commands import Say
+from shardpoint_orchestrator.machine.commands import Locate, Say
+from shardpoint_orchestrator.machine.events import Located
 from shardpoint_orchestrator.machine.turn import Turn, span
 
 _REMINDER_SECONDS = 25.0
+_SLOW_SECONDS = 5.0  # No shorter step counts as slow.
+_LOOK_SECONDS = 5.0  # for the workers' stacks to come
+_NAMED = 20
 
 
 def got_on(turn: Turn) -> None:
@@ -15,10 +19,41 @@ def remind(turn: Turn) -> None:
     wait = turn.wait
     where = type(turn.phase), turn.cluster.attempts, turn.progress.last
     if where != wait.what:
-        turn.wait = s.Wait(where, turn.now, turn.now)
+        turn.wait = s.Wait(where, turn.now, turn.now, named=wait.named)
     elif turn.now - wait.said_at >= _REMINDER_SECONDS:
         turn.wait = wait._replace(said_at=turn.now)
-        turn.emit(Say(f"Waiting {span(turn.now - wait.since)} so far for {_awaited(turn)}"))
+        found = f". {wait.verdict}" if wait.verdict else ""
+        turn.emit(Say(f"Waiting {span(turn.now - wait.since)} so far for {_awaited(turn)}{found}"))
+        _look(turn)
+    elif not wait.look and turn.now - wait.since >= _patience(turn):
+        _look(turn)
+
+
+def _patience(turn: Turn) -> float:
+    """Gives the time after which the workers count as slow. The last step may have been a first, which traces."""
+    if not isinstance(turn.phase, s.Training):
+        return min(_REMINDER_SECONDS - _LOOK_SECONDS, turn.start_limit / 2)
+    usual = turn.loops.step_seconds
+    return min(max(min(10 * usual, 2 * usual + 60), _SLOW_SECONDS), turn.policy.hang_timeout / 2)
+
+
+def _look(turn: Turn) -> None:
+    if turn.group and not all(turn.group.requests) and not isinstance(turn.phase, s.Restoring | s.Stopping):
+        turn.wait = turn.wait._replace(look=turn.next_number())
+        turn.do(Locate(turn.wait.look))
+
+
+def located(turn: Turn, event: Located) -> None:
+    """A slow place, such as a callback at each epoch's end, is warned of once."""
+    wait, usual = turn.wait, turn.loops.step_seconds
+    if event.number != wait.look or wait.what != (type(turn.phase), turn.cluster.attempts, turn.progress.last):
+        return
+    turn.wait = wait._replace(verdict=event.verdict)
+    is_slow_step = isinstance(turn.phase, s.Training) and turn.now - wait.since > 2 * usual and not turn.is_saving
+    if is_slow_step and event.verdict and not wait.verdict and event.verdict not in wait.named:
+        turn.wait = turn.wait._replace(named=(*wait.named, event.verdict)[-_NAMED:])
+        took = f"has taken {turn.now - wait.since:.0f} s so far, and the last took {usual:.2g} s"
+        turn.warn(f"step {turn.progress.last + 1} {took}. {event.verdict}")
 
 
 def _awaited(turn: Turn) -> str:

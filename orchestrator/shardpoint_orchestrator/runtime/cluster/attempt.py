@@ -1,8 +1,9 @@
 """The worker actors of one attempt: starting them, and carrying messages to and from them."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
+from typing import Any
 
 import ray
 from ray import ObjectRef
@@ -12,25 +13,37 @@ from shardpoint.errors import ShardpointError
 from shardpoint.plan.snapshots import cover
 from shardpoint.protocol.messages import Check, Halted, Imported
 from shardpoint.stores.threads import in_background
+from shardpoint_orchestrator.control.heartbeats import Stacks
 from shardpoint_orchestrator.machine.commands import StartWorkers
 from shardpoint_orchestrator.machine.events import FromWorker, Request, RoutesChecked, WorkerLost
+from shardpoint_orchestrator.runtime import whereabouts
 from shardpoint_orchestrator.runtime.assignments import Assignments
 from shardpoint_orchestrator.runtime.cluster.keepers import Holder
+from shardpoint_orchestrator.runtime.cluster.outputs import Outputs
 from shardpoint_orchestrator.runtime.cluster.reservations import Bundle, Reservations
 from shardpoint_orchestrator.runtime.threads import Post, TaskQueue
+from shardpoint_workers import frames
 from shardpoint_workers.messages import Introduction, Keepers
 from shardpoint_workers.network.routes import CONNECT_SECONDS
+
+_STACK_SECONDS = 2.0
 
 
 class Attempt:
     """Its methods run in the task queue."""
 
     def __init__(
-        self, command: StartWorkers, reservations: Reservations, assignments: Assignments, tasks: TaskQueue, post: Post
+        self,
+        command: StartWorkers,
+        reservations: Reservations,
+        assignments: Assignments,
+        outputs: Outputs,
+        tasks: TaskQueue,
+        post: Post,
     ) -> None:
         self.number = command.attempt
         self._command, self._reservations, self._assignments = command, reservations, assignments
-        self._tasks, self._post = tasks, post
+        self._outputs, self._tasks, self._post = outputs, tasks, post
         self._nodes = [one.node for one in command.reservations]
         self._covering = {covered: rank for rank, covered in enumerate(cover(self._nodes)) if covered is not None}
         self._bundles: list[Bundle] = []
@@ -55,10 +68,14 @@ class Attempt:
             self._keeper_on[keeper.node] = keeper.actor
         for rank in range(len(self._bundles)):
             if rank in self._command.survivors:
-                self._keeper_of(rank).watch_over.remote(self.number, self._introductions[rank].pid)
+                self._watch(rank)
             else:
                 self._take_standby(rank, is_first=True)
         self._assign_once_introduced()
+
+    def _watch(self, rank: int) -> None:
+        self._keeper_of(rank).watch_over.remote(self.number, self._introductions[rank].pid)
+        self._outputs.follow(self._nodes[rank], self._introductions[rank].output, rank)
 
     def _hand_over(self, reservation: int) -> tuple[ActorHandle, Introduction]:
         rank = [one.number for one in self._command.reservations].index(reservation)
@@ -91,7 +108,7 @@ class Attempt:
             self._post(WorkerLost(self.number, rank, f"it could not start: {error}"))
         else:
             self._introductions[rank] = result.result()
-            self._keeper_of(rank).watch_over.remote(self.number, result.result().pid)
+            self._watch(rank)
             self._assign_once_introduced()
 
     def _assign_once_introduced(self) -> None:
@@ -150,6 +167,15 @@ class Attempt:
 
         in_background(gather)
 
+    def stacks(self) -> Stacks:
+        """Waits for some seconds at most, and so runs in a thread of its own."""
+        workers = dict(self._workers) if self._has_started and not self._has_ended else {}
+        threads = _answers({rank: worker.stacks.remote() for rank, worker in workers.items()})
+        silent = workers.keys() - threads.keys()  # A thread may hold their interpreter.
+        dumps = _answers({n: self._keeper_of(n).dump_stacks.remote(self._introductions[n].output) for n in silent})
+        threads |= {rank: frames.of_dump(dumps.get(rank, ""), self._assignments.program.function) for rank in silent}
+        return whereabouts.describe(dict(sorted(threads.items())), [one.host for one in self._command.reservations])
+
     def send(self, sequence: int, message: object) -> None:
         is_large = isinstance(message, Check) and len(self._workers) > 8
         self.send_each(sequence, [ray.put(message) if is_large else message] * len(self._nodes))
@@ -165,7 +191,7 @@ class Attempt:
         self._keeper_on[keeper.node] = keeper.actor
         beside = {rank for rank in self._introductions if self._nodes[rank] == keeper.node}
         for rank in beside:
-            keeper.actor.watch_over.remote(self.number, self._introductions[rank].pid)
+            self._watch(rank)
         for rank in (
             beside.union(one for one, by in self._covering.items() if by in beside) if self._has_started else ()
         ):
@@ -182,6 +208,12 @@ class Attempt:
             () if self._has_started else self._workers
         ):  # which are still where the attempt before has left them
             self._post(FromWorker(self.number, rank, 0, (Halted(),)))
+
+
+def _answers(calls: Mapping[int, ObjectRef]) -> dict[int, Any]:
+    futures = {rank: call.future() for rank, call in calls.items()}
+    wait(futures.values(), _STACK_SECONDS)
+    return {rank: future.result() for rank, future in futures.items() if future.done() and not future.exception()}
 
 
 def _cause(error: BaseException) -> str:

@@ -1,0 +1,1 @@
+"""`shardpoint drill`, which tries whether a program resumes to the same result."""
