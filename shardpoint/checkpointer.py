@@ -1,4 +1,4 @@
-"""Saving and restoring from a script of one process, without Ray."""
+"""Saving and restoring from a script of the user's own, without Ray."""
 
 import functools
 import logging
@@ -13,24 +13,27 @@ from pydantic import ValidationError
 from shardpoint.errors import ShardpointError, UsageError
 from shardpoint.format.manifest import Progress
 from shardpoint.format.records import Best, storable
-from shardpoint.group.rank import lone_rank
+from shardpoint.group.rank import rank_of, spanning_strategy
+from shardpoint.group.team import Team
 from shardpoint.objects import collector
 from shardpoint.objects.directions import mode_of
-from shardpoint.objects.walk import walk
+from shardpoint.objects.walk import ObjectGraph, walk
 from shardpoint.plan.changes import RowChanges
 from shardpoint.plan.rules import Rules
 from shardpoint.restoring.fallback import Restorer
 from shardpoint.restoring.restore import Restore
 from shardpoint.restoring.status import RestoreStatus
+from shardpoint.restoring.together import resume_together
 from shardpoint.runs.locations import locate
-from shardpoint.runs.resume import resume
+from shardpoint.runs.log import require_visible
 from shardpoint.runs.retention import Retention
 from shardpoint.runs.writer import Writer
 from shardpoint.saving import exiting
 from shardpoint.saving.capture import Plan, check_savable
 from shardpoint.saving.saver import Saver
-from shardpoint.saving.sequence import Assembler, save_alone
+from shardpoint.saving.sequence import Assembler
 from shardpoint.saving.snapshot import PrivateBuffer
+from shardpoint.saving.together import save_together
 from shardpoint.stores.store import Options, open_store
 from shardpoint.stores.urls import Url
 
@@ -66,14 +69,16 @@ def restore(
     rules = Rules(partial, patterns, dict(rename or {}), grow=grow)
     with collector.paused():
         live = walk(root)
-        rank = lone_rank(live)
+        rank = rank_of(live)
         loaded = Restore(root, live, locate(location, storage_options).reader, rank, rules)
         loaded.load()
     return RestoreStatus(root, loaded)
 
 
 class Checkpointer:
-    """Saves and restores in a script of one process, with any number of devices and without Ray.
+    """Saves and restores in a script of your own, with any number of devices and without Ray.
+
+    Under a MultiWorkerMirroredStrategy, every worker makes the same calls with the same URL. They share the writing.
 
     Its first `restore` or `save` makes it the run's only writer. Leaving a `with` block waits for the last save, and so
     does a normal exit. A `keep_` argument that is left out has the value that the run last had, and False turns it off.
@@ -119,6 +124,7 @@ class Checkpointer:
         self._saver = Saver([PrivateBuffer()], self._row_changes)
         self._unsettled: Restore | None = None
         self._may_save = False
+        self._team = self._saving_team = Team()
 
     def restore(self, root: object, step: int | None = None, *, partial: bool = False) -> RestoreStatus:
         """Restores the newest good checkpoint, if there is one.
@@ -138,8 +144,9 @@ class Checkpointer:
             restorer = Restorer(root, Rules(partial), self._writer)
             check_savable(restorer.live, restorer.rank)
             self._may_save = False  # a restore that fails midway leaves variables that must not be saved
-            resume(self._writer, restorer, step)
-            restorer.require_no_remains()
+            resume_together(self._join(restorer.live), self._writer, restorer, step)
+            self._require_shared_store()
+            self._team.each(restorer.require_no_remains)
         self._unsettled, self._may_save = restorer.restore, True
         self._saver.start_from(restorer.restore.reader.catalog if restorer.restore else None)
         return RestoreStatus(root, restorer.restore)
@@ -155,7 +162,9 @@ class Checkpointer:
             root: What to save, as for `restore`.
             metrics: Numbers by name, which `keep_best` goes by.
         """
-        progress = Progress(step=_whole("step", step, least=0))
+        self._save(Progress(step=_whole("step", step, least=0)), root, metrics)
+
+    def _save(self, progress: Progress, root: object, metrics: Mapping[str, SupportsFloat] | None) -> None:
         try:
             numbers = storable({str(name): float(value) for name, value in (metrics or {}).items()})
         except (TypeError, ValueError) as error:
@@ -164,12 +173,17 @@ class Checkpointer:
         with collector.paused():
             plan = self._plan(root)
         if not self._may_save:
-            self._claim_empty_run()
+            self._team.first(self._claim_empty_run)
+            self._require_shared_store()
+            self._may_save = True
 
         self._saver.save(
             functools.partial(plan.capture, compare=self._compares),
             progress,
-            functools.partial(save_alone, self._writer, metrics=numbers, assembler=self._assembler),
+            functools.partial(
+                save_together, self._saving_team, self._writer, metrics=numbers, assembler=self._assembler
+            ),
+            self._saving_team.fail,
         )
         exiting.wait_at_exit(self._saver)
 
@@ -193,16 +207,36 @@ class Checkpointer:
     def _plan(self, root: object) -> Plan:
         live = self._unsettled.settle(root, complete=False) if self._unsettled else walk(root)
         self._unsettled = None
-        return Plan(live, lone_rank(live))
+        plan = Plan(live, rank_of(live))
+        if self._join(live).workers != plan.rank.layout.workers:
+            raise UsageError("this Checkpointer serves several workers, and these objects are not of their strategy")
+        return plan
+
+    def _join(self, live: ObjectGraph) -> Team:
+        if self._team.workers == 1 and (strategy := spanning_strategy(live)):
+            team = Team(strategy)
+            if len(urls := set(team.meet(self._writer.store.url))) > 1:
+                raise UsageError(f"every worker must give the same URL, as they share the writing: {sorted(urls)[:3]}")
+            self._team, self._saving_team = team, team.for_background()
+        return self._team
+
+    def _require_shared_store(self) -> None:
+        claim = self._team.first(lambda: self._writer.record.number)
+        self._team.each(lambda: require_visible(self._writer.store, claim) if self._team.rank else None)
 
     def _claim_empty_run(self) -> None:
         """Looks first, so that a refusal replaces no writer; and again, as one may have committed in between."""
         writer = self._writer
-        if not writer.look().lineage():
+        is_empty = not writer.look().lineage()
+        if is_empty:
             writer.claim()
-            self._may_save = not writer.record.checkpoints
-        if not self._may_save:
+        if not is_empty or writer.record.checkpoints:
             raise UsageError(f"{writer.store.url} already has checkpoints. Call restore first, or save to another URL")
+
+
+def save_at(checkpointer: Checkpointer, progress: Progress, root: object, metrics: Mapping[str, float]) -> None:
+    """Is for Shardpoint's own use, and so no method."""
+    checkpointer._save(progress, root, metrics)
 
 
 def best_rule(keep_best: object, model: keras.Model | None) -> Best | None:

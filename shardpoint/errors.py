@@ -56,7 +56,7 @@ class DamagedError(ShardpointError):
 
 
 class PeerError(ShardpointError):
-    """Another worker could not read its part of a checkpoint. That worker has the reason."""
+    """Another worker has died, or could not read its part of a checkpoint. That worker has the reason."""
 
 
 class RemovedError(ShardpointError):

@@ -11,16 +11,22 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.distribute.cross_device_utils import INSTANCE_KEY_START_NUMBER
 from tensorflow.python.eager import context
 
 from shardpoint.adapters import graphs
 from shardpoint.adapters.patches import Function, Patch
+from shardpoint.format.dtypes import Array
 
 _NOWHERE = "127.0.0.1:1"  # the address of a task that is never called
 _KEY_RANGES, _KEY_SPACING = 128, 1 << 23  # The keys are int32, so half of them remain for an attempt to count up.
 
+_SIDE_GROUPS = 1 << 24  # the first key of groups that are not the strategy's
+_SIDE_SECONDS = 6 * 3600.0  # after which their collectives fail
+
+_placed = weakref.WeakSet[Any]()  # the strategies of a run's workers
 _traced = weakref.WeakSet[Any]()  # every tf.function that has a trace
 
 
@@ -45,7 +51,7 @@ def alone(seat: int, address: str) -> Iterator[None]:
 
 def take_place(strategy: tf.distribute.Strategy, rank: int, workers: int) -> None:
     """Has all that is traced from now on be for this rank among so many workers."""
-    extended = strategy.extended
+    _placed.add(extended := strategy.extended)
     extended._num_workers, extended._id_in_cluster, extended._is_chief = workers, rank, not rank
     for group in (extended._cross_device_ops, extended._host_cross_device_ops):
         for holder in (group, *group._launchers):
@@ -67,6 +73,28 @@ def connect(strategy: tf.distribute.Strategy, addresses: Mapping[int, str], atte
         by_device.update(dict.fromkeys(by_device, INSTANCE_KEY_START_NUMBER))
     stock = functools.partial(type(keys).get_instance_key, keys)
     Patch.KEY.keep(lambda _: lambda group, device: first + stock(group, device), on=keys)
+
+
+def is_of_a_run(strategy: tf.distribute.Strategy) -> bool:
+    return strategy.extended in _placed
+
+
+def place_in(strategy: tf.distribute.Strategy) -> tuple[int, int]:
+    """Gives this worker's rank, which is 0 for the chief, and the number of workers."""
+    return strategy.extended._id_in_cluster, strategy.extended._num_workers
+
+
+def sum_on_hosts(strategy: tf.distribute.Strategy, words: Array, group: int, instance: int) -> Array:
+    """Sums over the workers in a group apart from the strategy's, so any one thread may use it beside the training.
+
+    An instance always has the same shape.
+    """
+    with tf.init_scope(), tf.device(f"{strategy.extended._worker_device}/device:CPU:0"):
+        total = tf.raw_ops.CollectiveReduceV2(
+            input=words, group_size=place_in(strategy)[1], group_key=_SIDE_GROUPS + group, instance_key=instance,
+            ordering_token=[], merge_op="Add", final_op="Id", communication_hint="ring", timeout_seconds=_SIDE_SECONDS,
+        )  # fmt: skip
+    return np.asarray(total)
 
 
 def abort() -> None:

@@ -71,6 +71,7 @@ class Progress(Stored):
     seed: int | None = None
     stopped_before: NonNegativeInt | None = None  # the `steps` that run.stop() cut short
     params: dict[str, Any] = {}  # of an old manifest, until it is migrated
+    batches: NonNegativeInt = 0  # beyond `step`, where that counts the epochs of a plain model.fit
     is_ending: bool = False  # the model is as run.fit left it, and the run's own state has what the last step did
     param_digests: dict[str, str] = {}
     rates: dict[str, float] | None = None  # by optimizer: the learning rate that the program began with

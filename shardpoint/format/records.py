@@ -38,10 +38,15 @@ class CheckpointEntry(Stored):
     metrics: Metrics = {}
     finite: bool = True
     damaged: bool = False
+    batches: NonNegativeInt = 0  # as in Progress
 
     @property
     def step(self) -> int:
         return int(self.folder.split("-")[1])
+
+    @property
+    def place(self) -> tuple[int, int]:
+        return self.step, self.batches
 
     @property
     def record(self) -> int:

@@ -1,4 +1,4 @@
-"""Resuming in one process, which has to go on with its variables after a damaged checkpoint has been rejected.
+"""Resuming in a script's own process, which has to go on with its variables after it has rejected a checkpoint.
 
 A run needs none of this, because it replaces the workers that have read such a checkpoint.
 """
@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from shardpoint.adapters import private
 from shardpoint.errors import DamagedError
 from shardpoint.format.records import CheckpointEntry
-from shardpoint.group.rank import lone_rank
+from shardpoint.group.rank import rank_of
 from shardpoint.objects.walk import walk
 from shardpoint.plan.rules import Rules
 from shardpoint.restoring.restore import Restore
@@ -24,7 +24,7 @@ class Restorer:
     def __init__(self, root: object, rules: Rules, writer: Writer) -> None:
         self._root, self._rules, self._writer = root, rules, writer
         self.live = walk(root)
-        self.rank = lone_rank(self.live)
+        self.rank = rank_of(self.live)
         self.restore: Restore | None = None
         self._folder = ""
         self._overwritten: dict[str, object] = {}  # by label: variables that were assigned before all was verified
@@ -39,7 +39,7 @@ class Restorer:
 
     def _also_in_older(self, keys: Iterable[str]) -> set[str]:
         """There may be thousands of older checkpoints, so it looks at the one before and at the smallest."""
-        lineage = self._writer.record.lineage()
+        lineage = (self._writer.look() if self.rank.number else self._writer.record).lineage()
         older = lineage[: next((n for n, entry in enumerate(lineage) if entry.folder == self._folder), 0)]
         chosen: list[CheckpointEntry] = [older[-1], min(reversed(older), key=lambda entry: entry.size)] if older else []
         common = set(keys)

@@ -67,6 +67,7 @@ def publish(
         workers=manifest.layout.workers,
         metrics=manifest.metrics,
         finite=manifest.non_finite is None,
+        batches=manifest.progress.batches,
     )
     writer.commit(entry)
     return entry

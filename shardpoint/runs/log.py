@@ -123,8 +123,7 @@ def refuse_foreign(store: Store, view: View) -> None:
 def find_step(store: Store, record: Record | None, step: int) -> CheckpointEntry:
     """Gives the checkpoint of a step: among the head's ancestors first, else among those that were abandoned."""
     listed = [*record.abandoned(), *record.lineage()] if record else []
-    for entry in reversed(listed):
-        if entry.step == step:
-            return entry
+    if found := [entry for entry in listed if entry.step == step]:
+        return ([entry for entry in found if not entry.batches] or found)[-1]
     steps = ", ".join(map(str, sorted({entry.step for entry in listed})[-20:])) or "none"
     raise UsageError(f"{store.url} has no checkpoint of step {step}. It has: {steps}")

@@ -68,18 +68,18 @@ class Retention:
     def dropped(self, lineage: list[CheckpointEntry]) -> set[int]:
         """Gives the records to remove. Saving a step again replaces it, unless that loses something."""
         *earlier, head = lineage
-        counted = [*(entry for entry in earlier if entry.step != head.step), head]
+        counted = [*(entry for entry in earlier if entry.place != head.place), head]
         picked = [*last(self.last)(counted), *last_finite(lineage), *(e for e in earlier if e.record <= self.until)]
         if self.every:
             picked += every(self.every)(counted)
         if self.best:
-            again = [entry for entry in earlier if entry.step == head.step]
+            again = [entry for entry in earlier if entry.place == head.place]
             picked += best(self.best)([*counted, *again])
         return {entry.record for entry in lineage} - {entry.record for entry in picked}
 
-    def may_precede(self, lineage: list[CheckpointEntry], step: int) -> list[CheckpointEntry]:
-        """Gives those that may be the last before the head once `step` is committed, whatever its metrics are."""
-        others = [place for place, entry in enumerate(lineage) if entry.step != step]
+    def may_precede(self, lineage: list[CheckpointEntry], place: tuple[int, int]) -> list[CheckpointEntry]:
+        """Gives those that may be the last before the head once `place` is committed, whatever its metrics are."""
+        others = [number for number, entry in enumerate(lineage) if entry.place != place]
         return lineage[others[-1] :] if others and self.last > 1 else lineage
 
     def would_rank(self, known: Iterable[Metrics], metrics: Metrics) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from crc32c import crc32c
 
 from shardpoint.errors import DamagedError, MissingError, RemovedError, VersionError
+from shardpoint.format.manifest import Progress
 from shardpoint.format.records import CheckpointEntry
 from shardpoint.runs.reader import read_manifest
 from shardpoint.runs.writer import Writer
@@ -19,14 +20,14 @@ _LOOK_BACK = 3  # checkpoints
 _CHUNK_BYTES = 512 << 10  # checked while it is still in the processor's cache
 
 
-def find_sources(writer: Writer, step: int, digests: Collection[str]) -> dict[str, str]:
-    """Gives, by SHA-256, the path of each stored file that the checkpoint of `step` may reuse.
+def find_sources(writer: Writer, progress: Progress, digests: Collection[str]) -> dict[str, str]:
+    """Gives, by SHA-256, the path of each stored file that the checkpoint of `progress` may reuse.
 
     Where a copy is a link, damage to one file is damage to all that are linked with it. A resume falls back to the
     checkpoint before the head, so the two must share none.
     """
     store, lineage = writer.store, writer.record.lineage()
-    before = writer.retention.may_precede(lineage, step) if store.backend.links else []
+    before = writer.retention.may_precede(lineage, (progress.step, progress.batches)) if store.backend.links else []
     candidates = [entry for entry in lineage if entry not in before][-_LOOK_BACK:]
     if not (digests and candidates):
         return {}

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from shardpoint.adapters import keras_objects, private
 from shardpoint.errors import DamagedError, UsageError
-from shardpoint.group.rank import lone_rank
+from shardpoint.group.rank import rank_of
 from shardpoint.objects.walk import ObjectGraph, walk
 from shardpoint.runs import exports
 from shardpoint.stores.store import Options, open_store
@@ -29,7 +29,8 @@ def export_saved_model(root: object, url: Url, signatures: object = None, *, sto
         signatures: As for tf.saved_model.save.
         storage_options: For fsspec.
     """
-    lone_rank(walk(root))
+    if rank_of(walk(root)).layout.workers > 1:
+        raise UsageError("this serves one process, and the strategy has several workers. Export from a checkpoint")
     store = open_store(url, storage_options)
     with written(root, signatures) as folder:
         exports.publish(folder, store)

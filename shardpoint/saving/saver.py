@@ -1,5 +1,6 @@
 """The background half of a save: one copy and one upload at a time, in bounded memory."""
 
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -38,9 +39,16 @@ class Saver:
         )
 
     def save(
-        self, capture: Callable[[], Capture], progress: Progress, upload: Callable[[Snapshot], None] | None = None
+        self,
+        capture: Callable[[], Capture],
+        progress: Progress,
+        upload: Callable[[Snapshot], None] | None = None,
+        on_failure: Callable[[Exception], None] = lambda error: None,
     ) -> None:
-        """Takes a snapshot, and hands it to `upload`. Raises what the save before it failed with."""
+        """Takes a snapshot, and hands it to `upload`, or its error to `on_failure`.
+
+        It raises what the save before it failed with.
+        """
         self.wait(for_upload=upload is not None or len(self._buffers) == 1)
         self._settling_seconds = self._buffers[-1].settle()  # so that no worker gets two snapshots ahead of a safe one
         buffer = next(buffer for buffer in self._buffers if buffer is not self._uploading)
@@ -60,7 +68,7 @@ class Saver:
         copy.add_done_callback(lambda _: release())
         copy.add_done_callback(lambda _: captured.has_let_go.set())
         if upload:
-            self._start_upload(copy, upload)
+            self._start_upload(copy, upload, on_failure)
         if must_wait:
             copy.exception()
         elif holds_tables:
@@ -70,13 +78,19 @@ class Saver:
         """Hands the newest snapshot to `upload`, perhaps once more."""
         self.wait()
         assert self._last is not None
-        self._start_upload(self._last, upload)
+        self._start_upload(self._last, upload, lambda error: None)
 
-    def _start_upload(self, copy: Future[Snapshot], upload: Callable[[Snapshot], None]) -> None:
-        self._uploading = self._buffers[-1]
-        self._upload = in_background(
-            lambda: None if copy.exception() else upload(copy.result()), "shardpoint-save", daemon=False
-        )
+    def _start_upload(
+        self, copy: Future[Snapshot], upload: Callable[[Snapshot], None], on_failure: Callable[[Exception], None]
+    ) -> None:
+        def work() -> None:
+            if (error := copy.exception()) is None:
+                upload(copy.result())
+            elif isinstance(error, Exception):
+                with contextlib.suppress(Exception):  # `wait` raises it, as that of the copy
+                    on_failure(error)
+
+        self._uploading, self._upload = self._buffers[-1], in_background(work, "shardpoint-save", daemon=False)
 
     def _take(self, capture: Capture, progress: Progress, buffer: Buffer, is_checkpoint: bool) -> Snapshot:
         snapshot = take_snapshot(capture, progress, buffer, self._steady, is_checkpoint)

@@ -1,6 +1,6 @@
 """The one sequence of a save: check the replicas, assemble, name the files, upload them, and commit.
 
-In a run the coordinator takes these steps, and workers or keepers do the uploading. One process takes them all.
+In a run the coordinator takes these steps, and workers or keepers do the uploading. together.py takes them all.
 """
 
 import logging
@@ -12,8 +12,6 @@ from shardpoint.plan.reports import Assembly, Sent, WorkerReport, assemble, disa
 from shardpoint.runs.commit import commit, destinations
 from shardpoint.runs.reuse import find_sources
 from shardpoint.runs.writer import Writer
-from shardpoint.saving.snapshot import Snapshot
-from shardpoint.saving.upload import files_of, upload
 
 logger = logging.getLogger("shardpoint")
 
@@ -47,14 +45,8 @@ class Save:
         assert manifest is not None
         self._writer, self._assembly = writer, assembly
         self.folder = writer.begin(manifest.progress.step)
-        sources = find_sources(writer, manifest.progress.step, {file.sha256 for file in manifest.files if file.sha256})
+        sources = find_sources(writer, manifest.progress, {file.sha256 for file in manifest.files if file.sha256})
         self.targets = destinations(assembly, self.folder, manifest.layout.workers, sources)
 
     def commit(self, metrics: Metrics, sent: Sent) -> CheckpointEntry:
         return commit(self._writer, self.folder, self._assembly, metrics, sent)
-
-
-def save_alone(writer: Writer, snapshot: Snapshot, metrics: Metrics, assembler: Assembler) -> None:
-    save = Save(writer, assembler.assemble([snapshot.report]))
-    save.commit(metrics, upload(writer.store, files_of(snapshot, save.targets[0])))
-    writer.tidy()

@@ -13,6 +13,7 @@ import shardpoint
 from shardpoint.errors import DamagedError
 from shardpoint.format.manifest import Layout, Progress
 from shardpoint.group.rank import Rank
+from shardpoint.group.team import Team
 from shardpoint.objects.walk import walk
 from shardpoint.plan.changes import RowChanges
 from shardpoint.plan.reports import Sent
@@ -23,7 +24,8 @@ from shardpoint.runs.retention import Retention
 from shardpoint.runs.writer import Writer
 from shardpoint.saving.capture import Plan
 from shardpoint.saving.saver import Saver
-from shardpoint.saving.sequence import Assembler, save_alone
+from shardpoint.saving.sequence import Assembler
+from shardpoint.saving.together import save_together
 from shardpoint.stores.store import open_store
 from shardpoint_workers.environment import Forwarded
 from shardpoint_workers.mailbox import Mailbox
@@ -158,7 +160,7 @@ def test_too_little_shared_memory_is_said_once_and_saves_go_on(worker, monkeypat
     writer = Writer(open_store(tmp_path), Retention(last=9))
     writer.claim()
     for step in range(1, 5):
-        worker.save(step, lambda snapshot: save_alone(writer, snapshot, {}, Assembler("error")))
+        worker.save(step, lambda snapshot: save_together(Team(), writer, snapshot, {}, Assembler("error")))
     (message,) = worker.messages()
     assert isinstance(message, NoRoom)
     assert "/dev/shm" in message.reason
