@@ -5,13 +5,16 @@ import functools
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import keras
 import tensorflow as tf
 
+from shardpoint.adapters import tf_keras_models
 from shardpoint.callbacks.rates import Rates
 from shardpoint.data.source import Consumer
 from shardpoint.fit.calls import FitCalls
 from shardpoint.fit.epochs import Fit
 from shardpoint.fit.kept import Copier
+from shardpoint.fit.local_keras import tf_keras_alone
 from shardpoint.format.manifest import Layout
 from shardpoint.group.rank import Rank
 from shardpoint.group.ties import Ties
@@ -54,6 +57,7 @@ class Lasting:
     ) -> None:
         number, self.settings = process.expected
         self.config = config = self.settings.config
+        self._exits, self._has_tf_keras = exits, False
         self.group = group = Group(strategy, _rank(strategy, number, self.settings), ties)
         self.store = open_store(config.checkpoint.url, config.checkpoint.storage_options)
         self.roots, self.first_rates = Roots({}, {}), Rates()
@@ -64,6 +68,12 @@ class Lasting:
         self.joining = Joining(process, group, self.roots, self.streams, self.writes, self.variables)
         ties.learn(count=bool(config.recovery.afresh_on_resize))  # A survivor could not start anything afresh.
         self.readers, self.trimmer, self.clock = weakref.WeakSet[ThreadPoolExecutor](), Trimmer(), StepClock()
+
+    def admit_tf_keras(self, model: keras.Model) -> None:
+        self.writes.ignore(tf_keras_models.counters(model))
+        if not self._has_tf_keras:
+            self._has_tf_keras = True
+            self._exits.enter_context(tf_keras_alone(self.group.strategy))
 
     def consumer(self, feed: Feed | None) -> Consumer:
         config = self.config

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import keras
 
+from shardpoint.adapters import tf_keras_models
 from shardpoint.assembly import Attempt, Lasting
 from shardpoint.data.tfdata import stages
 from shardpoint.errors import UsageError
@@ -69,12 +70,18 @@ class Recovery:
 
     def fit(self, model: keras.Model, given: Arguments) -> keras.callbacks.History:
         lasting, where = self.lasting, ""
+        if tf_keras_models.is_model(model):
+            lasting.admit_tf_keras(model)
+            data = {
+                name: tf_keras_models.as_pydataset(getattr(given, name)) for name in ("examples", "validation_data")
+            }
+            given = dataclasses.replace(given, **data)
         if lasting.settings.trial:
             given = dataclasses.replace(given, callbacks=without_writers(given.callbacks))
         outside, number = Outside(lasting.writes), self._attempt.fits.ended if self._attempt else 0
         context = StepContext(
             model, lasting.roots.tracked, lasting.group, lasting.equal, given.per_replica_statistics, outside,
-            self._joining, lasting.streams,
+            self._joining, lasting.streams, lasting.config.seed + 2 * number,
         )  # fmt: skip
         prepared = Prepared(context, given, lasting.config.seed, number)
         if self._has_called_fit:

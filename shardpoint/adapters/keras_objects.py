@@ -181,6 +181,10 @@ def is_optimizer(thing: object) -> bool:
     return _family(type(thing)) == "optimizer"
 
 
+def is_metric(thing: object) -> bool:
+    return _family(type(thing)) == "metric"
+
+
 def is_layer(thing: object) -> bool:
     return _family(type(thing)) == "layer"
 

@@ -22,6 +22,21 @@ def known_to(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return trained_by(optimizer) if isinstance(optimizer, keras.optimizers.Optimizer) and optimizer.built else []
 
 
+def build_tf_keras(optimizer: Any, weights: list[tf.Variable]) -> Any:
+    """Gives the optimizer that holds the slots."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    with tf.init_scope():
+        inner._create_all_weights(weights) if hasattr(inner, "get_slot") else inner.build(weights)
+    return inner
+
+
+def finalize(optimizer: Any, model: keras.Model) -> None:
+    """Ends a fit, as Keras and tf-keras do. With use_ema, the weights become their average."""
+    is_built = vars(optimizer).get("built", vars(optimizer).get("_built")) if optimizer is not None else False
+    if is_built and hasattr(optimizer, "finalize_variable_values"):
+        optimizer.finalize_variable_values(model.trainable_weights)
+
+
 def slots_by_weight(optimizer: keras.Optimizer, weights: list[keras.Variable]) -> dict[int, list[keras.Variable]]:
     """Builds an optimizer of Keras 3 or tf-keras. Gives each weight's slots by its id, but no moving average."""
     if isinstance(optimizer, keras.optimizers.Optimizer):
@@ -29,9 +44,7 @@ def slots_by_weight(optimizer: keras.Optimizer, weights: list[keras.Variable]) -
             optimizer.build(weights)
         places = [(inner, n, one) for inner in innermost(optimizer) for n, one in enumerate(trained_by(inner))]
     else:
-        inner = getattr(optimizer, "inner_optimizer", optimizer)
-        with tf.init_scope():
-            inner._create_all_weights(weights) if hasattr(inner, "get_slot") else inner.build(weights)
+        inner = build_tf_keras(optimizer, weights)
         if hasattr(inner, "get_slot"):
             return {id(one): [inner.get_slot(one, name) for name in inner.get_slot_names()] for one in weights}
         places = [(inner, inner._index_dict[inner._var_key(one)], one) for one in weights]

@@ -1,5 +1,6 @@
 """The private parts of Keras's training step, which `run.fit` calls or wraps."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -72,9 +73,20 @@ def build_compiled(model: keras.Model, x: Nest, y: Nest, training: bool = True) 
         model._compile_metrics.build(y, predicted)
 
 
+def build_metrics(model: keras.Model, batch: Nest) -> None:
+    """A model whose step does not call it may be unable to."""
+    if model._compile_metrics is not None and not model._compile_metrics.built:
+        with contextlib.suppress(RuntimeError):
+            model._symbolic_build(data_batch=batch)
+
+
 def asks_for_jit(model: keras.Model) -> bool:
     """Keras turns it off on several replicas."""
-    return model._compile_config.config["jit_compile"] is True and bool(model_supports_jit(model))
+    return (
+        isinstance(model, keras.Model)
+        and model._compile_config.config["jit_compile"] is True
+        and bool(model_supports_jit(model))
+    )
 
 
 def making_variables_eagerly() -> Scope:
@@ -88,7 +100,7 @@ def making_variables_eagerly() -> Scope:
 
 
 def output_trackers(model: keras.Model) -> list[keras.Metric]:
-    return list(model._compile_loss.metrics) if model._compile_loss else []
+    return list(loss.metrics) if (loss := getattr(model, "_compile_loss", None)) else []
 
 
 def weight_in_mean(model: keras.Model, mean: keras.Metric, weight: tf.Tensor) -> tf.Tensor:
@@ -98,7 +110,7 @@ def weight_in_mean(model: keras.Model, mean: keras.Metric, weight: tf.Tensor) ->
 
 def all_metrics(model: keras.Model) -> list[keras.Metric]:
     """Those that were given to `compile` are among the model's own only once it has run."""
-    compiled = model._compile_metrics if model.compiled else None
+    compiled = model._compile_metrics if isinstance(model, keras.Model) and model.compiled else None
     given = [compiled._user_metrics, compiled._user_weighted_metrics] if compiled else []
     found = [*model.metrics, *keras.tree.flatten(given)]
     for metric in found:  # the list grows as it is walked

@@ -172,6 +172,11 @@ class Patch(enum.Enum):
     MEAN = (keras.metrics.Mean, "update_state", "fit/test_fit", "Only this is given the loss of a single step.")
     NORMALIZATION = (keras.layers.BatchNormalization, "call", "fit/test_fit", "A replica may use its own moments.")
     NUMBER = (keras.Variable, "__int__ __float__", "fit/test_fit", "A distributed variable is no number to Python.")
+    TF_KERAS_APPLY = (None, "apply_gradients", "fit/test_tf_keras", "It stands for APPLY in tf-keras.")
+    TF_KERAS_RANDOM = (None, "_maybe_init", "fit/test_tf_keras", "A random layer's stream must be in a variable.")
+    TF_KERAS_METHODS = (None, "evaluate predict test_on_batch predict_on_batch", "fit/test_tf_keras",
+                        "They would wait for the other workers, and count only the first replica's examples.")
+    TRAIN_FUNCTION = (None, "train_function", "test_keras_callback", "A plain fit cannot begin within an epoch.")
     # A step of run.fit on each replica's share.
     SCALE_LOSS = (_Optimizer, "scale_loss", "fit/test_shares", "Keras's own step weights its loss here.")
     LOSS_SCALING = (losses, "scale_loss_for_distribution unscale_loss_for_distribution", "fit/test_shares",

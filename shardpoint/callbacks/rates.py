@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from shardpoint.adapters import private
+from shardpoint.adapters import keras_objects, private
 from shardpoint.adapters.handles import assign, read_replica
 from shardpoint.objects.resources import Variable
 from shardpoint.objects.walk import ObjectGraph
@@ -21,9 +21,12 @@ def _rate_nodes(live: ObjectGraph) -> dict[str, int]:
     return {
         live.paths[number]: rate
         for number, node in enumerate(live.graph.nodes)
-        if node.is_optimizer
+        if (node.is_optimizer or keras_objects.is_tf_keras(type(live.objects[number]), "OptimizerV2"))
         and not isinstance(live.objects[number], keras.optimizers.LossScaleOptimizer)
-        and isinstance(live.resources.get(rate := node.children.get("_learning_rate", -1)), Variable)
+        and isinstance(
+            live.resources.get(rate := node.children.get("_learning_rate", node.children.get("learning_rate", -1))),
+            Variable,
+        )
     }
 
 

@@ -35,7 +35,7 @@ class Curriculum(keras.callbacks.Callback):  # type: ignore[misc]
 
 
 def _listed(given: Any) -> list[keras.callbacks.Callback]:
-    return list(given.callbacks if isinstance(given, keras.callbacks.CallbackList) else keras.tree.flatten(given or []))
+    return list(given.callbacks if keras_callbacks.is_a(given, "CallbackList") else keras.tree.flatten(given or []))
 
 
 def without_writers(given: Any) -> list[keras.callbacks.Callback]:
@@ -45,7 +45,7 @@ def without_writers(given: Any) -> list[keras.callbacks.Callback]:
 class Callbacks:
     def __init__(self, given: Any, data: object, group: Group) -> None:
         listed = _listed(given)
-        callbacks = [one for one in listed if not isinstance(one, keras.callbacks.BackupAndRestore)]
+        callbacks = [one for one in listed if not keras_callbacks.is_a(one, "BackupAndRestore")]
         if len(callbacks) < len(listed):
             logger.info("BackupAndRestore is left out, as the run's own checkpoints do its work")
         self._gather, rank = group.gather, group.rank.number
@@ -68,7 +68,7 @@ class Callbacks:
         self.has_train_batch_hooks, self.has_test_batch_hooks, self.has_epoch_hooks = (
             bool(one.any()) for one in wishes.T
         )
-        given_history = [one for one in callbacks if isinstance(one, keras.callbacks.History)]
+        given_history = [one for one in callbacks if keras_callbacks.is_a(one, "History")]
         self.history, self._last = given_history[-1] if given_history else keras.callbacks.History(), LastEpoch()
         self._given, self._all = callbacks, [*callbacks, *[self.history] * (not given_history), self._last]
         self._beginning, self._newer = self._all, self

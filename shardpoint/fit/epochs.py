@@ -177,9 +177,9 @@ class Fit:
         self._skip_data(at)
         with callbacks.state.held():
             with statistics.averaged({"model": self.model}, self._group):
-                if isinstance(optimizer, keras.optimizers.Optimizer) and optimizer.built and self.given.epochs != 0:
-                    with self._group.strategy.scope():  # with use_ema, the weights become their average
-                        optimizer.finalize_variable_values(self.model.trainable_weights)
+                if self.given.epochs != 0:
+                    with self._group.strategy.scope():
+                        keras_optimizers.finalize(optimizer, self.model)
                 callbacks.call("on_train_end", callbacks.last_logs())
             callbacks.on_any_worker(False)  # so that the files that worker 0 writes are there when any worker goes on
             yield

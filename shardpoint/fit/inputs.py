@@ -196,7 +196,8 @@ def _class_weights(labels: tf.Tensor, class_weight: Mapping[Any, float]) -> tf.T
 
 def _takes_float64(model: keras.Model) -> bool:
     kinds = [one.dtype for one in getattr(model, "inputs", None) or ()]
-    return "float64" in (*kinds, model.input_dtype) or not model.autocast
+    own = getattr(model, "input_dtype", model.compute_dtype)  # tf-keras has no other
+    return "float64" in (*kinds, own) or not getattr(model, "autocast", True)
 
 
 def _preparation(model: keras.Model, class_weight: Any, casts: bool, keeps_inputs: bool) -> Callable[[Nest], Nest]:

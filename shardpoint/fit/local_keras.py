@@ -11,13 +11,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from shardpoint.adapters import keras_local, keras_objects, keras_steps, private
+from shardpoint.adapters import keras_local, keras_objects, keras_steps, private, tf_keras_models
 from shardpoint.adapters.patches import Function, Patch, Scope, around_each
 from shardpoint.errors import UsageError
 from shardpoint.format.dtypes import Array
 from shardpoint.format.slices import Slice
 from shardpoint.group.collectives import outside_scope
 from shardpoint.group.workers import Group
+from shardpoint.loop import statistics
 from shardpoint.objects.walk import walk
 from shardpoint.split.tracing import Alone
 from shardpoint.updates.parts import Parts, spread_shard
@@ -83,6 +84,32 @@ class LocalKeras:
             outside_scope(lambda: stock(model, *args, **kwargs)) if spread else stock(model, *args, **kwargs)
         for variable, whole in zip(spread, wholes, strict=True):
             variable.assign(_own_part(variable, private.host_view(whole.read_value())))
+
+
+def tf_keras_alone(strategy: tf.distribute.Strategy) -> Scope:
+    """Lets each worker evaluate and predict by itself with a tf-keras model, whose metrics keep their totals."""
+
+    def call(stock: Function, model: keras.Model, *args: object, **kwargs: object) -> object:
+        def alone() -> object:
+            with (
+                tf_keras_models.without_strategy(model),
+                private.without_broadcast(strategy),
+                Alone(strategy).entered(),
+            ):
+                return stock(model, *args, **kwargs)
+
+        def totals() -> list[tuple[tf.Variable, tf.Tensor]]:
+            return statistics.hold(live := walk(list(model.metrics)), list(live.variables()))
+
+        if Alone.current or model.distribute_strategy is not strategy:
+            return stock(model, *args, **kwargs)
+        before = totals()
+        try:
+            return outside_scope(alone)
+        finally:
+            statistics.put_back([(replica, tf.zeros_like(value)) for replica, value in totals()] + before)
+
+    return Patch.TF_KERAS_METHODS.around(call, on=tf_keras_models.model_class())
 
 
 def _has_own_step(model: keras.Model, method: str) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from shardpoint.adapters import keras_steps
+from shardpoint.adapters import keras_steps, tf_keras_models
 from shardpoint.data.kinds import is_function, is_ray_data
 from shardpoint.data.per_worker import PerWorker
 from shardpoint.data.pydataset import Hooks
@@ -24,12 +24,13 @@ class Prepared:
 
     def __init__(self, context: StepContext, given: Arguments, seed: int, number: int) -> None:
         self.model, self.given, self.outside, self.number = (model := context.model), given, context.outside, number
-        if not isinstance(model, keras.Model) or not model.compiled:
-            raise UsageError("run.fit takes a Keras 3 model that was compiled in run.strategy.scope()")
+        if not tf_keras_models.is_compiled(model):
+            raise UsageError("run.fit takes a Keras or tf-keras model that was compiled in run.strategy.scope()")
         if model.optimizer is None and not keras_steps.has_own(model, "train_step"):
             raise UsageError("run.fit takes a model that was compiled with an optimizer")
         self._context, self._seed = context, seed + number
-        self._has_parts = bool(of_users(model.weights))  # Its layers join them with collectives, so it works on shares.
+        # Its layers join them with collectives, so it works on shares.
+        self._has_parts = isinstance(model, keras.Model) and bool(of_users(model.weights))
         self._whole_steps: dict[str, WholeStep] = {}
         self._made: dict[object, Any] = {}
         self._callbacks: Callbacks | None = None
@@ -50,6 +51,8 @@ class Prepared:
 
     def step(self, name: str, source: object) -> Step:
         """Gives the step for an attempt."""
+        if isinstance(source, PerWorker) and tf_keras_models.is_model(self.model):
+            raise UsageError("for a tf-keras model, give run.fit one dataset of global batches, and not a function")
         if self._has_parts or isinstance(source, PerWorker):
             return ShareStep(self._context, name)
         if name in self._whole_steps:

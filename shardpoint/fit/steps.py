@@ -28,6 +28,7 @@ class StepContext:
     outside: Outside
     joining: Joining
     streams: GlobalStreams
+    seed: int  # of this call of run.fit
     said: list[str] = field(default_factory=list)  # what the run has said of its speed
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]

@@ -36,7 +36,7 @@ class Trace:
         settings = [
             sorted(item for item in vars(holder).items() if isinstance(item[1], int | float) and item[0][0] != "_")
             for holder in holders
-            if isinstance(holder, keras.Optimizer | keras.optimizers.schedules.LearningRateSchedule)
+            if hasattr(holder, "get_config")
         ]
         return crc32c(repr(([encode(to_value(one)).crc for one in captured], settings)).encode())
 

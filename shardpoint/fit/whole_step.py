@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 from crc32c import crc32c
 
-from shardpoint.adapters import graphs, keras_optimizers, keras_steps, private, tpu
+from shardpoint.adapters import graphs, keras_optimizers, keras_steps, private, tf_keras_models, tpu
 from shardpoint.adapters.handles import assign, read_replica
 from shardpoint.adapters.patches import Function, Patch
 from shardpoint.data.source import Batch
@@ -46,6 +46,8 @@ class WholeStep:
         self._agreed: dict[Hashable, SplitFunction] = {}  # by trace and inputs: those that the workers have compared
         self._logs: Logs | None = None
         self._first_spec: Nest = None
+        is_tf_keras = tf_keras_models.is_model(self._model)
+        self._seeds = tf_keras_models.Seeds(context.seed + (name == "test_step")) if is_tf_keras else None
         self._layout, self._is_built = context.joining.layout, False
 
     def begin_attempt(self) -> None:
@@ -60,7 +62,7 @@ class WholeStep:
     @functools.cached_property
     def _is_plain(self) -> bool:
         """Tells whether the step needs no other replica, so that it can run just as it was traced."""
-        if self._group.rank.layout.replicas > 1 or tpu.is_tpu(self._group.strategy):
+        if self._group.rank.layout.replicas > 1 or tpu.is_tpu(self._group.strategy) or self._seeds:
             return False
         things = self._context.live().objects
         return not any(
@@ -87,6 +89,9 @@ class WholeStep:
             self._function(self._on_whole if is_own else build_stock).get_concrete_function(first.spec)
         elif not is_own:
             build_stock(first)
+        elif self._seeds:
+            with self._alone.entered():
+                tf_keras_models.build_eagerly(model, first)
         if not is_own and not model.optimizer.built:
             self._alone.apart(lambda: model.optimizer.build(model.trainable_variables))
         vars(self).pop("_is_plain", None)
@@ -188,7 +193,8 @@ class WholeStep:
         return trace.splits[given.inputs]
 
     def _optimizers(self) -> list[keras.Optimizer]:
-        return [one for one in self._context.live().objects if isinstance(one, keras.optimizers.Optimizer)]
+        things = self._context.live().objects
+        return [one for one in things if isinstance(one, keras.Optimizer) or tf_keras_models.is_optimizer(one)]
 
     def _agree(self, given: whole_batch.Arguments) -> SplitFunction:
         """If the workers' traces differ and one is from an earlier attempt, they all trace again."""
@@ -227,6 +233,9 @@ class WholeStep:
             stack.enter_context(deferred.updating(self._alone, optimizers, is_plain))
             if self._context.keeps_statistics_apart and not is_plain:
                 stack.enter_context(by_replica(self._alone))
+            if self._seeds:
+                stack.enter_context(self._seeds.installed())
+                stack.enter_context(tf_keras_models.as_compiled(self._model))
             losses = stack.enter_context(self._noting_loss())
             step = keras_steps.with_autograph(self._step) if self._wants_autograph else self._step
             logs = {name: tf.convert_to_tensor(one) for name, one in flat_logs(step(data)).items() if one is not None}
@@ -243,7 +252,14 @@ class WholeStep:
                 losses.append(values)
             return stock(metric, values, keras_steps.weight_in_mean(self._model, metric, sample_weight))
 
-        with Patch.MEAN.around(update):
+        def of_tf_keras(stock: Function, values: tf.Tensor, sample_weight: tf.Tensor = None) -> object:
+            losses.extend([values] * self._alone.can_defer)
+            return stock(values, sample_weight)
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(Patch.MEAN.around(update))
+            for metric in (one for one in self._model.metrics if self._seeds and one.name == "loss"):
+                stack.enter_context(Patch.MEAN.around(of_tf_keras, on=metric))
             yield losses
 
     def logs(self, at_end: bool = False) -> Logs:

@@ -54,6 +54,8 @@ class EqualReplicas:
                 reduction = Reduction.FIRST if is_new else reduction  # each replica was given the first value
                 private.set_aggregation(held, tf.VariableAggregation.ONLY_FIRST_REPLICA)
                 self._totals[id(held)] = held
+            elif reduction is Reduction.MEAN and held.synchronization == tf.VariableSynchronization.ON_READ:
+                private.set_aggregation(held, tf.VariableAggregation.ONLY_FIRST_REPLICA)  # or a read needs all workers
             elif reduction is Reduction.SEED and private.restored_at(thing) < 0:
                 private.mark_restored(thing, 0)  # so that it is not given a stream for each replica
             primary, stacked = to_primary(Reduction.FIRST if has_stepped else reduction, variable.dtype, values)

@@ -34,6 +34,7 @@ class Writes:
         self._root, self._strategy, self._streams, self._refuses = root, strategy, streams, refuses
         self._thread: threading.Thread | None = None  # of the loop that is under way
         self._known: weakref.WeakValueDictionary[int, tf.Variable] = weakref.WeakValueDictionary()
+        self._ignored: weakref.WeakValueDictionary[int, tf.Variable] = weakref.WeakValueDictionary()
         self._watched: dict[int, tuple[weakref.ref[tf.Variable], int | None]] = {}  # each with its first fingerprint
         self._functions: weakref.WeakKeyDictionary[Traced, bool] = weakref.WeakKeyDictionary()  # whether it updates
         self._adopt: Adopt = lambda variable: False
@@ -77,6 +78,9 @@ class Writes:
         self._has_weights = any(variable.trainable for variable in self._known.values())
         self._values = [one for one in live.resources.values() if isinstance(one, PythonValue) and not self._known]
 
+    def ignore(self, variables: Iterable[tf.Variable]) -> None:
+        self._ignored.update({id(replica): replica for one in variables for replica in private.replicas_of(one)})
+
     def begin_step(self) -> None:
         self._has_updated, self._values_before = False, self._python_values()
 
@@ -119,7 +123,7 @@ class Writes:
         return bool(variable.trainable) or not (self._has_weights or is_total(variable))
 
     def _note(self, variables: Iterable[tf.Variable]) -> None:
-        for variable in variables:
+        for variable in (one for one in variables if id(one) not in self._ignored):
             if self._is_evaluating and is_total(variable):
                 self._watched.pop(id(variable), None)
             elif id(variable) not in self._known and (self.watches_totals or not is_total(variable)):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import keras
 import tensorflow as tf
 
-from shardpoint.adapters import private
+from shardpoint.adapters import keras_objects, private, tf_keras_models
 from shardpoint.adapters.handles import assign, read_replica
 from shardpoint.adapters.keras_objects import Holder
 from shardpoint.format.dtypes import raw_bytes
@@ -37,9 +37,8 @@ def held_in(group: str, live: ObjectGraph, nodes: set[int]) -> dict[Place, Held]
 def weights_of(model: keras.Model) -> dict[Place, Held]:
     """Gives a model's variables, but for those of its optimizers and metrics."""
     live = walk({"model": model})
-    others = live.graph.below(
-        n for n, one in enumerate(live.objects) if isinstance(one, keras.Metric | keras.Optimizer)
-    )
+    kinds = (keras_objects.is_metric, keras_objects.is_optimizer, tf_keras_models.is_optimizer)
+    others = live.graph.below(n for n, one in enumerate(live.objects) if any(is_a(one) for is_a in kinds))
     return held_in(WEIGHTS, live, live.variables().keys() - others)
 
 

@@ -37,7 +37,11 @@ def updating(alone: Alone, known: Sequence[keras.Optimizer], is_plain: bool) -> 
     with contextlib.ExitStack() as stack:
         stack.enter_context(optimizers.differentiating())
         stack.enter_context(Patch.GRADIENT_SUM.around(summed))
-        for optimizer in known:
+        for optimizer in (one for one in known if not isinstance(one, keras.Optimizer)):
+            stack.enter_context(
+                Patch.TF_KERAS_APPLY.around(functools.partial(_apply_tf_keras, optimizer), on=optimizer)
+            )
+        for optimizer in (one for one in known if isinstance(one, keras.Optimizer)):
             stack.enter_context(Patch.BUILD.around(build, on=optimizer))
             stack.enter_context(Patch.APPLY.around(functools.partial(_apply, optimizer, is_plain), on=optimizer))
         yield
@@ -75,6 +79,21 @@ def _apply(
         stock(grads, trainable_variables)
 
 
+def _apply_tf_keras(optimizer: Any, stock: Function, grads_and_vars: Any, *args: object, **kwargs: object) -> object:
+    alone, pairs = Alone.current, list(grads_and_vars)
+    if not alone or all(gradient is None for gradient, _ in pairs):
+        return stock(pairs, *args, **kwargs)
+    gradients, variables = map(list, zip(*pairs, strict=True))
+    alone.apart(lambda: keras_optimizers.build_tf_keras(optimizer, variables))
+    if alone.can_defer:
+        _defer(alone, optimizer, gradients, variables)
+        return optimizer.iterations
+    (inner,) = keras_optimizers.innermost(optimizer)
+    sparse.merge_in_order(inner)
+    with Patch.OPTIMIZER_STRATEGY.wrapped(lambda _: tf.distribute.get_strategy(), on=inner):
+        return stock(pairs, *args, **kwargs)
+
+
 def _defer(
     alone: Alone, optimizer: keras.Optimizer, gradients: list[Gradient], variables: list[keras.Variable]
 ) -> None:
@@ -100,7 +119,8 @@ def _defer(
 
     def update(own: list[tf.Tensor], taken: list[Layout]) -> list[tf.Tensor]:
         terms = [_term([own[place] for place in one], taken[one[0]]) if one else None for one in places]
-        optimizers.apply_summed(optimizer, terms, variables)
+        apply = optimizers.apply_summed if isinstance(optimizer, keras.Optimizer) else optimizers.apply_tf_keras
+        apply(optimizer, terms, variables)
         return []
 
     alone.defer(Deferred(layouts, update), tensors)

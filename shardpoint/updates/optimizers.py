@@ -5,6 +5,7 @@ and its own sum is bypassed.
 """
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -68,7 +69,7 @@ def minimize(
         gradients = tape.gradient(losses, variables, output_gradients=tf.cast(scale(shares), losses.dtype))
     if private.is_compiled():  # XLA cannot gather rows from the replicas, and one replica must give what several give
         gradients = [None if one is None else tf.convert_to_tensor(one) for one in gradients]
-    apply = apply_summed if is_keras_3 else _apply_tf_keras
+    apply = apply_summed if is_keras_3 else functools.partial(apply_tf_keras, is_scaled=True)
     if context.num_replicas_in_sync > 1 and not tpu.is_tpu(context.strategy):  # all cores of a TPU run one trace
         terms = branches.terms(optimizer, gradients, variables)
         with branches.holding(optimizer, terms):
@@ -146,13 +147,17 @@ def _bypasses(optimizer: keras.Optimizer) -> Iterator[None]:
             _Phase.applying -= 1
 
 
-def _apply_tf_keras(
-    optimizer: keras.Optimizer, gradients: list[Gradient], variables: list[keras.Variable], settle: Keep = as_it_is
+def apply_tf_keras(
+    optimizer: keras.Optimizer,
+    gradients: list[Gradient],
+    variables: list[keras.Variable],
+    settle: Keep = as_it_is,
+    is_scaled: bool = False,
 ) -> None:
     if any(map(shard_of, variables)):
         raise UsageError("a sharded variable is trained by a Keras 3 optimizer")
     gradients = all_sum(gradients, settle)
-    if hasattr(optimizer, "get_unscaled_gradients"):
+    if is_scaled and hasattr(optimizer, "get_unscaled_gradients"):
         gradients = optimizer.get_unscaled_gradients(gradients)
     sparse.merge_in_order(getattr(optimizer, "inner_optimizer", optimizer))
     with private.assigning_own_values() if private.needs_no_merge_call() else contextlib.nullcontext():

@@ -122,3 +122,16 @@ def test_workers_draw_the_same_numbers_and_only_the_first_writes_files(project):
     assert first["step"] == 11
     assert [line[0] for line in (run.out / "log.csv").read_text().splitlines()] == list("e012")
     assert "Epoch 3/9 - loss: " in log
+
+
+@pytest.mark.soak
+def test_a_tf_keras_script_equals_its_own_fit_through_a_kill_and_a_resize(project, tmp_path):
+    from tests.programs.legacy import with_callbacks
+
+    run = project("tf_keras_script", steps=12, job={"env_vars": {"TF_USE_LEGACY_KERAS": "1"}})
+    run.order({7: ["die", 0], 16: ["die", 1]})
+    assert "of which 1 kept running" in run.run()
+    assert "going from 2 workers to 3" in run.run("steps=100", "workers.count=3")
+    expected = {name: pytest.approx(values, rel=2e-4, abs=1e-5) for name, values in with_callbacks(tmp_path).items()}
+    assert [{name: note[name] for name in expected} for note in run.last("end")] == [expected] * 3
+    assert (run.out / "log.csv").read_text().count("\n") == 5 and (run.out / "best.h5").exists()
