@@ -1,8 +1,10 @@
 import contextlib
+import signal
 
 import keras
 import numpy as np
 import pytest
+import tf_keras
 
 import shardpoint
 from tests.support.tensorflow import bits
@@ -106,3 +108,53 @@ def test_a_rate_that_an_earlier_fit_has_lowered_is_no_edit(tmp_path):
             halving = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
             model.fit(X, X[:, :1], epochs=epochs, callbacks=[halving, shardpoint.KerasCallback(tmp_path)], verbose=0)
     assert float(model.optimizer.learning_rate) == 0.125 / 16
+
+
+def preempted(url, package, signal_at=None, number=signal.SIGTERM, **options):
+    """An epoch has 4 steps."""
+
+    def send(batch, logs):
+        if int(model.optimizer.iterations.numpy()) + 1 == signal_at:
+            signal.raise_signal(number)
+
+    package.utils.set_random_seed(0)
+    model = package.Sequential([package.layers.Dense(4), package.layers.BatchNormalization(), package.layers.Dense(1)])
+    model.compile(package.optimizers.Adam(0.1), "mse", metrics=["mae"])
+    own = [package.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2), package.callbacks.History()]
+    callbacks = [*own, package.callbacks.LambdaCallback(on_train_batch_begin=send)]
+    callbacks += [shardpoint.KerasCallback(url, callbacks=own, **options)] if url else []
+    model.fit(X, X[:, :1], 8, epochs=3, shuffle=False, validation_data=(X, -X[:, :1]), callbacks=callbacks, verbose=0)
+    return own[1].history, [weights.tobytes() for weights in model.get_weights()]
+
+
+@pytest.mark.parametrize("package", [keras, tf_keras])
+def test_a_signal_saves_after_its_step_and_the_next_fit_goes_on_from_there(tmp_path, package):
+    for at, number in ((2, signal.SIGTERM), (8, signal.SIGUSR1)):
+        with pytest.raises(SystemExit, match="75"):
+            preempted(tmp_path, package, at, number)
+        stored = shardpoint.open_checkpoint(tmp_path)
+        assert [stored[key][...] for key in stored if "optimizer/_iterations" in key] == [at]
+    assert preempted(tmp_path, package) == preempted(None, package)
+    assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
+
+
+@pytest.mark.parametrize(("every", "steps"), [(3, [0, 1, 1, 2, 2, 3]), ("1h", [1, 2, 3])])
+def test_it_also_saves_within_an_epoch(tmp_path, every, steps):
+    preempted(tmp_path, keras, every=every, keep_last=9)
+    assert [one.step for one in shardpoint.checkpoints(tmp_path)] == steps
+    stored = shardpoint.open_checkpoint(f"{tmp_path}@1")
+    assert [stored[key][...] for key in stored if "optimizer/_iterations" in key] == [4]
+    with pytest.raises(shardpoint.UsageError, match="every is a number of steps"):
+        shardpoint.KerasCallback(tmp_path, every="often")
+
+
+def test_after_a_fit_has_failed_a_signal_does_what_it_did_before(tmp_path):
+    heard, model = [], keras.Sequential([keras.layers.Dense(1)])
+    before = signal.signal(signal.SIGTERM, lambda *_: heard.append(1))
+    model.compile("sgd", "mse")
+    failing = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model.fit(X, X, callbacks=[shardpoint.KerasCallback(tmp_path), failing])
+    signal.raise_signal(signal.SIGTERM)
+    signal.signal(signal.SIGTERM, before)
+    assert heard == [1]

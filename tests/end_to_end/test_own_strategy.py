@@ -1,0 +1,65 @@
+"""Checkpoints under the user's own launcher and MultiWorkerMirroredStrategy, with no Ray."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import shardpoint
+from tests.programs.own_strategy import fit
+from tests.support.arrays import flip
+from tests.support.servers import ROOT, free_port
+from tests.support.tensorflow import tf
+
+
+def launch(count, urls, out, **orders):
+    """Gives the exit codes, and what the workers have printed."""
+    cluster, workers = {"worker": [f"127.0.0.1:{free_port()}" for _ in range(count)]}, []
+    with open(out / "log", "w") as log:
+        try:
+            for rank in range(count):
+                config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": rank}})
+                url = urls[rank] if isinstance(urls, list) else urls
+                command = [sys.executable, "-m", "tests.programs.own_strategy", url, out, json.dumps(orders)]
+                workers.append(subprocess.Popen(command, cwd=ROOT, env={**os.environ, "TF_CONFIG": config}, stderr=log))
+            return [worker.wait(200) for worker in workers], (out / "log").read_text()
+        finally:
+            for worker in workers:
+                worker.kill()
+
+
+def assert_as_plain(out, count):
+    expected = {
+        name: pytest.approx(values, rel=1e-4, abs=1e-6)
+        for name, values in fit(None, tf.distribute.get_strategy()).items()
+    }
+    assert [json.loads((out / f"{rank}.json").read_text()) for rank in range(count)] == [expected] * count
+
+
+def test_two_workers_save_on_a_signal_to_one_and_three_go_on(tmp_path):
+    codes, log = launch(2, tmp_path / "run", tmp_path, terminate_at=6)
+    assert codes == [75, 75], log
+    assert [(one.step, one.workers) for one in shardpoint.checkpoints(tmp_path / "run")] == [(1, 2), (1, 2)]
+    codes, log = launch(3, tmp_path / "run", tmp_path)
+    assert codes == [0, 0, 0], log
+    assert_as_plain(tmp_path, 3)
+
+
+@pytest.mark.soak
+def test_a_death_in_a_save_commits_nothing_and_all_fall_back_from_damage(tmp_path):
+    codes, log = launch(2, tmp_path / "run", tmp_path, die_in_save_after=12)
+    assert codes[0] and codes[1] == -9, log
+    first, second = shardpoint.checkpoints(tmp_path / "run")
+    assert (first.step, second.step) == (1, 2)
+    flip(max((tmp_path / "run").glob("step-000000002*/state.data*"), key=lambda path: path.stat().st_size))
+    codes, log = launch(2, tmp_path / "run", tmp_path)
+    assert codes == [0, 0] and "Trying the one before" in log, log
+    assert_as_plain(tmp_path, 2)
+
+
+@pytest.mark.soak
+def test_a_folder_for_each_worker_is_refused(tmp_path):
+    codes, log = launch(2, [tmp_path / "a", tmp_path / "b"], tmp_path)
+    assert codes == [1, 1] and log.count("every worker must give the same URL, as they share the writing: [") == 2
