@@ -7,10 +7,10 @@
 #SBATCH --open-mode=append
 
 # Slurm signals this shell five minutes before the limit, and with SIGTERM when it preempts or cancels the job.
+trap 'is_out_of_time=1; kill -USR1 $!' USR1
+trap 'kill -TERM $!' TERM
 shardpoint run "${1:-run.yaml}" --exit-zero-on-stop &
 run=$!
-trap 'is_out_of_time=1; kill -USR1 $run' USR1
-trap 'kill -TERM $run' TERM
 
 # A signal ends a wait early.
 while kill -0 $run 2>/dev/null; do wait $run; done

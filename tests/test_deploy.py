@@ -1,9 +1,12 @@
 """What can be known of the files in deploy/ without a cluster or a container engine."""
 
+import os
 import re
 import shlex
+import subprocess
 import tomllib
 
+import pytest
 from packaging.requirements import Requirement
 from ruamel.yaml import YAML
 
@@ -45,3 +48,17 @@ def test_every_dependency_has_a_lower_bound_and_the_tpu_library_an_upper_one():
     bounds = {one.name: {bound.operator for bound in one.specifier} for one in map(Requirement, listed)}
     assert [name for name, operators in bounds.items() if ">=" not in operators] == []
     assert "<" in bounds["libtpu"]
+
+
+@pytest.mark.parametrize(("number", "code", "requeues"), [("USR1", 75, True), ("TERM", 75, False), ("USR1", 1, False)])
+def test_the_slurm_script_requeues_a_run_that_has_saved_for_the_time_limit(tmp_path, number, code, requeues):
+    stand_ins = {
+        "shardpoint": f"trap 'sleep 0.1; exit {code}' USR1 TERM; kill -{number} $PPID; while :; do sleep 0.02; done",
+        "scontrol": 'echo "$@"',
+    }
+    for name, text in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    job = subprocess.run(["bash", ROOT / "deploy/slurm.sbatch"], env=environment, capture_output=True, text=True)
+    assert (job.returncode, job.stdout) == (code, "requeue 7\n" * requeues)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import linecache
 import re
 import subprocess
 import sys
@@ -76,3 +77,46 @@ def test_asha_stops_the_poor_trial_of_the_example_early(tmp_path):
     wait_until(lambda: cli.as_json("status", tmp_path / "rate-1e-06/run")["state"] == "stopped", "the save")
     assert 50 <= shardpoint.checkpoints(tmp_path / "rate-1e-06/run")[-1].step < 1000
     assert not (tmp_path / "rate-1e-06/model").exists() and (tmp_path / "rate-0.003/model").exists()
+
+
+CELL = """
+import dataclasses, keras, numpy as np, tensorflow as tf, shardpoint
+
+@dataclasses.dataclass
+class Tally:
+    batches: int = 0
+
+class Counting(keras.callbacks.Callback):
+    def on_train_begin(self, logs=None):
+        self.tally = Tally()
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.tally.batches += 1
+
+X = np.ones((8, 2), np.float32)
+
+@tf.function
+def clipped(x):
+    if x > 1:  # AutoGraph needs the cell's source for this.
+        x = tf.ones_like(x)
+    return x
+
+def train(run, rate):
+    with run.strategy.scope():
+        model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(rate), "mse")
+    run.fit(model, X, X[:, 0], batch_size=2, callbacks=[counting := Counting()], verbose=0)
+    run.log(batches=counting.tally.batches, clipped=clipped(tf.constant(5.0)))
+"""
+
+
+def test_a_function_from_a_notebooks_cell_trains(cluster, tmp_path, monkeypatch):
+    """IPython keeps a cell's source in linecache, under the name of a file that does not exist."""
+    name, names = f"{tmp_path}/ipykernel_1/123.py", {"__name__": "__main__"}
+    monkeypatch.setitem(linecache.cache, name, (len(CELL), None, CELL.splitlines(keepends=True), name))
+    monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+    monkeypatch.chdir(tmp_path)
+    exec(compile(CELL, name, "exec"), names)
+    config = {"train": names["train"], "params": {"rate": 0.1}, "checkpoint": {"url": "run", "every": 1}}
+    result = shardpoint.launch(config, {"steps": 3, "recovery.standby": False})
+    assert (result.step, result.metrics["batches"], result.metrics["clipped"]) == (3, 3, 1)
