@@ -71,6 +71,7 @@ def test_the_readmes_script_survives_a_kill_and_the_commands_work_on_its_run(tmp
         assert re.search(pattern, log), (line, log)
     report = run_commands(samples("operating.md", "sh")[0], run.folder, run.environment)
     assert "recovery (1)" in report and "In place: 1." in report
+    assert "[coordinator] Recovered in" in run_commands(samples("debugging.md", "sh")[0], run.folder, run.environment)
     run_commands(samples("weights.md", "sh")[0], run.folder, run.environment)
     assert (run.folder / "weights/model.safetensors").exists()
 
@@ -98,11 +99,23 @@ def test_the_rankers_two_days(tmp_path):
     assert [float(chance) > 0.5 for chance in re.findall(r": (.*)", printed)] == [False, True, False, True]
 
 
+@pytest.mark.parametrize(("way", "url"), [pytest.param(0, "moved", marks=pytest.mark.soak), (1, "kept")])
+def test_a_job_from_ray_train_moves_either_way(tmp_path, way, url):
+    sample = samples("ray-train.md", "python")[way]
+    start = "import ray; ray.init(num_cpus=4, include_dashboard=False)\n" * way
+    (tmp_path / "job.py").write_text(start + sample)
+    subprocess.run([sys.executable, "job.py"], cwd=tmp_path, check=True, timeout=280)
+    head = shardpoint.checkpoints(tmp_path / "runs" / url)[-1]
+    assert (head.step, head.workers) == ((12, 3)[way], 2) and head.metrics["loss"] < 0.2
+
+
 def test_no_kind_of_sample_is_left_out():
     kinds = {(name, kind) for name in PAGES for kind in re.findall(r"^```(\w+)", page(name), re.MULTILINE)}
     assert {kind for _, kind in kinds} == {"python", "yaml", "sh", "text", "mermaid"}
     shells = {name: len(samples(name, "sh")) for name, kind in kinds if kind == "sh"}
-    assert shells == dict.fromkeys(["README.md", "clusters.md", "operating.md", "tables.md", "weights.md"], 1)
+    assert shells == dict.fromkeys(
+        ["README.md", "clusters.md", "debugging.md", "operating.md", "tables.md", "weights.md"], 1
+    )
 
 
 LOSSES = """

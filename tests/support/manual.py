@@ -20,12 +20,12 @@ def samples(name, language):
     return re.findall(rf"```{language}\n(.*?)```", page(name), re.DOTALL)
 
 
-TRACKERS = ("import mlflow", "import wandb", "shardpoint.launch")
+TESTED_APART = ("import mlflow", "import wandb", "shardpoint.launch", "TensorflowTrainer")
 PYTHON = [
     pytest.param(sample, id=f"{name}-{number}")
     for name in PAGES
     for number, sample in enumerate(samples(name, "python"))
-    if not any(word in sample for word in TRACKERS)
+    if not any(word in sample for word in TESTED_APART)
 ]
 
 
