@@ -79,12 +79,22 @@ def _of_all_workers(shares: list[list[Nest]], like: list[Nest], group: Group) ->
 
     def parsed(texts: tf.Tensor) -> list[Nest]:
         flat = [tf.io.parse_tensor(text, one.dtype) for text, one in zip(texts, tensors(like), strict=True)]
-        parts = iter(tf.nest.pack_sequence_as([one for one in like if one is not None], flat, expand_composites=True))
+        kinds = [_with_any_rows(one) for one in like if one is not None]
+        parts = iter(tf.nest.pack_sequence_as(kinds, flat, expand_composites=True))
         return [None if part is None else next(parts) for part in like]
 
     own = tf.constant([[tf.io.serialize_tensor(one).numpy() for one in tensors(share)] for share in shares], tf.string)
     received = group.gather_bytes(tf.io.serialize_tensor(own).numpy())
     return [parsed(texts) for data in received for texts in tf.io.parse_tensor(data, tf.string)]
+
+
+def _with_any_rows(part: Nest) -> tf.TypeSpec:
+    """Another worker's share may have a row more or fewer."""
+    if isinstance(part, tf.RaggedTensor):
+        shape = [None] * (part.ragged_rank + 1) + part.flat_values.shape[1:].as_list()
+        return tf.RaggedTensorSpec(shape, part.dtype, part.ragged_rank, part.row_splits.dtype)
+    is_sparse = isinstance(part, tf.SparseTensor)
+    return (tf.SparseTensorSpec if is_sparse else tf.TensorSpec)([None] * part.shape.rank, part.dtype)
 
 
 def _joined(pieces: Sequence[Nest]) -> Nest:
