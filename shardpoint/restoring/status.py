@@ -1,5 +1,6 @@
 """What a restore did, for the program that asked for it."""
 
+import re
 from typing import Self
 
 from shardpoint.errors import MismatchError
@@ -74,7 +75,10 @@ class RestoreStatus:
         account = f"Loaded {len(self.restored)} values from {self._restore.reader.files.url}."
         for line in self._restore.ledger.growth.account.values() if self._restore.ledger.growth else ():
             account += f"\n{line}"
-        for heading, names in (("Skipped", self.unused), ("Left new", self.unrestored)):
+        rules = self._restore.rules  # By these, vocabularies and the state of callbacks are never taken.
+        never = "|".join(["$^", *[".*/vocabulary$"] * rules.grow, *[r"callbacks($|[/ ])"] * rules.is_warm_start])
+        for heading, left in (("Skipped", self.unused), ("Left new", self.unrestored)):
+            names = [name for name in left if not re.match(never, name)]
             account += f"\n{heading} ({len(names)}):{listing(names)}" if names else ""
         return account
 

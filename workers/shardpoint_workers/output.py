@@ -11,6 +11,8 @@ from typing import Any
 from shardpoint.protocol.messages import Logged, Printed
 from shardpoint_workers.mailbox import Mailbox
 
+_OF_EACH_REGROUP = "Enabling collective ops after program startup"
+
 
 class _Lines(io.RawIOBase):
     """Sends each line as soon as it has ended. It stays open, so that a script may wrap it in a stream of its own."""
@@ -53,6 +55,7 @@ def forward_output(mailbox: Callable[[], Mailbox]) -> None:
     for name in ("tensorflow", "absl"):
         noisy = logging.getLogger(name)
         noisy.handlers, noisy.propagate = [logging.StreamHandler(sys.stderr)], False
+        noisy.addFilter(lambda record: not str(record.msg).startswith(_OF_EACH_REGROUP))
     ours = logging.getLogger("shardpoint")
     ours.handlers, ours.propagate = [_Forward(mailbox)], False
     ours.setLevel(logging.INFO)
