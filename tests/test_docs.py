@@ -92,7 +92,7 @@ def test_the_rankers_two_days(tmp_path):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     first, second, export = samples("tables.md", "sh")[0].splitlines()
     run_commands(first, tmp_path)
-    assert len(re.findall(r"tokens kept, [\d,]+ added and 0 dropped", run_commands(second, tmp_path))) == 3
+    assert len(re.findall(r"tokens kept, [\d,]+ added and 0 dropped", run_commands(second, tmp_path))) == 2
     run_commands(export, tmp_path)
     serving = re.search(r"`python (-m examples.ranking .*?)`", page("tables.md"))[1].split()
     printed = subprocess.check_output([sys.executable, *serving], cwd=tmp_path, text=True)

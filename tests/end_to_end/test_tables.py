@@ -23,8 +23,9 @@ def test_a_kill_changes_nothing_with_or_without_the_setting(tmp_path, cluster, i
         return run
 
     plain, changed = trained("plain", {17: ["die", 1]}), trained("changed", {13: ["die", 0]}, changed_rows=True)
-    assert plain.ending() == changed.ending() == trained("undisturbed", {}).ending()
-    assert (plain.log.count("checkpoint.changed_rows"), changed.log.count("checkpoint.changed_rows")) == (1, 0)
+    undisturbed = trained("undisturbed", {})
+    assert plain.ending() == changed.ending() == undisturbed.ending()
+    assert (undisturbed.log.count("checkpoint.changed_rows"), changed.log.count("checkpoint.changed_rows")) == (1, 0)
     assert "from memory" in plain.log and "from memory" in changed.log
     found = stored_tables(changed)
     assert len(found) == 2

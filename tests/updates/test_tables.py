@@ -65,10 +65,10 @@ def peak_bytes():
 )
 def test_no_step_makes_a_tensor_of_the_tables_size(tmp_path, is_sharded, replicas, optimizer):
     def watch(batch, logs):
-        if batch == 3:
+        if batch == 7:
             with open("/proc/self/clear_refs", "w") as peak:
                 peak.write("5")
-        sizes.append(resident_bytes() if batch == 3 else peak_bytes())
+        sizes.append(resident_bytes() if batch == 7 else peak_bytes())
 
     def function(run):
         with run.strategy.scope():
@@ -76,11 +76,11 @@ def test_no_step_makes_a_tensor_of_the_tables_size(tmp_path, is_sharded, replica
             model = keras.Sequential([keras.Input((), dtype="int64"), table, keras.layers.Dense(1)])
             model.compile(optimizer(), "mse")
         watching = keras.callbacks.LambdaCallback(on_train_batch_end=watch)
-        run.fit(model, np.arange(64), np.ones(64), batch_size=8, callbacks=[watching], verbose=0)
+        run.fit(model, np.arange(96), np.ones(96), batch_size=8, callbacks=[watching], verbose=0)
 
     rows, sizes = 400_000, []
     train(function, tmp_path, replicas=replicas)
-    assert sizes[-1] - sizes[3] < rows * 32 * 4 / 2
+    assert sizes[-1] - sizes[7] < rows * 32 * 4 / 2
 
 
 @pytest.mark.parametrize("amsgrad", [False, True])
