@@ -68,7 +68,9 @@ class Redactor:
         self._secrets: list[str] = []
 
     def learn(self, secrets: Iterable[str]) -> None:
-        self._secrets = sorted({*self._secrets, *(s for s in secrets if len(s) >= _SHORTEST)}, key=len, reverse=True)
+        """Output comes a line at a time, so each line of a secret is one too."""
+        parts = (part for secret in secrets for part in (secret, *map(str.strip, secret.splitlines())))
+        self._secrets = sorted({*self._secrets, *(s for s in parts if len(s) >= _SHORTEST)}, key=len, reverse=True)
 
     def text(self, text: str) -> str:
         for secret in self._secrets:
