@@ -1,10 +1,11 @@
 """`shardpoint run`: the checks that need no cluster, then the coordinator with all that it uses."""
 
+import contextlib
 import logging
 import os
 import queue
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from pathlib import Path
 from typing import TypeVar
@@ -69,45 +70,50 @@ def launch(file: ConfigFile, config: Config, on_log: OnLog = lambda step, metric
     output.record_with(logbook.add)
     signals.before_leaving = lambda: heartbeat.close("stopped", patience=0.5)
 
-    def close(state: State, error: ShardpointError | None = None) -> None:
+    @contextlib.contextmanager
+    def closing() -> Iterator[None]:
         """The log comes first, as whoever follows it stops when the heartbeat has ended."""
-        output.record_with(None)
-        patience = 1 if end and end.store_is_away else 5
-        if error:
-            logbook.add(f"error: {error}")
-        logbook.close(patience, keeps=not heartbeat.leaves_no_trace(end.error if end and end.error else error))
-        heartbeat.close(state, end.error if end and end.error else error, patience)
 
-    try:
-        with connection.connected(config.workers), Display(config.steps) as display:
-            signals.install()
-            # These import Ray, which had to wait for its environment.
-            from shardpoint_orchestrator.runtime.assignments import Assignments, policy_of
-            from shardpoint_orchestrator.runtime.loop import Runtime
-            from shardpoint_orchestrator.runtime.observer import Observer
+        def close(state: State, error: ShardpointError | None = None) -> None:
+            output.record_with(None)
+            patience = 1 if end and end.store_is_away else 5
+            if error:
+                logbook.add(f"error: {error}")
+            cause = end.error if end and end.error else error
+            logbook.close(patience, keeps=not heartbeat.leaves_no_trace(cause))
+            heartbeat.close(state, cause, patience)
 
-            forwarded = Forwarded.of(os.environ, config.job.env_vars)
-            if forwarded.expires and not connection.is_private() and checkpoint.url.startswith("s3"):
-                logger.warning("AWS_SESSION_TOKEN will expire, so only nodes with no credentials of their own get it")
-            params = file.param_digests()
-            observer = Observer(writer.store, display, heartbeat, logbook, events.put, on_log, config, params, began)
-            assignments = Assignments(file, config, identity, lineage[-1].step if finished else None, code)
-            runtime = Runtime(events, config, assignments, writer, observer, heartbeat, forwarded)
-            signals.listener = lambda: events.put(Request())
-            end = runtime.run(policy_of(config, bool(lineage), warm, runtime.inheritance(view)))
-            observer.close(end)
-            _conclude(end, file, config, writer, heartbeat.was_asked_to_leave)
-            if is_done and writer.record.lineage()[-1:] == lineage[-1:]:
-                logger.info(_HAS_FINISHED, writer.store.url, end.saved)
-            else:
-                logger.info("Finished at step %d. The checkpoints are in %s", end.saved, writer.store.url)
-            close("finished")
-    except InterruptedRunError:
-        close("stopped")
-        raise
-    except ShardpointError as error:
-        close("failed", error)
-        raise
+        try:
+            yield
+        except (InterruptedRunError, ShardpointError) as error:
+            close("failed", error) if isinstance(error, ShardpointError) else close("stopped")
+            raise
+        close("finished")
+
+    with contextlib.ExitStack() as stack, closing():  # It closes before Ray is left, which takes a while.
+        stack.enter_context(connection.connected(config.workers))
+        display = stack.enter_context(Display(config.steps))
+        signals.install()
+        # These import Ray, which had to wait for its environment.
+        from shardpoint_orchestrator.runtime.assignments import Assignments, policy_of
+        from shardpoint_orchestrator.runtime.loop import Runtime
+        from shardpoint_orchestrator.runtime.observer import Observer
+
+        forwarded = Forwarded.of(os.environ, config.job.env_vars)
+        if forwarded.expires and not connection.is_private() and checkpoint.url.startswith("s3"):
+            logger.warning("AWS_SESSION_TOKEN will expire, so only nodes with no credentials of their own get it")
+        params = file.param_digests()
+        observer = Observer(writer.store, display, heartbeat, logbook, events.put, on_log, config, params, began)
+        assignments = Assignments(file, config, identity, lineage[-1].step if finished else None, code)
+        runtime = Runtime(events, config, assignments, writer, observer, heartbeat, forwarded)
+        signals.listener = lambda: events.put(Request())
+        end = runtime.run(policy_of(config, bool(lineage), warm, runtime.inheritance(view)))
+        observer.close(end)
+        _conclude(end, file, config, writer, heartbeat.was_asked_to_leave)
+        if is_done and writer.record.lineage()[-1:] == lineage[-1:]:
+            logger.info(_HAS_FINISHED, writer.store.url, end.saved)
+        else:
+            logger.info("Finished at step %d. The checkpoints are in %s", end.saved, writer.store.url)
 
 
 def _in_time(read: Callable[[], T], what: str, config: Config) -> T:
