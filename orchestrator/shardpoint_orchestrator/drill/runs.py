@@ -51,7 +51,7 @@ def drill(file: ConfigFile) -> bool:
     """Tells whether the program has passed."""
     config = file.resolve()
     with _scratch(config) as url:
-        count, stage = config.workers.count.max, _STAGE_STEPS
+        count, stage = _first_count(config), _STAGE_STEPS
         output.say(f"Training {3 * stage} steps undisturbed, on {_workers(count)}")
         length = (plain := _Run(file, config, f"{url}/plain", stage)).train(count, Trial(leave_after=3 * stage))
         if length < 3:
@@ -68,13 +68,13 @@ def drill(file: ConfigFile) -> bool:
 
 
 def _disturb(plain: Store, run: _Run, config: Config, stage: int) -> str | None:
-    count, kill_after = config.workers.count.max, stage + (stage > 1)
+    count, kill_after = _first_count(config), stage + (stage > 1)
     has_accelerators = bool(config.workers.gpus or config.workers.tpus)
     output.say(f"Training again, with every worker killed after step {kill_after}")
     run.train(count, Trial(kill_after, leave_after=2 * stage))
     if finding := findings.after_kill(plain, run.store, stage, is_exact=not has_accelerators):
         return finding
-    other = count - 1 or (1 if has_accelerators else 2)
+    other = count + 1 if count < config.workers.count.max else count - 1 or (1 if has_accelerators else 2)
     output.say(f"Resuming that run from its checkpoint of step {2 * stage}, on {_workers(other)}")
     try:
         run.train(other, Trial(leave_after=3 * stage))
@@ -87,6 +87,11 @@ def _disturb(plain: Store, run: _Run, config: Config, stage: int) -> str | None:
         output.say(f"It trains on. Its values are not compared after the resize, as {reason}")
         return None
     return findings.after_resume(plain, run.store, stage, is_resized=other != count)
+
+
+def _first_count(config: Config) -> int:
+    """A run that may grow is not tried at its largest."""
+    return min(max(config.workers.count.min, 2), config.workers.count.max)
 
 
 def _workers(count: int) -> str:
