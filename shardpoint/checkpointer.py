@@ -208,8 +208,11 @@ class Checkpointer:
         live = self._unsettled.settle(root, complete=False) if self._unsettled else walk(root)
         self._unsettled = None
         plan = Plan(live, rank_of(live))
-        if self._join(live).workers != plan.rank.layout.workers:
-            raise UsageError("this Checkpointer serves several workers, and these objects are not of their strategy")
+        if (self._team if self._may_save else self._join(live)).workers != plan.rank.layout.workers:
+            raise UsageError(
+                "only some of the objects that this Checkpointer was given are of a strategy with several workers. "
+                "Call restore and save inside that strategy's scope"
+            )
         return plan
 
     def _join(self, live: ObjectGraph) -> Team:
