@@ -1,5 +1,6 @@
 """The servers that tests share, and an environment in which nothing reaches beyond this machine."""
 
+import gc
 import os
 import uuid
 
@@ -21,6 +22,12 @@ settings.load_profile("seeded")
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 # XLA_CPU has memory of its own, as an accelerator has. A worker sets the second flag for itself.
 os.environ["TF_XLA_FLAGS"] = "--tf_xla_enable_xla_devices --tf_xla_enable_lazy_compilation=false"
+
+
+def pytest_collection_finish():
+    """As in a worker, the collector leaves alone what the imports have made."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_addoption(parser):

@@ -97,7 +97,7 @@ MISTAKES = [
     (CLEAN.replace("m:f", "m.py"), r"c\.yaml:1: train: should be module:function"),
     (CLEAN.replace("10000", "true"), "steps: should be a number"),
     (CLEAN.replace("10000", "10,000"), "steps: should be a valid integer"),
-    (CLEAN.replace("5400s", "10 parsecs"), "every: should be a number of steps, or a duration"),
+    (CLEAN.replace("5400s", "10 parsecs"), "every: should be auto, a number of steps, or a duration"),
     (CLEAN.replace("count: 100", "count: {min: 3, max: 2}"), "min should be at most max"),
     (CLEAN.replace("count: 100", "count: 2\n  tpus: 4"), "count of 1 with tpus"),
     (CLEAN.replace("count: 100", "count: 1\n  tpus: 3"), "tpus: should be 1, 2, 4 or 8"),

@@ -22,4 +22,6 @@ print(ascii([(one.text, one.to_stderr) for one in mailbox.collect()[1]]), file=s
 
 def test_a_script_can_do_with_its_output_what_it_does_outside_a_run():
     ended = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
-    assert ended.stdout.strip() == ascii([("100% é", False), ("False 1", True), ("wrapped", False)])
+    *for_the_logs, sent = ended.stdout.splitlines()
+    assert for_the_logs == ["10%", "100% é", "wrapped"] and ended.stderr == "False 1\n"
+    assert sent == ascii([("100% é", False), ("False 1", True), ("wrapped", False)])

@@ -191,9 +191,10 @@ def test_a_run_that_stands_still_says_for_what_it_waits_twice_a_minute():
     world = standing_still()
     began = world.now
     world.until(lambda: world.now > began + 121)
-    said = [one.text for one in world.told(c.Say)]
-    assert len(said) == 4
-    assert all(text.endswith(f"worker 1 on node 1 to finish step {world.state.progress.last + 1}") for text in said)
+    first, *said = (one.text for one in world.told(c.Say))
+    step, found = world.state.progress.last + 1, "Every worker is somewhere"
+    assert first == f"step {step} has taken 5 s so far, and the last took 0.4 s. {found}" and len(said) == 4
+    assert all(text.endswith(f"worker 1 on node 1 to finish step {step}. {found}") for text in said)
 
 
 def test_a_start_that_lacks_workers_takes_over_and_claims_only_after_the_earlier_command_has_left():
@@ -228,3 +229,9 @@ def test_nothing_happens_once_the_command_has_ended():
     world.ends()
     for event in (e.Tick(), e.Request(), e.Request(StorageError("too late"))):
         assert step(world.state, event, world.now + 1) == (world.state, [])
+
+
+def test_a_step_that_hangs_is_reported_with_where_the_workers_are():
+    world = standing_still()
+    world.until(lambda: world.told(c.Recovering))
+    assert world.told(c.Recovering)[0].cause.endswith(". Every worker is somewhere")
