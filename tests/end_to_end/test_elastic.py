@@ -58,6 +58,7 @@ def test_a_run_shrinks_grows_leaves_a_draining_node_and_waits_below_its_least(tm
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.soak
 def test_a_run_grows_and_moves_from_its_snapshot_while_the_store_is_away(tmp_path, nodes, bucket):
     first = nodes.add_node(num_cpus=1)
     with Proxy(bucket) as proxy:

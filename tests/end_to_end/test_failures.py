@@ -14,6 +14,7 @@ def files(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+@pytest.mark.soak
 def test_workers_that_fell_back_from_a_damaged_checkpoint_keep_nothing_of_it(project):
     run = project("growing", steps=2, workers={"count": 1}, checkpoint={"every": 1})
     run.run()
@@ -27,7 +28,7 @@ def test_an_error_in_the_function_is_shown_once_with_its_rank(project):
     run.order({2: ["raise", 1]})
     run.environment["MY_TOKEN"] = "t0ken-in-a-message"
     log = run.run("job.env_vars.MY_TOKEN=${MY_TOKEN}", code=1)
-    assert log.count("Traceback") == log.count("ValueError: a bug, beside ***") == 1
+    assert log.count("Traceback") == log.count("raised ValueError: a bug, beside ***\n  in obey at") == 1
     assert re.search(r"error: worker 1 on \S+ \(.*\): the training function raised", log)
     assert len(run.notes("start")) == 2
 

@@ -72,6 +72,7 @@ def test_a_wrong_token_is_named(project, cluster):
     assert "RAY_AUTH_TOKEN" in run.run(command=("submit", "--address", cluster.dashboard), code=1)
 
 
+@pytest.mark.soak
 def test_the_files_that_a_job_writes_are_kept_with_its_run(project, cluster):
     run = project("writing", steps=None, workers={"count": 1})
     del run.environment["RAY_ADDRESS"]

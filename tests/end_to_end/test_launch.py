@@ -17,6 +17,7 @@ from tests.support import cli
 from tests.support.servers import ROOT, wait_until
 
 
+@pytest.mark.soak
 def test_on_log_stops_a_run_which_then_fails_with_its_traceback_and_finishes(
     project, cluster, bucket, monkeypatch, capsys
 ):

@@ -21,6 +21,7 @@ def assert_alike(few, many, devices=1):
     np.testing.assert_allclose(*tables, atol=1e-6)
 
 
+@pytest.mark.soak
 def test_twelve_processes_give_what_two_give(tmp_path):
     assert_alike(*(forked("many:in_order", tmp_path / str(count), count) for count in (2, 12)))
 

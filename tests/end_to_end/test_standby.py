@@ -1,9 +1,12 @@
 """What a standby does ahead of time, in a run whose state is mostly frozen."""
 
+import pytest
+
 from tests.support import cli
 from tests.support.runs import Project, shared_bytes
 
 
+@pytest.mark.soak
 def test_a_standby_imports_the_module_as_far_as_it_can_and_frozen_bytes_are_kept_once(tmp_path):
     settings = {"recovery": {"snapshot_every": 1, "standby": True}, "checkpoint": {"every": 2, "keep": {"last": 9}}}
     run = Project(tmp_path, "ahead:train", steps=14, **settings)

@@ -10,6 +10,7 @@ SEVERAL_CALLS = ["transfer_learning", "teacher_and_student"]
 
 SLOW = ["masked_sequences", "sample_weights", "clipping_and_decay", "named_outputs", "validation_options", "add_loss"]
 SLOW += ["class_weights", "generator", "summed_loss_and_regularizers", "unreduced_loss", "batch_size_from_steps", "vae"]
+SLOW += ["transfer_learning", "teacher_and_student", "constraint_and_xla"]
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ from tests.programs.architecture_scripts import ORDINARY
 from tests.support.oracle import assert_as_plain, outcomes
 
 IN_CI = (
-    *("image_classifier", "language_model_with_its_own_step", "stateful_forecaster", "mixture_of_experts"),
-    *("graph_network", "wgan_with_a_gradient_penalty", "sharpness_aware_with_clipping", "accumulation_by_hand"),
-    *("moco", "centre_loss", "fixmatch", "metrics_of_every_kind", "eager_step_with_numpy"),
+    *("image_classifier", "language_model_with_its_own_step", "stateful_forecaster"),
+    *("sharpness_aware_with_clipping", "accumulation_by_hand"),
+    *("moco", "centre_loss", "metrics_of_every_kind", "eager_step_with_numpy"),
     *("sparse_inputs", "stochastic_depth"),
 )
 # The global random streams give new numbers after a resume, so these can equal plain Keras only without one.
@@ -45,9 +45,7 @@ def test_every_method_gives_what_plain_keras_gives_through_two_resizes(tmp_path,
     assert name not in ORDINARY or "need the whole batch" not in caplog.text
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.soak] * (seed not in (0, 3))) for seed in range(28)]
-)
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.soak] * (seed != 0)) for seed in range(28)])
 def test_a_random_script_gives_what_plain_keras_gives_through_a_resize(tmp_path, seed):
     legs = [(1 + seed % 4, 3 - seed % 2), (None, 2 + seed % 2)]
     assert_as_plain(f"random {seed}", outcomes(f"random {seed}", tmp_path, legs)[-1])

@@ -36,7 +36,7 @@ def test_fit_rolls_back_from_a_batch_that_ends_each_epoch_and_retries_its_input(
     assert (page.count('<line class="rollback"'), page.count('<line class="retry"')) == (2, 2)
 
 
-@pytest.mark.parametrize("fits", [False, True])
+@pytest.mark.parametrize("fits", [False, pytest.param(True, marks=pytest.mark.soak)])
 def test_what_a_rollback_ends_with_does_not_depend_on_when_it_noticed(tmp_path, fits):
     endings = []
     for snapshots, orders in ((1, {}), ("never", {5: ["die", 0], 9: ["die", 0]}), ("auto", {7: ["die", 0]})):

@@ -21,7 +21,11 @@ OPTIMIZERS = {
 
 @pytest.mark.parametrize(
     ("name", "is_traced", "passes_reached"),
-    [("decay", False, False), ("decay", True, True), *((name, True, False) for name in OPTIMIZERS)],
+    [
+        ("decay", False, False),
+        ("decay", True, True),
+        *(pytest.param(name, True, False, marks=[pytest.mark.soak] * (name != "tf-keras")) for name in OPTIMIZERS),
+    ],
 )
 def test_replicas_may_take_different_branches(tmp_path, name, is_traced, passes_reached):
     layers, make = tf_keras.layers if "tf-keras" in name else keras.layers, OPTIMIZERS[name]

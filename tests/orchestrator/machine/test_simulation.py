@@ -85,7 +85,10 @@ BREAKS = {
 }
 
 
-@pytest.mark.parametrize("name", BREAKS)
+RARE = ("a pause counts against the workers", "a survivor is given any place", "workers save before a step")
+
+
+@pytest.mark.parametrize("name", [pytest.param(one, marks=[pytest.mark.soak] * (one in RARE)) for one in BREAKS])
 def test_the_simulation_catches_a_machine_that_is_broken_on_purpose(name):
     """Any promise may be the first to break: Hypothesis draws other histories when other modules are loaded."""
     module, right, wrong = BREAKS[name]
