@@ -159,6 +159,11 @@ def strategy_of(component: tf.Variable) -> tf.distribute.Strategy:
     return None if container is None else container.distribute_strategy
 
 
+def read_rows(variable: tf.Variable, ids: tf.Tensor) -> tf.Tensor:
+    """tf.gather reads all of a distributed variable, which after a sparse write is a copy of all of it."""
+    return tf.gather(variable._get() if isinstance(variable, DistributedVariable) else variable, ids)
+
+
 def set_aggregation(variable: tf.Variable, how: tf.VariableAggregation) -> None:
     """Changes how the replicas of a variable that is synchronized on reading become one value."""
     for holder in (variable, *filter(None, [getattr(variable, "_policy", None)])):

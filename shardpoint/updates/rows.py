@@ -25,7 +25,7 @@ class LazyAdam(keras.optimizers.Adam):  # type: ignore[misc]
         once = sparse.merged(gradient)
         values, rate, step = (tf.cast(one, variable.dtype) for one in (once.values, learning_rate, self.iterations + 1))
         slots = keras_optimizers.slots_by_name(self, variable, ["_momentums", "_velocities", "_velocity_hats"])
-        before = [tf.gather(slot.value, once.indices) for slot in slots]
+        before = [private.read_rows(slot.value, once.indices) for slot in slots]
         momentum = before[0] + (values - before[0]) * (1 - self.beta_1)
         velocity = before[1] + (tf.square(values) - before[1]) * (1 - self.beta_2)
         after = [momentum, velocity, *(tf.maximum(most, velocity) for most in before[2:])]
@@ -68,7 +68,7 @@ def _adagrad(optimizer: keras.Optimizer, gradient: Gradient, variable: tf.Variab
     (accumulator,) = keras_optimizers.slots_by_name(optimizer, variable, ["_accumulators"])
     values, rate = (tf.cast(one, variable.dtype) for one in (gradient.values, learning_rate))
     optimizer.assign_add(accumulator, _with_values(gradient, tf.square(values)))
-    root = tf.sqrt(tf.gather(accumulator.value, gradient.indices) + optimizer.epsilon)
+    root = tf.sqrt(private.read_rows(accumulator.value, gradient.indices) + optimizer.epsilon)
     optimizer.assign_sub(variable, _with_values(gradient, rate * values / root))
 
 

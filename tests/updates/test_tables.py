@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 
 import shardpoint
-from shardpoint.objects.pages import resident_bytes
 from tests.programs import tables
 from tests.programs.notes import local
 from tests.support.alone import train
 from tests.support.forked import forked
-from tests.support.tensorflow import saved, tf
+from tests.support.tensorflow import replacing, saved, tf
 
 by_plain_keras = functools.cache(tables.by_plain_keras)
 CASES = ["Adagrad", "Adagrad clipnorm", "Adagrad global_clipnorm", "Adagrad clipvalue", "Adam"]
@@ -58,29 +57,36 @@ def peak_bytes():
 @pytest.mark.parametrize(
     ("is_sharded", "replicas", "optimizer"),
     [
-        (False, 1, lambda: keras.optimizers.Adagrad(global_clipnorm=1.0)),
+        (False, 1, lambda name: keras.optimizers.Adagrad(global_clipnorm=1.0, name=name)),
         (False, 2, shardpoint.LazyAdam),
         (True, 1, keras.optimizers.Adagrad),
     ],
 )
-def test_no_step_makes_a_tensor_of_the_tables_size(tmp_path, is_sharded, replicas, optimizer):
-    def watch(batch, logs):
-        if batch == 7:
-            with open("/proc/self/clear_refs", "w") as peak:
-                peak.write("5")
-        sizes.append(resident_bytes() if batch == 7 else peak_bytes())
+def test_no_update_reads_or_makes_a_tensor_of_the_tables_size(tmp_path, is_sharded, replicas, optimizer):
+    """After a sparse write, TensorFlow copies a whole variable for each plain read."""
+
+    def noting(stock):
+        def make(graph, *args, **kwargs):
+            made.append(op := stock(graph, *args, **kwargs))
+            return op
+
+        return make
 
     def function(run):
         with run.strategy.scope():
-            table = shardpoint.ShardedEmbedding(run, rows, 32) if is_sharded else keras.layers.Embedding(rows, 32)
+            table = shardpoint.ShardedEmbedding(run, 999, 32) if is_sharded else keras.layers.Embedding(999, 32)
             model = keras.Sequential([keras.Input((), dtype="int64"), table, keras.layers.Dense(1)])
-            model.compile(optimizer(), "mse")
-        watching = keras.callbacks.LambdaCallback(on_train_batch_end=watch)
-        run.fit(model, np.arange(96), np.ones(96), batch_size=8, callbacks=[watching], verbose=0)
+            model.compile(optimizer(name="rule"), "mse")
+        with replacing(tf.Graph, "_create_op_internal", noting):
+            run.fit(model, np.arange(8), np.ones(8), batch_size=8, verbose=0)
 
-    rows, sizes = 400_000, []
+    made = []
     train(function, tmp_path, replicas=replicas)
-    assert sizes[-1] - sizes[7] < rows * 32 * 4 / 2
+    of_updates = [op for op in made if "rule" in op.name]
+    assert "DisableCopyOnRead" in {op.type for op in of_updates}
+    assert [
+        op.name for op in of_updates if any(one.shape.rank == 2 and one.shape[0] == 999 for one in op.outputs)
+    ] == []
 
 
 @pytest.mark.parametrize("amsgrad", [False, True])
