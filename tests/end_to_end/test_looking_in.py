@@ -50,7 +50,8 @@ def test_a_worker_that_holds_its_interpreter_is_found_too(project):
     assert re.search(r"step 26 has taken .* wait for worker 1.* is in backtrack at", log)
 
 
-def test_debugging_stops_at_a_breakpoint_under_a_profiler_and_changes_nothing(tmp_path):
+def test_debugging_stops_at_a_breakpoint_under_a_profiler_and_changes_nothing(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONBREAKPOINT", raising=False)  # which ray.init sets, in other tests of this process
     run = Project(tmp_path, "debugged", steps=4, params={"stops": True})
     train(lambda one: debugged(one, run.out), run.url, steps=2, replicas=2)
     files = sorted((*run.out.rglob("*"), *(tmp_path / "run").rglob("*")))

@@ -49,8 +49,13 @@ class _Run:
 
 def drill(file: ConfigFile) -> bool:
     """Tells whether the program has passed."""
+    written = file.check_unexpanded()
+    is_private = connection.is_private() and "RAY_ADDRESS" not in written.get("job", {}).get("env_vars", {})
+    if is_private and "init_from" not in written:  # It then needs neither the store nor that store's variables.
+        file.put("checkpoint.url", item_of("unused", "the drill"))
+        file.put("checkpoint.storage_options", item_of({}, "the drill"))
     config = file.resolve()
-    with _scratch(config) as url:
+    with _scratch(config, is_private) as url:
         count, stage = _first_count(config), _STAGE_STEPS
         output.say(f"Training {3 * stage} steps undisturbed, on {_workers(count)}")
         length = (plain := _Run(file, config, f"{url}/plain", stage)).train(count, Trial(leave_after=3 * stage))
@@ -99,9 +104,9 @@ def _workers(count: int) -> str:
 
 
 @contextlib.contextmanager
-def _scratch(config: Config) -> Iterator[str]:
+def _scratch(config: Config, is_private: bool) -> Iterator[str]:
     """The nodes of a shared cluster all reach the place beside the run."""
-    if connection.is_private() and "RAY_ADDRESS" not in config.job.env_vars:
+    if is_private:
         with tempfile.TemporaryDirectory(prefix="shardpoint-drill-") as folder:
             yield folder
         return
