@@ -14,8 +14,14 @@ Columns = dict[str, NDArray[Any]]
 
 
 def add_noise(batch: Columns) -> Columns:
-    """It keeps the rows in their order and the labels as they are, so a resume can find its place."""
-    return {**batch, "image": batch["image"] + np.random.default_rng().normal(0, 0.1, batch["image"].shape)}
+    """It keeps the rows in their order and the labels as they are, so a resume can find its place.
+
+    The shuffled labels seed the noise, which is then new in each epoch and the same after a resume.
+    """
+    return {
+        **batch,
+        "image": batch["image"] + np.random.default_rng(batch["label"]).normal(0, 0.1, batch["image"].shape),
+    }
 
 
 def as_pair(row: Columns, seed: int) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from typing import Any
 
 from shardpoint.errors import MissingError
@@ -14,9 +15,10 @@ from shardpoint.runs.reader import CheckpointReader, open_folder
 from shardpoint.stores.store import Store
 
 _ROUNDING = 0.1  # of what a stage changes in a tensor. Sums in another order stay far below that.
+_NO_WEIGHT = re.compile("optimizer|metric|tracker|seed")
 _UNREPEATABLE = (
     "Likely cause: the program depends on something that no seed fixes, such as the time, os.urandom, the order of a "
-    "folder's files or threads that race"
+    "folder's files, threads that race or random numbers in Ray Data's tasks"
 )
 _UNTRACKED = (
     "Likely cause: the loop draws from tf.random, np.random or random, whose streams are not saved, or it reads an "
@@ -49,7 +51,7 @@ def _variables(a: CheckpointReader | None, b: CheckpointReader | None) -> dict[s
         one for one in differences(a, b, names, lambda size: None) if one.key.endswith(f"{ATTRIBUTES}VARIABLE_VALUE")
     )
     own = (one for one in found if not _is_of_one_worker(one.key))
-    return {one.key: one for one in sorted(own, key=lambda one: ("optimizer" in one.key, "metrics" in one.key))}
+    return {one.key: one for one in sorted(own, key=lambda one: bool(_NO_WEIGHT.search(one.key)))}
 
 
 def _is_of_one_worker(key: str) -> bool:
