@@ -21,7 +21,7 @@ from tensorflow.python.eager.context import Context
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function as Traceable
 from tensorflow.python.framework import random_seed
-from tensorflow.python.ops import gen_dataset_ops, gen_experimental_dataset_ops, gen_math_ops, script_ops
+from tensorflow.python.ops import gen_dataset_ops, gen_experimental_dataset_ops, gen_math_ops, gen_nn_ops, script_ops
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable
 from tensorflow.python.trackable.base import Trackable
 
@@ -174,6 +174,7 @@ class Patch(enum.Enum):
     NUMBER = (keras.Variable, "__int__ __float__", "fit/test_fit", "A distributed variable is no number to Python.")
     TF_KERAS_APPLY = (None, "apply_gradients", "fit/test_tf_keras", "It stands for APPLY in tf-keras.")
     TF_KERAS_RANDOM = (None, "_maybe_init", "fit/test_tf_keras", "A random layer's stream must be in a variable.")
+    FUSED_NORM = (gen_nn_ops, "fused_batch_norm_v3", "fit/test_tf_keras", "That op cannot be split among replicas.")
     TF_KERAS_METHODS = (None, "evaluate predict test_on_batch predict_on_batch", "fit/test_tf_keras",
                         "They would wait for the other workers, and count only the first replica's examples.")
     TRAIN_FUNCTION = (None, "train_function", "test_keras_callback", "A plain fit cannot begin within an epoch.")

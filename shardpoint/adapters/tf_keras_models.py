@@ -56,6 +56,44 @@ def build_eagerly(model: Any, data: object) -> None:
         model.reset_metrics()
 
 
+def unfused() -> Scope:
+    """Its normalization layers use one op for their moments and their result, which needs the whole batch."""
+    return Patch.FUSED_NORM.around(_normalized)
+
+
+def _normalized(
+    stock: Function,
+    x: tf.Tensor,
+    scale: tf.Tensor,
+    offset: tf.Tensor,
+    mean: tf.Tensor,
+    variance: tf.Tensor,
+    *,
+    epsilon: float,
+    exponential_avg_factor: float | None,
+    data_format: str,
+    is_training: bool,
+    name: str | None,
+) -> tuple[tf.Tensor, ...]:
+    """Gives what the fused op gives. Its moving variance is the unbiased one."""
+    values, channel = tf.cast(x, tf.float32), 1 if data_format.startswith("NC") else x.shape.rank - 1
+    axes = [axis for axis in range(x.shape.rank) if axis != channel]
+
+    def along_channels(vector: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(vector, [-1 if axis == channel else 1 for axis in range(x.shape.rank)])
+
+    used = tf.nn.moments(values, axes) if is_training else (mean, variance)
+    factors = (along_channels(tf.convert_to_tensor(one)) for one in (*used, offset, scale))
+    result = tf.cast(tf.nn.batch_normalization(values, *factors, epsilon), x.dtype)
+    if not is_training:
+        return result, mean, variance, None, None, None
+    count = tf.cast(tf.reduce_prod(tf.gather(tf.shape(x), axes)), tf.float32)
+    now = used[0], used[1] * count / tf.maximum(count - 1, 1)
+    if tf.is_tensor(weight := exponential_avg_factor) or weight not in (None, 1):
+        now = (1 - weight) * mean + weight * now[0], (1 - weight) * variance + weight * now[1]
+    return result, *now, None, None, None
+
+
 class Seeds:
     """By default a random layer draws from a stream inside its op, which nothing can save. It gets a generator."""
 

@@ -236,6 +236,7 @@ class WholeStep:
             if self._seeds:
                 stack.enter_context(self._seeds.installed())
                 stack.enter_context(tf_keras_models.as_compiled(self._model))
+                stack.enter_context(tf_keras_models.unfused())
             losses = stack.enter_context(self._noting_loss())
             step = keras_steps.with_autograph(self._step) if self._wants_autograph else self._step
             logs = {name: tf.convert_to_tensor(one) for name, one in flat_logs(step(data)).items() if one is not None}

@@ -1,5 +1,7 @@
 """run.fit gives a tf-keras model what its own model.fit gives it."""
 
+import functools
+
 import numpy as np
 import pytest
 import tf_keras
@@ -75,3 +77,23 @@ def test_a_pipeline_for_each_worker_is_refused_with_the_cure(tmp_path):
 
     with pytest.raises(UsageError, match="one dataset of global batches"):
         train(function, tmp_path)
+
+
+def test_normalization_gives_the_fused_ops_result_and_gathers_nothing(tmp_path, caplog):
+    def weights(run=None):
+        tf_keras.utils.set_random_seed(0)
+        with (run.strategy if run else tf.distribute.get_strategy()).scope():
+            norms = [layers.BatchNormalization(momentum=0.5), layers.LayerNormalization()]
+            first = [layers.Reshape((2, 2, 1), input_shape=(4,)), layers.Conv2D(3, 1)]
+            model = tf_keras.Sequential([*first, *norms, layers.Flatten(), layers.Dense(1)])
+            model.compile("sgd", "mse")
+        fit = functools.partial(run.fit, model) if run else model.fit
+        history = fit(X, Y, batch_size=14, shuffle=False, validation_data=(X, Y), verbose=0).history
+        found.append(np.concatenate([history["val_loss"], *(one.ravel() for one in model.get_weights())]))
+
+    layers, found = tf_keras.layers, []
+    caplog.set_level("INFO", "shardpoint")
+    weights()
+    train(weights, tmp_path, replicas=2)
+    np.testing.assert_allclose(found[1], found[0], rtol=1e-4, atol=1e-5)
+    assert "need the whole batch" not in caplog.text
