@@ -70,7 +70,7 @@ def _normalized(
     variance: tf.Tensor,
     *,
     epsilon: float,
-    exponential_avg_factor: float | None,
+    exponential_avg_factor: tf.Tensor,
     data_format: str,
     is_training: bool,
     name: str | None,
