@@ -39,6 +39,8 @@ def _on_the_chosen_device(request):
     if not (device := request.config.getoption("--device")):
         yield
         return
+    if "XLA" in device and (mark := request.node.get_closest_marker("not_on_xla")):
+        pytest.skip(mark.args[0])
     from tests.support.tensorflow import default_device
 
     with default_device(device):

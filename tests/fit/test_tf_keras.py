@@ -11,6 +11,8 @@ from tests.programs.legacy import IDS, Accumulating, Rotating, X, Y, classifier,
 from tests.support.alone import train
 from tests.support.tensorflow import tf
 
+pytestmark = pytest.mark.not_on_xla("plain tf-keras draws other first weights there, and lacks sparse updates")
+
 
 def test_a_script_with_callbacks_is_the_same_through_a_resume_on_other_replicas(tmp_path):
     expected, found = with_callbacks(tmp_path), []

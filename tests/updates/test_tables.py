@@ -62,6 +62,7 @@ def peak_bytes():
         (True, 1, keras.optimizers.Adagrad),
     ],
 )
+@pytest.mark.not_on_xla("its compiler takes no message of an assertion")
 def test_no_update_reads_or_makes_a_tensor_of_the_tables_size(tmp_path, is_sharded, replicas, optimizer):
     """After a sparse write, TensorFlow copies a whole variable for each plain read."""
 
