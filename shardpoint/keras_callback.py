@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import logging
 import time
 import weakref
 from collections.abc import Mapping, Sequence
@@ -33,6 +34,8 @@ from shardpoint.restoring.own_values import put_back, stored_places
 from shardpoint.restoring.restore import Restore
 from shardpoint.restoring.status import restore_of
 from shardpoint.stores.urls import Url
+
+logger = logging.getLogger("shardpoint")
 
 _NOT_SAVED = ("History", "ProgbarLogger", "BackupAndRestore")
 # By optimizer: the rates that the program gave, and those that its last fit left. Only a change of those is an edit.
@@ -130,11 +133,14 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
             self._states.refresh()
             self._hold_last_step(done, {})
         if restore.reader.manifest and (batches := restore.reader.manifest.progress.batches) and not stopped:
-            then = functools.partial(self._states.resume, edits)
-            self._forward, self._unmade = (
-                FastForward(self._root, restore, batches, ended["logs"], then),
-                restore,
-            )
+            self._unmade, then = restore, functools.partial(self._states.resume, edits)
+            if ended["steps"] == self.params["steps"]:
+                self._forward = FastForward(self._root, restore, batches, ended["logs"], then)
+            else:
+                logger.warning(
+                    "an epoch has another number of steps than at the save, so epoch %d begins again", done + 1
+                )
+                self.on_test_begin()
 
     def on_epoch_begin(self, epoch: int, logs: Mapping[str, float] | None = None) -> None:
         self._epoch = epoch
@@ -143,8 +149,11 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_train_batch_end(self, batch: int, logs: Mapping[str, float] | None = None) -> None:
         if self._forward:
-            if not self._forward.batches_left:
+            is_leaving = self._team.any(False, self._preemption.number is not None)[1]
+            if is_leaving or not self._forward.batches_left:
                 self._end_forward()
+            if is_leaving:
+                self._leave("Nothing was trained, so all")
             return
         self._unmade, self._unsaved_steps = None, self._unsaved_steps + 1
         if isinstance(self._every, timedelta):
@@ -154,6 +163,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         is_due, is_leaving = self._team.any(is_due, self._preemption.number is not None)
         if (is_due or is_leaving) and not self.model.stop_training:
             own = {place: Copy(held.resource) for place, held in loose_totals(self.model).items()}
+            self._root["fit"]["steps"] = self.params["steps"] and int(self.params["steps"])
             self._root["fit"]["logs"] = {name: float(value) for name, value in _numbers(logs).items()}
             self._save(
                 Progress(step=self._epoch, batches=batch + 1),
@@ -177,7 +187,8 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._end_forward()
         self.on_test_begin()
         self._root["fit"]["stopped_before"] = self.params["epochs"] if self.model.stop_training else 0
-        self._root["fit"].pop("logs", None)
+        for name in ("logs", "steps"):
+            self._root["fit"].pop(name, None)
         self.model.reset_metrics()  # as the next epoch will, perhaps before a restore can reach them
         self._save(Progress(step=epoch + 1), {}, numbers := _numbers(logs))
         if self.model.stop_training or epoch + 1 >= self.params["epochs"]:

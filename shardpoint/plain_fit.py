@@ -2,7 +2,10 @@
 
 import contextlib
 import itertools
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
 from typing import Any
 
 import keras
@@ -26,6 +29,10 @@ def loose_totals(model: keras.Model) -> dict[Place, Held]:
     return held_in(METRICS, live, set(live.variables()))
 
 
+def _frames() -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+
+
 class FastForward:
     """The epoch begins as usual. Its first batches are then read and dropped, with no callback hearing of them.
 
@@ -41,7 +48,7 @@ class FastForward:
         then: Callable[[], None],
     ) -> None:
         self._model, self._restore, self._logs, self._then = root["model"], restore, logs, then
-        self.batches_left = batches
+        self.batches_left, self._has_ended = batches, False
         self._held = statistics.hold(live := walk(self._model), list(live.variables()))
         self._patches = contextlib.ExitStack()
 
@@ -49,9 +56,13 @@ class FastForward:
         """Call it after the other callbacks' on_epoch_begin."""
         others, listed.callbacks = listed.callbacks, listed.callbacks[-1:]
         self._patches.callback(setattr, listed, "callbacks", others)
+        self._fit = next(frame for frame in _frames() if frame.f_code.co_name == "fit")
         self._patches.enter_context(Patch.TRAIN_FUNCTION.around(self._drop, on=self._model))
 
     def _drop(self, stock: Function, iterator: Iterator[object]) -> Mapping[str, float]:
+        if self._fit not in _frames():  # That fit has raised, and this is a later one.
+            self._patches.close()
+            return stock(iterator)  # type: ignore[no-any-return]
         count = min(int(tf.convert_to_tensor(self._model.steps_per_execution)), self.batches_left)
         if count == self.batches_left and not isinstance(self._model, keras.Model) and not self._model.run_eagerly:
             stock.get_concrete_function(iterator)  # type: ignore[attr-defined]  # which makes the metrics
@@ -67,7 +78,9 @@ class FastForward:
         return dict(self._logs)
 
     def end(self) -> None:
-        self.batches_left = 0
+        if self._has_ended:
+            return
+        self.batches_left, self._has_ended = 0, True
         self._patches.close()
         statistics.put_back(self._held)
         put_back(self._restore, (EPOCH,), loose_totals(self._model), "", {})

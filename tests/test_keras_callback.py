@@ -110,7 +110,7 @@ def test_a_rate_that_an_earlier_fit_has_lowered_is_no_edit(tmp_path):
     assert float(model.optimizer.learning_rate) == 0.125 / 16
 
 
-def preempted(url, package, signal_at=None, number=signal.SIGTERM, **options):
+def preempted(url, package, signal_at=None, number=signal.SIGTERM, batch_size=8, **options):
     """An epoch has 4 steps."""
 
     def send(batch, logs):
@@ -123,7 +123,9 @@ def preempted(url, package, signal_at=None, number=signal.SIGTERM, **options):
     own = [package.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2), package.callbacks.History()]
     callbacks = [*own, package.callbacks.LambdaCallback(on_train_batch_begin=send)]
     callbacks += [shardpoint.KerasCallback(url, callbacks=own, **options)] if url else []
-    model.fit(X, X[:, :1], 8, epochs=3, shuffle=False, validation_data=(X, -X[:, :1]), callbacks=callbacks, verbose=0)
+    model.fit(
+        X, X[:, :1], batch_size, epochs=3, shuffle=False, validation_data=(X, -X[:, :1]), callbacks=callbacks, verbose=0
+    )
     return own[1].history, [weights.tobytes() for weights in model.get_weights()]
 
 
@@ -158,3 +160,12 @@ def test_after_a_fit_has_failed_a_signal_does_what_it_did_before(tmp_path):
     signal.raise_signal(signal.SIGTERM)
     signal.signal(signal.SIGTERM, before)
     assert heard == [1]
+
+
+def test_with_another_batch_size_the_epoch_begins_again(tmp_path, caplog):
+    with pytest.raises(SystemExit):
+        preempted(tmp_path, keras, 3)
+    history, _ = preempted(tmp_path, keras, batch_size=16)
+    stored = shardpoint.open_checkpoint(tmp_path)
+    assert [stored[key][...] for key in stored if "optimizer/_iterations" in key] == [3 + 3 * 2]
+    assert len(history["loss"]) == 3 and "epoch 1 begins again" in caplog.text
