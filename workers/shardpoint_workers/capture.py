@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 _CHUNK_BYTES, _FILE_BYTES = 256 << 10, 32 << 20
-_DUMP_SIGNAL, _DUMP_SECONDS = signal.SIGRTMAX - 7, 0.3
+_DUMP_SIGNAL, _DUMP_SECONDS = signal.SIGWINCH, 0.3  # A worker has no terminal, and by default that signal does nothing.
 
 
 class Output(NamedTuple):

@@ -8,7 +8,7 @@ import secrets
 import tempfile
 from collections.abc import Iterator
 
-from shardpoint.errors import DivergedError, MismatchError, ShardpointError, UsageError
+from shardpoint.errors import DivergedError, MismatchError, NotFiniteError, ShardpointError, TrainingError, UsageError
 from shardpoint.protocol.config import Config
 from shardpoint.protocol.worker import Trial
 from shardpoint.stores.store import Store, open_store
@@ -66,7 +66,7 @@ def drill(file: ConfigFile) -> bool:
             (plain := _Run(file, config, f"{url}/short", stage)).train(count, Trial(leave_after=3))
         try:
             finding = _disturb(plain.store, _Run(file, config, f"{url}/disturbed", stage), config, stage)
-        except (DivergedError, MismatchError) as error:
+        except (DivergedError, MismatchError, TrainingError, UsageError, NotFiniteError) as error:
             finding = f"The run could not go on: {error}"
     output.say(finding or "The program resumes to the same result")
     return finding is None
