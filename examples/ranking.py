@@ -68,9 +68,10 @@ def train(run: shardpoint.Run, day: int, clicks: str, count: int = 100_000, batc
 def serve(weights: str, clicks: str, day: str) -> None:
     model = ranker(None, vocabularies(Path(clicks), int(day)))
     shardpoint.restore({"model": model}, weights)
-    items = np.arange(1, 5)
-    tags = tf.ragged.constant([[item + 1, *range(item % 3, 0, -1)] for item in items.tolist()], tf.int64)
-    for item, chance in zip(items, model({"user": np.ones_like(items), "item": items, "tags": tags}), strict=True):
+    items = range(1, 5)
+    tags = tf.ragged.constant([[item + 1, *range(item % 3, 0, -1)] for item in items], tf.int64)
+    inputs = {"user": tf.ones(len(items), tf.int64), "item": tf.constant(items, tf.int64), "tags": tags}
+    for item, chance in zip(items, model(inputs), strict=True):
         print(f"item {item}: {float(chance[0]):.2f}")
 
 
