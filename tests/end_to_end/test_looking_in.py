@@ -28,7 +28,7 @@ def test_a_slow_worker_that_sticks_and_then_crashes_is_named_each_time(project):
             status = cli.as_json("status", run.url)
             run.release(20)
             log, followed = run.exits(), follower.communicate(timeout=60)[0]
-    assert re.match(r"The others wait for worker 1\. Worker 1 on .* is in obey at .*notes.py:\d+: time.sleep", stacks)
+    assert re.match(r"The others wait for worker 1\. Worker 1 on .* is in obey at .*notes.py:\d+", stacks)
     assert re.search(
         r"(?s)Worker 1, .*wait_for_labels at.*troubled at.*Worker 0, .*step\(\).*inside quick_execute", stacks
     )

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Iterator, Mapping
 
@@ -12,6 +13,7 @@ import numpy as np
 from shardpoint.group.ties import Ties
 from shardpoint.protocol.messages import Average, LeaveWanted
 from shardpoint.protocol.worker import Peers
+from shardpoint.runs.log import read_log
 from shardpoint.stores.store import open_store
 from shardpoint_workers.frames import frame_at
 
@@ -26,6 +28,8 @@ def after_step(peers: Peers, ties: Ties, is_first_attempt: bool, step: int) -> b
         notes = {"numbers": dict(_python_numbers(config.train)), "has_own_numbers": ties.has_own_numbers}
         store = open_store(config.checkpoint.url, config.checkpoint.storage_options)
         store.write(f"notes/{step}.json", json.dumps(notes).encode())
+        while 1 < step == trial.kill_after and not read_log(store).lineage():  # That save shows the state before.
+            time.sleep(0.05)
     if step == trial.kill_after and is_first_attempt:
         peers.ask(Average({}))  # so that none is left to keep its Python values
         os.kill(os.getpid(), signal.SIGKILL)
