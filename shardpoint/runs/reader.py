@@ -109,11 +109,11 @@ def open_safetensors(store: Store, name: str) -> "CheckpointReader":
     def header(number: int) -> tuple[dict[str, Tensor], dict[str, str]]:
         with _expecting(store, file := files[number]):
             size, start = store.size(file), safetensors.LENGTH_BYTES
-        length = int.from_bytes(_read_range(store, file, 0, start), "little") if size > start else 0
+        length = int.from_bytes(store.read_range(file, 0, start), "little") if size > start else 0
         with _blaming(store.url_of(file)):
             if not 0 < length <= min(size - start, safetensors.MAX_HEADER_BYTES):
                 raise DamagedError("it is cut short, or is no safetensors file")
-            return safetensors.read_header(_read_range(store, file, start, length), number)
+            return safetensors.read_header(store.read_range(file, start, length), number)
 
     tensors, paths = dict[str, Tensor](), dict[str, str]()
     for file, (own, own_paths) in zip(files, in_parallel(header, range(len(files)), REMOTE_THREADS), strict=True):
@@ -123,12 +123,6 @@ def open_safetensors(store: Store, name: str) -> "CheckpointReader":
         raise DamagedError.of(store.url_of(places[key]), f"lacks {key}, which its index lists")
     catalog = Catalog(Index(len(files), tensors), None, safetensors.Safetensors(files, paths))
     return CheckpointReader(catalog, StoredFiles(store, name, catalog))
-
-
-def _read_range(store: Store, path: str, start: int, size: int) -> bytes:
-    data = bytearray(size)
-    store.stream(path, start, size, lambda stream: fill(stream, memoryview(data)))
-    return bytes(data)
 
 
 def read_manifest(store: Store, folder: str) -> Manifest:
