@@ -111,6 +111,10 @@ def complain(text: str) -> None:
     later(lambda: print(printable(text), file=sys.stderr, flush=True))
 
 
+def workers(count: int) -> str:
+    return f"{count} worker" + "s" * (count != 1)
+
+
 def size(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if count < 999.5:

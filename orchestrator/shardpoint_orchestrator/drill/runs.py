@@ -57,7 +57,7 @@ def drill(file: ConfigFile) -> bool:
     config = file.resolve()
     with _scratch(config, is_private) as url:
         count, stage = _first_count(config), _STAGE_STEPS
-        output.say(f"Training {3 * stage} steps undisturbed, on {_workers(count)}")
+        output.say(f"Training {3 * stage} steps undisturbed, on {output.workers(count)}")
         length = (plain := _Run(file, config, f"{url}/plain", stage)).train(count, Trial(leave_after=3 * stage))
         if length < 3:
             raise UsageError(f"a drill needs a program of at least 3 steps, and this one ended at step {length}")
@@ -80,13 +80,15 @@ def _disturb(plain: Store, run: _Run, config: Config, stage: int) -> str | None:
     if finding := findings.after_kill(plain, run.store, stage, is_exact=not has_accelerators):
         return finding
     other = count + 1 if count < config.workers.count.max else count - 1 or (1 if has_accelerators else 2)
-    output.say(f"Resuming that run from its checkpoint of step {2 * stage}, on {_workers(other)}")
+    output.say(f"Resuming that run from its checkpoint of step {2 * stage}, on {output.workers(other)}")
     try:
         run.train(other, Trial(leave_after=3 * stage))
     except ShardpointError as error:
         if config.workers.may_resize or other == count:
-            return f"The run could not go on with {_workers(other)}: {error}"
-        output.say(f"It needs its {_workers(count)}, which is all that the config asks for. With {other}: {error}")
+            return f"The run could not go on with {output.workers(other)}: {error}"
+        output.say(
+            f"It needs its {output.workers(count)}, which is all that the config asks for. With {other}: {error}"
+        )
         run.train(other := count, Trial(leave_after=3 * stage))
     if other != count and (reason := findings.depends_on_workers(plain, run.store, stage, config)):
         output.say(f"It trains on. Its values are not compared after the resize, as {reason}")
@@ -97,10 +99,6 @@ def _disturb(plain: Store, run: _Run, config: Config, stage: int) -> str | None:
 def _first_count(config: Config) -> int:
     """A run that may grow is not tried at its largest."""
     return min(max(config.workers.count.min, 2), config.workers.count.max)
-
-
-def _workers(count: int) -> str:
-    return f"{count} worker" + "s" * (count != 1)
 
 
 @contextlib.contextmanager

@@ -40,10 +40,6 @@ _GAUGES = {
 }
 
 
-def _workers(count: int) -> str:
-    return f"{count} worker" + "s" * (count != 1)
-
-
 class Observer:
     """Nothing here blocks but `close`."""
 
@@ -136,7 +132,7 @@ class Observer:
     def _started(self, start: c.Started) -> None:
         self._step, workers = start.progress.step if start.progress else 0, len(start.hosts)
         if start.progress:
-            before = _workers(start.workers_before)
+            before = output.workers(start.workers_before)
             layout = f"on {before}" if workers == start.workers_before else f"going from {before} to {workers}"
             layout += f", of which {start.survivors} kept running" * bool(start.survivors)
             logger.info("Resumed at step %d from %s, %s", self._step, start.where, layout)
@@ -144,7 +140,7 @@ class Observer:
                 _name_changes(start.progress, *self._given)
         else:
             source = f", from {start.where}" * bool(start.where)
-            logger.info("Starting a new run on %s%s", _workers(workers), source)
+            logger.info("Starting a new run on %s%s", output.workers(workers), source)
         self._heartbeat.losses += self._failed_at is not None and start.source != "snapshot"
         self._workers, self._stragglers, self._is_first = workers, Stragglers(start.hosts), True
         self.logbook.has_claimed = True
