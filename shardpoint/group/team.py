@@ -14,6 +14,7 @@ import tensorflow as tf
 from shardpoint.adapters import cluster
 from shardpoint.errors import PeerError, ShardpointError, plain
 from shardpoint.format.dtypes import Array
+from shardpoint.group.gathering import gather_by_sum
 
 logger = logging.getLogger("shardpoint")
 
@@ -34,7 +35,7 @@ class Team:
         self.rank, self.workers = cluster.place_in(strategy) if strategy else (0, 1)
 
     def for_background(self) -> "Team":
-        return Team(self._strategy, next(_channels)) if self._strategy else self
+        return Team(self._strategy, next(_channels))
 
     def _sum(self, words: Array) -> Array:
         """Sizes are powers of two, since TensorFlow keeps a record of each that it has seen."""
@@ -51,12 +52,8 @@ class Team:
 
     def _gather(self, value: object) -> list[object]:
         data, sizes = pickle.dumps(value), np.zeros(self.workers, np.int64)
-        sizes[self.rank] = -(-len(data) // 8)
-        starts = np.cumsum([0, *self._sum(sizes)]) * 8
-        joined = np.zeros(starts[-1], np.uint8)
-        joined[starts[self.rank] :][: len(data)] = np.frombuffer(data, np.uint8)
-        summed = self._sum(joined.view(np.int64)).tobytes()
-        return [pickle.loads(summed[start:stop]) for start, stop in itertools.pairwise(starts)]
+        sizes[self.rank] = len(data)
+        return [pickle.loads(one) for one in gather_by_sum(data, self.rank, self._sum(sizes), self._sum)]
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Gives every worker's result. If one fails, all raise, so that none is left waiting."""

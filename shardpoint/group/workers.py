@@ -13,6 +13,7 @@ from shardpoint.format.dtypes import DTYPES, Array
 from shardpoint.format.placement import Sharded
 from shardpoint.format.slices import Slice
 from shardpoint.group.collectives import from_carried, to_carried
+from shardpoint.group.gathering import gather_by_sum
 from shardpoint.group.rank import Rank
 from shardpoint.group.ties import Ties
 from shardpoint.objects.tensors import copy_slice
@@ -64,12 +65,7 @@ class Group:
         """Gives what each worker has passed."""
         if self.is_rehearsing:
             return [data] * self.rank.layout.workers
-        sizes = self.gather([len(data)])[:, 0]
-        starts = np.cumsum([0, *-(-sizes // 8) * 8])
-        joined = np.zeros(starts[-1], np.uint8)
-        joined[starts[self.rank.number] :][: len(data)] = np.frombuffer(data, np.uint8)
-        summed = self.add_up(joined.view(np.int64)).tobytes() if len(joined) else b""
-        return [summed[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+        return gather_by_sum(data, self.rank.number, self.gather([len(data)])[:, 0], self.add_up)
 
     def totals(self, arrays: Sequence[ArrayLike]) -> list[Array]:
         """Sums each array over the workers, in float64 and with one collective."""
