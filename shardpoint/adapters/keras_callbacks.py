@@ -6,6 +6,8 @@ from typing import Any
 import keras
 from keras.src.utils import file_utils
 
+from shardpoint.adapters.keras_objects import per_class
+
 # By the name of a class. These attributes are no state: a resumed callback sets them up by itself.
 _PLUMBING = {
     "Callback": ("_model", "params", "validation_data"),
@@ -42,9 +44,10 @@ _PACKAGES = ("keras.", "tf_keras.")
 WRITTEN = "the text of its file"  # stands among a CSVLogger's attributes
 
 
-def _stock_names(kind: type) -> list[str]:
+@per_class
+def _stock_names(kind: type) -> tuple[str, ...]:
     """Gives the names of those of its classes that Keras or tf-keras ships."""
-    return [parent.__name__ for parent in kind.__mro__ if parent.__module__.startswith(_PACKAGES)]
+    return tuple(parent.__name__ for parent in kind.__mro__ if parent.__module__.startswith(_PACKAGES))
 
 
 def is_a(thing: object, *names: str) -> bool:
