@@ -1,5 +1,6 @@
 """Save and resume inside a plain model.fit, of Keras or of tf-keras."""
 
+import contextlib
 import functools
 import itertools
 import json
@@ -140,7 +141,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
                 logger.warning(
                     "an epoch has another number of steps than at the save, so epoch %d begins again", done + 1
                 )
-                self.on_test_begin()
+                self._leave_metrics_as_made()
 
     def on_epoch_begin(self, epoch: int, logs: Mapping[str, float] | None = None) -> None:
         self._epoch = epoch
@@ -149,7 +150,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_train_batch_end(self, batch: int, logs: Mapping[str, float] | None = None) -> None:
         if self._forward:
-            is_leaving = self._team.any(False, self._preemption.number is not None)[1]
+            is_leaving = self._any_is_preempted()
             if is_leaving or not self._forward.batches_left:
                 self._end_forward()
             if is_leaving:
@@ -179,13 +180,16 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
             forward.end()
 
     def on_test_begin(self, logs: Mapping[str, float] | None = None) -> None:
+        self._leave_metrics_as_made()
+
+    def _leave_metrics_as_made(self) -> None:
         restore, self._unmade = self._unmade, None
         if restore and not self._forward:  # The checkpoint was of the epoch's last step.
             restore.leave_as_made(self._root, self.model.metrics)
 
     def on_epoch_end(self, epoch: int, logs: Mapping[str, float] | None = None) -> None:
         self._end_forward()
-        self.on_test_begin()
+        self._leave_metrics_as_made()
         self._root["fit"]["stopped_before"] = self.params["epochs"] if self.model.stop_training else 0
         for name in ("logs", "steps"):
             self._root["fit"].pop(name, None)
@@ -193,7 +197,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._save(Progress(step=epoch + 1), {}, numbers := _numbers(logs))
         if self.model.stop_training or epoch + 1 >= self.params["epochs"]:
             self._hold_last_step(epoch + 1, numbers)
-        elif self._team.any(False, self._preemption.number is not None)[1]:
+        elif self._any_is_preempted():
             self._leave(f"Epoch {epoch + 1}")
 
     def _save(self, progress: Progress, own: Mapping[str, object], numbers: Mapping[str, float]) -> None:
@@ -201,6 +205,9 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._root["fit"]["shapes"] = json.dumps(self.model.get_build_config(), default=list)
         save_at(self._checkpointer, progress, {**self._root, **own}, numbers)
         self._unsaved_steps, self._saved_at = 0, time.monotonic()
+
+    def _any_is_preempted(self) -> bool:
+        return self._team.any(False, self._preemption.number is not None)[1]
 
     def _leave(self, where: str) -> None:
         self._checkpointer.wait()
@@ -222,25 +229,20 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
                 own = Holder({LAST_STEP: holder_of(changed)})
                 self._checkpointer.save(epochs, {**self._root, OWN_STATE: own}, numbers)
         self._checkpointer.wait()
-        if self._team.any(False, self._preemption.number is not None)[1]:
+        if self._any_is_preempted():
             self._leave("The end of the fit")
         self._preemption.stop_listening()
 
 
 def _period(every: object) -> int | timedelta | None:
-    try:
-        period = (
-            None
-            if every is None
-            else TypeAdapter(Period).validate_python(
-                f"{every.total_seconds():f}s" if isinstance(every, timedelta) else every
-            )
-        )
-    except ValidationError:
-        period = "auto"
-    if isinstance(period, str):
-        raise UsageError(f'every is a number of steps or a time such as "10m", not {every!r}')
-    return period
+    if every is None:
+        return None
+    written = f"{every.total_seconds():f}s" if isinstance(every, timedelta) else every
+    with contextlib.suppress(ValidationError):
+        period: int | timedelta | str = TypeAdapter(Period).validate_python(written)
+        if not isinstance(period, str):  # "auto" needs a coordinator
+            return period
+    raise UsageError(f'every is a number of steps or a time such as "10m", not {every!r}')
 
 
 def _numbers(logs: Mapping[str, Any] | None) -> dict[str, float]:
