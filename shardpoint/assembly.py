@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -67,7 +68,7 @@ class Lasting:
         self.equal, self.branches = EqualReplicas(group), Branches(group)
         self.joining = Joining(process, group, self.roots, self.streams, self.writes, self.variables)
         ties.learn(count=bool(config.recovery.afresh_on_resize))  # A survivor could not start anything afresh.
-        self.readers, self.trimmer, self.clock = weakref.WeakSet[ThreadPoolExecutor](), Trimmer(), StepClock()
+        self.readings, self.trimmer, self.clock = weakref.WeakSet[Future[Any]](), Trimmer(), StepClock()
 
     def admit_tf_keras(self, model: keras.Model) -> None:
         self.writes.ignore(tf_keras_models.counters(model))

@@ -36,7 +36,7 @@ def enter(function: Callable[[Run], object], strategy: tf.distribute.Strategy, p
         tpu.accept_lambdas(strategy)
     keras.utils.set_random_seed(lasting.config.seed)
     tfrecords.current_run.set((lasting.store, lasting.group.rank))
-    source.readers.set(lasting.readers)
+    source.readings.set(lasting.readings)
     try:
         with patches:
             _install(patches, recovery)

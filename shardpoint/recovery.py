@@ -1,5 +1,6 @@
 """A worker's way from one attempt to the next: waiting as a standby, and going on in place as a survivor."""
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import gc
@@ -185,12 +186,10 @@ class Recovery:
         lasting, attempt = self.lasting, self._attempt
         assert attempt is not None
         self._finish_snapshot(attempt)
-        for pool in (readers := list(lasting.readers)):
-            pool.shutdown(wait=False, cancel_futures=True)
+        begun = [reading for reading in list(lasting.readings) if not reading.cancel()]
         lasting.writes.end()
         self._process.leave(self._joining.standing())
-        for pool in readers:
-            pool.shutdown()
+        concurrent.futures.wait(begun)
         attempt.restored.cancel()
         lasting.equal.release()
         lasting.branches.forget()

@@ -6,7 +6,7 @@ import logging
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -31,10 +31,8 @@ _AHEAD = 2
 _ON_DEVICES = (tf.int64, tf.uint8, tf.bool)  # beside floats
 _END: Any = object()
 
-# Inside a run: the threads that read ahead for its loop.
-readers: contextvars.ContextVar[weakref.WeakSet[ThreadPoolExecutor] | None] = contextvars.ContextVar(
-    "readers", default=None
-)
+# Inside a run: what is being read ahead for its loop. A reading may outlast the iterator that asked for it.
+readings: contextvars.ContextVar[weakref.WeakSet[Future[Any]] | None] = contextvars.ContextVar("readings", default=None)
 
 
 @dataclass(frozen=True)
@@ -212,13 +210,17 @@ def prefetched(items: Iterator[T]) -> Iterator[T]:
         with tf.device(private.HOST):
             return next(items, _END)
 
+    def ask() -> Future[T]:
+        reading = pool.submit(make)
+        if (noted := readings.get()) is not None:
+            noted.add(reading)
+        return reading
+
     pool = ThreadPoolExecutor(1, "shardpoint-input")
-    if (pools := readers.get()) is not None:
-        pools.add(pool)
     try:
-        ahead = deque(pool.submit(make) for _ in range(_AHEAD))
+        ahead = deque(ask() for _ in range(_AHEAD))
         while (item := ahead.popleft().result()) is not _END:
-            ahead.append(pool.submit(make))
+            ahead.append(ask())
             yield item
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

@@ -5,6 +5,7 @@ import itertools
 import logging
 import os
 import random
+import threading
 import time
 from pathlib import Path
 
@@ -67,6 +68,25 @@ class Reshuffled(keras.utils.PyDataset):
 
     def on_epoch_end(self):
         np.random.shuffle(self.order)
+
+
+class SlowNumbers:
+    """Raises if it is read twice at once, as when a reading of one attempt goes on into the next."""
+
+    def __init__(self):
+        self.lock = threading.Lock()
+
+    def __len__(self):
+        return 120
+
+    def __getitem__(self, index):
+        return np.int64(index)
+
+    def __getitems__(self, indices):
+        assert self.lock.acquire(blocking=False), "two readings overlap"
+        time.sleep(1.5 if 72 in indices else 0)
+        self.lock.release()
+        return np.array(indices)
 
 
 def _pipeline():
@@ -185,7 +205,7 @@ def adding(run, out, habit=None):
     if habit == "block outside":
         with run.recoverable():
             pass
-    numbers, size, seen = np.arange(120), 12, state["seen"]
+    numbers, size, seen = SlowNumbers() if habit == "slow input" else np.arange(120), 12, state["seen"]
     if habit == "generator":
         spec = tf.TensorSpec([12], tf.int64)
         numbers, size = (

@@ -76,6 +76,14 @@ def test_those_that_fit_their_new_place_go_on_through_a_resize(project, habit, s
     assert counted(run)[0] == (sum(number % 120 for number in range(12 * steps)), steps)
 
 
+def test_a_survivor_waits_for_what_it_was_reading_ahead(project, undisturbed):
+    """An op that runs while the next group is formed can crash the process."""
+    run = project("adding", params={"habit": "slow input"}, **SETTINGS)
+    run.order({4: ["die", 1]})
+    log = run.run()
+    assert "of which 1 kept running" in log and "overlap" not in log and counted(run) == [undisturbed] * 2
+
+
 def test_the_block_belongs_inside_the_loop(project):
     run = project("adding", params={"habit": "block outside"}, workers={"count": 1}, **SETTINGS)
     assert "use run.recoverable() inside the loop" in run.run(code=2)
