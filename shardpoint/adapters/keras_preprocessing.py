@@ -20,6 +20,8 @@ from shardpoint.format.values import Value, of_bytes
 _KERAS_STEPS = ("one_step_on_data", "multi_step_on_")
 _last_read: weakref.WeakKeyDictionary[Any, dict[str, Value]] = weakref.WeakKeyDictionary()  # by table
 _replaced_tables: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()  # by layer
+# By their owner: traces that may be dropped at any time, as it then makes them again.
+retracing: weakref.WeakKeyDictionary[object, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 @per_class
@@ -129,6 +131,8 @@ def traced_functions(models: list[keras.Model]) -> list[ConcreteFunction]:
     """Gives all that exist in this process, once these models have dropped their own, which Keras traces again."""
     for model in models:
         model.train_function = model.test_function = model.predict_function = None
+    for traces in retracing.values():
+        traces.clear()
     gc.unfreeze()  # a standby has frozen what its imports made, which hides it from the collector's list
     gc.collect()
     functions = (thing for thing in gc.get_objects() if type(thing).__name__ == "ConcreteFunction")

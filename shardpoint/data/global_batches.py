@@ -9,7 +9,7 @@ import tensorflow as tf
 from shardpoint.adapters import private
 from shardpoint.data.pipeline import Mark
 from shardpoint.data.prints import are_of_other_rows
-from shardpoint.data.source import Consumer, replica_ranges, rows
+from shardpoint.data.source import Consumer, Spot, replica_ranges, rows
 from shardpoint.data.streams import PARTS, Item, Passes, Stream, as_batch, fingerprints, lengths_of
 from shardpoint.errors import DivergedError
 from shardpoint.format.dtypes import Array, Nest
@@ -28,32 +28,32 @@ class GlobalBatches(Stream):
         self._like: Nest = None  # the last batch that this worker has read
         self._has_differed = False
 
-    def _items(self, elements: Iterator[tuple[Nest, Mark | None]]) -> Iterator[Item]:
-        return (self._item(element, mark) for element, mark in elements)
+    def _items(self, elements: Iterator[tuple[Nest, Mark | None]], spots: Iterator[Spot]) -> Iterator[Item]:
+        return (self._item(element, mark, next(spots)) for element, mark in elements)
 
-    def _item(self, element: Nest, mark: Mark | None) -> Item:
+    def _item(self, element: Nest, mark: Mark | None, spot: Spot) -> Item:
         consumer = self._consumer
         batch, size = as_batch(element, consumer.takes_unequal_parts)
         ranges, is_cut = replica_ranges(size, consumer.rank), len(set(lengths_of(batch))) == 1
         if not is_cut:
             ranges = [(0, 0 if consumer.rank.number or device else size) for device in range(len(ranges))]
         cuts = ((a, b) if b > a else (0, 1) for a, b in ranges)
-        shares = consumer.deliver([rows(batch, a, b) if is_cut and b - a < size else batch for a, b in cuts])
-        sizes, whole = [stop - start for start, stop in ranges], functools.partial(consumer.prepare, batch)
+        shares = consumer.deliver([rows(batch, a, b) if is_cut and b - a < size else batch for a, b in cuts], spot)
+        sizes, whole = [stop - start for start, stop in ranges], functools.partial(consumer.prepare, batch, spot)
         return Item(shares, sizes, size, fingerprints(batch), mark, whole, is_cut, batch)
 
-    def _agree(self, item: Item | None, is_last: bool, place: str) -> tuple[Item, int, bool] | None:
+    def _agree(self, item: Item | None, is_last: bool, spot: Spot) -> tuple[Item, int, bool] | None:
         prints, self._like = (item.prints, item.read) if item else ([], self._like)
         notes = self._gather([item.size if item else 0, is_last, *prints, *[0] * (PARTS - len(prints))])
         same = (notes == notes[0]).all(axis=0)
         if (same[2:] & (notes[0, 2:] & 1 == 1)).any():
             self._unproven = None
         if not same.all():
-            self._require_same_data(notes, same, place)
-            item, is_last = self._of_first_worker(item) if notes[0, 0] else None, bool(notes[0, 1])
+            self._require_same_data(notes, same, spot)
+            item, is_last = self._of_first_worker(item, spot) if notes[0, 0] else None, bool(notes[0, 1])
         return item and (item, item.size, is_last)
 
-    def _require_same_data(self, notes: Array, same: Array, place: str) -> None:
+    def _require_same_data(self, notes: Array, same: Array, spot: Spot) -> None:
         """Batches may differ by chance. If each worker reads a part of the data, worker 0's must not count for all."""
         if self._passes.may_vary and not self._passes.is_sharded:
             if self._unproven is None:
@@ -69,12 +69,12 @@ class GlobalBatches(Stream):
                 return
         other = int(np.flatnonzero((notes != notes[0]).any(axis=1))[0])
         raise DivergedError(
-            f"workers 0 and {other} read different data at {place}. Every worker must read the same global batches, "
+            f"workers 0 and {other} read different data at {spot}. Every worker must read the same global batches, "
             "and Shardpoint shares them out. So do not shard the data, and give a shuffle in Python one seed. For a "
             "pipeline of each worker's own, pass a function"
         )
 
-    def _of_first_worker(self, item: Item | None) -> Item:
+    def _of_first_worker(self, item: Item | None, spot: Spot) -> Item:
         if not self._has_differed:
             self._has_differed = True
             self._consumer.say("The workers' batches differ, as Python code makes them. Worker 0 sends its own to all")
@@ -89,4 +89,4 @@ class GlobalBatches(Stream):
             batch = tf.nest.map_structure(
                 lambda one: one if one is None else next(parts), self._like, expand_composites=True
             )
-            return self._item(batch, None)
+            return self._item(batch, None, spot)

@@ -18,6 +18,7 @@ from shardpoint.data.source import (
     Consumer,
     Epochs,
     Identity,
+    Spot,
     Transform,
     at_next_pass,
     by_epoch,
@@ -232,7 +233,7 @@ class Indexed:
             for own, positions in zip(indices, plan.shares, strict=True)
         ]
         ends_pass = span.stop // self.length > span.start // self.length
-        prepared = consumer.deliver(list(map(tensors, shares)))
+        prepared = consumer.deliver(list(map(tensors, shares)), Spot(*divmod(span.start, self.length)))
         return Batch(prepared, plan.sizes, len(span), ends_pass, {"position": span.stop}, lambda: self._describe(span))
 
     def _describe(self, span: range) -> str:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from shardpoint.adapters import dataset_ops
 from shardpoint.data.pipeline import Bookmark, Mark, Pipeline
-from shardpoint.data.source import Consumer, rows
+from shardpoint.data.source import Consumer, Spot, rows
 from shardpoint.data.streams import Item, Stream, as_batch, fingerprints
 from shardpoint.data.tfdata import stages
 from shardpoint.errors import DivergedError, MismatchError, UsageError
@@ -85,17 +85,17 @@ class PerWorker(Stream):
         """Only worker 0's last batch is stored, and its data may have run out before the others'."""
         return super()._is_out_of_place(item, progress) if item else self._has_changed
 
-    def _items(self, elements: Iterator[tuple[Nest, Mark | None]]) -> Iterator[Item]:
+    def _items(self, elements: Iterator[tuple[Nest, Mark | None]], spots: Iterator[Spot]) -> Iterator[Item]:
         while group := list(itertools.islice(elements, self._per_step)):
             batches, sizes = zip(*(as_batch(element) for element, _ in group), strict=True)
             if self._stand_in is None:
-                self._stand_in = self._consumer.prepare(rows(batches[0], 0, 1))
+                self._stand_in = self._consumer.prepare(rows(batches[0], 0, 1), ())
             empty = self._per_step - len(group)
-            shares = [*self._consumer.deliver(batches), *[self._stand_in] * empty]
+            shares = [*self._consumer.deliver(batches, next(spots)), *[self._stand_in] * empty]
             mark = next((mark for _, mark in group if mark), None)
             yield Item(shares, [*sizes, *[0] * empty], sum(sizes), fingerprints(batches[0]), mark)
 
-    def _agree(self, item: Item | None, is_last: bool, place: str) -> tuple[Item, int, bool] | None:
+    def _agree(self, item: Item | None, is_last: bool, spot: Spot) -> tuple[Item, int, bool] | None:
         telling = sum(item.prints) if item and any(one & 1 for one in item.prints) else 0
         sizes, lasts, prints = self._gather([item.size if item else 0, is_last, telling]).T
         if not sizes.any():
@@ -103,7 +103,7 @@ class PerWorker(Stream):
         self._alike = (self._alike + 1) * (len(set(prints[prints > 0])) < (prints > 0).sum())
         if self._alike == _NO_CHANCE:
             raise DivergedError(
-                f"two workers read the same examples, up to {place}. Shard the pipeline by the context's "
+                f"two workers read the same examples, up to {spot}. Shard the pipeline by the context's "
                 "input_pipeline_id, or pass the tf.data.Dataset itself"
             )
         if item is None:
@@ -118,5 +118,5 @@ class PerWorker(Stream):
                     f"the pipeline of worker {self._consumer.rank.number} yields no batch. Are there fewer files than "
                     "workers?"
                 )
-            self._stand_in = self._consumer.prepare(rows(as_batch(element)[0], 0, 1))
+            self._stand_in = self._consumer.prepare(rows(as_batch(element)[0], 0, 1), ())
         return self._stand_in

@@ -35,6 +35,16 @@ _END: Any = object()
 readings: contextvars.ContextVar[weakref.WeakSet[Future[Any]] | None] = contextvars.ContextVar("readings", default=None)
 
 
+class Spot(NamedTuple):
+    """Says which batch of the data one is, in the same way on every worker and after a resume."""
+
+    passes: int = 0  # that came before
+    position: int = 0
+
+    def __str__(self) -> str:
+        return f"batch {self.position + 1} of pass {self.passes + 1}"
+
+
 @dataclass(frozen=True)
 class Consumer:
     group: Group
@@ -43,7 +53,8 @@ class Consumer:
     may_resize: bool = False
     cores: int = 1  # that this worker may use
     feed: Feed | None = None
-    prepare: Callable[[Nest], Nest] = lambda share: share  # the last thing done to a share, ahead of the loop
+    # The last thing done to a share, ahead of the loop. It is also given the numbers that its draws must follow from.
+    prepare: Callable[[Nest, tuple[int, ...]], Nest] = lambda share, key: share
     takes_unequal_parts: bool = False
     is_fit: bool = False  # then a pass ends with a short batch, and the loop calls a PyDataset's hooks
     has_epoch_hooks: bool = False  # whether a callback runs before an epoch, and so may change the data
@@ -53,10 +64,11 @@ class Consumer:
     def rank(self) -> Rank:
         return self.group.rank
 
-    def deliver(self, shares: Sequence[Nest]) -> list[Nest]:
+    def deliver(self, shares: Sequence[Nest], spot: Spot) -> list[Nest]:
         """Prepares the share of each of this worker's replicas, and copies it to that replica's device."""
         devices = self.group.strategy.extended.worker_devices
-        return [_on_device(self.prepare(share), device) for share, device in zip(shares, devices, strict=False)]
+        numbered = enumerate(zip(shares, devices, strict=False), self.rank.number * len(devices))
+        return [_on_device(self.prepare(share, (*spot, replica)), device) for replica, (share, device) in numbered]
 
     def say(self, message: str, *values: object) -> None:
         if self.rank.number == 0:

@@ -16,6 +16,7 @@ from shardpoint.data.source import (
     Consumer,
     Epochs,
     Identity,
+    Spot,
     at_next_pass,
     is_within_pass,
     leaves,
@@ -130,17 +131,17 @@ class Stream(abc.ABC):
         return [] if self._consumer.rank.number else [(self.steps or 0) << 1, *self._passes.prints()]
 
     @abc.abstractmethod
-    def _items(self, elements: Iterator[tuple[Nest, Mark | None]]) -> Iterator[Item]: ...
+    def _items(self, elements: Iterator[tuple[Nest, Mark | None]], spots: Iterator[Spot]) -> Iterator[Item]: ...
 
     @abc.abstractmethod
-    def _agree(self, item: Item | None, is_last: bool, place: str) -> tuple[Item, int, bool] | None:
+    def _agree(self, item: Item | None, is_last: bool, spot: Spot) -> tuple[Item, int, bool] | None:
         """Gives this worker's item, the global batch's size and whether it ends the pass, or None if that is over."""
 
     def first(self) -> Batch:
         element = self._passes.first()
-        item = None if element is None else next(self._items(itertools.repeat((element, None))))
+        item = None if element is None else next(self._items(itertools.repeat((element, None)), iter([Spot()])))
         is_own = self._consumer.group.is_rehearsing and self._reads_all  # which proves nothing about the others
-        agreed = (item, item.size, False) if item and is_own else self._agree(item, False, "the first batch")
+        agreed = (item, item.size, False) if item and is_own else self._agree(item, False, Spot())
         if agreed is None:
             raise UsageError("the data yields no batch")
         item, total, _ = agreed
@@ -173,7 +174,8 @@ class Stream(abc.ABC):
         return self._some(self._open(passes, 0), passes, 0, most)
 
     def _open(self, passes: int, start: int) -> Iterator[Item]:
-        return self._items(self._passes.open(passes, start * self._per_step))
+        spots = (Spot(passes, position) for position in itertools.count(start))
+        return self._items(self._passes.open(passes, start * self._per_step), spots)
 
     def read(self, progress: Progress, most: int, epochs: Epochs | None = None) -> Iterator[Batch]:
         passes, start, items = progress.passes or 0, progress.position, None
@@ -233,8 +235,8 @@ class Stream(abc.ABC):
         following = next(items, None)
         for position in itertools.islice(itertools.count(start + 1), most):
             item, following = following, next(items, None)
-            place = f"batch {position} of pass {passes + 1}"
-            agreed = self._agree(item, following is None and position - start != most, place)
+            spot = Spot(passes, position - 1)
+            agreed = self._agree(item, following is None and position - start != most, spot)
             if agreed is None:
                 if not start:
                     raise UsageError(
@@ -245,7 +247,7 @@ class Stream(abc.ABC):
             if self.state and item.mark:
                 self.state.mark = item.mark
             after = {"passes": passes + is_last, "position": 0 if is_last else position, "last_batch": item.prints}
-            describe = f"{place} over the data, which has {total} examples".__str__
+            describe = f"{spot} over the data, which has {total} examples".__str__
             yield Batch(item.shares, item.sizes, total, is_last, after, describe, item.whole, item.is_cut)
             if is_last:
                 return

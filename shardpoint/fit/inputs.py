@@ -15,6 +15,7 @@ from shardpoint.data.kinds import is_ray_data, source_of, yields_batches
 from shardpoint.data.source import Consumer, Source, Transform, each
 from shardpoint.data.tables import by_position, is_a
 from shardpoint.errors import UsageError
+from shardpoint.fit.preprocessing import Preprocessor
 from shardpoint.format.dtypes import Nest
 
 _USUAL_BATCH = 32
@@ -101,7 +102,7 @@ def sources(model: keras.Model, given: Arguments, consumer: Consumer) -> tuple[S
             else None
         )
         keeps_inputs = (examples.is_table if is_indexed else has_rows) and _takes_float64(model)
-        reader = dataclasses.replace(consumer, prepare=_preparation(model, weights, has_rows, keeps_inputs))
+        reader = dataclasses.replace(consumer, prepare=_preparation(model, consumer, weights, has_rows, keeps_inputs))
         return source_of(examples, size, transform, shuffle, reader)
 
     if given.epochs is not None:
@@ -200,21 +201,24 @@ def _takes_float64(model: keras.Model) -> bool:
     return "float64" in (*kinds, own) or not getattr(model, "autocast", True)
 
 
-def _preparation(model: keras.Model, class_weight: Any, casts: bool, keeps_inputs: bool) -> Callable[[Nest], Nest]:
+def _preparation(
+    model: keras.Model, consumer: Consumer, class_weight: Any, casts: bool, keeps_inputs: bool
+) -> Callable[[Nest, tuple[int, ...]], Nest]:
     """Keras casts the floats of arrays. Those of a table stay as they are for a model that asks for float64."""
     preprocess = getattr(model, "preprocess_samples", None)  # of keras-hub's models
-    floatx = keras.config.floatx()
+    floatx, made = keras.config.floatx(), {} if consumer.made is None else consumer.made
+    preprocess = preprocess and made.setdefault(Preprocessor, Preprocessor(preprocess))
 
     def cast(part: tf.Tensor) -> tf.Tensor:
         return tf.cast(part, floatx) if part.dtype.is_floating else part
 
-    def prepare(share: Nest) -> Nest:
+    def prepare(share: Nest, key: tuple[int, ...]) -> Nest:
         if casts and not keeps_inputs:
             share = each(cast, share)
         elif casts and isinstance(share, tuple):
             share = (share[0], *each(cast, share[1:]))
         if preprocess:
-            share = preprocess(*keras.utils.unpack_x_y_sample_weight(share))
+            share = preprocess(share, (consumer.seed, *key))
         if class_weight is not None:
             x, y, weights = keras.utils.unpack_x_y_sample_weight(share)
             if y is None or weights is not None or keras.tree.is_nested(y):

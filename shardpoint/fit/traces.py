@@ -41,17 +41,11 @@ class Trace:
         return crc32c(repr(([encode(to_value(one)).crc for one in captured], settings)).encode())
 
 
-class Traces:
-    """Chooses a trace for each batch, and leaves a length open once two batches have differed in it.
+class Shapes:
+    """Chooses the spec to trace each batch for, and leaves a length open once two batches have differed in it."""
 
-    All workers must choose alike. So the choice follows from the batches of this attempt, and not from the traces that
-    a worker happens to have, as tf.function's does.
-    """
-
-    def __init__(self, make: Callable[[Nest], Trace], relaxes: bool) -> None:
-        self._make, self._relaxes = make, relaxes
-        self._chosen: list[Nest] = []
-        self._made: dict[str, Trace] = {}
+    def __init__(self, relaxes: bool) -> None:
+        self._relaxes, self._chosen = relaxes, list[Nest]()
 
     def choose(self, spec: Nest) -> Nest:
         found = next((one for one in self._chosen if _covering(one, spec) == one), None)
@@ -59,6 +53,18 @@ class Traces:
             widen = self._chosen if self._relaxes else ()
             self._chosen.append(found := functools.reduce(lambda a, b: _covering(a, b) or a, widen, spec))
         return found
+
+
+class Traces(Shapes):
+    """All workers must choose alike.
+
+    So the choice follows from the batches of this attempt, and not from the traces that a worker happens to have, as
+    tf.function's does.
+    """
+
+    def __init__(self, make: Callable[[Nest], Trace], relaxes: bool) -> None:
+        super().__init__(relaxes)
+        self._make, self._made = make, dict[str, Trace]()
 
     def of(self, spec: Nest, afresh: bool = False) -> Trace:
         chosen = self.choose(spec)

@@ -28,6 +28,7 @@ from shardpoint.data.source import (
     Consumer,
     Epochs,
     Identity,
+    Spot,
     Transform,
     at_next_pass,
     by_epoch,
@@ -223,7 +224,8 @@ class RayData:
             shares.append(tensors(examples.batch(piece.own.order[own], self._stacker, self._mapper, seeds)))
         after = {"passes": step.passes, "position": step.position, "last_batch": step.prints, "order": piece.order}
         text = f"the {step.total} examples from {describe(piece.own.places[planned.first])} on"
-        return Batch(consumer.deliver(shares), sizes, step.total, step.ends_pass, after, text.__str__)
+        prepared = consumer.deliver(shares, Spot(step.passes, step.position))
+        return Batch(prepared, sizes, step.total, step.ends_pass, after, text.__str__)
 
 
 def _shares(total: int, rank: Rank) -> list[Array]:

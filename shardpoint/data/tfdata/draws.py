@@ -96,8 +96,11 @@ def drawing_function(arguments: Arguments) -> Traced | None:
     function = arguments.get(_function_name(arguments) or "")
     if not isinstance(function, tf.types.experimental.ConcreteFunction):
         return None
-    has_generator = any(one is not None for one in generators_of(function))
-    return function if has_generator or any(map(_takes_seeds, _all_ops(function.graph))) else None
+    return function if needs_keys(function) else None
+
+
+def needs_keys(function: Traced) -> bool:
+    return any(one is not None for one in generators_of(function)) or any(map(_takes_seeds, _all_ops(function.graph)))
 
 
 def keyed_stage(make: Make, arguments: Arguments, salts: Salts) -> tf.Tensor:
@@ -105,6 +108,20 @@ def keyed_stage(make: Make, arguments: Arguments, salts: Salts) -> tf.Tensor:
     captured = arguments["other_arguments"]
     rewriter.generators = {id(handle): salt for handle, salt in zip(captured, salts.generators, strict=True) if salt}
     return rewriter.stage(make, arguments, arguments[_function_name(arguments) or ""].graph, (salts.seed, 1))
+
+
+def keyed_function(function: Traced) -> Traced:
+    """Gives a copy that draws as a parallel stage does. It takes a key, the flat arguments and the captured inputs."""
+    rewriter, captured, states = _Rewriter((), is_parallel=True), function.captured_inputs, dict[bytes, int]()
+    for place, (handle, generator) in enumerate(zip(captured, generators_of(function), strict=True)):
+        if generator is not None:
+            rewriter.generators[id(handle)] = place, states.setdefault(generator.numpy().tobytes(), len(states))
+    arguments = function.graph.inputs[: len(function.graph.inputs) - len(captured)]
+    return rewriter.function(function.graph, [*arguments, *captured], 0)
+
+
+def key_of(*numbers: int) -> tf.Tensor:
+    return _salted(tf.zeros(2, tf.int64), *map(int, numbers))
 
 
 def _salted(key: tf.Tensor, *salt: object) -> tf.Tensor:
@@ -130,10 +147,10 @@ _KEY = tf.TensorSpec([2], tf.int64)
 class _Rewriter:
     """Copies functions op by op. Their Python code is not run again, as its closures may have changed since."""
 
-    def __init__(self, salt: tuple[int, ...]) -> None:
+    def __init__(self, salt: tuple[int, ...], is_parallel: bool = False) -> None:
         self.generators: dict[int, tuple[int, ...]] = {}  # by the id of a handle
         self._salt, self._count = salt, itertools.count()
-        self._is_parallel = False
+        self._is_parallel = is_parallel
         self._advances = collections.Counter[tuple[int, ...]]()  # of each generator, so far
         self._handles: list[tf.Tensor] = []  # so that no id is used again
 
@@ -144,14 +161,14 @@ class _Rewriter:
         element = _specs(graph.inputs[len(arguments.get("initial_state", ())) : end])
         keys, with_key = dataset_ops.random_pairs(*seeds), _kinds([*element, _KEY])
         zipped = _raw.ZipDataset(input_datasets=[arguments["input_dataset"], keys], **with_key)
-        keyed = {"input_dataset": zipped, name: self._function(graph, [*graph.inputs[:end], *captured], end)}
+        keyed = {"input_dataset": zipped, name: self.function(graph, [*graph.inputs[:end], *captured], end)}
         if name == "f":
             return make(**arguments | keyed)
         without_key = dataset_ops.traced(lambda *parts: parts[:-1], [*element, _KEY])
         chosen = make(**arguments | keyed | with_key)
         return _raw.MapDataset(input_dataset=chosen, other_arguments=[], f=without_key, **_kinds(element))
 
-    def _function(self, graph: tf.Graph, given: Sequence[tf.Tensor], place: int, is_loop_body: bool = False) -> Traced:
+    def function(self, graph: tf.Graph, given: Sequence[tf.Tensor], place: int, is_loop_body: bool = False) -> Traced:
         """Gives a copy that takes the key at this place among its inputs. `given` is what it will be called with."""
 
         def copied(*all_inputs: tf.Tensor) -> list[tf.Tensor]:
@@ -227,7 +244,7 @@ class _Rewriter:
         if kind not in ("If", "Case", "While"):
             return graphs.copy(op, inputs, {})
         given, pairs = arguments["input"], zip(functions, names, strict=True)
-        copies = [self._function(graph, given, len(given), is_loop_body=name == "body") for graph, name in pairs]
+        copies = [self.function(graph, given, len(given), is_loop_body=name == "body") for graph, name in pairs]
         named = {"branches": copies} if kind == "Case" else dict(zip(names, copies, strict=True))
         if kind == "While" and arguments["output_shapes"]:
             arguments["output_shapes"] = [*arguments["output_shapes"], key.shape]
