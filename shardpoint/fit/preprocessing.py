@@ -7,7 +7,7 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
-from shardpoint.adapters import graphs, keras_preprocessing
+from shardpoint.adapters import graphs, keras_preprocessing, private
 from shardpoint.adapters.dataset_ops import Traced
 from shardpoint.data.tfdata import draws
 from shardpoint.fit.traces import Shapes
@@ -31,7 +31,8 @@ class Preprocessor:
         with self._lock:
             spec = self._shapes.choose(tf.nest.map_structure(_with_any_rows, share))
             call = self._traces[repr(spec)] = self._traces.get(repr(spec)) or self._trace(spec)
-        return call([one for one in tf.nest.flatten(share, expand_composites=True) if one is not None], key)
+        with tf.device(private.HOST):  # on every thread, or TensorFlow would prepare the graph for each
+            return call([one for one in tf.nest.flatten(share, expand_composites=True) if one is not None], key)
 
     def _trace(self, spec: Nest) -> _Keyed:
         function = tf.function(lambda share: self._preprocess(*keras.utils.unpack_x_y_sample_weight(share)))
