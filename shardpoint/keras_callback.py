@@ -29,7 +29,7 @@ from shardpoint.group.team import Team
 from shardpoint.objects.copies import LAST_STEP, WEIGHTS, Copy, Place, holder_of, weights_of
 from shardpoint.objects.python_state import State
 from shardpoint.objects.walk import walk
-from shardpoint.plain_fit import EPOCH, FastForward, loose_totals
+from shardpoint.plain_fit.forward import EPOCH, FastForward, loose_totals
 from shardpoint.protocol.config import Period
 from shardpoint.restoring.own_values import put_back, stored_places
 from shardpoint.restoring.restore import Restore
