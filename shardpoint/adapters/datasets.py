@@ -1,6 +1,8 @@
 """The private interfaces of tf.data and of distributed iterators."""
 
+import contextlib
 import copy
+import itertools
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -8,11 +10,13 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.distribute import input_lib
 
-_FAIL_ON_EXTERNAL_STATE = 2
+_IGNORE_EXTERNAL_STATE, _FAIL_ON_EXTERNAL_STATE = 1, 2
 # These open their input when they come to it, as often as they like, or never again.
 _OPENING_LATE = ("RepeatDataset", "ConcatenateDataset", "CacheDataset", "SnapshotDataset")
 _CLEANING_UP = ("CacheDataset", "SnapshotDataset", "GeneratorDataset")  # they remove a lock or close a generator
 _END = object()
+_STATE_BYTES = 256 << 20
+_MEASURED = 16  # entries of a state at a time. Each element of a buffer is one
 
 
 def _stages(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
@@ -31,6 +35,11 @@ def reshuffles(dataset: tf.data.Dataset) -> bool:
 
 def reshuffles_within_a_pass(dataset: tf.data.Dataset) -> bool:
     return any(type(stage).__name__.endswith(_OPENING_LATE) and reshuffles(stage) for stage in _stages(dataset))
+
+
+def seeds(dataset: tf.data.Dataset) -> list[list[int]]:
+    """Gives the two of each stage that shuffles or draws. With both 0, it takes the system's randomness."""
+    return [[int(stage._seed), int(stage._seed2)] for stage in _stages(dataset) if hasattr(stage, "_seed2")]
 
 
 def functions(dataset: tf.data.Dataset) -> list[tf.types.experimental.ConcreteFunction]:
@@ -89,15 +98,32 @@ class Reading(Iterator[Any]):
         if not self._must_clean_up and threading.main_thread().is_alive():  # no thread starts once Python exits
             threading.Thread(target=self._held.clear, name="shardpoint-iterator", daemon=False).start()
 
-    def state(self) -> tf.Tensor:
-        """Gives a string tensor. It raises an OpError if the pipeline has state that TensorFlow cannot save."""
-        resource = self._held[0]._iterator_resource
-        state = tf.raw_ops.SerializeIterator(resource_handle=resource, external_state_policy=_FAIL_ON_EXTERNAL_STATE)
-        return tf.io.serialize_tensor(state)
+    def state(self) -> tf.Tensor | None:
+        return state_of(self._held[0])
 
     def set_state(self, state: tf.Tensor) -> None:
-        variant = tf.io.parse_tensor(state, tf.variant)
-        tf.raw_ops.DeserializeIterator(resource_handle=self._held[0]._iterator_resource, serialized=variant)
+        set_state(self._held[0], state)
+
+
+def state_of(iterator: Any, only_place: bool = False) -> tf.Tensor | None:
+    """Gives a string tensor, or None if the state is too large, or is one that TensorFlow cannot save.
+
+    With `only_place`, the state of its functions, such as their random streams, is left out.
+    """
+    policy = _IGNORE_EXTERNAL_STATE if only_place else _FAIL_ON_EXTERNAL_STATE
+    with contextlib.suppress(tf.errors.OpError):
+        state = tf.raw_ops.SerializeIterator(resource_handle=iterator._iterator_resource, external_state_policy=policy)
+        # That has copied nothing yet. It is measured in pieces, since to serialize over 2 GB crashes the process.
+        pieces = (state[first : first + _MEASURED] for first in range(0, len(state), _MEASURED))
+        sizes = (len(tf.io.serialize_tensor(piece).numpy()) for piece in pieces)
+        if all(size <= _STATE_BYTES for size in itertools.accumulate(sizes)):
+            return tf.io.serialize_tensor(state)
+    return None
+
+
+def set_state(iterator: Any, state: tf.Tensor) -> None:
+    variant = tf.io.parse_tensor(state, tf.variant)
+    tf.raw_ops.DeserializeIterator(resource_handle=iterator._iterator_resource, serialized=variant)
 
 
 def is_distributed_iterator(thing: object) -> bool:

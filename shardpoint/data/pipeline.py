@@ -19,7 +19,7 @@ import tensorflow as tf
 
 from shardpoint.adapters import datasets, graphs, private
 from shardpoint.adapters.dataset_ops import has_state, seeds_in
-from shardpoint.data.prints import column_print, files_print
+from shardpoint.data.prints import pipeline_prints
 from shardpoint.data.shuffle import example_seeds
 from shardpoint.data.source import Consumer
 from shardpoint.data.tfdata.stages import Copier
@@ -31,7 +31,6 @@ logger = logging.getLogger("shardpoint")
 
 BOOKMARK_SECONDS = 30.0
 _BOOKMARK_SHARE = 0.01  # of the time
-_BOOKMARK_BYTES = 256 << 20
 
 
 class Mark(NamedTuple):
@@ -89,10 +88,7 @@ class Pipeline:
         iterator = datasets.Reading(self._dataset, self._needs_clean_up)
         self._begun += 1
         if self._begun == 1 and self._can_mark:
-            try:
-                iterator.state()  # it holds nothing yet
-            except tf.errors.OpError:
-                self._can_mark = False
+            self._can_mark = iterator.state() is not None  # it holds nothing yet
         if self.keeps_order:
             return iterator, []
         with python_seeded(int(example_seeds(self._consumer.seed, np.array([self._begun]))[0])):
@@ -116,9 +112,7 @@ class Pipeline:
         return [one for function in datasets.functions(self._given) for one in graphs.replicas_used(function)]
 
     def prints(self) -> list[int]:
-        found = [one if one.shape.rank else one[None] for one in datasets.constants(self._given)]
-        of_files = [files_print(one) for one in found if one.dtype == tf.string]
-        return [*(column_print(one, 0, len(one)) for one in found), *of_files]
+        return pipeline_prints(self._given)
 
     def explain(self) -> None:
         if not self._can_mark:
@@ -166,10 +160,8 @@ class Pipeline:
             yield element, mark
 
     def _mark(self, iterator: datasets.Reading, passes: int, read: int) -> Mark | None:
-        with contextlib.suppress(tf.errors.OpError):
-            state = iterator.state()
-            if int(tf.strings.length(state)) <= _BOOKMARK_BYTES:
-                return Mark(passes, read, state) if seeds_in(state) >= self._copier.reseeded else None
+        if (state := iterator.state()) is not None:
+            return Mark(passes, read, state) if seeds_in(state) >= self._copier.reseeded else None
         self._can_mark = False
         logger.info(
             "The state of this tf.data pipeline is too large to save, or cannot be saved. So each resume reads it up "

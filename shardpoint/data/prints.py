@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 from crc32c import crc32c
 
-from shardpoint.adapters import private
+from shardpoint.adapters import datasets, private
 from shardpoint.data.arrow import Column
 
 _BYTES = 16 << 20  # of a column in memory
@@ -44,7 +44,13 @@ def _row_bytes(row: object) -> bytes | None:
     return None
 
 
-def files_print(names: tf.Tensor) -> int:
+def pipeline_prints(dataset: tf.data.Dataset) -> list[int]:
+    found = [one if one.shape.rank else one[None] for one in datasets.constants(dataset)]
+    of_files = [_files_print(one) for one in found if one.dtype == tf.string]
+    return [*(column_print(one, 0, len(one)) for one in found), *of_files]
+
+
+def _files_print(names: tf.Tensor) -> int:
     """Goes by the size and both ends of the local files that some text names, if it names any."""
     found, count = [], names.shape.num_elements()
     for name in filter(os.path.isfile, private.host_view(names).ravel()) if count <= _FILES else ():

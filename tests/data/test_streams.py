@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import shardpoint
+from shardpoint.adapters import datasets
 from shardpoint.data import pipeline
 from shardpoint.errors import MismatchError, UsageError
 from tests.support.alone import lone_consumer, train
@@ -185,3 +186,14 @@ def test_a_cache_in_files_is_filled_once_whatever_a_kill_has_left(tmp_path):
         (tmp_path / f"{prefix}_0.lockfile").write_text("Created at: 0")
     assert seen(tmp_path / "run", make, [(3, 1), (4, 1)]) == [[[0, 1, 2, 3]], [[4, 5, 6, 7]]] * 2
     assert len(made) == 8
+
+
+def test_a_buffer_that_is_too_large_to_save_is_never_serialized_whole(monkeypatch):
+    """Over 2 GB, that would crash the process."""
+    noise = tf.data.Dataset.range(300).map(lambda n: tf.random.stateless_uniform([250], [n, 0]))
+    reading, sizes, stock = datasets.Reading(noise.shuffle(300), must_clean_up=True), [], tf.io.serialize_tensor
+    next(reading)
+    assert len(reading.state().numpy()) > 300_000
+    monkeypatch.setattr(datasets, "_STATE_BYTES", 50_000)
+    monkeypatch.setattr(tf.io, "serialize_tensor", lambda state: sizes.append(len(state)) or stock(state))
+    assert reading.state() is None and sum(sizes) < 100
