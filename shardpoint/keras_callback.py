@@ -16,6 +16,7 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from shardpoint.adapters import keras_callbacks, keras_objects, private, tf_keras_models
+from shardpoint.adapters.keras_epochs import FitInput, frame_of_fit
 from shardpoint.adapters.keras_objects import Holder
 from shardpoint.callbacks.preemption import Preemption
 from shardpoint.callbacks.rates import Rates, apply_edits, learning_rates
@@ -30,6 +31,7 @@ from shardpoint.objects.copies import LAST_STEP, WEIGHTS, Copy, Place, holder_of
 from shardpoint.objects.python_state import State
 from shardpoint.objects.walk import walk
 from shardpoint.plain_fit.forward import EPOCH, FastForward, loose_totals
+from shardpoint.plain_fit.order import Order
 from shardpoint.protocol.config import Period
 from shardpoint.restoring.own_values import put_back, stored_places
 from shardpoint.restoring.restore import Restore
@@ -49,7 +51,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
     On SIGTERM, SIGUSR1 or SIGUSR2 it saves after the step under way, and ends the process with 75. It serves Keras and
     tf-keras. Under a MultiWorkerMirroredStrategy, every worker has one with the same URL.
 
-    A checkpoint's step is the number of epochs done. The order of examples is Keras's, and is not saved.
+    A checkpoint's step is the number of epochs done.
 
     Args:
         url: The run's folder, on a disk or in a bucket.
@@ -77,6 +79,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._listed, self._best_metric = list(callbacks), ""
         self._last_step: tuple[int, dict[str, float], dict[Place, Copy]] | None = None  # while the fit is ending
         self._forward: FastForward | None = None
+        self._order: Order | None = None
         self._unmade: Restore | None = None  # while metrics that have yet to be made would get an epoch's totals
 
     def _implements_train_batch_hooks(self) -> bool:
@@ -106,7 +109,11 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
             self._checkpointer.wait()
             self._checkpointer = self._open(keep_best=best.model_dump() if best else False)
         ended, live = State(stopped_before=0, shapes="null"), walk({"model": self.model})
+        self._team, self._order = Team(spanning_strategy(live)), None
         self._root = {"model": self.model, "callbacks": self._states, "fit": ended}
+        if frame := frame_of_fit():  # A loop of the program's own may call the hooks too.
+            self._order = Order(FitInput(frame), self._team, self.params["steps"], self.params["epochs"])
+            self._root |= {"order": self._order.notes, "iterator": self._order.bookmark}
         given, left = _RATES.get(self.model.optimizer or self.model, ({}, {}))
         rates = {name: given[name] if rate == left.get(name) else rate for name, rate in learning_rates(live).items()}
         status, self._last_step, self._forward = self._checkpointer.restore(self._root), None, None
@@ -116,7 +123,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._states.resume(edits)
         if status.step is not None:
             self._go_on(restore_of(status), status.step, edits)
-        self._team, self._unsaved_steps, self._saved_at = Team(spanning_strategy(live)), 0, time.monotonic()
+        self._unsaved_steps, self._saved_at = 0, time.monotonic()
         self._preemption.listen(
             lambda frame: frame.f_code.co_name == "fit" and frame.f_locals.get("self") is self.model
         )
@@ -133,20 +140,28 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         if (stopped or done >= epochs) and not stored_places(restore, (LAST_STEP,)):
             self._states.refresh()
             self._hold_last_step(done, {})
-        if restore.reader.manifest and (batches := restore.reader.manifest.progress.batches) and not stopped:
+        if stopped or done >= epochs or not restore.reader.manifest:
+            return
+        batches, order = restore.reader.manifest.progress.batches, self._order
+        obstacle = order.go_back(done, bool(batches)) if order else "the loop is not that of model.fit"
+        if batches:
             self._unmade, then = restore, functools.partial(self._states.resume, edits)
-            if ended["steps"] == self.params["steps"]:
-                self._forward = FastForward(self._root, restore, batches, ended["logs"], then)
+            if order and not obstacle:
+                self._forward = FastForward(self._root, restore, batches, ended["logs"], order, then)
             else:
-                logger.warning(
-                    "an epoch has another number of steps than at the save, so epoch %d begins again", done + 1
-                )
+                logger.warning("epoch %d begins again, so that no example is left out: %s", done + 1, obstacle)
                 self._leave_metrics_as_made()
 
     def on_epoch_begin(self, epoch: int, logs: Mapping[str, float] | None = None) -> None:
         self._epoch = epoch
+        if self._order:
+            self._order.begin_epoch(is_resumed=self._forward is not None)
         if self._forward:
             self._forward.begin(self._list)
+
+    def on_train_batch_begin(self, batch: int, logs: Mapping[str, float] | None = None) -> None:
+        if self._order:
+            self._order.begin_step()
 
     def on_train_batch_end(self, batch: int, logs: Mapping[str, float] | None = None) -> None:
         if self._forward:
@@ -164,7 +179,6 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         is_due, is_leaving = self._team.any(is_due, self._preemption.number is not None)
         if (is_due or is_leaving) and not self.model.stop_training:
             own = {place: Copy(held.resource) for place, held in loose_totals(self.model).items()}
-            self._root["fit"]["steps"] = self.params["steps"] and int(self.params["steps"])
             self._root["fit"]["logs"] = {name: float(value) for name, value in _numbers(logs).items()}
             self._save(
                 Progress(step=self._epoch, batches=batch + 1),
@@ -191,8 +205,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._end_forward()
         self._leave_metrics_as_made()
         self._root["fit"]["stopped_before"] = self.params["epochs"] if self.model.stop_training else 0
-        for name in ("logs", "steps"):
-            self._root["fit"].pop(name, None)
+        self._root["fit"].pop("logs", None)
         self.model.reset_metrics()  # as the next epoch will, perhaps before a restore can reach them
         self._save(Progress(step=epoch + 1), {}, numbers := _numbers(logs))
         if self.model.stop_training or epoch + 1 >= self.params["epochs"]:
@@ -202,6 +215,8 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _save(self, progress: Progress, own: Mapping[str, object], numbers: Mapping[str, float]) -> None:
         self._states.is_stale = True
+        if self._order:
+            self._order.note(is_within_epoch=bool(progress.batches))
         self._root["fit"]["shapes"] = json.dumps(self.model.get_build_config(), default=list)
         save_at(self._checkpointer, progress, {**self._root, **own}, numbers)
         self._unsaved_steps, self._saved_at = 0, time.monotonic()
@@ -232,6 +247,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         if self._any_is_preempted():
             self._leave("The end of the fit")
         self._preemption.stop_listening()
+        self._order = None  # which holds on to the data
 
 
 def _period(every: object) -> int | timedelta | None:

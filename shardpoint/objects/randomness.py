@@ -79,15 +79,19 @@ def python_state() -> list[Any]:
     return [random.getstate(), [kind, np.asarray(words).tolist(), *rest], len(unseeded.generators)]
 
 
+def set_python_state(state: list[Any]) -> None:
+    (version, words, gauss), of_numpy, _ = state
+    random.setstate((version, tuple(words), gauss))
+    np.random.set_state(tuple(of_numpy))
+
+
 @contextlib.contextmanager
 def with_python_state(state: list[Any]) -> Iterator[None]:
     """Within the block, all that has no seed of its own draws as it would in the process that gave the state."""
-    (version, words, gauss), of_numpy, count = state
     before = unseeded.is_on, unseeded.generators
     with python_held():
-        random.setstate((version, tuple(words), gauss))
-        np.random.set_state(tuple(of_numpy))
-        unseeded.is_on, unseeded.generators = True, [np.random.default_rng(0)] * count
+        set_python_state(state)
+        unseeded.is_on, unseeded.generators = True, [np.random.default_rng(0)] * state[2]
         try:
             yield
         finally:

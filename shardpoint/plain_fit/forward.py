@@ -1,7 +1,6 @@
 """Making a plain `model.fit` go on within an epoch, which Keras cannot."""
 
 import contextlib
-import itertools
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +15,7 @@ from shardpoint.adapters.patches import Function, Patch
 from shardpoint.loop import statistics
 from shardpoint.objects.copies import Held, Place, held_in
 from shardpoint.objects.walk import walk
+from shardpoint.plain_fit.order import Order
 from shardpoint.restoring.own_values import put_back
 from shardpoint.restoring.restore import Restore
 
@@ -34,7 +34,7 @@ def _frames() -> list[FrameType]:
 
 
 class FastForward:
-    """The epoch begins as usual. Its first batches are then read and dropped, with no callback hearing of them.
+    """The epoch begins as usual. Its first batches are then dropped, with no callback hearing of them.
 
     After that, all that the epoch's beginning has changed is put back.
     """
@@ -45,10 +45,11 @@ class FastForward:
         restore: Restore,
         batches: int,
         logs: Mapping[str, float],
+        order: Order,
         then: Callable[[], None],
     ) -> None:
         self._model, self._restore, self._logs, self._then = root["model"], restore, logs, then
-        self.batches_left, self._has_ended = batches, False
+        self.batches_left, self._has_ended, self._order = batches, False, order
         self._held = statistics.hold(live := walk(self._model), list(live.variables()))
         self._patches = contextlib.ExitStack()
 
@@ -67,7 +68,7 @@ class FastForward:
         if count == self.batches_left and not isinstance(self._model, keras.Model) and not self._model.run_eagerly:
             stock.get_concrete_function(iterator)  # type: ignore[attr-defined]  # which makes the metrics
         try:
-            if not (taken := list(itertools.islice(iterator, count))):
+            if not (taken := self._order.drop(iterator, count)):
                 raise tf.errors.OutOfRangeError(None, None, "the data has ended")
         except BaseException:
             self.end()

@@ -1,0 +1,147 @@
+"""Bringing the data of a plain `model.fit` back to where it was, whose order is Keras's and the program's.
+
+An iterator whose state TensorFlow can save gets that back. Any other order must follow from seeds: the iterators of the
+earlier epochs are then made again, and the batches that were done are read and dropped.
+"""
+
+import collections
+import itertools
+import logging
+from collections.abc import Iterator
+from typing import Any, cast
+
+import tensorflow as tf
+
+from shardpoint.adapters import dataset_ops, datasets
+from shardpoint.adapters.keras_epochs import FitInput
+from shardpoint.data.pipeline import CommonBookmark, Mark
+from shardpoint.data.prints import are_of_other_rows, pipeline_prints
+from shardpoint.data.streams import as_batch, fingerprints
+from shardpoint.group.team import Team
+from shardpoint.objects.python_state import State
+from shardpoint.objects.randomness import python_held, python_state, set_python_state
+from shardpoint.objects.resources import Dispensable, Primary
+
+logger = logging.getLogger("shardpoint")
+
+_SHUFFLING_OPS = ("RandomShuffle", "Shuffle")
+
+
+class Notes(State, Primary, Dispensable):
+    """Holds what worker 0 knows of the data."""
+
+
+class Order:
+    """Every worker makes the same calls. `notes` and `bookmark` are to be saved."""
+
+    def __init__(self, data: FitInput, team: Team, steps: int | None, epochs: int) -> None:
+        self.notes, self.bookmark = Notes(), CommonBookmark()
+        self._data, self._team, self._steps, self._epochs = data, team, steps and int(steps), int(epochs)
+        dataset = data.dataset
+        ops, seeds = (set(), []) if dataset is None else (datasets.ops_in_functions(dataset), datasets.seeds(dataset))
+        shuffles_within = any(op.startswith(_SHUFFLING_OPS) for op in ops)
+        self._is_python = "GeneratorDataset" in ops
+        self._is_unseeded = [0, 0] in seeds or (shuffles_within and dataset_ops.global_seed() is None)
+        self._prints = [] if dataset is None or team.rank else pipeline_prints(dataset)
+        self._seeds = [seeds, dataset_ops.global_seed() if shuffles_within else None]
+        self._is_same_each_epoch = data.is_arrays and not (shuffles_within or seeds)
+        # Arrays are quick to read again, and their shuffle's stream is not part of the state. A cache would be.
+        self._can_mark = not (data.is_distributed or dataset is None or datasets.needs_clean_up(dataset, ops))
+        self._can_mark &= self._is_unseeded or not data.is_arrays
+        self._since = data.first_epoch  # the epoch from which the order has been that of an undisturbed fit
+        self._streams: list[Any] | None = None  # Python's, as the epoch began
+        self._owed, self._mark, self._sample = 0, self.bookmark.mark, list[object]()
+
+    def begin_epoch(self, is_resumed: bool) -> None:
+        if is_resumed and self._streams:
+            set_python_state(self._streams)
+        self._streams = python_state() if self._is_python and self._team.workers == 1 else None
+
+    def note(self, is_within_epoch: bool) -> None:
+        """Call it before each save."""
+        self.notes.clear()
+        self.notes.update(since=self._since, steps=self._steps, prints=self._prints, seeds=self._seeds)
+        if is_within_epoch:
+            self.notes.update(streams=self._streams and _as_lists(self._streams), item=self._item_prints())
+        self.bookmark.mark = None
+        if self._can_mark and (is_within_epoch or (self._data.lasts and not self._data.is_arrays)):
+            state = datasets.state_of(self._data.iterator(), only_place=True)
+            self._can_mark = state is not None
+            self.bookmark.mark = Mark(self._epochs, 0, state) if self._can_mark else None
+
+    def _item_prints(self) -> list[int]:
+        """The hooks of a PyDataset may shuffle it. Its first item shows how."""
+        if not self._data.has_hooks:
+            return []
+        with python_held():
+            return fingerprints(as_batch(self._data.items[0], may_differ=True)[0])
+
+    def go_back(self, done: int, is_within_epoch: bool) -> str:
+        """Passes over the epochs that are done. It says why the next cannot go on where it was, or gives empty text."""
+        data, notes = self._data, self._team.first(lambda: dict(self.notes))
+        self._since, self._streams = done, notes.get("streams")
+        if notes.get("steps") != self._steps:
+            return "an epoch has another number of steps than at the save"
+        if not notes or self._team.any(not self._team.rank and self._has_changed(notes["prints"]))[0]:
+            return "the data is not that of the save"
+        self._mark = self._usable_mark()
+        is_unseeded, is_reseeded = self._team.any(
+            self._is_unseeded, not self._team.rank and notes["seeds"] != self._seeds
+        )
+        if self._mark is None and (is_unseeded or is_reseeded):
+            return "the data is shuffled without a seed, or with another one. Call keras.utils.set_random_seed"
+        self._since = min(notes["since"], done)
+        epochs = 0 if self._is_same_each_epoch else done - self._since
+        if (reads := data.lasts and self._mark is None) and epochs and not data.is_arrays:
+            logger.warning("Reading the %d epochs that are done again, as this iterator cannot be saved", epochs)
+        self._owed = data.pass_over(epochs, reads)
+        if is_within_epoch and self._team.any(self._is_python and not self._python_repeats(notes["item"]))[0]:
+            return "Python code shuffles the data without a seed. Call keras.utils.set_random_seed"
+        return ""
+
+    def _has_changed(self, prints: list[int]) -> bool:
+        return len(prints) != len(self._prints) or are_of_other_rows(prints, self._prints)
+
+    def _usable_mark(self) -> Mark | None:
+        """It may hold the end of `repeat(epochs)`, or be of a pipeline that has been edited since."""
+        mark = self.bookmark.mark
+        if mark is None or not self._can_mark or (self._data.lasts and mark.passes != self._epochs):
+            return None
+        try:
+            datasets.set_state(iter(cast(tf.data.Dataset, self._data.dataset)), mark.state)
+        except tf.errors.OpError:
+            return None
+        return mark
+
+    def _python_repeats(self, item: list[int]) -> bool:
+        data = self._data
+        if data.items is not None:
+            is_lost = data.shuffles_items_at_random and self._streams is None
+            return not (is_lost or are_of_other_rows(item, self._item_prints()))
+        if data.lasts:  # It may be a generator that can be read only once.
+            return True
+        found = []
+        for _ in range(2):
+            if self._streams:
+                set_python_state(self._streams)
+            first = next(datasets.Reading(data.dataset, must_clean_up=True), None)
+            found.append([] if first is None else fingerprints(as_batch(first, may_differ=True)[0]))
+        return not are_of_other_rows(*found)
+
+    def begin_step(self) -> None:
+        """The iterator is only at hand once the first step begins."""
+        if self._owed or self._mark:
+            iterator, mark, owed = self._data.iterator(), self._mark, self._owed
+            self._owed, self._mark = 0, None
+            collections.deque(itertools.islice(iterator, owed), maxlen=0)
+            if mark:
+                self._sample = list(itertools.islice(iterator, 1))
+                datasets.set_state(iterator, mark.state)
+
+    def drop(self, iterator: Iterator[object], count: int) -> list[object]:
+        """Leaves out batches that were done, and gives some like them. None means that the data has ended."""
+        return self._sample or list(itertools.islice(iterator, count))
+
+
+def _as_lists(value: Any) -> Any:
+    return list(map(_as_lists, value)) if isinstance(value, list | tuple) else value
