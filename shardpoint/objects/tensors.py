@@ -18,6 +18,7 @@ from shardpoint.format.slices import Slice
 from shardpoint.format.values import Value, of_bytes, split_strings
 from shardpoint.objects import pages
 
+_VARIANTS = 16  # are converted at a time, since a message over 2 GB crashes TensorFlow
 _ZEROED_BYTES = 64 << 10  # up to here, a copy of zeros is quicker than the ops that make an empty tensor
 _IN_PLACE_BYTES = 256 << 10
 _ADOPTABLE = {"float32", "float64", "float16", "bfloat16", "int32", "int64", "uint8", "int8", "int16", "bool"}
@@ -50,23 +51,32 @@ def copy_slice(tensor: tf.Tensor, part: Slice, out: Array) -> None:
 def to_value(tensor: tf.Tensor) -> Value:
     dtype, shape = tensor.dtype.base_dtype.name, tuple(tensor.shape)
     if dtype == "variant":
-        content = protos.Tensor.FromString(tf.io.serialize_tensor(tensor).numpy()).tensor_content
-        return Value(dtype, of_bytes(split_strings(content, math.prod(shape), gap=0), shape))
+        flat, items = tf.reshape(tensor, [-1]), list[bytes]()
+        for piece in (flat[first : first + _VARIANTS] for first in range(0, len(flat), _VARIANTS)):
+            content = protos.Tensor.FromString(tf.io.serialize_tensor(piece).numpy()).tensor_content
+            items += split_strings(content, len(piece), gap=0)
+        return Value(dtype, of_bytes(items, shape))
     if dtype == "string":
         return Value(dtype, of_bytes(tf.reshape(tensor, [-1]).numpy().tolist(), shape))
     return Value(dtype, private.host_view(tensor))
+
+
+def _variants(items: list[bytes]) -> tf.Tensor:
+    message = protos.Tensor(
+        dtype=DTYPES["variant"].number,
+        tensor_shape={"dim": [{"size": len(items)}]},
+        tensor_content=b"".join([*(varint(len(item)) for item in items), *items]),
+    )
+    return tf.io.parse_tensor(message.SerializeToString(), tf.variant)
 
 
 def to_tensor(value: Value) -> tf.Tensor:
     """Copies the value, since no variable may share memory with an array."""
     if value.dtype == "variant":
         items = list(value.array.flat)
-        message = protos.Tensor(
-            dtype=DTYPES["variant"].number,
-            tensor_shape={"dim": [{"size": size} for size in value.array.shape]},
-            tensor_content=b"".join([*(varint(len(item)) for item in items), *items]),
-        )
-        return tf.io.parse_tensor(message.SerializeToString(), tf.variant)
+        places = np.split(np.arange(len(items), dtype=np.int32), range(_VARIANTS, len(items), _VARIANTS))
+        pieces = [_variants([items[place] for place in some]) for some in places]
+        return tf.reshape(tf.dynamic_stitch(places, pieces), value.array.shape)  # concat takes no variants
     dtype = tf.as_dtype(DTYPES[value.dtype].number)
     if dtype.is_quantized:
         return tf.bitcast(tf.constant(value.array), dtype)

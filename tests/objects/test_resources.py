@@ -65,7 +65,7 @@ def dense_table(value):
 
 
 def iterator(value):
-    made = iter(tf.data.Dataset.range(50).shuffle(9, seed=1))
+    made = iter(tf.data.Dataset.range(50).shuffle(40, seed=1))
     for _ in range(int(value)):
         next(made)
     return made
