@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Callable
 
-from shardpoint.errors import DamagedError, RemovedError, StorageError
+from shardpoint.errors import DamagedError, RemovedError
 from shardpoint.group.team import Team
 from shardpoint.restoring.fallback import Restorer
 from shardpoint.runs.reader import CheckpointReader, open_folder
-from shardpoint.runs.resume import resume
+from shardpoint.runs.resume import confirmed, resume
 from shardpoint.runs.writer import Writer
 
 _LOAD, _END = "load", "end"  # any other order is the folder to check
@@ -45,7 +45,6 @@ class _Leader:
         self._order(_LOAD, self._restorer.load)
 
     def _order(self, order: str, work: Callable[[], None]) -> None:
-        """Damage is recorded for everyone, so it does not take another worker's word for that."""
         has_worked = False
 
         def own_part() -> None:
@@ -57,6 +56,6 @@ class _Leader:
         try:
             self._team.each(own_part)
         except (DamagedError, RemovedError) as error:
-            if has_worked and not self._reader.verify(lambda size: None):
-                raise StorageError(f"{error}. Worker 0 reads it without fault, so check that worker's mount") from error
+            if has_worked:
+                raise confirmed(error, self._reader, "another worker", "worker 0") from None
             raise

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Generator
 from typing import Protocol, TypeVar
 
-from shardpoint.errors import DamagedError, RemovedError
+from shardpoint.errors import DamagedError, RemovedError, ShardpointError, StorageError
 from shardpoint.format.records import CheckpointEntry
 from shardpoint.runs.log import find_step
 from shardpoint.runs.reader import CheckpointReader, open_folder
@@ -26,6 +26,23 @@ class Restorer(Protocol):
 Order = tuple[CheckpointReader, str] | None  # a checkpoint and its folder to check, or None to load what was checked
 Orders = Generator[Order, None, T]
 Damaged = dict[str, tuple[CheckpointEntry, str]]  # by folder: the checkpoint, and what is wrong with it
+
+
+def confirmed(
+    failure: DamagedError | RemovedError, reader: CheckpointReader, finder: str, judge: str
+) -> ShardpointError:
+    """Damage is recorded for everyone, so the writer, who is the `judge`, does not take another node's word for it."""
+    blamed = failure.file if isinstance(failure, DamagedError) else None
+    named = [file for file in range(reader.catalog.index.file_count) if reader.files.name(file) == blamed]
+    try:
+        if problems := reader.verify(lambda size: None, named or None):
+            return failure if isinstance(failure, DamagedError) else DamagedError(problems[0])
+    except RemovedError as error:
+        return error
+    return StorageError(
+        f"{finder} finds that {failure}, but {judge} reads it without fault, so nothing is marked as damaged. Check "
+        "that node's mount or its access to the store"
+    )
 
 
 def resume(writer: Writer, restorer: Restorer, step: int | None = None) -> CheckpointEntry | None:

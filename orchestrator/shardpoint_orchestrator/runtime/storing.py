@@ -14,7 +14,7 @@ from shardpoint.protocol.config import Config, resize_warning
 from shardpoint.protocol.messages import Check, InStore, Load, Moment
 from shardpoint.runs.log import record_path
 from shardpoint.runs.reader import CheckpointReader
-from shardpoint.runs.resume import Damaged, Orders, resume_orders
+from shardpoint.runs.resume import Damaged, Orders, confirmed, resume_orders
 from shardpoint.runs.writer import Writer
 from shardpoint.saving import sequence
 from shardpoint.saving.sequence import Save
@@ -145,21 +145,8 @@ class StoreCalls:
         return Resumed(Restorable(manifest.progress, manifest.layout.workers, self._writer.store.url_of(entry.folder)))
 
     def _confirmed(self, request: Resume) -> ShardpointError:
-        """Damage is recorded for everyone, so the coordinator does not take one node's word for it."""
         failure, reader = request.failure, self._reader
         assert failure is not None and reader is not None
-        if isinstance(failure, StorageError):
-            return StorageError(f"{request.who}: {failure}")
-        if not isinstance(failure, DamagedError | RemovedError):
-            return failure
-        blamed = failure.file if isinstance(failure, DamagedError) else None
-        named = [file for file in range(reader.catalog.index.file_count) if reader.files.name(file) == blamed]
-        try:
-            if problems := reader.verify(lambda size: None, named or None):
-                return failure if isinstance(failure, DamagedError) else DamagedError(problems[0])
-        except RemovedError as error:
-            return error
-        return StorageError(
-            f"{request.who} finds that {failure}, but the coordinator reads it without fault, so nothing is marked as "
-            "damaged. Check that node's mount or its access to the store"
-        )
+        if isinstance(failure, DamagedError | RemovedError):
+            return confirmed(failure, reader, request.who, "the coordinator")
+        return StorageError(f"{request.who}: {failure}") if isinstance(failure, StorageError) else failure
