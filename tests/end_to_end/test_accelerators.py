@@ -55,7 +55,7 @@ def test_each_worker_sees_its_own_accelerators(driver, tmp_path, kind, count, ea
 
 def test_rays_private_calls_are_where_we_expect(driver):
     assert ray_private.draining_nodes() == set()
-    assert not ray_private.can_grow()
+    assert ray_private.is_driver() and not ray_private.can_grow()
 
 
 @pytest.mark.skipif(GPUS > 0, reason="TensorFlow has a GPU here")

@@ -104,7 +104,9 @@ def _environment() -> dict[str, str]:
     environment["PYTHONIOENCODING"] = "utf-8"
     ray = sys.modules.get("ray")
     if ray and ray.is_initialized():
-        if ray.get_runtime_context().worker.mode == ray.SCRIPT_MODE:
+        from shardpoint_orchestrator.runtime.cluster import ray_private  # which imports Ray
+
+        if ray_private.is_driver():
             environment.setdefault("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
         else:
             environment["RAY_ADDRESS"] = "local"

@@ -15,6 +15,10 @@ def silence_worker_deaths() -> None:
     worker.print_to_stdstream = lambda *args, **kwargs: None
 
 
+def is_driver() -> bool:
+    return bool(worker.global_worker.mode == ray.SCRIPT_MODE)
+
+
 def draining_nodes() -> set[str]:
     return set(state.get_draining_nodes())
 
