@@ -308,6 +308,12 @@ class Config(Section):
     recovery: Recovery = Recovery()
     job: Job = Job()
 
+    @property
+    def init_from_options(self) -> dict[str, Any]:
+        assert self.init_from is not None
+        own = self.init_from.storage_options
+        return self.checkpoint.options_for(self.init_from.url) if own is None else own
+
 
 def json_schema() -> dict[str, Any]:
     """Any single value may also be a ${NAME}, and keys that begin with x- hold anchors."""

@@ -29,10 +29,7 @@ class _Run:
         self._put({"checkpoint.url": url, "checkpoint.every": stage, "checkpoint.keep.last": 100, "resume": "auto"})
         self._put({"recovery.standby": False, "recovery.snapshot_every": 1, "recovery.keep_snapshots": "0s"})
         if source := config.init_from:  # whose options would otherwise follow the temporary run's
-            own = (
-                config.checkpoint.options_for(source.url) if source.storage_options is None else source.storage_options
-            )
-            self._put({"init_from": {**source.model_dump(mode="json"), "storage_options": own}})
+            self._put({"init_from": {**source.model_dump(mode="json"), "storage_options": config.init_from_options}})
         if not options:
             self._put({"checkpoint.storage_options": {}})
 

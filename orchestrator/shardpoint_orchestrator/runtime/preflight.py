@@ -63,7 +63,7 @@ def warm_start(config: Config) -> Check | None:
     source = config.init_from
     if source is None:
         return None
-    options = config.checkpoint.options_for(source.url) if source.storage_options is None else source.storage_options
+    options = config.init_from_options
     located = locate(source.url, options)
     return Check(
         located.reader.catalog,
