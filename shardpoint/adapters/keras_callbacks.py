@@ -10,7 +10,7 @@ from shardpoint.adapters.keras_objects import per_class
 
 # By the name of a class. These attributes are no state: a resumed callback sets them up by itself.
 _PLUMBING = {
-    "Callback": ("_model", "params", "validation_data"),
+    "Callback": ("model", "_model", "params", "validation_data"),
     "MonitorCallback": ("monitor_op", "min_delta"),  # the first use of monitor_op gives min_delta its sign
     "CSVLogger": ("writer", "csv_file", "append_header"),
     "ProgbarLogger": (
@@ -57,7 +57,7 @@ def is_a(thing: object, *names: str) -> bool:
 def is_state(callback: keras.callbacks.Callback, attribute: str) -> bool:
     """Where one of Keras's own writes is no state, or a checkpoint could have it write anywhere."""
     kind = type(callback)
-    if attribute == "model" or any(attribute in _PLUMBING.get(name, ()) for name in _stock_names(kind)):
+    if any(attribute in _PLUMBING.get(name, ()) for name in _stock_names(kind)):
         return False
     not_saved = getattr(callback, "not_saved", ())
     listed = [attribute] if not_saved is True else [not_saved] if isinstance(not_saved, str) else not_saved or ()
