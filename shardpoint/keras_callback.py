@@ -113,7 +113,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._root = {"model": self.model, "callbacks": self._states, "fit": ended}
         if frame := frame_of_fit():  # A loop of the program's own may call the hooks too.
             self._order = Order(FitInput(frame), self._team, self.params["steps"], self.params["epochs"])
-            self._root |= {"order": self._order.notes, "iterator": self._order.bookmark}
+            self._root["data"] = self._order.bookmark
         given, left = _RATES.get(self.model.optimizer or self.model, ({}, {}))
         rates = {name: given[name] if rate == left.get(name) else rate for name, rate in learning_rates(live).items()}
         status, self._last_step, self._forward = self._checkpointer.restore(self._root), None, None

@@ -6,6 +6,7 @@ earlier epochs are then made again, and the batches that were done are read and 
 
 import collections
 import itertools
+import json
 import logging
 from collections.abc import Iterator
 from typing import Any, cast
@@ -18,24 +19,33 @@ from shardpoint.data.pipeline import CommonBookmark, Mark
 from shardpoint.data.prints import are_of_other_rows, pipeline_prints
 from shardpoint.data.streams import as_batch, fingerprints
 from shardpoint.group.team import Team
-from shardpoint.objects.python_state import State
 from shardpoint.objects.randomness import python_held, python_state, set_python_state
-from shardpoint.objects.resources import Dispensable, Primary
 
 logger = logging.getLogger("shardpoint")
 
 _SHUFFLING_OPS = ("RandomShuffle", "Shuffle")
 
 
-class Notes(State, Primary, Dispensable):
-    """Holds what worker 0 knows of the data."""
+class NotedBookmark(CommonBookmark):
+    """Also holds what worker 0 knows of the data."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.notes: dict[str, Any] = {}
+
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        return {**super()._serialize_to_tensors(), "notes": tf.constant(json.dumps(self.notes))}
+
+    def _restore_from_tensors(self, tensors: dict[str, tf.Tensor]) -> None:
+        super()._restore_from_tensors(tensors)
+        self.notes = json.loads(tensors["notes"].numpy())
 
 
 class Order:
-    """Every worker makes the same calls. `notes` and `bookmark` are to be saved."""
+    """Every worker makes the same calls. `bookmark` is to be saved."""
 
     def __init__(self, data: FitInput, team: Team, steps: int | None, epochs: int) -> None:
-        self.notes, self.bookmark = Notes(), CommonBookmark()
+        self.bookmark = NotedBookmark()
         self._data, self._team, self._steps, self._epochs = data, team, steps and int(steps), int(epochs)
         dataset = data.dataset
         ops, seeds = (set(), []) if dataset is None else (datasets.ops_in_functions(dataset), datasets.seeds(dataset))
@@ -59,10 +69,9 @@ class Order:
 
     def note(self, is_within_epoch: bool) -> None:
         """Call it before each save."""
-        self.notes.clear()
-        self.notes.update(since=self._since, steps=self._steps, prints=self._prints, seeds=self._seeds)
+        self.bookmark.notes = {"since": self._since, "steps": self._steps, "prints": self._prints, "seeds": self._seeds}
         if is_within_epoch:
-            self.notes.update(streams=self._streams and _as_lists(self._streams), item=self._item_prints())
+            self.bookmark.notes |= {"streams": self._streams, "item": self._item_prints()}
         self.bookmark.mark = None
         if self._can_mark and (is_within_epoch or (self._data.lasts and not self._data.is_arrays)):
             state = datasets.state_of(self._data.iterator(), only_place=True)
@@ -78,7 +87,7 @@ class Order:
 
     def go_back(self, done: int, is_within_epoch: bool) -> str:
         """Passes over the epochs that are done. It says why the next cannot go on where it was, or gives empty text."""
-        data, notes = self._data, self._team.first(lambda: dict(self.notes))
+        data, notes = self._data, self._team.first(lambda: self.bookmark.notes)
         self._since, self._streams = done, notes.get("streams")
         if notes.get("steps") != self._steps:
             return "an epoch has another number of steps than at the save"
@@ -141,7 +150,3 @@ class Order:
     def drop(self, iterator: Iterator[object], count: int) -> list[object]:
         """Leaves out batches that were done, and gives some like them. None means that the data has ended."""
         return self._sample or list(itertools.islice(iterator, count))
-
-
-def _as_lists(value: Any) -> Any:
-    return list(map(_as_lists, value)) if isinstance(value, list | tuple) else value
