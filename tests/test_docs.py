@@ -108,6 +108,12 @@ def test_a_job_from_ray_train_moves_either_way(tmp_path, way, url):
     subprocess.run([sys.executable, "job.py"], cwd=tmp_path, check=True, timeout=280)
     head = shardpoint.checkpoints(tmp_path / "runs" / url)[-1]
     assert (head.step, head.workers) == ((12, 3)[way], 2) and head.metrics["loss"] < 0.2
+    if way:
+        longer = sample.replace('"epochs": 3', '"epochs": 5').replace("num_workers=2", "num_workers=3")
+        (tmp_path / "job.py").write_text(start + longer)
+        subprocess.run([sys.executable, "job.py"], cwd=tmp_path, check=True, timeout=280)
+        fourth, fifth = shardpoint.checkpoints(tmp_path / "runs" / url)[-2:]
+        assert (fifth.step, fifth.workers) == (5, 3) and fourth.metrics["loss"] < head.metrics["loss"]
 
 
 def test_no_kind_of_sample_is_left_out():

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import shardpoint
-from tests.programs.own_strategy import fit
+from tests.programs.own_strategy import fit, loop
 from tests.support.arrays import flip
 from tests.support.servers import ROOT, free_port
 from tests.support.tensorflow import tf
@@ -57,6 +57,16 @@ def test_a_death_in_a_save_commits_nothing_and_all_fall_back_from_damage(tmp_pat
     codes, log = launch(2, tmp_path / "run", tmp_path)
     assert codes == [0, 0] and "Trying the one before" in log, log
     assert_as_plain(tmp_path, 2)
+
+
+@pytest.mark.soak
+def test_a_checkpointer_in_a_bucket_goes_from_two_workers_to_three(tmp_path, bucket):
+    for count, steps in ((2, 3), (3, 6)):
+        codes, log = launch(count, bucket.url, tmp_path, steps=steps, storage_options=bucket.options)
+        assert codes == [0] * count, log
+    plain = loop(tmp_path / "plain", tf.distribute.get_strategy(), 6)
+    expected = {"weights": pytest.approx(plain["weights"], abs=1e-5), "examples": 36}
+    assert [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(3)] == [expected] * 3
 
 
 @pytest.mark.soak

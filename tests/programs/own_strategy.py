@@ -37,12 +37,37 @@ def fit(url, strategy, terminate_at=None, die_in_save_after=None):
     history = tf_keras.callbacks.History()
     callbacks = [tf_keras.callbacks.LambdaCallback(on_train_batch_begin=obey), history]
     callbacks += [shardpoint.KerasCallback(url, callbacks=[history])] if url else []
-    model.fit(tf.data.Dataset.from_tensor_slices((X, X[:, :1])).batch(12), epochs=3, callbacks=callbacks, verbose=0)
+    model.fit(
+        tf.data.Dataset.from_tensor_slices((X, X[:, :1])).shuffle(48).batch(12),
+        epochs=3,
+        callbacks=callbacks,
+        verbose=0,
+    )
     return {**history.history, "weights": model.get_weights()[-2].ravel().tolist()}
 
 
+def loop(url, strategy, steps, storage_options=None):
+    """A loop of the script's own, with a Checkpointer."""
+    with strategy.scope():
+        weights, examples = tf.Variable(tf.zeros(X.shape[1:])), tf_keras.metrics.Sum()
+
+    def replica_step(rows):
+        context = tf.distribute.get_replica_context()
+        own = rows[context.replica_id_in_sync_group :: context.num_replicas_in_sync]
+        examples.update_state(tf.shape(own)[0])
+        return tf.reduce_sum(own, 0)
+
+    root = tf.train.Checkpoint(weights=weights, examples=examples)
+    with shardpoint.Checkpointer(url, storage_options=storage_options) as checkpointer:
+        for step in range(checkpointer.restore(root).step or 0, steps):
+            total = strategy.reduce("SUM", strategy.run(replica_step, args=(tf.constant(X[6 * step :][:6]),)), None)
+            weights.assign(weights / 2 + total)
+            checkpointer.save(step + 1, root)
+    return {"weights": weights.numpy().tolist(), "examples": float(examples.result())}
+
+
 if __name__ == "__main__":
-    own = tf.distribute.MultiWorkerMirroredStrategy()
-    found = fit(sys.argv[1], own, **json.loads(sys.argv[3]))
+    own, orders = tf.distribute.MultiWorkerMirroredStrategy(), json.loads(sys.argv[3])
+    found = (loop if "steps" in orders else fit)(sys.argv[1], own, **orders)
     assert "ray" not in sys.modules
     Path(sys.argv[2], f"{own.cluster_resolver.task_id}.json").write_text(json.dumps(found))
