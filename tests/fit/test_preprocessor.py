@@ -70,3 +70,26 @@ def test_it_uses_the_statistics_that_a_resume_restores(tmp_path):
         return scaling
 
     assert fitted(tmp_path / "a", adapted, 8)[:2] == fitted(tmp_path / "b", adapted, 3, 8)[:2]
+
+
+def test_a_masked_language_model_of_keras_hub_resumes_exactly(tmp_path):
+    import keras_hub
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefgh"]
+    texts = tf.constant([" ".join(np.random.default_rng(n).choice(words[5:], 3 + n)) for n in range(6)])
+
+    def function(run):
+        keras.utils.set_random_seed(0)
+        masking = keras_hub.models.BertMaskedLMPreprocessor(
+            keras_hub.models.BertTokenizer(words), 12, mask_selection_rate=0.4, mask_selection_length=4
+        )
+        with run.strategy.scope():
+            model = keras_hub.models.BertMaskedLM(keras_hub.models.BertBackbone(len(words), 1, 1, 4, 4, 0.0, 12), masking)
+            model.compile(keras.optimizers.SGD(0.0), jit_compile=False)
+        run.fit(model, tf.data.Dataset.from_tensor_slices(texts).batch(6), epochs=3, verbose=0)
+
+    def losses(name, *stops):
+        return [float(np.mean(log["loss"])) for stop in stops for log in train(function, tmp_path / name, stop)]
+
+    whole = losses("whole", 3)
+    assert len(set(whole)) == 3 and losses("resumed", 1, 3) == whole
