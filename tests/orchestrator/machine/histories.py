@@ -175,6 +175,8 @@ class Observer:
         assert content is not None or world.head is None, "it began anew though there is a checkpoint"
 
     def finished_step(self, world, worker):
+        if worker not in world.workers:  # a survivor, whose attempt has ended under way
+            return
         self.done = max(self.done, min(one.finite_moment.step for one in world.workers))
         if self.done > self.furthest:
             self.furthest, self.progressed_at = self.done, world.now
