@@ -126,6 +126,8 @@ def _place(turn: Turn, wanted: list[Reservation], warm: list[int], ahead: frozen
 
 def advance(turn: Turn) -> None:
     phase, cluster = turn.phase, turn.cluster.reservations
+    if isinstance(phase, Placing) and not turn.survivors.have_halted:  # which has a deadline of its own
+        phases.postpone(turn, turn.policy.return_timeout)
     is_settled = turn.snapshots.has_chosen and turn.survivors.have_halted
     if not isinstance(phase, Placing) or turn.wanted.is_interrupted or not is_settled:
         return
