@@ -19,7 +19,8 @@ from shardpoint_orchestrator.machine.rules import (
     training,
 )
 from shardpoint_orchestrator.machine.turn import Turn
-from tests.orchestrator.machine.histories import histories, run
+from tests.orchestrator.machine.histories import Fault, History, histories, policy, run
+from tests.orchestrator.machine.workers import Program
 from tests.support.manual import samples
 
 QUICK = 2_500
@@ -61,6 +62,18 @@ def test_no_history_breaks_a_promise_and_the_manual_draws_every_change_of_phase(
     assert [arrow for arrow in drawn if not arrow & seen] == []
     assert outcomes.total() >= QUICK
     assert min(outcomes[outcome] for outcome in ("finished", "interrupted", "failed")) > 50
+
+
+def test_the_wait_for_nodes_begins_once_the_survivors_have_halted():
+    faults = Fault(9, "hang", 0, 0.5), Fault(40, "drain node", 2, 12.0)
+    assert run(History(policy(1, every=2), Program(4, 0.4, stays="anywhere"), faults)).exit.outcome == "finished"
+
+
+def test_a_failed_run_whose_save_waits_for_a_frozen_worker_saves_from_the_keepers():
+    faults = Fault(6, "freeze worker", 0, 12.0), Fault(48, "raise", 1), Fault(10, "freeze worker", 0, 12.0)
+    settings = policy(2, every=2, snapshot_every=2, has_checkpoints=True, outage_timeout=4.0)
+    end = run(History(settings, Program(4, 0.4, scores_at=2, stays="anywhere"), faults, seed=2)).exit
+    assert (end.outcome, end.saved) == ("failed", 2)
 
 
 @pytest.mark.soak

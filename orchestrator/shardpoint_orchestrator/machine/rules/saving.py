@@ -257,6 +257,9 @@ def _watch_deadlines(turn: Turn) -> None:
             names = ", ".join(_who(turn, save, uploader) for uploader in sorted(current.missing)[:8])
             has = "has not written its" if len(current.missing) == 1 else "have not written their"
             cause = f"{names} {has} files of step {save.moment.step} in {turn.now - save.began:.0f} s"
+            if turn.is_failing and save.snapshot is None:  # A worker may be at fault, so the keepers get their try.
+                turn.warn(cause)
+                return
     if cause:
         _trouble(turn, cause, cause)
     phase, limit = turn.phase, turn.policy.outage_timeout
