@@ -84,7 +84,9 @@ def test_a_masked_language_model_of_keras_hub_resumes_exactly(tmp_path):
             keras_hub.models.BertTokenizer(words), 12, mask_selection_rate=0.4, mask_selection_length=4
         )
         with run.strategy.scope():
-            model = keras_hub.models.BertMaskedLM(keras_hub.models.BertBackbone(len(words), 1, 1, 4, 4, 0.0, 12), masking)
+            model = keras_hub.models.BertMaskedLM(
+                keras_hub.models.BertBackbone(len(words), 1, 1, 4, 4, 0.0, 12), masking
+            )
             model.compile(keras.optimizers.SGD(0.0), jit_compile=False)
         run.fit(model, tf.data.Dataset.from_tensor_slices(texts).batch(6), epochs=3, verbose=0)
 
