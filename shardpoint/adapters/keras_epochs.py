@@ -4,7 +4,6 @@ import inspect
 import itertools
 import traceback
 from collections import deque
-from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -53,9 +52,9 @@ class FitInput:
         hooks = [name for name in ("on_epoch_begin", "on_epoch_end") if hasattr(self.items, name)]
         return overrides_by_program(self.items, *hooks)
 
-    def iterator(self) -> Iterator[object]:
-        """Gives that of the step under way."""
-        return self._frame.f_locals["iterator"]  # type: ignore[no-any-return]
+    def iterator(self) -> Any:
+        """Gives the one that is read next, or None. Keras replaces a lasting one as soon as its data has ended."""
+        return self._epochs._current_iterator if self._is_keras and self.lasts else self._frame.f_locals["iterator"]
 
     def pass_over(self, epochs: int, reads: bool) -> int:
         """Makes the iterators and calls the hooks of so many epochs. Gives the batches that have yet to be dropped."""

@@ -53,7 +53,7 @@ class Order:
         self._is_python = "GeneratorDataset" in ops
         self._is_unseeded = [0, 0] in seeds or (shuffles_within and dataset_ops.global_seed() is None)
         self._prints = [] if dataset is None or team.rank else pipeline_prints(dataset)
-        self._seeds = [seeds, dataset_ops.global_seed() if shuffles_within else None]
+        self._seeds: list[Any] = [seeds, dataset_ops.global_seed() if shuffles_within else None]
         self._is_same_each_epoch = data.is_arrays and not (shuffles_within or seeds)
         # Arrays are quick to read again, and their shuffle's stream is not part of the state. A cache would be.
         self._can_mark = not (data.is_distributed or dataset is None or datasets.needs_clean_up(dataset, ops))
@@ -73,10 +73,13 @@ class Order:
         if is_within_epoch:
             self.bookmark.notes |= {"streams": self._streams, "item": self._item_prints()}
         self.bookmark.mark = None
-        if self._can_mark and (is_within_epoch or (self._data.lasts and not self._data.is_arrays)):
-            state = datasets.state_of(self._data.iterator(), only_place=True)
+        is_needed = is_within_epoch or (self._data.lasts and not self._data.is_arrays)
+        if self._can_mark and is_needed and (iterator := self._data.iterator()) is not None:
+            state = datasets.state_of(iterator, only_place=True)
             self._can_mark = state is not None
-            self.bookmark.mark = Mark(self._epochs, 0, state) if self._can_mark else None
+            # Once it has read ahead to the end of a pass, it no longer says which seeds the next pass gets.
+            if self._can_mark and (self._is_unseeded or dataset_ops.seeds_in(state) >= len(self._seeds[0])):
+                self.bookmark.mark = Mark(self._epochs, 0, state)
 
     def _item_prints(self) -> list[int]:
         """The hooks of a PyDataset may shuffle it. Its first item shows how."""
@@ -148,5 +151,5 @@ class Order:
                 datasets.set_state(iterator, mark.state)
 
     def drop(self, iterator: Iterator[object], count: int) -> list[object]:
-        """Leaves out batches that were done, and gives some like them. None means that the data has ended."""
+        """Leaves out batches that were done, and gives some like them. It gives none if the data has ended."""
         return self._sample or list(itertools.islice(iterator, count))
