@@ -11,6 +11,7 @@ import keras
 import tensorflow as tf
 
 from shardpoint.adapters import keras_steps
+from shardpoint.adapters.keras_epochs import frame_of_fit
 from shardpoint.adapters.patches import Function, Patch
 from shardpoint.loop import statistics
 from shardpoint.objects.copies import Held, Place, held_in
@@ -57,7 +58,7 @@ class FastForward:
         """Call it after the other callbacks' on_epoch_begin."""
         others, listed.callbacks = listed.callbacks, listed.callbacks[-1:]
         self._patches.callback(setattr, listed, "callbacks", others)
-        self._fit = next(frame for frame in _frames() if frame.f_code.co_name == "fit")
+        self._fit = frame_of_fit()
         self._patches.enter_context(Patch.TRAIN_FUNCTION.around(self._drop, on=self._model))
 
     def _drop(self, stock: Function, iterator: Iterator[object]) -> Mapping[str, float]:

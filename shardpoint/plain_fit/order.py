@@ -60,7 +60,8 @@ class Order:
         self._can_mark &= self._is_unseeded or not data.is_arrays
         self._since = data.first_epoch  # the epoch from which the order has been that of an undisturbed fit
         self._streams: list[Any] | None = None  # Python's, as the epoch began
-        self._owed, self._mark, self._sample = 0, self.bookmark.mark, list[object]()
+        self._mark: Mark | None = None  # that a resume has yet to put back
+        self._owed, self._sample = 0, list[object]()
 
     def begin_epoch(self, is_resumed: bool) -> None:
         if is_resumed and self._streams:
