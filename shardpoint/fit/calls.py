@@ -96,7 +96,7 @@ class FitCalls:
         if is_new:
             restored.start_over()
             position.leave_fits()
-        tracker.track_fit(fit.model, fit.callbacks.state, fit.source.state)
+        tracker.track_fit(fit.model, fit.callbacks.state, fit.source.state, fit.shapes)
         live = walk(tracker.root)
         with tracker.taking_in(live):
             given = tracker.given_rates(live, is_first_call=not number)

@@ -18,6 +18,7 @@ from shardpoint.errors import UsageError
 from shardpoint.fit.inputs import sources
 from shardpoint.fit.kept import Copier, is_learned, state_of
 from shardpoint.fit.prepared import Prepared
+from shardpoint.fit.shapes import SavedShapes
 from shardpoint.fit.steps import Logs
 from shardpoint.fit.whole_step import WholeStep
 from shardpoint.format.manifest import FitProgress, Progress
@@ -71,6 +72,7 @@ class Fit:
         self._train, self._test = prepared.step("train_step", self.source), prepared.step("test_step", self._validation)
         self.sees_whole_batch = isinstance(self._train, WholeStep)
         prepared.build(self._train, self.source)
+        self.shapes = SavedShapes(self._train.shapes, self._test.shapes)
         loop.find_best_mode(model)
         if self.model.steps_per_execution != 1:
             logger.warning("steps_per_execution is ignored: each step runs by itself, so that a save can follow any")

@@ -10,7 +10,7 @@ import tensorflow as tf
 from shardpoint.adapters import graphs, keras_preprocessing, private
 from shardpoint.adapters.dataset_ops import Traced
 from shardpoint.data.tfdata import draws
-from shardpoint.fit.traces import Shapes
+from shardpoint.fit.shapes import Shapes, spec_of
 from shardpoint.format.dtypes import Nest
 
 _Keyed = Callable[[list[tf.Tensor], tuple[int, ...]], Nest]
@@ -51,4 +51,4 @@ def _by_key(traced: Traced, keyed: Traced, tensors: list[tf.Tensor], key: tuple[
 def _with_any_rows(part: Nest) -> tf.TypeSpec | None:
     if isinstance(part, tf.Tensor) and part.shape.rank:
         return tf.TensorSpec([None, *part.shape[1:]], part.dtype)
-    return None if part is None else tf.type_spec_from_value(part)
+    return spec_of(part)

@@ -16,8 +16,9 @@ from shardpoint.adapters import keras_local, keras_objects, keras_steps, private
 from shardpoint.adapters.handles import read_replica
 from shardpoint.adapters.patches import Function, Patch
 from shardpoint.data.source import Batch, distribute
+from shardpoint.fit.shapes import Shapes, spec_of
 from shardpoint.fit.shares import Corrections, Shares
-from shardpoint.fit.steps import Logs, StepContext, flat_logs
+from shardpoint.fit.steps import REMEMBERED_SHAPES, Logs, StepContext, flat_logs
 from shardpoint.format.dtypes import Nest
 from shardpoint.loop import statistics
 
@@ -37,20 +38,36 @@ class ShareStep:
         self._shares, is_stock = Shares(group.strategy), name == "train_step" and not self._is_own
         self._corrections = Corrections(model, self._shares, group.rank.layout.replicas, is_stock)
         self._step, self._wants_autograph = keras_steps.python_step(model, name)
-        self._function: Any = None
+        self.shapes = Shapes(relaxes=not tpu.is_tpu(group.strategy))
+        self._functions: dict[str, Any] = {}  # by the spec of the shares
+        self._by_shapes: dict[object, Any] = {}
+        self._has_run = False
         self._sources: dict[str, tuple[keras.Metric, str | None]] = {}  # of each log that is a metric's result
         self._outputs: tuple[Logs, tf.Tensor] = {}, None
 
-    def _traced(self) -> Any:
+    def _spec_for(self, batch: Batch) -> Nest:
+        return self.shapes.choose(tf.nest.map_structure(spec_of, batch.shares))
+
+    def _traced(self, spec: Nest) -> Any:
+        """Gives a function that takes the parts of the shares."""
+
+        @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+        def shares_of(parts: tuple[Nest, ...]) -> Nest:
+            given = iter(parts)
+            return tf.nest.map_structure(lambda one: None if one is None else next(given), spec)
+
         compiles = self._model.jit_compile and self._rank.layout.replicas == 1 and not tpu.is_tpu(self._strategy)
         return tf.function(
-            self._on_replicas, autograph=self._wants_autograph, reduce_retracing=True, jit_compile=bool(compiles)
+            lambda *parts: self._on_replicas(shares_of(parts)),
+            input_signature=_parts(spec),
+            autograph=self._wants_autograph,
+            jit_compile=bool(compiles),
         )
 
     def build(self, batch: Batch) -> None:
-        model = self._model
+        model, spec = self._model, self._spec_for(batch)
         if self._is_own:
-            self._traced().get_concrete_function(distribute(self._strategy, batch.shares))
+            self._traced(spec).get_concrete_function()
         else:
             x, y, _ = keras.utils.unpack_x_y_sample_weight(batch.shares[0])
             with self._strategy.scope():
@@ -73,18 +90,32 @@ class ShareStep:
 
     def __call__(self, batch: Batch) -> tf.Tensor:
         """Gives, for each replica, what makes the step's own loss when averaged. It does not wait for the device."""
-        if self._function is None:
-            self._function = self._on_replicas if self._model.run_eagerly else self._traced()
         self._shares.tell(batch)
         held = []
         if not all(batch.sizes):  # a stand-in must leave no trace
             live, empty = self._live(), [device for device, size in enumerate(batch.sizes) if not size]
             held = statistics.hold(live, statistics.of_metrics(live) + statistics.of_normalization(live), empty)
-        self._outputs = self._function(distribute(self._strategy, batch.shares))
+        self._outputs = self._run(batch)
         statistics.put_back(held)
         return self._outputs[1]
 
-    def _on_replicas(self, data: Nest) -> tuple[Logs, tf.Tensor]:
+    def _run(self, batch: Batch) -> Any:
+        self._has_run = True
+        if self._model.run_eagerly:
+            return self._on_replicas(batch.shares)
+        parts = _parts(batch.shares)
+        shapes = tuple((private.shape_of(one), one.dtype) for one in tf.nest.flatten(parts, expand_composites=True))
+        if shapes not in self._by_shapes:
+            if len(self._by_shapes) >= REMEMBERED_SHAPES:
+                self._by_shapes.clear()
+            spec = self._spec_for(batch)
+            self._by_shapes[shapes] = self._functions[repr(spec)] = self._functions.get(repr(spec)) or self._traced(
+                spec
+            )
+        return self._by_shapes[shapes](*parts)
+
+    def _on_replicas(self, shares: list[Nest]) -> tuple[Logs, tf.Tensor]:
+        data = distribute(self._strategy, shares)
         with tf.init_scope():
             things = self._live().objects
         optimizers = [thing for thing in things if isinstance(thing, keras.optimizers.Optimizer)]
@@ -123,11 +154,15 @@ class ShareStep:
         with keras.StatelessScope(state_mapping=values):
             results = self._model.get_metrics_result() if at_end else {}
             # After a restore, an epoch may end with a skipped batch, before any step has shown what it logs.
-            if at_end and (self._function is None or results.keys() == {*logs, *self._sources}):
+            if at_end and (not self._has_run or results.keys() == {*logs, *self._sources}):
                 return dict(keras_steps.plain_logs(results))
             found = {id(metric): metric.result() for metric in {id(m): m for m, _ in self._sources.values()}.values()}
         logs |= {name: found[id(m)] if key is None else found[id(m)][key] for name, (m, key) in self._sources.items()}
         return dict(keras_steps.plain_logs(logs))
+
+
+def _parts(shares: Nest) -> list[Nest]:
+    return [one for one in tf.nest.flatten(shares) if one is not None]
 
 
 @contextlib.contextmanager

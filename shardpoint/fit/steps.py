@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from shardpoint.data.source import Batch
 from shardpoint.fit.outside import Outside
+from shardpoint.fit.shapes import Shapes
 from shardpoint.group.workers import Group
 from shardpoint.loop.equal import EqualReplicas
 from shardpoint.loop.joining import Joining
@@ -16,6 +17,8 @@ from shardpoint.loop.seeds import GlobalStreams
 from shardpoint.objects.walk import ObjectGraph, walk
 
 Logs = dict[str, Any]
+
+REMEMBERED_SHAPES = 1000  # of batches, for which a step knows its graph without a search
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,9 @@ class StepContext:
 
 class Step(Protocol):
     """Runs a model's train_step or test_step. Every worker must make the same calls."""
+
+    @property
+    def shapes(self) -> Shapes: ...
 
     def build(self, batch: Batch) -> None:
         """Makes the variables that the step needs, and changes none."""

@@ -1,6 +1,5 @@
 """The traces of a step for the whole batch. A worker keeps them from one attempt to the next, where they still hold."""
 
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
@@ -9,6 +8,7 @@ import tensorflow as tf
 from crc32c import crc32c
 
 from shardpoint.adapters import graphs
+from shardpoint.fit.shapes import Shapes
 from shardpoint.format.dtypes import Nest
 from shardpoint.format.values import encode
 from shardpoint.objects.tensors import to_value
@@ -41,24 +41,10 @@ class Trace:
         return crc32c(repr(([encode(to_value(one)).crc for one in captured], settings)).encode())
 
 
-class Shapes:
-    """Chooses the spec to trace each batch for, and leaves a length open once two batches have differed in it."""
-
-    def __init__(self, relaxes: bool) -> None:
-        self._relaxes, self._chosen = relaxes, list[Nest]()
-
-    def choose(self, spec: Nest) -> Nest:
-        found = next((one for one in self._chosen if _covering(one, spec) == one), None)
-        if found is None:
-            widen = self._chosen if self._relaxes else ()
-            self._chosen.append(found := functools.reduce(lambda a, b: _covering(a, b) or a, widen, spec))
-        return found
-
-
 class Traces(Shapes):
     """All workers must choose alike.
 
-    So the choice follows from the batches of this attempt, and not from the traces that a worker happens to have, as
+    So the choice follows from the run's batches, and not from the traces that a worker happens to have, as
     tf.function's does.
     """
 
@@ -73,20 +59,6 @@ class Traces(Shapes):
         return self._made[repr(chosen)]
 
     def begin_attempt(self, holds: Callable[[Trace], bool], keeps_splits: bool) -> None:
-        self._chosen, self._made = [], {key: trace for key, trace in self._made.items() if holds(trace)}
+        self.chosen, self._made = [], {key: trace for key, trace in self._made.items() if holds(trace)}
         for trace in self._made.values():
             trace.is_earlier, trace.splits = True, trace.splits if keeps_splits else {}
-
-
-def _covering(first: Nest, second: Nest) -> Nest:
-    """Gives the narrowest spec that both fit, or None if there is none."""
-    try:
-        tf.nest.assert_same_structure(first, second)
-    except (TypeError, ValueError):
-        return None
-    parts = []
-    for one, other in zip(tf.nest.flatten(first), tf.nest.flatten(second), strict=True):
-        parts.append(None if one is None or other is None else one.most_specific_common_supertype([other]))
-        if parts[-1] is None and one is not other:
-            return None
-    return tf.nest.pack_sequence_as(first, parts)

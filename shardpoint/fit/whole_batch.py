@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from shardpoint.adapters import private, tpu
 from shardpoint.data.source import Batch
+from shardpoint.fit.shapes import spec_of
 from shardpoint.format.dtypes import Nest
 from shardpoint.group.workers import Group
 from shardpoint.split.function import Input
@@ -37,7 +38,7 @@ def arguments(batch: Batch, group: Group) -> Arguments:
         if is_share:
             specs.append(tf.TensorSpec([rows, *part.shape[1:]], part.dtype))
         else:
-            specs.append(None if part is None else tf.type_spec_from_value(part))
+            specs.append(spec_of(part))
         for tensor in [] if part is None else tf.nest.flatten(part, expand_composites=True):
             inputs.append(Input(totals.index(rows) if rows in totals else None, is_share))
             tensors.append(shares if is_share else [tensor] * len(shares))

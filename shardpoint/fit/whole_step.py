@@ -17,7 +17,7 @@ from shardpoint.data.source import Batch
 from shardpoint.errors import DivergedError
 from shardpoint.fit import whole_batch
 from shardpoint.fit.normalization import by_replica
-from shardpoint.fit.steps import Logs, StepContext, flat_logs
+from shardpoint.fit.steps import REMEMBERED_SHAPES, Logs, StepContext, flat_logs
 from shardpoint.fit.traces import Trace, Traces
 from shardpoint.format.dtypes import Nest
 from shardpoint.objects.resources import shard_of
@@ -31,8 +31,6 @@ logger = logging.getLogger("shardpoint")
 T = TypeVar("T")
 Outputs = tuple[Logs, list[tf.Tensor]]  # the logs, and the step's own loss if it has one
 
-_REMEMBERED_SHAPES = 1000
-
 
 class WholeStep:
     def __init__(self, context: StepContext, name: str) -> None:
@@ -40,7 +38,7 @@ class WholeStep:
         self._step, self._wants_autograph = keras_steps.python_step(self._model, name)
         self._alone = Alone(self._group.strategy, self._copy_to_other_devices)
         # A TPU compiles each shape anew, so there nothing is gained by leaving lengths open.
-        self._traces = Traces(self._trace, relaxes=not tpu.is_tpu(self._group.strategy))
+        self.shapes = self._traces = Traces(self._trace, relaxes=not tpu.is_tpu(self._group.strategy))
         self._plain_traces: dict[str, tf.types.experimental.ConcreteFunction] = {}
         self._by_shapes: dict[Hashable, object] = {}
         self._agreed: dict[Hashable, SplitFunction] = {}  # by trace and inputs: those that the workers have compared
@@ -157,7 +155,7 @@ class WholeStep:
 
     def _remembered(self, shapes: Hashable, make: Callable[[], T]) -> T:
         if shapes not in self._by_shapes:
-            if len(self._by_shapes) >= _REMEMBERED_SHAPES:
+            if len(self._by_shapes) >= REMEMBERED_SHAPES:
                 self._by_shapes.clear()
             self._by_shapes[shapes] = make()
         return cast(T, self._by_shapes[shapes])

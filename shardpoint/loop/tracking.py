@@ -101,7 +101,7 @@ class Tracker:
         if self._restored.progress:
             self._restored.take_in()
 
-    def track_fit(self, model: keras.Model, callbacks: object, state: object) -> None:
+    def track_fit(self, model: keras.Model, callbacks: object, state: object, shapes: object) -> None:
         """Replaces what the last call of run.fit added to the root. `state` is that of the data."""
         self.root.clear()
         self.root.update(self.tracked)
@@ -112,9 +112,8 @@ class Tracker:
         self.root["callbacks"] = callbacks
         reached = walk(self.root).numbers
         metrics = {str(n): metric for n, metric in enumerate(model.metrics) if id(metric) not in reached}
-        own = {"input": state, "metrics": metrics and Holder(metrics)}
-        if any(own.values()):
-            self.root[OWN_STATE] = Holder({name: thing for name, thing in own.items() if thing})
+        own = {"input": state, "shapes": shapes, "metrics": metrics and Holder(metrics)}
+        self.root[OWN_STATE] = Holder({name: thing for name, thing in own.items() if thing})
 
     def keep_own(self, name: str, holder: Holder | None) -> None:
         """Adds to the run's own state something that is restored apart from the root. None drops it."""

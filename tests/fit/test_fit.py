@@ -199,21 +199,6 @@ def test_several_calls_resume_bit_for_bit(tmp_path, caplog):
         train(lambda run: two_calls(run, calls=1), tmp_path / "resumed", replicas=2)
 
 
-@pytest.mark.parametrize("replicas", [1, 2])
-def test_a_resume_at_a_short_batch_gives_each_batch_the_graph_that_it_would_have_had(tmp_path, replicas):
-    """A graph with an open length rounds differently now and then. This layer always tells the two apart."""
-
-    def function(run):
-        model = compiled(run, lambda: keras.layers.Lambda(lambda x: x * (1 if x.shape[0] else 2)))
-        run.fit(model, X, Y, epochs=2, batch_size=6)
-        endings.append(bits(model.variables))
-
-    endings = []
-    for url, steps in (("whole", None), ("resumed", 2), ("resumed", None)):
-        train(function, tmp_path / url, steps, replicas=replicas)
-    assert endings[-1] == endings[0]
-
-
 def test_raising_epochs_trains_on(tmp_path):
     def function(run):
         epochs.append(run.fit(compiled(run), x=X, y=Y, epochs=len(epochs) + 2).epoch)

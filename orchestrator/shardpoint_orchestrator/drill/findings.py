@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from shardpoint.errors import MissingError
-from shardpoint.format.graph import ATTRIBUTES
+from shardpoint.format.graph import ATTRIBUTES, OWN_STATE
 from shardpoint.format.replicas import EXTRA
 from shardpoint.protocol.config import Config
 from shardpoint.runs.comparing import Difference, compared_keys, differences
@@ -16,6 +16,7 @@ from shardpoint.stores.store import Store
 
 _ROUNDING = 0.1  # of what a stage changes in a tensor. Sums in another order stay far below that.
 _NO_WEIGHT = re.compile("optimizer|metric|tracker|seed")
+_NO_EFFECT = re.compile(f"metrics|{OWN_STATE}/shapes/")  # on the weights, beyond rounding
 _UNREPEATABLE = (
     "Likely cause: the program depends on something that no seed fixes, such as the time, os.urandom, the order of a "
     "folder's files, threads that race or random numbers in Ray Data's tasks"
@@ -125,7 +126,7 @@ def depends_on_workers(plain: Store, other: Store, stage: int, config: Config) -
         return "some of its state then starts afresh"
     if _notes(plain, 2 * stage).get("has_own_numbers"):
         return "each worker draws its own numbers from run.rng"
-    if any(_is_of_one_worker(key) and "metrics" not in key for one in readers for key in one.tensors):
+    if any(_is_of_one_worker(key) and not _NO_EFFECT.search(key) for one in readers for key in one.tensors):
         return "each replica has state of its own, such as a seed for dropout or its own statistics"
     if len({one.order for one in places}) > 1:
         return "each worker has a pipeline of its own"

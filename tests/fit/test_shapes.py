@@ -1,0 +1,78 @@
+"""After a resume, each batch runs on the graph that it would have had."""
+
+import keras
+import numpy as np
+import pytest
+
+from tests.support.alone import train
+from tests.support.tensorflow import bits, tf
+
+X = np.random.default_rng(0).normal(size=(16, 5, 2)).astype(np.float32)
+Y = X[:, 0, :1]
+VARYING = [(4, 3), (4, 5), (4, 2), (4, 4), (2, 5), (2, 3), (4, 4), (4, 2)]  # the rows and the length of each batch
+
+
+def telling(x):
+    """A graph with an open length rounds differently now and then. This always tells the graphs apart."""
+    return tf.reduce_mean(x, 1) * (1 + (x.shape[0] is None) + 2 * (x.shape[1] is None))
+
+
+def compiled(run, pool=telling):
+    with run.strategy.scope():
+        layers = [keras.Input((None, 2)), keras.layers.Lambda(pool, output_shape=(2,)), keras.layers.Dense(1)]
+        model = keras.Sequential(layers)
+        model.compile(keras.optimizers.SGD(0.01), "mse")
+    return model
+
+
+def batches(shapes):
+    cut = tf.data.Dataset.from_tensor_slices(shapes)
+    return cut.map(lambda shape: (tf.constant(X)[: shape[0], : shape[1]], tf.constant(Y)[: shape[0]]))
+
+
+def shuffled():
+    return batches(VARYING[:5]).shuffle(5, seed=1)
+
+
+DATA = {
+    "a short batch": lambda: {"x": X, "y": Y, "batch_size": 6},
+    "a short share": lambda: {"x": lambda context: batches([(4, 5)] * 4 + [(2, 5)] * 2)},
+    "lengths": lambda: {"x": batches(VARYING)},
+    "lengths of shares": lambda: {"x": lambda context: batches(VARYING)},
+    "validation": lambda: {"x": X, "y": Y, "batch_size": 16, "validation_data": shuffled()},
+}
+
+
+@pytest.mark.parametrize(
+    ("data", "replicas", "stop"),
+    [
+        ("a short batch", 1, 2),
+        ("a short batch", 2, 2),
+        ("a short share", 2, 2),
+        ("lengths", 1, 4),
+        ("lengths", 2, 4),
+        ("lengths of shares", 1, 4),
+        ("validation", 1, 1),
+    ],
+)
+def test_weights_and_history_are_those_of_an_undisturbed_run(tmp_path, data, replicas, stop):
+    def function(run):
+        model = compiled(run)
+        history = run.fit(model, epochs=2, verbose=0, **DATA[data]()).history
+        endings.append((bits(model.weights), history))
+
+    endings = []
+    for url, steps in (("whole", None), ("resumed", stop), ("resumed", None)):
+        train(function, tmp_path / url, steps, replicas=replicas)
+    assert endings[-1] == endings[0]
+
+
+def test_a_resume_on_longer_examples_still_knows_their_length(tmp_path):
+    def pool(x):
+        lengths.append(x.shape[1])
+        return tf.reduce_mean(x, 1)
+
+    for epochs, length in ((1, 3), (2, 5)):
+        lengths, data = [], {"x": X[:, :length], "y": Y, "batch_size": 6, "epochs": epochs, "verbose": 0}
+        train(lambda run, data=data: run.fit(compiled(run, pool), **data), tmp_path)
+        assert set(lengths) == {length}
