@@ -6,6 +6,8 @@ from the batches before, and is saved with the run.
 
 import functools
 import json
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
 
 import tensorflow as tf
 
@@ -13,7 +15,10 @@ from shardpoint.adapters import private
 from shardpoint.format.dtypes import Nest
 from shardpoint.objects.resources import Dispensable, Portable
 
+T = TypeVar("T")
 _Lengths = list[list[int | None]]  # the shape of each part of a batch
+
+_REMEMBERED = 1000
 
 
 class Shapes:
@@ -31,6 +36,26 @@ class Shapes:
         if found is None:
             self.chosen.append(found := functools.reduce(_covering, self.chosen, given))
         return tf.nest.pack_sequence_as(spec, list(map(_with_shape, parts, found)))
+
+
+class ByShapes(Generic[T]):
+    """Remembers what was found for batches of some shapes, since choosing takes too long for every step."""
+
+    def __init__(self) -> None:
+        self.found: dict[Hashable, T] = {}
+
+    def get(self, batch: Nest, find: Callable[[], T], also: Hashable = None) -> T:
+        """Takes a batch or its spec. A sparse part counts with its own shape, which its components do not show."""
+        key = also, *((_shape_of(one), one.dtype) for one in tf.nest.flatten(batch) if one is not None)
+        if key not in self.found:
+            if len(self.found) >= _REMEMBERED:
+                self.found.clear()
+            self.found[key] = find()
+        return self.found[key]
+
+
+def _shape_of(part: Nest) -> tuple[int | None, ...]:
+    return private.shape_of(part) if isinstance(part, tf.Tensor) else tuple(part.shape)
 
 
 def spec_of(part: Nest) -> tf.TypeSpec | None:

@@ -16,9 +16,9 @@ from shardpoint.adapters import keras_local, keras_objects, keras_steps, private
 from shardpoint.adapters.handles import read_replica
 from shardpoint.adapters.patches import Function, Patch
 from shardpoint.data.source import Batch, distribute
-from shardpoint.fit.shapes import Shapes, spec_of
+from shardpoint.fit.shapes import ByShapes, Shapes, spec_of
 from shardpoint.fit.shares import Corrections, Shares
-from shardpoint.fit.steps import REMEMBERED_SHAPES, Logs, StepContext, flat_logs
+from shardpoint.fit.steps import Logs, StepContext, flat_logs
 from shardpoint.format.dtypes import Nest
 from shardpoint.loop import statistics
 
@@ -40,7 +40,7 @@ class ShareStep:
         self._step, self._wants_autograph = keras_steps.python_step(model, name)
         self.shapes = Shapes(relaxes=not tpu.is_tpu(group.strategy))
         self._functions: dict[str, Any] = {}  # by the spec of the shares
-        self._by_shapes: dict[object, Any] = {}
+        self._by_shapes = ByShapes[Any]()
         self._has_run = False
         self._sources: dict[str, tuple[keras.Metric, str | None]] = {}  # of each log that is a metric's result
         self._outputs: tuple[Logs, tf.Tensor] = {}, None
@@ -52,17 +52,16 @@ class ShareStep:
         """Gives a function that takes the parts of the shares."""
 
         @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-        def shares_of(parts: tuple[Nest, ...]) -> Nest:
+        def distributed(parts: tuple[Nest, ...]) -> Nest:
             given = iter(parts)
-            return tf.nest.map_structure(lambda one: None if one is None else next(given), spec)
+            shares = tf.nest.map_structure(lambda one: None if one is None else next(given), spec)
+            return distribute(self._strategy, shares)
+
+        def on_shares(*parts: Nest) -> tuple[Logs, tf.Tensor]:
+            return self._on_replicas(distributed(parts))
 
         compiles = self._model.jit_compile and self._rank.layout.replicas == 1 and not tpu.is_tpu(self._strategy)
-        return tf.function(
-            lambda *parts: self._on_replicas(shares_of(parts)),
-            input_signature=_parts(spec),
-            autograph=self._wants_autograph,
-            jit_compile=bool(compiles),
-        )
+        return tf.function(on_shares, _parts(spec), autograph=self._wants_autograph, jit_compile=bool(compiles))
 
     def build(self, batch: Batch) -> None:
         model, spec = self._model, self._spec_for(batch)
@@ -100,22 +99,17 @@ class ShareStep:
         return self._outputs[1]
 
     def _run(self, batch: Batch) -> Any:
+        def find() -> Any:
+            if repr(spec := self._spec_for(batch)) not in self._functions:
+                self._functions[repr(spec)] = self._traced(spec)
+            return self._functions[repr(spec)]
+
         self._has_run = True
         if self._model.run_eagerly:
-            return self._on_replicas(batch.shares)
-        parts = _parts(batch.shares)
-        shapes = tuple((private.shape_of(one), one.dtype) for one in tf.nest.flatten(parts, expand_composites=True))
-        if shapes not in self._by_shapes:
-            if len(self._by_shapes) >= REMEMBERED_SHAPES:
-                self._by_shapes.clear()
-            spec = self._spec_for(batch)
-            self._by_shapes[shapes] = self._functions[repr(spec)] = self._functions.get(repr(spec)) or self._traced(
-                spec
-            )
-        return self._by_shapes[shapes](*parts)
+            return self._on_replicas(distribute(self._strategy, batch.shares))
+        return self._by_shapes.get(batch.shares, find)(*_parts(batch.shares))
 
-    def _on_replicas(self, shares: list[Nest]) -> tuple[Logs, tf.Tensor]:
-        data = distribute(self._strategy, shares)
+    def _on_replicas(self, data: Nest) -> tuple[Logs, tf.Tensor]:
         with tf.init_scope():
             things = self._live().objects
         optimizers = [thing for thing in things if isinstance(thing, keras.optimizers.Optimizer)]

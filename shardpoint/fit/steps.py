@@ -18,8 +18,6 @@ from shardpoint.objects.walk import ObjectGraph, walk
 
 Logs = dict[str, Any]
 
-REMEMBERED_SHAPES = 1000  # of batches, for which a step knows its graph without a search
-
 
 @dataclass(frozen=True)
 class StepContext:

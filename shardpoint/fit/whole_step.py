@@ -17,7 +17,8 @@ from shardpoint.data.source import Batch
 from shardpoint.errors import DivergedError
 from shardpoint.fit import whole_batch
 from shardpoint.fit.normalization import by_replica
-from shardpoint.fit.steps import REMEMBERED_SHAPES, Logs, StepContext, flat_logs
+from shardpoint.fit.shapes import ByShapes
+from shardpoint.fit.steps import Logs, StepContext, flat_logs
 from shardpoint.fit.traces import Trace, Traces
 from shardpoint.format.dtypes import Nest
 from shardpoint.objects.resources import shard_of
@@ -40,7 +41,7 @@ class WholeStep:
         # A TPU compiles each shape anew, so there nothing is gained by leaving lengths open.
         self.shapes = self._traces = Traces(self._trace, relaxes=not tpu.is_tpu(self._group.strategy))
         self._plain_traces: dict[str, tf.types.experimental.ConcreteFunction] = {}
-        self._by_shapes: dict[Hashable, object] = {}
+        self._by_shapes = ByShapes[Any]()
         self._agreed: dict[Hashable, SplitFunction] = {}  # by trace and inputs: those that the workers have compared
         self._logs: Logs | None = None
         self._first_spec: Nest = None
@@ -55,7 +56,7 @@ class WholeStep:
         is_bound = self._group.ties.is_in_traces or self._context.keeps_statistics_apart or was_plain != self._is_plain
         keeps, streams = joining.has_survivors and (is_same or not is_bound), self._context.streams.variables()
         self._traces.begin_attempt(lambda trace: keeps and not trace.has_seeds(streams), keeps_splits=is_same)
-        self._by_shapes, self._agreed, self._logs = {}, {}, None
+        self._by_shapes, self._agreed, self._logs = ByShapes(), {}, None
 
     @functools.cached_property
     def _is_plain(self) -> bool:
@@ -122,7 +123,7 @@ class WholeStep:
                 self._context.outside.find(self._trace(spec).function, self._context.live())
 
     def _noted(self, traced: T) -> T:
-        if self._name == "train_step" and not self._by_shapes:
+        if self._name == "train_step" and not self._by_shapes.found:
             self._context.outside.find(traced, self._context.live())
         self._context.outside.before_call(traced)
         return traced
@@ -150,15 +151,7 @@ class WholeStep:
             return self._noted(self._plain_traces[repr(spec)])
 
         tensors = [one for one in tf.nest.flatten(batch.shares[0], expand_composites=True) if one is not None]
-        shapes = tuple((private.shape_of(one), one.dtype) for one in tensors)
-        return graphs.call(self._remembered(shapes, find), tensors)  # type: ignore[no-any-return]
-
-    def _remembered(self, shapes: Hashable, make: Callable[[], T]) -> T:
-        if shapes not in self._by_shapes:
-            if len(self._by_shapes) >= REMEMBERED_SHAPES:
-                self._by_shapes.clear()
-            self._by_shapes[shapes] = make()
-        return cast(T, self._by_shapes[shapes])
+        return graphs.call(self._by_shapes.get(batch.shares[0], find), tensors)  # type: ignore[no-any-return]
 
     def _eagerly(self, batch: Batch) -> Outputs:
         outputs = self._on_whole(whole_batch.whole(batch, self._group))
@@ -180,7 +173,7 @@ class WholeStep:
                 self._agreed[key] = self._agree(given)
             return self._agreed[key]
 
-        return self._remembered((given.inputs, *given.totals, *map(private.shape_of, given.tensors[0])), find)
+        return cast(SplitFunction, self._by_shapes.get(given.spec, find, also=given.inputs))
 
     def _split_of(self, trace: Trace, given: whole_batch.Arguments) -> tuple[SplitFunction, int]:
         if given.inputs not in trace.splits:

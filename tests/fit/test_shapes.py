@@ -76,3 +76,22 @@ def test_a_resume_on_longer_examples_still_knows_their_length(tmp_path):
         lengths, data = [], {"x": X[:, :length], "y": Y, "batch_size": 6, "epochs": epochs, "verbose": 0}
         train(lambda run, data=data: run.fit(compiled(run, pool), **data), tmp_path)
         assert set(lengths) == {length}
+
+
+@pytest.mark.parametrize(("replicas", "is_own"), [(1, False), (2, False), (1, True)])
+def test_sparse_batches_with_as_many_values_keep_their_own_widths(tmp_path, replicas, is_own):
+    class Widths(keras.Sequential):
+        def train_step(self, data):
+            return {"width": tf.cast(data.shape[1] or data.dense_shape[1], tf.float32)}
+
+    def function(run):
+        with run.strategy.scope():
+            model = Widths([keras.Input((1,)), keras.layers.Dense(1)])
+            model.compile("sgd")
+        noting = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: widths.append(logs["width"]))
+        run.fit(model, (lambda context: data) if is_own else data, callbacks=[noting], verbose=0)
+
+    widths = []
+    data = tf.data.Dataset.range(3, 6).map(lambda width: tf.SparseTensor([[0, 0], [1, 2]], [1.0, 2.0], [2, width]))
+    train(function, tmp_path, replicas=replicas)
+    assert widths == [3, 4, 5]
