@@ -207,7 +207,8 @@ def _preparation(
     """Keras casts the floats of arrays. Those of a table stay as they are for a model that asks for float64."""
     preprocess = getattr(model, "preprocess_samples", None)  # of keras-hub's models
     floatx, made = keras.config.floatx(), {} if consumer.made is None else consumer.made
-    preprocess = preprocess and made.setdefault(Preprocessor, Preprocessor(preprocess))
+    if preprocess:
+        preprocess = made[Preprocessor] = made.get(Preprocessor) or Preprocessor(preprocess)
 
     def cast(part: tf.Tensor) -> tf.Tensor:
         return tf.cast(part, floatx) if part.dtype.is_floating else part
