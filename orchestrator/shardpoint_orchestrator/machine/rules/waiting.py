@@ -15,9 +15,13 @@ def got_on(turn: Turn) -> None:
     turn.wait = turn.wait._replace(what=None)
 
 
+def _where(turn: Turn) -> object:
+    return type(turn.phase), turn.cluster.attempts, turn.progress.last
+
+
 def remind(turn: Turn) -> None:
     wait = turn.wait
-    where = type(turn.phase), turn.cluster.attempts, turn.progress.last
+    where = _where(turn)
     if where != wait.what:
         turn.wait = s.Wait(where, turn.now, turn.now, named=wait.named)
     elif turn.now - wait.said_at >= _REMINDER_SECONDS:
@@ -46,7 +50,7 @@ def _look(turn: Turn) -> None:
 def located(turn: Turn, event: Located) -> None:
     """A slow place, such as a callback at each epoch's end, is warned of once."""
     wait, usual = turn.wait, turn.loops.step_seconds
-    if event.number != wait.look or wait.what != (type(turn.phase), turn.cluster.attempts, turn.progress.last):
+    if event.number != wait.look or wait.what != _where(turn):
         return
     turn.wait = wait._replace(verdict=event.verdict)
     is_slow_step = isinstance(turn.phase, s.Training) and turn.now - wait.since > 2 * usual and not turn.is_saving
