@@ -28,7 +28,7 @@ def test_a_slow_worker_that_sticks_and_then_crashes_is_named_each_time(project):
             status = cli.as_json("status", run.url)
             run.release(20)
             log, followed = run.exits(), follower.communicate(timeout=60)[0]
-    assert re.match(r"The others wait for worker 1\. Worker 1 on .* is in obey at .*notes.py:\d+", stacks)
+    assert re.match(r"The others wait for worker 1\. Worker 1 on .* is in obey at .*notes.py:\d+: (while|time)", stacks)
     assert re.search(
         r"(?s)Worker 1, .*wait_for_labels at.*troubled at.*Worker 0, .*step\(\).*inside quick_execute", stacks
     )
@@ -45,9 +45,10 @@ def test_a_slow_worker_that_sticks_and_then_crashes_is_named_each_time(project):
 
 @pytest.mark.soak
 def test_a_worker_that_holds_its_interpreter_is_found_too(project):
+    """It cannot send the reports of its last few steps either, so the number of the step may be too low."""
     settings = {"params": {"holds_interpreter": True}, "recovery": {"hang_timeout": "20s"}}
     log = project("troubled", job={"env_vars": {"MY_TOKEN": TOKEN}}, **settings).run()
-    assert re.search(r"step 26 has taken .* wait for worker 1.* is in backtrack at", log)
+    assert re.search(r"step \d+ has taken .* wait for worker 1.* is in backtrack at", log)
 
 
 def test_debugging_stops_at_a_breakpoint_under_a_profiler_and_changes_nothing(tmp_path, monkeypatch):
