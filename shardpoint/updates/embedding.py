@@ -123,7 +123,7 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
 
     def call(self, ids: tf.Tensor) -> tf.Tensor:
         if isinstance(ids, tf.SparseTensor):
-            ids = tf.RaggedTensor.from_value_rowids(ids.values, ids.indices[:, 0], ids.dense_shape[0])
+            return self._of_sparse(ids)
         ids = tf.cast(ids, tf.int64)
         is_ragged = isinstance(ids, tf.RaggedTensor)
         found = ids.with_flat_values(self._vectors(ids.flat_values)) if is_ragged else self._vectors(ids)
@@ -133,6 +133,17 @@ class ShardedEmbedding(keras.layers.Layer):  # type: ignore[misc]
             if self.combiner == "mean":
                 found /= tf.maximum(tf.reduce_sum(counts, -2), 1)
         return tf.cast(found, self.compute_dtype)
+
+    def _of_sparse(self, ids: tf.SparseTensor) -> tf.Tensor:
+        """Its last axis counts as ragged."""
+        leading = ids.dense_shape[:-1]
+        flat = ids if ids.shape.rank == 2 else tf.sparse.reshape(ids, [tf.reduce_prod(leading), ids.dense_shape[-1]])
+        found = self.call(tf.RaggedTensor.from_value_rowids(flat.values, flat.indices[:, 0], flat.dense_shape[0]))
+        if self.combiner and ids.shape.rank != 2:
+            return tf.reshape(found, tf.concat([leading, [self.width]], 0))
+        for axis in range((ids.shape.rank or 2) - 2, 0, -1):
+            found = tf.RaggedTensor.from_uniform_row_length(found, leading[axis], tf.reduce_prod(leading[:axis]))
+        return found
 
     def _vectors(self, ids: tf.Tensor) -> tf.Tensor:
         if not self._is_in_run or self._is_whole():

@@ -126,6 +126,8 @@ def test_a_bag_is_the_same_whether_dense_ragged_or_sparse(combiner, mask_zero, e
     for ids in (ragged, ragged.to_sparse()):
         assert table(ids).numpy().tolist() == [[expected], [0]]
     assert table(keras.Input((None,), dtype="int64", ragged=True)).shape == (None, 1)
+    by_step = tf.ragged.constant([[[0, 1, 2], []], [[], [0, 1, 2]]]).to_sparse()
+    assert table(by_step).numpy().tolist() == [[[expected], [0]], [[0], [expected]]]
 
 
 @pytest.mark.parametrize(
