@@ -17,6 +17,7 @@ INDEX_SUFFIX = f"{SUFFIX}.index.json"
 LENGTH_BYTES = 8  # at the start of a file, which give the length of its header
 MAX_HEADER_BYTES = 100_000_000
 PATHS = "shardpoint.paths"  # in the metadata of an export: a JSON object from each name to its path in the checkpoint
+VOCABULARIES = "shardpoint.vocabularies"  # there too: by the path of each, the number of its tokens and their checksum
 
 _DTYPES = {
     "BOOL": "bool",
@@ -32,6 +33,7 @@ _DTYPES = {
 class Safetensors(NamedTuple):
     files: Sequence[str]  # their names, within one folder
     paths: dict[str, str]  # by name, where Shardpoint wrote them
+    vocabularies: dict[str, tuple[int, int]]
 
 
 class _Entry(BaseModel):
@@ -56,11 +58,13 @@ def read_weight_map(data: bytes) -> dict[str, str]:
         return _WeightMap.model_validate_json(data).weight_map
 
 
-def read_header(data: bytes, file: int) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Gives the tensors, and the paths that an export has noted."""
+def read_header(data: bytes, file: int) -> tuple[dict[str, Tensor], dict[str, str], dict[str, tuple[int, int]]]:
+    """Gives the tensors, and the paths and vocabularies that an export has noted."""
     with as_damage():
         header = _Header.model_validate_json(data)
-        paths = TypeAdapter(dict[str, str]).validate_json((header.metadata or {}).get(PATHS, "{}"))
+        notes = header.metadata or {}
+        paths = TypeAdapter(dict[str, str]).validate_json(notes.get(PATHS, "{}"))
+        vocabularies = TypeAdapter(dict[str, tuple[int, int]]).validate_json(notes.get(VOCABULARIES, "{}"))
     tensors = {}
     for name, entry in header.__pydantic_extra__.items():
         if entry.dtype not in _DTYPES:
@@ -70,4 +74,4 @@ def read_header(data: bytes, file: int) -> tuple[dict[str, Tensor], dict[str, st
             raise DamagedError(f"the bytes of {name} contradict its shape and dtype")
         piece = Piece(Slice.whole(entry.shape), file, LENGTH_BYTES + len(data) + start, end - start, NO_CHECKSUM)
         tensors[name] = Tensor(dtype, entry.shape, (piece,))
-    return tensors, paths
+    return tensors, paths, vocabularies

@@ -15,7 +15,7 @@ from shardpoint.adapters.handles import read_replica
 from shardpoint.adapters.keras_preprocessing import Bins, Vocabulary, are_alike
 from shardpoint.format.graph import VARIABLE_VALUE, Graph
 from shardpoint.format.manifest import Catalog
-from shardpoint.format.values import Value
+from shardpoint.format.values import Value, encode
 from shardpoint.objects.resources import Variable
 from shardpoint.objects.walk import ObjectGraph
 from shardpoint.restoring.loading import Loader, LoadTask
@@ -45,7 +45,8 @@ def _stored_scopes(graph: Graph, node: int, catalog: Catalog) -> list[str]:
 
 def names_in(graph: Graph, catalog: Catalog) -> StoredNames:
     found: StoredNames = []
-    for held in (graph.below([child]) for child in graph.nodes[0].children.values()):
+    tops = [graph.below([child]) for child in graph.nodes[0].children.values()]
+    for held in tops or [set(range(len(graph.nodes)))]:  # an export has only its tensors
         found.append((held, defaultdict(set)))
         for node in (node for node in held if graph.nodes[node].values):
             for name in _stored_scopes(graph, node, catalog):
@@ -144,6 +145,22 @@ def stale_preprocessing(live: ObjectGraph, tasks: Tasks, loader: Loader, label: 
                 "the stored %s replaces the one that the program has adapted. Data that the layer has already "
                 "converted must be converted again", label(node),
             )  # fmt: skip
+
+
+def exported_tokens(catalog: Catalog, path: str, vocabulary: Vocabulary) -> int | None:
+    """Gives how many tokens an export had there, if this vocabulary begins with them. It gives 0 if it does not."""
+    count, crc = catalog.safetensors.vocabularies.get(path, (0, 0)) if catalog.safetensors else (0, 0)
+    dtype, tokens = vocabulary.read()["tokens"]
+    return count * (encode(Value(dtype, tokens[:count])).crc == crc) if count and len(tokens) else None
+
+
+def other_tokens_than_exported(live: ObjectGraph, catalog: Catalog, label: Label) -> Iterator[str]:
+    for node, thing in enumerate(live.objects):
+        if isinstance(thing, Vocabulary) and exported_tokens(catalog, live.paths[node], thing) == 0:
+            yield (
+                f"{label(node)} has other tokens than the exported model had, or has them in another order. Give it "
+                "that vocabulary, which new tokens may follow. Or restore from the checkpoint, which has the tokens"
+            )
 
 
 def _would_change(layer: keras.Layer, live: ObjectGraph, tasks: Tasks, loader: Loader) -> bool:

@@ -22,6 +22,7 @@ class Matcher(Protocol):
     graph: Graph
     wanted: set[int]  # the stored nodes with values that the rules let through
     by_name: bool
+    by_place: bool  # whether layers in a list match by their position
 
     def path(self, node: int) -> str: ...
 
@@ -48,7 +49,7 @@ def matcher_for(reader: CheckpointReader, live: ObjectGraph, rules: Rules) -> Ma
 
 
 class _ByStructure:
-    by_name = False
+    by_name, by_place = False, True
 
     def __init__(self, graph: Graph, live: ObjectGraph, rules: Rules) -> None:
         self._saved, self._include = graph, rules.include
@@ -103,13 +104,13 @@ class _ByName:
 
     def __init__(self, stored: dict[str, str], live: ObjectGraph, rules: Rules) -> None:
         """Takes the key of each name."""
-        self._include = rules.include
+        self._include, self.by_place = rules.include, any(name != key for name, key in stored.items())
         keys = {new: stored[old] for new, old in rule.renamed_names(list(stored), rules.rename).items()}
         for pattern in rules.include:
             if not any(rule.covers(pattern.removeprefix("!"), name) for name in keys):
                 raise rule.no_match("include", pattern, "the checkpoint", keys)
         self._numbers = {name: number for number, name in enumerate(keys, 1)}
-        nodes = [Node(), *(Node(values={VARIABLE_VALUE: key}) for key in keys.values())]
+        nodes = [Node(), *(Node(values={VARIABLE_VALUE: key}, full_name=key) for key in keys.values())]
         self.graph = Graph(nodes, len(nodes))
         self.wanted = {number for name, number in self._numbers.items() if rule.name_is_included(name, rules.include)}
         names = [self._name(live, node) for node in live.resources]

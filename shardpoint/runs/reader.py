@@ -106,7 +106,7 @@ def open_safetensors(store: Store, name: str) -> "CheckpointReader":
             places = safetensors.read_weight_map(data)
     files = sorted(set(places.values())) or [name]
 
-    def header(number: int) -> tuple[dict[str, Tensor], dict[str, str]]:
+    def header(number: int) -> tuple[dict[str, Tensor], dict[str, str], dict[str, tuple[int, int]]]:
         with _expecting(store, file := files[number]):
             size, start = store.size(file), safetensors.LENGTH_BYTES
         length = int.from_bytes(store.read_range(file, 0, start), "little") if size > start else 0
@@ -116,12 +116,13 @@ def open_safetensors(store: Store, name: str) -> "CheckpointReader":
             return safetensors.read_header(store.read_range(file, start, length), number)
 
     tensors, paths = dict[str, Tensor](), dict[str, str]()
-    for file, (own, own_paths) in zip(files, in_parallel(header, range(len(files)), REMOTE_THREADS), strict=True):
+    headers = list(in_parallel(header, range(len(files)), REMOTE_THREADS))
+    for file, (own, own_paths, _) in zip(files, headers, strict=True):
         tensors |= {key: tensor for key, tensor in own.items() if not places or places.get(key) == file}
         paths |= own_paths
     for key in places.keys() - tensors.keys():
         raise DamagedError.of(store.url_of(places[key]), f"lacks {key}, which its index lists")
-    catalog = Catalog(Index(len(files), tensors), None, safetensors.Safetensors(files, paths))
+    catalog = Catalog(Index(len(files), tensors), None, safetensors.Safetensors(files, paths, headers[0][2]))
     return CheckpointReader(catalog, StoredFiles(store, name, catalog))
 
 

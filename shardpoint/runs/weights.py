@@ -13,7 +13,8 @@ import safetensors.numpy
 
 from shardpoint.errors import StorageError, UsageError
 from shardpoint.format.dtypes import DTYPES, ENCODED
-from shardpoint.format.safetensors import INDEX_SUFFIX, PATHS, SUFFIX
+from shardpoint.format.safetensors import INDEX_SUFFIX, PATHS, SUFFIX, VOCABULARIES
+from shardpoint.format.values import Value, encode
 from shardpoint.plan.weights import in_groups, weights_of
 from shardpoint.runs.reader import CheckpointReader
 from shardpoint.stores.store import Store
@@ -58,8 +59,9 @@ def write(
     files = dict(zip(parts if len(groups) > 1 else [stem + SUFFIX], groups, strict=True))
     if len(files) > 1:
         store.delete(index)  # or it would join the parts of two exports, should this one be cut short
+    metadata = _metadata(reader, keys)
     for file, names in files.items():
-        _write_file(reader, {name: keys[name] for name in names}, store, file, advance)
+        _write_file(reader, {name: keys[name] for name in names}, metadata, store, file, advance)
     written = list(files)
     if len(files) > 1:
         places = {name: file for file, names in files.items() for name in names}
@@ -73,8 +75,27 @@ def write(
     return written
 
 
+def _metadata(reader: CheckpointReader, keys: dict[str, str]) -> dict[str, str]:
+    metadata = {"step": str(reader.manifest.progress.step)} if reader.manifest else {}
+    if graph := reader.graph():  # Keras numbers its own names anew each time that a process builds the model.
+        nodes = {path: graph.nodes[node] for node, path in graph.paths().items()}
+        paths = {key: path for path, node in nodes.items() for key in node.values.values()}
+        metadata[PATHS] = json.dumps({name: paths[key] for name, key in keys.items()})
+        vocabularies = {}
+        for path, key in ((path, node.values["tokens"]) for path, node in nodes.items() if "tokens" in node.values):
+            tokens = Value(reader.tensors[key].dtype, reader.read(key))
+            vocabularies[path] = tokens.array.size, encode(tokens).crc
+        metadata |= {VOCABULARIES: json.dumps(vocabularies)} if vocabularies else {}
+    return metadata
+
+
 def _write_file(
-    reader: CheckpointReader, keys: dict[str, str], store: Store, file: str, advance: Callable[[int], None]
+    reader: CheckpointReader,
+    keys: dict[str, str],
+    metadata: dict[str, str],
+    store: Store,
+    file: str,
+    advance: Callable[[int], None],
 ) -> None:
     """Writes through a scratch file, which the library fills without a copy in memory."""
 
@@ -83,10 +104,6 @@ def _write_file(
         advance(array.nbytes)
         return array
 
-    metadata = {"step": str(reader.manifest.progress.step)} if reader.manifest else {}
-    if graph := reader.graph():  # Keras numbers its own names anew each time that a process builds the model.
-        paths = {key: path for node, path in graph.paths().items() for key in graph.nodes[node].values.values()}
-        metadata[PATHS] = json.dumps({name: paths[key] for name, key in keys.items()})
     try:
         folder = None if store.backend.remote else Path(store.url)  # the usual temporary folder may be in memory
         if folder:
