@@ -39,6 +39,7 @@ class Rows(NamedTuple):
     stored: int  # how many there are
     of_tokens: Array | None = None  # the stored row of each token, or -1 for a new one. None where all keep their place
     tokens: tuple[int, int] | None = None  # how many there were, and are
+    fresh: Variable | None = None  # what the other rows are taken from, if they do not keep their values
 
     def sources(self, first: int, count: int) -> Array:
         """Gives -1 for a row that keeps its value."""
@@ -159,6 +160,9 @@ class Loader:
         for part, replicas in variable.parts:
             buffer = RestoreBuffer.allocate(variable.dtype, tuple(replicas[0].shape))
             copy_slice(read_replica(replicas[0]), Slice.whole(buffer.array.shape), buffer.array)
+            if rows.fresh:
+                box, (first_values, *_) = rows.fresh.parts[0]
+                copy_slice(read_replica(first_values), part.relative_to(box), buffer.array[part.index_in(part)])
             sources = rows.sources(part.start[rows.axis], part.shape[rows.axis])
             places = np.flatnonzero(sources >= 0)
             places = places[np.argsort(sources[places], kind="stable")]

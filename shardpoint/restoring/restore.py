@@ -295,7 +295,9 @@ class Restore:
             if slot in ledger.matcher.wanted and slot not in ledger.consumed and ledger.partner(owner) is not None:
                 tensor = self.reader.tensors[ledger.graph.nodes[slot].values[VARIABLE_VALUE]]
                 arrived = functools.partial(self._slot_made, slot)
-                position = private.Position(self.uid, arrived, functools.partial(tf.zeros, tensor.shape, tensor.dtype))
+                has_grown = ledger.growth and ledger.growth.rows_of_slot(slot)  # then it needs its own first values
+                zeros = None if has_grown else functools.partial(tf.zeros, tensor.shape, tensor.dtype)
+                position = private.Position(self.uid, arrived, zeros)
                 private.make_slot(ledger.partner(optimizer), ledger.partner(owner), name, position)
 
     def _slot_made(self, stored: int, slot: tf.Variable) -> None:

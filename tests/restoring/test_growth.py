@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import tf_keras
 
 import shardpoint
 from shardpoint.errors import MismatchError
@@ -24,8 +25,9 @@ def functional(tokens, table=layers.Embedding, rows=None):
 
 
 class Subclassed(keras.Model):
-    def __init__(self, tokens, rows=None):
+    def __init__(self, tokens, rows=None, other=None):
         super().__init__()
+        self.other = other
         self.table, self.lookup = layers.Embedding(rows or len(tokens) + 1, 6), lookup(tokens)
         self(tf.constant(["a"]))
 
@@ -48,7 +50,45 @@ def adapted(tokens):
     return keras.Sequential([keras.Input((), dtype="string"), text, layers.Embedding(20, 6)])
 
 
+def beside(other):
+    """Gives a model with a table that follows the tokens, and another branch."""
+
+    def make(tokens):
+        text = keras.Input((), dtype="string")
+        ids = lookup(tokens)(text)
+        return keras.Model(text, layers.Embedding(len(tokens) + 1, 6)(ids) + other(text, ids, len(tokens) + 1))
+
+    return make
+
+
+def hashed(text, ids, size):
+    return layers.Embedding(4, 1)(layers.Hashing(4)(text))
+
+
+def wide(text, ids, size):
+    return layers.Dense(1)(layers.CategoryEncoding(size, "one_hot")(ids))
+
+
+def with_lora(*shape):
+    table = layers.Embedding(*shape, lora_rank=1)
+    table.build()
+    table.lora_embeddings_b.assign(np.ones((1, shape[1])))
+    return table
+
+
+def masked(tokens):
+    text = keras.Input((), dtype="string")
+    ids = lookup(tokens, mask_token="")(layers.Reshape((1,))(text))
+    return keras.Model(
+        text, layers.Dense(2)(layers.GlobalAveragePooling1D()(layers.Embedding(20, 6, mask_zero=True)(ids)))
+    )
+
+
 MODELS = {
+    "beside a hashed table": beside(hashed),
+    "wide and deep": beside(wide),
+    "with LoRA": lambda tokens: functional(tokens, with_lora),
+    "masked": masked,
     "functional": functional,
     "sharded": lambda tokens: functional(tokens, lambda *shape: shardpoint.ShardedEmbedding(None, *shape)),
     "with room to spare": lambda tokens: functional(tokens, rows=50),
@@ -71,9 +111,9 @@ def test_each_token_keeps_its_output_and_a_new_one_its_fresh_row(tmp_path, kind,
     status = shardpoint.restore({"model": model}, saved(tmp_path, {"model": stored}), grow=True)
     np.testing.assert_allclose(model(tf.constant(kept)), stored(tf.constant(kept)), atol=1e-7)
     unchanged = (max(model.get_weights(), key=np.size) == fresh).all(axis=1)
-    if len(fresh) < 20:
-        assert unchanged.sum() == added
-        assert f"{len(kept)} tokens kept, {added} added and {len(set(before) - set(now))} dropped" in str(status)
+    assert len(fresh) >= 20 or unchanged.sum() == added
+    assert f" tokens kept, {added} added and {len(set(before) - set(now))} dropped" in str(status)
+    assert kind in ("adapted", "masked") or f"{len(kept)} tokens kept" in str(status)
 
 
 @pytest.mark.parametrize("is_built", [True, False])
@@ -89,6 +129,107 @@ def test_slots_follow_their_rows(tmp_path, is_built):
     for before, now in zip(stored.optimizer.variables[2:4], model.optimizer.variables[2:4], strict=True):
         assert (now.numpy() == before.numpy()[[0, 3, 0, 1, 2]]).all()
         assert before.numpy()[1:].all()
+
+
+@pytest.mark.parametrize("now", ["cab", "cdab"])
+@pytest.mark.parametrize("kind", ["Adafactor", "average", "older"])
+def test_other_slots_follow_their_rows_too(tmp_path, kind, now):
+    package = tf_keras if kind == "older" else keras
+
+    def compiled(tokens):
+        text = package.Input((), dtype="string")
+        ids = package.layers.StringLookup(vocabulary=list(tokens))(text)
+        model = package.Model(text, package.layers.Embedding(len(tokens) + 1, 2)(ids))
+        makers = {"Adafactor": keras.optimizers.Adafactor, "older": tf_keras.optimizers.legacy.Adagrad}
+        model.compile(makers[kind]() if kind in makers else keras.optimizers.SGD(use_ema=True), "mse")
+        return model
+
+    def slot(model):
+        if kind == "older":
+            model.optimizer._create_all_weights(model.trainable_variables)
+            return model.optimizer.get_slot(model.trainable_variables[0], "accumulator").numpy()
+        model.optimizer.built or model.optimizer.build(model.trainable_variables)
+        return vars(model.optimizer)["_r" if kind == "Adafactor" else "_model_variables_moving_average"][0].numpy()
+
+    stored, model = compiled("abc"), compiled(now)
+    stored.train_on_batch(tf.constant(list("abbccc")), np.ones((6, 2)))
+    fresh = model.get_weights()[-1][2] if kind == "average" else slot(compiled(now))[2]
+    shardpoint.restore({"model": model}, saved(tmp_path, {"model": stored}), grow=True)
+    assert (slot(model)[[now.index(token) + 1 for token in "abc"]] == slot(stored)[1:]).all()
+    assert "d" not in now or (slot(model)[2] == fresh).all()
+
+
+@pytest.mark.parametrize("now", ["abcd", "dcab"])
+@pytest.mark.parametrize("kind", ["one-hot vectors", "labels"])
+def test_a_table_of_raw_ids_beside_another_vocabulary_keeps_its_rows(tmp_path, kind, now):
+    def root(tokens):
+        text, ids = keras.Input((), dtype="string"), keras.Input((), dtype="int64")
+        users = layers.Embedding(100, 2, name="users")(ids)
+        if kind == "labels":
+            return {"labels": lookup(tokens), "model": keras.Model(ids, layers.Dense(len(tokens) + 1)(users))}
+        return {"model": keras.Model([text, ids], users + layers.Dense(2)(lookup(tokens, output_mode="one_hot")(text)))}
+
+    stored, grown = root("abc"), root(now)
+    shardpoint.restore(grown, saved(tmp_path, stored), grow=True)
+    assert bits(grown["model"].get_layer("users").weights) == bits(stored["model"].get_layer("users").weights)
+
+
+def joined_columns(text, ids, size):
+    columns = [layers.Embedding(size, 1)(ids), layers.CategoryEncoding(size, "one_hot")(ids)]
+    return layers.Dense(1)(layers.Concatenate()(columns))
+
+
+class Late(keras.Model):
+    def __init__(self, tokens):
+        super().__init__()
+        self.lookup, self.dense = lookup(tokens, output_mode="one_hot"), layers.Dense(3)
+        if tokens == "abc":
+            self(tf.constant(["a"]))
+
+    def call(self, tokens):
+        return self.dense(self.lookup(tokens))
+
+
+def scores(tokens):
+    body = functional(tokens, rows=20)
+    return keras.Model(body.input, layers.Dense(20)(body.output))
+
+
+DOUBTS = {
+    "columns among others": (beside(joined_columns), "cab", "cannot follow them"),
+    "more columns among others": (beside(joined_columns), "abcd", r"is float32\[6, 1\], but"),
+    "a hash of the ids": (beside(lambda text, ids, size: hashed(ids, ids, size)), "cab", "cannot follow them"),
+    "a hash with no graph": (
+        lambda tokens: Subclassed(tokens, 4, layers.Hashing(4)),
+        "cab",
+        "whether it goes by token",
+    ),
+    "columns with no graph": (
+        lambda tokens: Subclassed(tokens, 4, layers.CategoryEncoding(4)),
+        "cab",
+        "which table must",
+    ),
+    "scores with room to spare": (scores, "dcab", "whether it goes by token"),
+    "not built": (Late, "cab", "Build the model first"),
+}
+
+
+@pytest.mark.parametrize(("make", "now", "message"), DOUBTS.values(), ids=DOUBTS)
+def test_a_weight_that_goes_by_token_and_cannot_follow_is_refused(tmp_path, make, now, message):
+    with pytest.raises(MismatchError, match=message):
+        shardpoint.restore({"model": make(now)}, saved(tmp_path, {"model": make("abc")}), grow=True)
+
+
+def test_a_table_that_is_left_out_need_not_follow(tmp_path):
+    stored, model = functional("abc"), functional("dcab")
+    shardpoint.restore({"model": model}, saved(tmp_path, {"model": stored}), grow=True, include=["!model/layers/2"])
+    assert bits(model.layers[3].weights) == bits(stored.layers[3].weights)
+
+
+def test_a_checkpoint_of_tensorflow_has_no_tokens_to_follow(tmp_path):
+    prefix = tf.train.Checkpoint(model=functional("abc")).save(str(tmp_path / "stock"))
+    with pytest.raises(MismatchError, match="lacks the tokens of"):
+        shardpoint.restore({"model": functional("dabc")}, prefix, grow=True)
 
 
 def test_the_scores_of_tokens_follow_them_too(tmp_path):

@@ -35,6 +35,39 @@ def test_an_export_comes_back_from_any_store_by_any_of_its_names(tmp_path, place
         assert bits(fresh.trainable_weights) == bits(stored.trainable_weights)
 
 
+def exported(folder, made):
+    reader = locate(saved(folder / "run", {"model": made})).reader
+    weights.write(reader, weights.choose(reader, ()), open_store(str(folder / "out")), "model", int)
+    return folder / "out"
+
+
+def test_named_layers_in_another_order_do_not_get_each_others_weights(tmp_path):
+    def towers(*names):
+        ids = keras.Input((), dtype="int64")
+        return keras.Model(ids, [keras.layers.Embedding(9, 2, name=name)(ids) for name in names])
+
+    with pytest.raises(MismatchError, match="would get the weights of another layer"):
+        shardpoint.restore({"model": towers("items", "users")}, exported(tmp_path, towers("users", "items")))
+
+
+@pytest.mark.parametrize("kind", [str, ord])
+def test_an_export_takes_new_tokens_at_the_end_and_no_other_order(tmp_path, kind):
+    def table(tokens):
+        lookup = keras.layers.StringLookup if kind is str else keras.layers.IntegerLookup
+        ids = keras.Input((), dtype="string" if kind is str else "int64")
+        return keras.Model(
+            ids, keras.layers.Embedding(len(tokens) + 1, 2)(lookup(vocabulary=[*map(kind, tokens)])(ids))
+        )
+
+    stored, grown = table("abc"), table("abcd")
+    export = exported(tmp_path, stored)
+    assert "4 tokens kept, 1 added" in str(shardpoint.restore({"model": grown}, export, grow=True))
+    assert (grown.get_weights()[0][:4] == stored.get_weights()[0]).all()
+    for tokens, grow in (("cab", False), ("cab", True), ("dabc", True)):
+        with pytest.raises(MismatchError, match=r"other tokens than the exported|lacks the tokens"):
+            shardpoint.restore({"model": table(tokens)}, export, grow=grow)
+
+
 def test_another_programs_file_goes_by_names_and_rules(tmp_path):
     kernel, half = np.arange(6, dtype=np.float32).reshape(3, 2), np.ones(2, ml_dtypes.bfloat16)
     safetensors.numpy.save_file({"fc.weight": kernel, "half": half}, file := tmp_path / "other.safetensors")
