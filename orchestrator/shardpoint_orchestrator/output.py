@@ -8,7 +8,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 from shardpoint_orchestrator.config.secrets import redactor
 
@@ -63,6 +63,23 @@ def hurry() -> None:
     """After a signal, the end of the process does not wait long for what is still to be printed."""
     if _printer:
         _printer.is_hurried = True
+
+
+class _Masked:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._stream.write(redactor.text(text) if isinstance(text, str) else text)
+        return len(text)
+
+
+def mask_streams() -> None:
+    """Masks the secrets in what a program prints in this process, and in its traceback."""
+    sys.stdout, sys.stderr = _Masked(sys.stdout), _Masked(sys.stderr)
 
 
 def end_as_python_does() -> None:

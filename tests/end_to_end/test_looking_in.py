@@ -53,15 +53,17 @@ def test_a_worker_that_holds_its_interpreter_is_found_too(project):
 
 def test_debugging_stops_at_a_breakpoint_under_a_profiler_and_changes_nothing(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONBREAKPOINT", raising=False)  # which ray.init sets, in other tests of this process
-    run = Project(tmp_path, "debugged", steps=4, params={"stops": True})
+    run = Project(tmp_path, "debugged", steps=4, params={"stops": True}, job={"env_vars": {"MY_TOKEN": TOKEN}})
     train(lambda one: debugged(one, run.out), run.url, steps=2, replicas=2)
     files = sorted((*run.out.rglob("*"), *(tmp_path / "run").rglob("*")))
     before = [path.stat().st_mtime_ns for path in files]
     command = [sys.executable, "-m", "cProfile", "-o", tmp_path / "profile", cli.COMMAND, "run", run.config, "--debug"]
-    typed = "p 'stopped', __import__('ray').is_initialized()\nc\nc\n"
+    typed = (
+        "p 'stopped', __import__('ray').is_initialized()\n!print('it is', __import__('os').environ['MY_TOKEN'])\nc\nc\n"
+    )
     printed = subprocess.run(command, input=typed, capture_output=True, text=True, check=True, cwd=run.folder).stdout
     assert "from step 2 of" in printed and "('stopped', False)" in printed and "step 4/4" in printed
-    assert printed.count("(Pdb)") == 3 and (tmp_path / "profile").stat().st_size
+    assert "it is ***" in printed and printed.count("(Pdb)") == 4 and (tmp_path / "profile").stat().st_size
     assert files == sorted((*run.out.rglob("*"), *(tmp_path / "run").rglob("*")))
     assert before == [path.stat().st_mtime_ns for path in files]
 

@@ -85,6 +85,7 @@ def run(
         from shardpoint_orchestrator.runtime.debug import debug as run_here
 
         output.end_as_python_does()
+        output.mask_streams()
         run_here(file)
         return
     try:
