@@ -1,5 +1,6 @@
 """Hearing a scheduler's signal during a plain `model.fit`."""
 
+import os
 import signal
 import sys
 import threading
@@ -47,3 +48,24 @@ class Preemption:
         if self.number is not None and callable(handler := signal.getsignal(self.number)):
             handler(self.number, None)
         raise SystemExit(_SAVED_AND_INTERRUPTED)
+
+
+class _Fork(threading.local):
+    """A child has the fit on its stack too, and would outlive the SIGTERM by which a multiprocessing pool ends it.
+
+    The signals wait until it has the program's handlers back, since Python drops one that comes earlier.
+    """
+
+    def before(self) -> None:
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(Preemption._before))
+
+    def in_parent(self) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+
+    def in_child(self) -> None:
+        Preemption().stop_listening()
+        self.in_parent()
+
+
+_fork = _Fork()
+os.register_at_fork(before=_fork.before, after_in_parent=_fork.in_parent, after_in_child=_fork.in_child)
