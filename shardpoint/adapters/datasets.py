@@ -14,6 +14,7 @@ _IGNORE_EXTERNAL_STATE, _FAIL_ON_EXTERNAL_STATE = 1, 2
 # These open their input when they come to it, as often as they like, or never again.
 _OPENING_LATE = ("RepeatDataset", "ConcatenateDataset", "CacheDataset", "SnapshotDataset")
 _CLEANING_UP = ("CacheDataset", "SnapshotDataset", "GeneratorDataset")  # they remove a lock or close a generator
+_PARTING = ("RecordDataset", "TextLineDataset", "CSVDataset", "ShardDataset")
 _END = object()
 _STATE_BYTES = 256 << 20
 _MEASURED = 16  # entries of a state at a time. Each element of a buffer is one
@@ -73,6 +74,11 @@ def needs_clean_up(dataset: tf.data.Dataset, ops: set[str]) -> bool:
     """Tells whether an iterator that is dropped midway could disturb the next, and so must be gone first."""
     names = {type(stage).__name__ for stage in _stages(dataset)} | ops
     return any(kind in name for name in names for kind in _CLEANING_UP)
+
+
+def reads_files_or_a_shard(dataset: tf.data.Dataset) -> bool:
+    names = {type(stage).__name__ for stage in _stages(dataset)} | ops_in_functions(dataset)
+    return any(kind.lower() in name.lower() for name in names for kind in _PARTING)
 
 
 class Reading(Iterator[Any]):

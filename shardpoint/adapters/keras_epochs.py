@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from shardpoint.adapters import datasets
 from shardpoint.adapters.keras_callbacks import overrides_by_program
 
 
@@ -46,6 +47,20 @@ class FitInput:
         """Newer versions of Keras seed that shuffle with the number of the epoch."""
         shuffles = getattr(self._adapter, "shuffle" if self._is_keras else "_shuffle_sequence", False)
         return bool(shuffles) and not hasattr(self._adapter, "_epoch")
+
+    @property
+    def peeked(self) -> Any:
+        """Gives a generator's first batch, where Keras has kept it."""
+        return next(iter(getattr(self._adapter, "_first_batches", None) or ()), None)
+
+    @property
+    def depends_on_workers(self) -> bool:
+        """Tells whether a step may get other examples on another number of workers. They share out files whole."""
+        if self.dataset is None or hasattr(self._given, "_datasets"):  # each has made its own
+            return True
+        policies = tf.data.experimental.AutoShardPolicy
+        policy = self.dataset.options().experimental_distribute.auto_shard_policy
+        return policy != policies.DATA and (policy != policies.AUTO or datasets.reads_files_or_a_shard(self.dataset))
 
     @property
     def has_hooks(self) -> bool:

@@ -5,6 +5,7 @@ earlier epochs are then made again, and the batches that were done are read and 
 """
 
 import collections
+import contextlib
 import itertools
 import json
 import logging
@@ -18,6 +19,7 @@ from shardpoint.adapters.keras_epochs import FitInput
 from shardpoint.data.pipeline import CommonBookmark, Mark
 from shardpoint.data.prints import are_of_other_rows, pipeline_prints
 from shardpoint.data.streams import as_batch, fingerprints
+from shardpoint.errors import UsageError
 from shardpoint.group.team import Team
 from shardpoint.objects.randomness import python_held, python_state, set_python_state
 
@@ -60,19 +62,24 @@ class Order:
         self._can_mark &= self._is_unseeded or not data.is_arrays
         self._since = data.first_epoch  # the epoch from which the order has been that of an undisturbed fit
         self._streams: list[Any] | None = None  # Python's, as the epoch began
+        self._first_streams = python_state()
+        self.spec = None if dataset is None else dataset.element_spec
         self._mark: Mark | None = None  # that a resume has yet to put back
         self._owed, self._sample = 0, list[object]()
 
     def begin_epoch(self, is_resumed: bool) -> None:
-        if is_resumed and self._streams:
+        is_replayed = self._data.lasts and self._data.items is None  # from its start, and with the draws of then
+        if is_resumed and self._streams and not is_replayed:
             set_python_state(self._streams)
         self._streams = python_state() if self._is_python and self._team.workers == 1 else None
 
     def note(self, is_within_epoch: bool) -> None:
         """Call it before each save."""
         self.bookmark.notes = {"since": self._since, "steps": self._steps, "prints": self._prints, "seeds": self._seeds}
+        self.bookmark.notes["workers"] = self._team.workers
         if is_within_epoch:
-            self.bookmark.notes |= {"streams": self._streams, "item": self._item_prints()}
+            has_drawn = self._is_python and python_state() != self._first_streams
+            self.bookmark.notes |= {"streams": self._streams, "item": self._item_prints(), "has_drawn": has_drawn}
         self.bookmark.mark = None
         is_needed = is_within_epoch or (self._data.lasts and not self._data.is_arrays)
         if self._can_mark and is_needed and (iterator := self._data.iterator()) is not None:
@@ -83,11 +90,11 @@ class Order:
                 self.bookmark.mark = Mark(self._epochs, 0, state)
 
     def _item_prints(self) -> list[int]:
-        """The hooks of a PyDataset may shuffle it. Its first item shows how."""
-        if not self._data.has_hooks:
-            return []
-        with python_held():
-            return fingerprints(as_batch(self._data.items[0], may_differ=True)[0])
+        """A generator, or the hooks of a PyDataset, may shuffle. The first item shows how."""
+        with python_held(), contextlib.suppress(UsageError):  # Keras also takes what no tensor holds.
+            if (item := self._data.items[0] if self._data.has_hooks else self._data.peeked) is not None:
+                return fingerprints(as_batch(item, may_differ=True)[0])
+        return []
 
     def go_back(self, done: int, is_within_epoch: bool) -> str:
         """Passes over the epochs that are done. It says why the next cannot go on where it was, or gives empty text."""
@@ -97,6 +104,8 @@ class Order:
             return "an epoch has another number of steps than at the save"
         if not notes or self._team.any(not self._team.rank and self._has_changed(notes["prints"]))[0]:
             return "the data is not that of the save"
+        if notes.get("workers", self._team.workers) != self._team.workers and data.depends_on_workers:
+            return "another number of workers share out the data"
         self._mark = self._usable_mark()
         is_unseeded, is_reseeded = self._team.any(
             self._is_unseeded, not self._team.rank and notes["seeds"] != self._seeds
@@ -108,8 +117,8 @@ class Order:
         if (reads := data.lasts and self._mark is None) and epochs and not data.is_arrays:
             logger.warning("Reading the %d epochs that are done again, as this iterator cannot be saved", epochs)
         self._owed = data.pass_over(epochs, reads)
-        if is_within_epoch and self._team.any(self._is_python and not self._python_repeats(notes["item"]))[0]:
-            return "Python code shuffles the data without a seed. Call keras.utils.set_random_seed"
+        if is_within_epoch and self._team.any(self._is_python and not self._python_repeats(notes))[0]:
+            return "Python code may shuffle the data without a seed. Call keras.utils.set_random_seed"
         return ""
 
     def _has_changed(self, prints: list[int]) -> bool:
@@ -126,13 +135,14 @@ class Order:
             return None
         return mark
 
-    def _python_repeats(self, item: list[int]) -> bool:
-        data = self._data
+    def _python_repeats(self, notes: dict[str, Any]) -> bool:
+        data, item = self._data, notes["item"]
         if data.items is not None:
             is_lost = data.shuffles_items_at_random and self._streams is None
             return not (is_lost or are_of_other_rows(item, self._item_prints()))
         if data.lasts:  # It may be a generator that can be read only once.
-            return True
+            is_seeded = dataset_ops.global_seed() is not None or (bool(item) and not notes.get("has_drawn"))
+            return is_seeded and not are_of_other_rows(item, self._item_prints())
         found = []
         for _ in range(2):
             if self._streams:

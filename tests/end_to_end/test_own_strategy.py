@@ -48,6 +48,16 @@ def test_two_workers_save_on_a_signal_to_one_and_three_go_on(tmp_path):
 
 
 @pytest.mark.soak
+def test_files_that_another_number_of_workers_share_out_begin_their_epoch_again(tmp_path):
+    files = [tmp_path / f"{first}.txt" for first in range(6)]
+    for first, file in enumerate(files):
+        file.write_text("\n".join(map(str, range(first, 48, 6))))
+    assert launch(2, tmp_path / "run", tmp_path, terminate_at=2, files=list(map(str, files)))[0] == [75, 75]
+    codes, log = launch(3, tmp_path / "run", tmp_path, files=list(map(str, files)))
+    assert codes == [0, 0, 0] and "epoch 1 begins again, so that no example is left out: another number" in log, log
+
+
+@pytest.mark.soak
 def test_a_death_in_a_save_commits_nothing_and_all_fall_back_from_damage(tmp_path):
     codes, log = launch(2, tmp_path / "run", tmp_path, die_in_save_after=12)
     assert codes[0] and codes[1] == -9, log

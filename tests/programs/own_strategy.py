@@ -19,7 +19,7 @@ from shardpoint.stores.local import LocalBackend
 X = np.random.default_rng(0).normal(size=(48, 300)).astype(np.float32)
 
 
-def fit(url, strategy, terminate_at=None, die_in_save_after=None):
+def fit(url, strategy, terminate_at=None, die_in_save_after=None, files=None):
     """An epoch has 4 steps. Worker 1 obeys the orders."""
 
     def obey(batch, logs):
@@ -37,12 +37,11 @@ def fit(url, strategy, terminate_at=None, die_in_save_after=None):
     history = tf_keras.callbacks.History()
     callbacks = [tf_keras.callbacks.LambdaCallback(on_train_batch_begin=obey), history]
     callbacks += [shardpoint.KerasCallback(url, callbacks=[history])] if url else []
-    model.fit(
-        tf.data.Dataset.from_tensor_slices((X, X[:, :1])).shuffle(48).batch(12),
-        epochs=3,
-        callbacks=callbacks,
-        verbose=0,
-    )
+    rows = tf.data.Dataset.from_tensor_slices((X, X[:, :1])).shuffle(48)
+    if files:
+        numbers = tf.data.TextLineDataset(files).map(lambda line: tf.strings.to_number(line, tf.int32))
+        rows = numbers.map(lambda number: (tf.gather(X, number), tf.gather(X, number)[:1]))
+    model.fit(rows.batch(12), epochs=3, callbacks=callbacks, verbose=0)
     return {**history.history, "weights": model.get_weights()[-2].ravel().tolist()}
 
 
