@@ -13,6 +13,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 from pydantic import TypeAdapter, ValidationError
 
 from shardpoint.adapters import keras_callbacks, keras_objects, private, tf_keras_models
@@ -43,6 +44,8 @@ logger = logging.getLogger("shardpoint")
 _NOT_SAVED = ("History", "ProgbarLogger", "BackupAndRestore")
 # By optimizer: the rates that the program gave, and those that its last fit left. Only a change of those is an edit.
 _RATES: weakref.WeakKeyDictionary[object, tuple[Rates, Rates]] = weakref.WeakKeyDictionary()
+# By model and URL: the optimizer with which a fit has ended there.
+_ENDED: weakref.WeakKeyDictionary[object, dict[str, weakref.ref[object]]] = weakref.WeakKeyDictionary()
 
 
 class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
@@ -72,7 +75,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         **options: Any,
     ) -> None:
         super().__init__()
-        self._every = _period(every)
+        self._every, self._url = _period(every), str(url)
         self._keep_best = options.pop("keep_best", None)  # its direction may be known only to the model's metric
         self._open = functools.partial(Checkpointer, url, **options)
         self._checkpointer, self._preemption, self._team = self._open(), Preemption(), Team()
@@ -108,6 +111,8 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
             self._best_metric = best.metric if best else ""
             self._checkpointer.wait()
             self._checkpointer = self._open(keep_best=best.model_dump() if best else False)
+        self._refuse_another_phase()
+        tf_keras_models.make_rates(self.model.optimizer)
         ended, live = State(stopped_before=0, shapes="null"), walk({"model": self.model})
         self._team, self._order = Team(spanning_strategy(live)), None
         self._root = {"model": self.model, "callbacks": self._states, "fit": ended}
@@ -124,14 +129,30 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         if status.step is not None:
             self._go_on(restore_of(status), status.step, edits)
         self._unsaved_steps, self._saved_at = 0, time.monotonic()
+        self._at_once = int(tf.convert_to_tensor(self.model.steps_per_execution or 1))
         self._preemption.listen(
             lambda frame: frame.f_code.co_name == "fit" and frame.f_locals.get("self") is self.model
         )
 
+    def _refuse_another_phase(self) -> None:
+        earlier = _ENDED.get(self.model, {}).get(self._url)
+        if earlier and earlier() is not self.model.optimizer:
+            raise UsageError(
+                "the model was compiled with another optimizer after a fit had ended, and would now get the state of "
+                "that fit. Give each phase of training a KerasCallback with a URL of its own"
+            )
+
+    def _build(self, shapes: object) -> None:
+        """From shapes alone, tf-keras would build with floats."""
+        if self._order and tf_keras_models.is_model(self.model) and self._order.spec is not None:
+            tf_keras_models.build_for(self.model, self._order.spec)
+        else:
+            self.model.build_from_config(shapes)
+
     def _go_on(self, restore: Restore, done: int, edits: Rates) -> None:
         model, ended, epochs = self.model, self._root["fit"], self.params["epochs"]
         if not model.built and (shapes := json.loads(ended["shapes"])):  # there may be no epoch left to do it
-            model.build_from_config(shapes)
+            self._build(shapes)
         if model.built and keras_objects.build_method(optimizer := private.unwrapped(model.optimizer)):
             keras_objects.build_optimizer(optimizer, model.trainable_variables)  # nor to make the average to end on
         put_back(restore, (LAST_STEP,), weights_of(model), WEIGHTS, self._root)
@@ -140,6 +161,8 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         if (stopped or done >= epochs) and not stored_places(restore, (LAST_STEP,)):
             self._states.refresh()
             self._hold_last_step(done, {})
+        if (stopped or done >= epochs) and not self._team.rank:
+            logger.warning("this fit trains nothing, as the stored one has ended with epoch %d", done)
         if stopped or done >= epochs or not restore.reader.manifest:
             return
         batches, order = restore.reader.manifest.progress.batches, self._order
@@ -171,15 +194,15 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
             if is_leaving:
                 self._leave("Nothing was trained, so all")
             return
-        self._unmade, self._unsaved_steps = None, self._unsaved_steps + 1
+        self._unmade, self._unsaved_steps = None, self._unsaved_steps + self._at_once
         if isinstance(self._every, timedelta):
             is_due = time.monotonic() - self._saved_at >= self._every.total_seconds()
         else:
-            is_due = self._unsaved_steps == self._every
+            is_due = self._every is not None and self._unsaved_steps >= self._every
         is_due, is_leaving = self._team.any(is_due, self._preemption.number is not None)
         if (is_due or is_leaving) and not self.model.stop_training:
             own = {place: Copy(held.resource) for place, held in loose_totals(self.model).items()}
-            self._root["fit"]["logs"] = {name: float(value) for name, value in _numbers(logs).items()}
+            self._root["fit"]["logs"] = _numbers(logs)
             self._save(
                 Progress(step=self._epoch, batches=batch + 1),
                 {OWN_STATE: Holder({EPOCH: holder_of(own)})} if own else {},
@@ -236,6 +259,8 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         _start_at(self.model, None)
         left = learning_rates(walk({"model": self.model}))
         _RATES[self.model.optimizer or self.model] = self._root["fit"]["rates"], left
+        if self.model.optimizer:
+            _ENDED.setdefault(self.model, {})[self._url] = weakref.ref(self.model.optimizer)
         if self._last_step:  # restore_best_weights and use_ema have changed the model by now
             (epochs, numbers, copies), now, self._last_step = self._last_step, weights_of(self.model), None
             differs = [at in now and not one.is_like(now[at].resource) for at, one in copies.items()]
@@ -262,7 +287,9 @@ def _period(every: object) -> int | timedelta | None:
 
 
 def _numbers(logs: Mapping[str, Any] | None) -> dict[str, float]:
-    return {name: value for name, value in (logs or {}).items() if np.ndim(value) == 0}
+    """A callback may have added text or a list."""
+    found = {name: np.asarray(value) for name, value in (logs or {}).items() if not isinstance(value, list | tuple)}
+    return {name: float(value) for name, value in found.items() if not value.ndim and value.dtype.kind not in "OSUMmc"}
 
 
 def _start_at(model: keras.Model, epoch: int | None) -> None:

@@ -1,5 +1,7 @@
 import contextlib
+import multiprocessing
 import signal
+import time
 
 import keras
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 import tf_keras
 
 import shardpoint
-from tests.support.tensorflow import bits
+from tests.support.tensorflow import bits, tf
 
 X = np.random.default_rng(0).normal(size=(32, 4)).astype(np.float32)
 
@@ -169,3 +171,82 @@ def test_with_another_batch_size_the_epoch_begins_again(tmp_path, caplog):
     stored = shardpoint.open_checkpoint(tmp_path)
     assert [stored[key][...] for key in stored if "optimizer/_iterations" in key] == [3 + 3 * 2]
     assert len(history["loss"]) == 3 and "epoch 1 begins again" in caplog.text
+
+
+def dense(package, optimizer="sgd", **options):
+    layers = [package.Input((4,)), package.layers.Dense(1, kernel_initializer="ones")]
+    model = package.Sequential(layers)
+    model.compile(optimizer, "mse", **options)
+    return model
+
+
+def fitted(model, url, *callbacks, epochs=2, x=X, **options):
+    """An epoch has 4 steps."""
+    callbacks = [*callbacks, shardpoint.KerasCallback(url, **options)] if url else []
+    with contextlib.suppress(SystemExit):
+        model.fit(x, X[:, :1], 8, epochs=epochs, shuffle=False, callbacks=callbacks, verbose=0)
+    return model
+
+
+def signal_in_third_step(package):
+    return package.callbacks.LambdaCallback(
+        on_train_batch_begin=lambda batch, logs: batch == 2 and signal.raise_signal(signal.SIGTERM)
+    )
+
+
+def test_the_rate_of_a_legacy_optimizer_is_scheduled_once_an_epoch_and_can_be_edited(tmp_path):
+    def rate_after(rate, *callbacks, epochs=2):
+        halving = tf_keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
+        model = dense(tf_keras, tf_keras.optimizers.legacy.Adam(rate))
+        return float(fitted(model, tmp_path, halving, *callbacks, epochs=epochs).optimizer.learning_rate)
+
+    rates = rate_after(0.5, signal_in_third_step(tf_keras)), rate_after(0.5), rate_after(2.0, epochs=3)
+    assert rates == (0.25, 0.125, 1.0)
+
+
+@pytest.mark.parametrize("package", [keras, tf_keras])
+def test_a_model_that_builds_only_on_integers_resumes(tmp_path, package):
+    class OneHot(package.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = package.layers.Dense(1, kernel_initializer="ones")
+            self.compile("adam", "mse")
+
+        def call(self, ids):
+            return self.dense(tf.one_hot(ids, 5))
+
+    ids = np.arange(32) % 5
+    fitted(OneHot(), tmp_path, signal_in_third_step(package), x=ids)
+    resumed, again, plain = (fitted(OneHot(), url, x=ids)(ids).numpy().tolist() for url in (tmp_path, tmp_path, None))
+    assert resumed == again == plain
+
+
+def test_a_second_phase_needs_a_url_of_its_own(tmp_path, caplog):
+    model = fitted(dense(keras, "adam"), tmp_path / "first")
+    fitted(model, tmp_path / "first")
+    assert "trains nothing, as the stored one has ended with epoch 2" in caplog.text
+    model.compile("adam", "mse")
+    with pytest.raises(shardpoint.UsageError, match="a URL of its own"):
+        fitted(model, tmp_path / "first", epochs=4)
+    assert int(fitted(model, tmp_path / "second").optimizer.iterations) == 8
+
+
+@pytest.mark.parametrize("package", [keras, tf_keras])
+def test_every_counts_steps_and_text_in_the_logs_is_no_metric(tmp_path, package):
+    noting = package.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: logs.update(time="12:00", all=[1, [2]]))
+    fitted(dense(package, steps_per_execution=2), tmp_path, noting, epochs=1, every=2, keep_last=9)
+    stored = shardpoint.checkpoints(tmp_path)
+    assert [one.step for one in stored] == [0, 0, 1] and list(stored[-1].metrics) == ["loss"]
+
+
+def test_a_forked_child_ends_on_sigterm(tmp_path):
+    def fork(epoch, logs):
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(30,))
+        child.start()
+        child.terminate()
+        child.join()
+        codes.append(child.exitcode)
+
+    codes = []
+    fitted(dense(keras), tmp_path, keras.callbacks.LambdaCallback(on_epoch_end=fork), epochs=1)
+    assert codes == [-signal.SIGTERM]

@@ -56,6 +56,18 @@ def build_eagerly(model: Any, data: object) -> None:
         model.reset_metrics()
 
 
+def build_for(model: Any, spec: object) -> None:
+    """Makes the weights by tracing a call on a batch of training data."""
+    unpack = sys.modules["tf_keras"].utils.unpack_x_y_sample_weight
+    tf.function(lambda data: model(unpack(data)[0], training=False), autograph=False).get_concrete_function(spec)
+
+
+def make_rates(optimizer: object) -> None:
+    """A legacy optimizer makes the variable of its learning rate only when that is first read."""
+    if is_tf_keras(type(inner := getattr(optimizer, "inner_optimizer", optimizer)), "OptimizerV2"):
+        inner._create_hypers()  # type: ignore[attr-defined]
+
+
 def unfused() -> Scope:
     """Its normalization layers use one op for their moments and their result, which needs the whole batch."""
     return Patch.FUSED_NORM.around(_normalized)
