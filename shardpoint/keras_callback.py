@@ -37,6 +37,7 @@ from shardpoint.protocol.config import Period
 from shardpoint.restoring.own_values import put_back, stored_places
 from shardpoint.restoring.restore import Restore
 from shardpoint.restoring.status import restore_of
+from shardpoint.runs.reading import checkpoints
 from shardpoint.stores.urls import Url
 
 logger = logging.getLogger("shardpoint")
@@ -77,6 +78,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         super().__init__()
         self._every, self._url = _period(every), str(url)
         self._keep_best = options.pop("keep_best", None)  # its direction may be known only to the model's metric
+        self._stored = functools.partial(checkpoints, url, storage_options=options.get("storage_options"))
         self._open = functools.partial(Checkpointer, url, **options)
         self._checkpointer, self._preemption, self._team = self._open(), Preemption(), Team()
         self._listed, self._best_metric = list(callbacks), ""
@@ -136,7 +138,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _refuse_another_phase(self) -> None:
         earlier = _ENDED.get(self.model, {}).get(self._url)
-        if earlier and earlier() is not self.model.optimizer:
+        if earlier and earlier() is not self.model.optimizer and self._stored():
             raise UsageError(
                 "the model was compiled with another optimizer after a fit had ended, and would now get the state of "
                 "that fit. Give each phase of training a KerasCallback with a URL of its own"
@@ -144,7 +146,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _build(self, shapes: object) -> None:
         """From shapes alone, tf-keras would build with floats."""
-        if self._order and tf_keras_models.is_model(self.model) and self._order.spec is not None:
+        if self._order and self._order.spec is not None and tf_keras_models.has_stock_step(self.model):
             tf_keras_models.build_for(self.model, self._order.spec)
         else:
             self.model.build_from_config(shapes)

@@ -1,5 +1,6 @@
 import contextlib
 import multiprocessing
+import shutil
 import signal
 import time
 
@@ -221,6 +222,24 @@ def test_a_model_that_builds_only_on_integers_resumes(tmp_path, package):
     assert resumed == again == plain
 
 
+def test_a_step_of_ones_own_may_take_any_batch(tmp_path):
+    class Own(tf_keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = tf_keras.layers.Dense(1)
+            self.compile("sgd", "mse")
+
+        def call(self, x):
+            return self.dense(x)
+
+        def train_step(self, data):
+            return super().train_step((data[0]["x"], data[0]["y"]))
+
+    for epochs in (1, 2):
+        model = fitted(Own(), tmp_path, epochs=epochs, x={"x": X, "y": X[:, :1]})
+    assert int(model.optimizer.iterations) == 8
+
+
 def test_a_second_phase_needs_a_url_of_its_own(tmp_path, caplog):
     model = fitted(dense(keras, "adam"), tmp_path / "first")
     fitted(model, tmp_path / "first")
@@ -229,6 +248,8 @@ def test_a_second_phase_needs_a_url_of_its_own(tmp_path, caplog):
     with pytest.raises(shardpoint.UsageError, match="a URL of its own"):
         fitted(model, tmp_path / "first", epochs=4)
     assert int(fitted(model, tmp_path / "second").optimizer.iterations) == 8
+    shutil.rmtree(tmp_path / "first")
+    assert int(fitted(model, tmp_path / "first").optimizer.iterations) == 16
 
 
 @pytest.mark.parametrize("package", [keras, tf_keras])

@@ -49,9 +49,13 @@ def as_compiled(model: Any) -> Scope:
     return scope
 
 
+def has_stock_step(model: Any) -> bool:
+    return is_model(model) and type(model).train_step is model_class().train_step  # type: ignore[attr-defined]
+
+
 def build_eagerly(model: Any, data: object) -> None:
     """Makes the weights and the metrics of a model with the stock step, by a test step that is then forgotten."""
-    if type(model).train_step is model_class().train_step:  # type: ignore[attr-defined]
+    if has_stock_step(model):
         model_class().test_step(model, data)  # type: ignore[attr-defined]
         model.reset_metrics()
 
