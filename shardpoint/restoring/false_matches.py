@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from shardpoint.adapters import keras_objects, keras_preprocessing
+from shardpoint.adapters import keras_graphs, keras_objects, keras_preprocessing
 from shardpoint.adapters.handles import read_replica
 from shardpoint.adapters.keras_preprocessing import Bins, Vocabulary, are_alike
 from shardpoint.format.graph import VARIABLE_VALUE, Graph
@@ -148,15 +148,29 @@ def stale_preprocessing(live: ObjectGraph, tasks: Tasks, loader: Loader, label: 
 
 
 def exported_tokens(catalog: Catalog, path: str, vocabulary: Vocabulary) -> int | None:
-    """Gives how many tokens an export had there, if this vocabulary begins with them. It gives 0 if it does not."""
-    count, crc = catalog.safetensors.vocabularies.get(path, (0, 0)) if catalog.safetensors else (0, 0)
+    """Gives how many tokens an export had, if this vocabulary begins with them. It gives 0 if they are other ones.
+
+    Under a path that the export does not have, it may be any of the export's vocabularies.
+    """
+    noted = catalog.safetensors.vocabularies if catalog.safetensors else {}
     dtype, tokens = vocabulary.read()["tokens"]
-    return count * (encode(Value(dtype, tokens[:count])).crc == crc) if count and len(tokens) else None
+    known = [
+        (count, crc) for count, crc in ([noted[path]] if path in noted else noted.values()) if count and len(tokens)
+    ]
+    if fitting := [count for count, crc in known if encode(Value(dtype, tokens[:count])).crc == crc]:
+        return max(fitting)
+    return 0 if any(path in noted or count == len(tokens) for count, _ in known) else None
 
 
-def other_tokens_than_exported(live: ObjectGraph, catalog: Catalog, label: Label) -> Iterator[str]:
+def other_tokens_than_exported(live: ObjectGraph, tasks: Tasks, catalog: Catalog, label: Label) -> Iterator[str]:
+    """They do no harm if no table is restored, and no other weight with room for them."""
+    tables = {id(keras_graphs.table_of(thing)) for thing in live.objects}
+    has_table = any(id(live.objects[node]) in tables for node in tasks)
+    lengths = {length for node, one in live.variables().items() if node in tasks for length in one.shape}
     for node, thing in enumerate(live.objects):
-        if isinstance(thing, Vocabulary) and exported_tokens(catalog, live.paths[node], thing) == 0:
+        if not isinstance(thing, Vocabulary) or exported_tokens(catalog, live.paths[node], thing) != 0:
+            continue
+        if has_table or any(length >= len(thing.read()["tokens"].array) for length in lengths):
             yield (
                 f"{label(node)} has other tokens than the exported model had, or has them in another order. Give it "
                 "that vocabulary, which new tokens may follow. Or restore from the checkpoint, which has the tokens"

@@ -61,7 +61,7 @@ class Ledger:
         self.consumed: set[int] = set()  # those, and the ones whose variable another value reached first
         self.bound: dict[int, weakref.ref[private.Trackable]] = {}
         self._reader, self._loader, self._afresh = reader, loader, afresh
-        self._is_renamed, self._is_selective = bool(rules.rename), rules.selective
+        self._is_renamed = bool(rules.rename)
         self.growth = Growth(self.graph, reader, loader) if rules.grow else None
         self._stored_names = functools.cache(functools.partial(false_matches.names_in, self.graph, reader.catalog))
         self._excused: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
@@ -184,8 +184,8 @@ class Ledger:
             found += false_matches.newly_tied(wanted, due, self.graph, catalog, label)
         if due and self.matcher.by_place and not self._is_renamed:
             found += false_matches.swapped_layers(live, matched.tasks, self._stored_names, label)
-        if due and catalog.safetensors and not self._is_selective:
-            found += false_matches.other_tokens_than_exported(live, catalog, label)
+        if due and catalog.safetensors:
+            found += false_matches.other_tokens_than_exported(live, due, catalog, label)
         return found
 
     def mismatch(self, matched: MatchResult, problems: list[str]) -> MismatchError:

@@ -56,7 +56,7 @@ def test_an_export_takes_new_tokens_at_the_end_and_no_other_order(tmp_path, kind
         lookup = keras.layers.StringLookup if kind is str else keras.layers.IntegerLookup
         ids = keras.Input((), dtype="string" if kind is str else "int64")
         return keras.Model(
-            ids, keras.layers.Embedding(len(tokens) + 1, 2)(lookup(vocabulary=[*map(kind, tokens)])(ids))
+            ids, keras.layers.Embedding(len(tokens) + 1, 2, name="words")(lookup(vocabulary=[*map(kind, tokens)])(ids))
         )
 
     stored, grown = table("abc"), table("abcd")
@@ -64,8 +64,12 @@ def test_an_export_takes_new_tokens_at_the_end_and_no_other_order(tmp_path, kind
     assert "4 tokens kept, 1 added" in str(shardpoint.restore({"model": grown}, export, grow=True))
     assert (grown.get_weights()[0][:4] == stored.get_weights()[0]).all()
     for tokens, grow in (("cab", False), ("cab", True), ("dabc", True)):
-        with pytest.raises(MismatchError, match=r"other tokens than the exported|lacks the tokens"):
-            shardpoint.restore({"model": table(tokens)}, export, grow=grow)
+        for include in ((), "model"):
+            with pytest.raises(MismatchError, match=r"other tokens than the exported|lacks the tokens"):
+                shardpoint.restore({"model": table(tokens)}, export, grow=grow, include=include)
+    assert "1 added" in str(shardpoint.restore(table("abcd"), export, grow=True))  # which goes by names
+    with pytest.raises(MismatchError, match="other tokens than the exported"):
+        shardpoint.restore(table("cab"), export)
 
 
 def test_another_programs_file_goes_by_names_and_rules(tmp_path):
