@@ -33,9 +33,14 @@ def is_stock(layer: object) -> bool:
     return type(layer).__module__.startswith(("keras.", "tf_keras."))
 
 
+def is_placed(layer: object) -> bool:
+    """Tells whether a graph has it."""
+    return bool(getattr(layer, "_inbound_nodes", ()))
+
+
 def unplaced_sizes(layer: Any) -> tuple[int | None, int | None]:
     """Gives the ids that a layer outside any graph makes by itself, and those that it encodes."""
-    kind = "" if getattr(layer, "_inbound_nodes", ()) else type(layer).__name__
+    kind = "" if is_placed(layer) else type(layer).__name__
     made = getattr(layer, "num_bins", None) if kind in _MAKING_IDS else None
     return made, layer.num_tokens if kind == "CategoryEncoding" else None
 
@@ -90,6 +95,10 @@ def _feeders(layer: Any) -> list[str]:
 def has_known_ids(layer: Any) -> bool:
     """Tells whether the graph shows the layers that make all of its ids."""
     return bool(kinds := _feeders(layer)) and set(kinds) <= _MAKING_IDS | _LOOKING_UP
+
+
+def gets_computed_ids(layer: Any) -> bool:
+    return not {"Add", "Subtract", "Lambda", "TFOpLambda"}.isdisjoint(_feeders(layer))
 
 
 def is_fed_by_layers(layer: Any) -> bool:

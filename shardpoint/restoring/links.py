@@ -4,11 +4,13 @@ A weight follows the lookup layer that a model's graph shows to feed it. Where t
 the lookup layer whose numbers of tokens it has as rows, then and now. Where a doubt remains, the restore is refused.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from shardpoint.adapters import keras_graphs, keras_objects, private
 from shardpoint.adapters.keras_graphs import Use
@@ -121,13 +123,19 @@ class Links:
             return 0, self._only(node, fed)
         if keras_graphs.has_known_ids(layer):
             return None
-        loose = [one for one in self._lookups if one.gives_ids and self._is_loose(one)]
+        # A call outside a graph leaves no trace, so any lookup layer may feed a table that is in none.
+        is_placed = keras_graphs.is_placed(layer)
+        loose = [one for one in self._lookups if one.gives_ids and (self._is_loose(one) or not is_placed)]
         if exact := [lookup for lookup in loose if lookup.has_sizes(*sizes)]:
-            if any(made == sizes[1] for made, _ in self._unplaced) and any(one.has_moved for one in exact):
-                raise self._in_doubt(node, exact[0])
-            return 0, self._only(node, self._nearest(node, exact))
-        # A table with room to spare shows nothing by its size. It follows only a lookup layer that it is alone with.
-        near = self._nearest(node, [one for one in loose if one.stored], alone=True)
+            lookup = self._only(node, self._nearest(node, exact))
+            may_be_shifted = keras_graphs.gets_computed_ids(layer) and not lookup.has_sizes(*sizes, spare=0)
+            if lookup.has_moved and (may_be_shifted or any(made == sizes[1] for made, _ in self._unplaced)):
+                raise self._in_doubt(node, lookup.node)
+            return 0, lookup
+        # A table with room to spare shows little by its size. It follows only a lookup layer that it is alone with.
+        known = [one for one in loose if one.stored and self._is_loose(one)]
+        has_limit = any(0 <= sizes[1] - (one.layer.max_tokens or np.inf) <= 2 for one in known)
+        near = self._nearest(node, known, alone=True, anywhere=has_limit)
         return (0, self._only(node, near)) if near and all(one.fits_in(*sizes) for one in near) else None
 
     def _of_other(self, node: int) -> tuple[int, Lookup] | None:
@@ -143,23 +151,31 @@ class Links:
             alike = [table for table in tables if self._sizes(table, 0) == sizes]
             for table in (table for table in alike if self._tables[table] is layer):  # such as LoRA's factor
                 if tables[table].has_moved and self._sizes(table, 1) == sizes:
-                    raise self._in_doubt(node, tables[table])
+                    raise self._in_doubt(node, table)
                 return axis, tables[table]
             exact = [one for one in self._lookups if one.has_sizes(*sizes, spare) or one in map(tables.get, alike)]
             if exact and sizes[0] != sizes[1]:
                 return axis, self._only(node, self._nearest(node, exact))
-            is_hidden = keras_graphs.is_fed_by_layers(layer) and (axis < axes[-1] or keras_graphs.is_inner(layer))
-            for lookup in exact if not is_hidden else ():
-                if lookup.has_moved and (sizes[0] == lookup.stored or alike):
-                    if len(axes) == 2 and not axis and not keras_graphs.is_stock(layer):
-                        return axis, self._only(node, self._nearest(node, exact))
-                    raise self._in_doubt(node, lookup)
+            if keras_graphs.is_fed_by_layers(layer) and (axis < axes[-1] or keras_graphs.is_inner(layer)):
+                continue
+            for lookup in (one for one in exact if one.has_moved and sizes[0] == one.stored):
+                if len(axes) == 2 and not axis and not keras_graphs.is_stock(layer):
+                    return axis, self._only(node, self._nearest(node, exact))
+                raise self._in_doubt(node, lookup.node)
+            for table in (one for one in alike if tables[one].has_moved and sizes[0] not in self._input_widths):
+                raise self._in_doubt(node, table)
         return None
 
-    def _in_doubt(self, node: int, lookup: Lookup) -> MismatchError:
+    @functools.cached_property
+    def _input_widths(self) -> set[int]:
+        """A length that a Dense layer takes in is that of a hidden layer."""
+        kernels = (node for node, shape in self._stored.items() if len(shape) == 2)
+        return {self._stored[node][0] for node in kernels if keras_graphs.is_dense(self._layer_of(node))}
+
+    def _in_doubt(self, node: int, other: int) -> MismatchError:
         return MismatchError(
-            f"{self._label(node)} is as long as {self._label(lookup.node)}, whose tokens have changed places, and it "
-            f"is not known whether it goes by token. {_KEEP_ORDER}"
+            f"{self._label(node)} is as long as {self._label(other)}, whose tokens have changed places, and it is not "
+            f"known whether it goes by token. {_KEEP_ORDER}"
         )
 
     def _require_followers(self, lookup: Lookup) -> None:
@@ -181,18 +197,19 @@ class Links:
                 f"follow them. {_ADVICE}. Or keep the stored order, and add new tokens at the end"
             )
 
-    def _nearest(self, node: int, lookups: list[Lookup], alone: bool = False) -> list[Lookup]:
+    def _nearest(self, node: int, lookups: list[Lookup], alone: bool = False, anywhere: bool = False) -> list[Lookup]:
         """Gives those within the smallest object that holds the weight and one of them.
 
-        With `alone`, that must be a layer with no other table.
+        With `alone`, that must hold no other table, and be a layer or a module unless `anywhere` will do.
         """
         seen, level = {node}, {node}
         while level := {parent for one in level for parent in self._parents.get(one, ())} - seen:
             seen |= level
             within = self._live.graph.below(level)
             if near := [lookup for lookup in lookups if lookup.node in within]:
-                is_layer = any(keras_objects.is_layer(self._live.objects[one]) for one in self._holders(level, near))
-                return [] if alone and (len(within & self._tables.keys()) > 1 or not is_layer) else near
+                holders = [self._live.objects[one] for one in self._holders(level, near)]
+                is_close = anywhere or any(keras_objects.is_layer(one) or isinstance(one, tf.Module) for one in holders)
+                return [] if alone and (len(within & self._tables.keys()) > 1 or not is_close) else near
         return []
 
     def _holders(self, level: set[int], lookups: list[Lookup]) -> set[int]:

@@ -84,7 +84,28 @@ def masked(tokens):
     )
 
 
+class Tower(keras.Model):
+    """A graph shows one use of its lookup layer, and not the other."""
+
+    def __init__(self, tokens):
+        super().__init__()
+        self.tower, self.bias = functional(tokens), layers.Embedding(len(tokens) + 1, 1)
+        self(tf.constant(["a"]))
+
+    def call(self, tokens):
+        return self.tower(tokens) + self.bias(self.tower.layers[1](tokens))
+
+
+def as_wide(tokens):
+    hidden = [layers.Dense(20), layers.Dense(1)]
+    for layer, width in zip(hidden, (6, 20), strict=True):
+        layer.build((None, width))
+    return Subclassed(tokens, 20, hidden)
+
+
 MODELS = {
+    "a tower and a bias": Tower,
+    "a hidden layer as wide as the table is long": as_wide,
     "beside a hashed table": beside(hashed),
     "wide and deep": beside(wide),
     "with LoRA": lambda tokens: functional(tokens, with_lora),
@@ -107,10 +128,11 @@ MODELS = {
 def test_each_token_keeps_its_output_and_a_new_one_its_fresh_row(tmp_path, kind, before, now):
     stored, model = MODELS[kind](before), MODELS[kind](now)
     kept, added = [*sorted(set(before) & set(now)), "unknown"], len(set(now) - set(before))
-    fresh = max(model.get_weights(), key=np.size)
+    table = np.argmax([one.size * one.shape[-1:].count(6) for one in model.get_weights()])
+    fresh = model.get_weights()[table]
     status = shardpoint.restore({"model": model}, saved(tmp_path, {"model": stored}), grow=True)
     np.testing.assert_allclose(model(tf.constant(kept)), stored(tf.constant(kept)), atol=1e-7)
-    unchanged = (max(model.get_weights(), key=np.size) == fresh).all(axis=1)
+    unchanged = (model.get_weights()[table] == fresh).all(axis=1)
     assert len(fresh) >= 20 or unchanged.sum() == added
     assert f" tokens kept, {added} added and {len(set(before) - set(now))} dropped" in str(status)
     assert kind in ("adapted", "masked") or f"{len(kept)} tokens kept" in str(status)
@@ -195,7 +217,13 @@ def scores(tokens):
     return keras.Model(body.input, layers.Dense(20)(body.output))
 
 
+def shifted(tokens):
+    text = keras.Input((), dtype="string")
+    return keras.Model(text, layers.Embedding(len(tokens) + 2, 2)(lookup(tokens)(text) + 1))
+
+
 DOUBTS = {
+    "shifted ids": (shifted, "dcab", "whether it goes by token"),
     "columns among others": (beside(joined_columns), "cab", "cannot follow them"),
     "more columns among others": (beside(joined_columns), "abcd", r"is float32\[6, 1\], but"),
     "a hash of the ids": (beside(lambda text, ids, size: hashed(ids, ids, size)), "cab", "cannot follow them"),
@@ -218,6 +246,17 @@ DOUBTS = {
 def test_a_weight_that_goes_by_token_and_cannot_follow_is_refused(tmp_path, make, now, message):
     with pytest.raises(MismatchError, match=message):
         shardpoint.restore({"model": make(now)}, saved(tmp_path, {"model": make("abc")}), grow=True)
+
+
+def test_a_lookup_layer_outside_the_model_is_known_by_its_limit(tmp_path):
+    def root(tokens):
+        model = keras.Sequential([keras.Input((), dtype="int64"), layers.Embedding(50, 2)])
+        return {"lookup": lookup(tokens, max_tokens=50), "model": model}
+
+    stored, grown = root("abc"), root("dcab")
+    shardpoint.restore(grown, saved(tmp_path, stored), grow=True)
+    before, now = (one["model"](one["lookup"](list("abc"))).numpy() for one in (stored, grown))
+    assert (before == now).all()
 
 
 def test_a_table_that_is_left_out_need_not_follow(tmp_path):
