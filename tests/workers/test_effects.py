@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 SCRIPT = """
-import json, logging, os, pathlib, shutil, socket, sqlite3, subprocess, sys, tempfile, threading
+import json, logging, multiprocessing, os, pathlib, shutil, socket, sqlite3, subprocess, sys, tempfile, threading
 import fsspec, h5py, keras, numpy as np, pyarrow as pa, pyarrow.parquet as pq, tensorflow as tf
 from shardpoint_workers.standby import effects
 
@@ -62,6 +62,7 @@ NOTICEABLE = [
     "np.save('array', 1)",
     "sqlite3.connect('tracker.db')",
     "subprocess.run(['touch', 'new'])",
+    "multiprocessing.get_context('spawn').Process(target=np.save, args=('new', 1)).start()",
     "socket.create_connection(server.getsockname())",
     "model.save_weights('new.weights.h5')",
     "h5py.File('weights.h5', 'w')",

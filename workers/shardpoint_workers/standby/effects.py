@@ -25,6 +25,7 @@ _WRITERS = {
     "tensorflow": "_prewrite_check delete_file_v2 delete_recursively_v2 create_dir_v2 recursive_create_dir_v2 copy_v2 "
     "rename_v2 write_file save_v2 merge_v2_checkpoints create_summary_file_writer save_dataset_v2 snapshot_dataset_v2 "
     "TFRecordWriter.__init__ start_server",
+    "multiprocessing": "BaseProcess.start spawnv_passfds",
     "h5py": "make_fid",
     "pyarrow": "ParquetWriter.__init__ write_dataset write_feather new_file new_stream",
     "safetensors": "save_file",
