@@ -24,7 +24,7 @@ from shardpoint.adapters import keras_callbacks, keras_objects, private
 from shardpoint.callbacks.arrays import Key, Packs
 from shardpoint.callbacks.classes import package_of
 from shardpoint.callbacks.rates import Rates, is_among
-from shardpoint.callbacks.values import Decoder, Encoder, LostError
+from shardpoint.callbacks.values import KEPT, Decoder, Encoder, LostError
 from shardpoint.errors import MismatchError, UsageError
 from shardpoint.format import migrations
 from shardpoint.format.dtypes import Array
@@ -124,6 +124,18 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
             attributes[name] = value
         self.is_stale = True
 
+    def misses_objects(self) -> bool:
+        """Tells whether on_epoch_begin may have made something that is not saved, such as a file or a progress bar."""
+        hooked = {
+            n for n, one in self._callbacks.items() if keras_callbacks.overrides_by_program(one, "on_epoch_begin")
+        }
+        now, kept = self._encode(hooked), json.dumps(KEPT)
+        return any(getattr(self._callbacks[name], "not_saved", None) for name in hooked) or any(
+            json.dumps(tree).count(kept) > (now[name, attribute].text.count(kept) if (name, attribute) in now else 0)
+            for name, attribute, tree, _ in json.loads(self._values.numpy())
+            if name in hooked
+        )
+
     def _add_baseline(self, when: str) -> dict[Key, _Encoded]:
         self._encode(self._beginning, are_original=True)
         encoded = self._encode(self._beginning)
@@ -146,6 +158,8 @@ class CallbackState(private.Trackable, Portable, Dispensable):  # type: ignore[m
         for name, attribute, tree, _ in json.loads(self._values.numpy()):
             callback = self._callbacks.get(name)
             if callback is None or not keras_callbacks.is_state(callback, attribute):
+                continue
+            if tree == KEPT and attribute not in vars(callback):  # so that a hook which looks for it makes it again
                 continue
             decoder = Decoder(self._packs.data((name, attribute)), package_of(type(callback)))
             try:

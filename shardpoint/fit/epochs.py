@@ -199,14 +199,15 @@ class Fit:
 
     def _begin(self, is_resumed: bool, at: FitProgress | None = None) -> None:
         """`at` is where training goes on."""
-        curriculum = self.callbacks.curriculum
+        curriculum, state = self.callbacks.curriculum, self.callbacks.state
         if self._joining.is_survivor:
             self._rewind_callbacks(at)
         self._begin_callbacks(is_resumed)
         repeat = None
-        if at and at.step and self.callbacks.has_epoch_hooks and self.source.runs_python:
+        has_run_hooks = at and at.step and self.callbacks.has_epoch_hooks
+        if at and has_run_hooks and self.callbacks.on_any_worker(self.source.runs_python or state.misses_objects()):
             repeat = functools.partial(self._repeat_epoch_begin, at)
-        self.callbacks.state.resume(self._tracker.take_edits(), repeat)
+        state.resume(self._tracker.take_edits(), repeat)
         self._joining.require(
             curriculum <= self.callbacks.curriculum, "what a callback did to the data cannot be undone"
         )
@@ -231,7 +232,7 @@ class Fit:
         self._joining.require(self.callbacks.rewind(), "what a callback has done cannot be undone")
 
     def _repeat_epoch_begin(self, at: FitProgress) -> None:
-        """A callback may have set Python values that the data reads, and that nothing saves."""
+        """A callback may have made objects, or set Python values that the data reads, which nothing saves."""
         self.callbacks.restore_curriculum()
         with statistics.unchanged(walk(self._tracker.root)), python_held():
             self.callbacks.call("on_epoch_begin", at.epoch, {})

@@ -262,3 +262,25 @@ def test_backup_and_restore_is_left_out(tmp_path, caplog):
     under_run_fit(tmp_path / "run", lambda: [keras.callbacks.BackupAndRestore(tmp_path / "backup")])
     assert "BackupAndRestore is left out" in caplog.text
     assert not (tmp_path / "backup").exists()
+
+
+@pytest.mark.parametrize("left_out", [(), ["bar"]])
+def test_what_an_epoch_began_with_is_there_after_a_resume_within_it(tmp_path, left_out):
+    class Showing(keras.callbacks.Callback):
+        not_saved, epochs, batches = left_out, 0, 0
+
+        def on_epoch_begin(self, epoch, logs):
+            self.bar, self.epochs = keras.utils.Progbar(2, verbose=0), self.epochs + 1
+
+        def on_train_batch_end(self, batch, logs):
+            self.bar.update(batch + 1)
+            self.batches += 1
+
+    class Locking(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs):
+            if not hasattr(self, "lock"):
+                self.lock = threading.Lock()
+            assert not self.lock.locked()
+
+    showing, _ = under_run_fit(tmp_path, lambda: [Showing(), Locking()])
+    assert (showing.epochs, showing.batches) == (4, 8)
