@@ -16,6 +16,7 @@ from shardpoint.fit.inputs import Arguments, sources
 from shardpoint.fit.share_step import ShareStep
 from shardpoint.fit.steps import Step, StepContext
 from shardpoint.fit.whole_step import WholeStep
+from shardpoint.format.manifest import Layout
 from shardpoint.updates.sharded_variables import of_users
 
 
@@ -33,6 +34,9 @@ class Prepared:
         self._has_parts = isinstance(model, keras.Model) and bool(of_users(model.weights))
         self._whole_steps: dict[str, WholeStep] = {}
         self._made: dict[object, Any] = {}
+        self._first_shares: dict[
+            Layout, list[Any]
+        ] = {}  # the shapes of the data's first batch, when that was first read
         self._callbacks: Callbacks | None = None
         self.hooks = Hooks(given.examples, self._seed)
         self.validation_hooks = Hooks(given.validation_data, self._seed, is_validation=True)
@@ -71,6 +75,8 @@ class Prepared:
                 step.build(source.first())
         if isinstance(step, WholeStep):
             step.choose_first_trace()
+        else:
+            step.shapes.chosen = list(self._first_shares.setdefault(group.rank.layout, list(step.shapes.chosen)))
         self.is_built = True
 
     def rehearse(self, consumer: Consumer) -> str:

@@ -26,12 +26,26 @@ class Shapes:
 
     def __init__(self, relaxes: bool) -> None:
         self._relaxes, self.chosen = relaxes, list[_Lengths]()
+        self._on_trial: set[tuple[int, int]] | None = None  # axes that are known to work when they are open
+
+    def try_out(self, chosen: list[_Lengths], known: list[_Lengths]) -> None:
+        """Takes earlier choices, unless the next batch would then have an axis open that none of them or `known` has.
+
+        The data has then changed, and the model may need to know that length.
+        """
+        self.chosen, self._on_trial = chosen, {axis for one in (*chosen, *known) for axis in _open_axes(one)}
 
     def choose(self, spec: Nest) -> Nest:
         if not self._relaxes:
             return spec
         parts = tf.nest.flatten(spec)
         given: _Lengths = [[] if one is None else one.shape.as_list() for one in parts]
+        known, self._on_trial = self._on_trial, None
+        if (
+            known is not None
+            and _open_axes(functools.reduce(_covering, self.chosen, given)) - _open_axes(given) - known
+        ):
+            self.chosen = []
         found = next((one for one in self.chosen if _covering(given, one) == one), None)
         if found is None:
             self.chosen.append(found := functools.reduce(_covering, self.chosen, given))
@@ -62,6 +76,10 @@ def spec_of(part: Nest) -> tf.TypeSpec | None:
     return None if part is None else tf.type_spec_from_value(part)
 
 
+def _open_axes(shapes: _Lengths) -> set[tuple[int, int]]:
+    return {(part, axis) for part, shape in enumerate(shapes) for axis, length in enumerate(shape) if length is None}
+
+
 def _covering(given: _Lengths, other: _Lengths) -> _Lengths:
     """Opens each length in which the other differs, unless that has other parts or ranks."""
     if list(map(len, given)) != list(map(len, other)):
@@ -88,4 +106,5 @@ class SavedShapes(private.Trackable, Portable, Dispensable):  # type: ignore[mis
         """Data that has changed its shapes begins afresh, since its model may need to know them."""
         training, validation = json.loads(tensors["chosen"].numpy())
         if self._training.chosen[:1] in ([], training[:1]):
-            self._training.chosen, self._validation.chosen = training, validation if len(validation) > 1 else []
+            self._training.chosen = training
+            self._validation.try_out(validation, training)

@@ -40,6 +40,11 @@ DATA = {
     "lengths": lambda: {"x": batches(VARYING)},
     "lengths of shares": lambda: {"x": lambda context: batches(VARYING)},
     "validation": lambda: {"x": X, "y": Y, "batch_size": 16, "validation_data": shuffled()},
+    "one batch of validation": lambda: {
+        "x": batches(VARYING[:2]),
+        "validation_data": batches(VARYING[:4]).shuffle(4, seed=2),
+        "validation_steps": 1,
+    },
 }
 
 
@@ -53,6 +58,7 @@ DATA = {
         ("lengths", 2, 4),
         ("lengths of shares", 1, 4),
         ("validation", 1, 1),
+        ("one batch of validation", 1, 2),
     ],
 )
 def test_weights_and_history_are_those_of_an_undisturbed_run(tmp_path, data, replicas, stop):
@@ -67,15 +73,16 @@ def test_weights_and_history_are_those_of_an_undisturbed_run(tmp_path, data, rep
     assert endings[-1] == endings[0]
 
 
-def test_a_resume_on_longer_examples_still_knows_their_length(tmp_path):
+@pytest.mark.parametrize("trained_on", [3, 5])
+def test_a_resume_on_longer_examples_still_knows_their_length(tmp_path, trained_on):
     def pool(x):
         lengths.append(x.shape[1])
         return tf.reduce_mean(x, 1)
 
-    for epochs, length in ((1, 3), (2, 5)):
-        lengths, data = [], {"x": X[:, :length], "y": Y, "batch_size": 6, "epochs": epochs, "verbose": 0}
-        train(lambda run, data=data: run.fit(compiled(run, pool), **data), tmp_path)
-        assert set(lengths) == {length}
+    for epochs, length, validated_on in ((1, 3, 3), (2, trained_on, 5)):
+        lengths, data = [], {"x": X[:, :length], "y": Y, "validation_data": (X[:, :validated_on], Y), "epochs": epochs}
+        train(lambda run, data=data: run.fit(compiled(run, pool), batch_size=6, verbose=0, **data), tmp_path)
+        assert set(lengths) == {length, validated_on}
 
 
 @pytest.mark.parametrize(("replicas", "is_own"), [(1, False), (2, False), (1, True)])
