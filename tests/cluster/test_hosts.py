@@ -14,6 +14,7 @@ import pytest
 import shardpoint
 from shardpoint.stores.store import open_store
 from shardpoint_orchestrator.control import heartbeats, requests
+from tests.support import cli
 from tests.support.hosts import Host
 from tests.support.runs import Project
 
@@ -84,6 +85,24 @@ def test_survivors_stay_through_a_partition_that_heals_and_through_a_silent_host
     reference = Project(tmp_path / "reference", "fit_in_place", steps=20)
     reference.run()
     assert run.ending() == reference.ending()
+
+
+def test_stacks_and_logs_reach_a_worker_on_another_host(project, hosts):
+    hosts.start_head()
+    hosts.join(2, 3)
+    run = project("troubled", job={"env_vars": {"MY_TOKEN": "hunter2-hunter2"}})
+    run.order({20: ["pause", 1]})
+    with run.running(wrapper=hosts[1].wrapper):
+        run.reaches(20)
+        stuck = host_of(run, hosts, 1)
+        stacks = cli.shardpoint("stacks", run.config).stdout
+        run.release(20)
+        run.exits()
+    hosts.kill_all()
+    assert re.match(rf"The others wait for worker 1\. Worker 1 on {stuck.name} .* is in obey at", stacks), stacks
+    assert "[worker 0] my token is ***" in cli.shardpoint("logs", run.config).stdout
+    of_one = cli.shardpoint("logs", run.config, "--worker", 1).stdout
+    assert re.search(r"(?s)the total is 6.*the last words.*Segmentation fault.*in troubled", of_one), of_one
 
 
 def test_training_goes_on_while_one_host_is_cut_from_the_store(project, hosts, uninterrupted):
