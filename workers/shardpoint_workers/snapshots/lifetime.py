@@ -41,14 +41,18 @@ class Keeper(SnapshotKeeper):
             self._coordinators.remove(coordinator)
             if not self._coordinators:
                 self._ends_at = time.monotonic() + self._keep_seconds
+                self._end_if_due()  # with no time to keep them, a command that waits already must not get them
                 self._is_orphan.set()
 
     def _expire(self) -> None:
         while True:
             time.sleep(_LOOK_SECONDS)
-            with self._lock:
-                if not self._coordinators and time.monotonic() > self._ends_at:
-                    os._exit(0)
+            self._end_if_due()
+
+    def _end_if_due(self) -> None:
+        with self._lock:
+            if not self._coordinators and time.monotonic() >= self._ends_at:
+                os._exit(0)
 
     def orphaned_snapshots(self, patience: float) -> tuple[Site, list[Part]] | None:
         """Gives what it holds, or None if its coordinator is still alive after so many seconds."""
