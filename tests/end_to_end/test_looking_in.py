@@ -32,7 +32,7 @@ def test_a_slow_worker_that_sticks_and_then_crashes_is_named_each_time(project):
     assert re.search(
         r"(?s)Worker 1, .*wait_for_labels at.*troubled at.*Worker 0, .*step\(\).*inside quick_execute", stacks
     )
-    assert re.search(r"step 21 has taken \d+ s so far.* is in obey at", log)
+    assert re.search(r"step 21 has taken \d+ s so far.* is in obey at .*notes.py:\d+: (while|time)", log)
     assert status["straggler"]["worker"] == 1 and status["input_share"] == 0
     assert followed == cli.shardpoint("logs", run.url).stdout and TOKEN not in followed
     for line in ("[worker 0] my token is ***", "[worker 0] the total is 6", "[coordinator] Finished at step 30"):
