@@ -1,7 +1,6 @@
 """A folder in any store, with retries under a deadline and errors that name the file."""
 
 import contextlib
-import io
 import math
 import os
 import pkgutil
@@ -133,11 +132,11 @@ class Store:
         return self.retry("read", path, once)
 
     def read_range(self, path: str, start: int, size: int) -> bytes:
-        data = io.BytesIO(bytes(size))  # which gives its memory away at the end, where a bytearray would be copied
+        # A BytesIO would spare the copy, but Python 3.12.1 crashes when it collects a view of one from a traceback.
+        data = bytearray(size)
         if size:
-            with data.getbuffer() as buffer:
-                self.stream(path, start, size, lambda stream: fill(stream, buffer))
-        return data.getvalue()
+            self.stream(path, start, size, lambda stream: fill(stream, memoryview(data)))
+        return bytes(data)
 
     def read_ranges(self, path: str, starts: Sequence[int], stops: Sequence[int]) -> list[bytes]:
         """On a disk it opens the file once, and a range past the end is short."""
