@@ -1,5 +1,6 @@
 """Updating a table by a sparse gradient with no tensor of the table's size, wherever that gives Keras's own result."""
 
+import functools
 from typing import Any
 
 import keras
@@ -36,6 +37,17 @@ class LazyAdam(keras.optimizers.Adam):  # type: ignore[misc]
         self.assign_sub(variable, _with_values(once, change))
 
 
+def _clipping_rows(stock: Function) -> Function:
+    """LazyAdam must get sparse gradients outside a run too, since it would take dense ones as Adam does."""
+
+    def clip(optimizer: LazyAdam, gradients: list[Gradient]) -> list[Gradient]:
+        return clipped(functools.partial(stock, optimizer), gradients) if _clips(optimizer) else gradients
+
+    return clip
+
+
+Patch.CLIP.keep(_clipping_rows, on=LazyAdam)
+
 _BY_ROWS = [kind.update_step for kind in (keras.optimizers.SGD, keras.optimizers.Adagrad, LazyAdam)]
 
 
@@ -53,9 +65,13 @@ def touching_rows(optimizer: keras.Optimizer) -> Scope:
             private.stop_copying_on_read(variable.handle)  # Keras's Embedding reads the whole table in the next step.
 
     calls: dict[Patch, Function] = {Patch.UPDATE_ONE: update}
-    if rule in _BY_ROWS and (optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue):
+    if rule in _BY_ROWS and _clips(optimizer):
         calls[Patch.CLIP] = clipped
     return around_each(calls, on=optimizer)
+
+
+def _clips(optimizer: keras.Optimizer) -> bool:
+    return bool(optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue)
 
 
 def _has_memory_of_its_own(variable: tf.Variable) -> bool:

@@ -104,6 +104,17 @@ def test_lazy_adam_is_adam_on_the_rows_of_each_gradient(amsgrad):
     assert (dense.numpy()[1] != before[1]).all()
 
 
+@pytest.mark.parametrize("clipping", ["clipnorm", "global_clipnorm", "clipvalue"])
+def test_lazy_adam_stays_lazy_when_it_clips_in_a_plain_fit(clipping):
+    model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding(3, 2)])
+    model.compile(shardpoint.LazyAdam(0.1, **{clipping: 0.01}), "mse", jit_compile=False)
+    found = []
+    for row in (1, 0):
+        model.fit(np.array([row, row]), np.ones((2, 2)), verbose=0)
+        found.append(model.get_weights()[0])
+    assert (found[0] != found[1]).all(axis=1).tolist() == [True, False, False]
+
+
 @pytest.mark.parametrize("ids", [np.array([[1, 0], [2, 2]]), tf.ragged.constant([[1], [], [2, 0]])])
 def test_outside_a_run_it_gives_the_vectors_and_the_mask_of_an_embedding(ids):
     ours = shardpoint.ShardedEmbedding(None, tables.ROWS, tables.WIDTH, initializer=tables.FIRST, mask_zero=True)
