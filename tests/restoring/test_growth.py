@@ -174,7 +174,10 @@ def test_other_slots_follow_their_rows_too(tmp_path, kind, now):
         return vars(model.optimizer)["_r" if kind == "Adafactor" else "_model_variables_moving_average"][0].numpy()
 
     stored, model = compiled("abc"), compiled(now)
-    stored.train_on_batch(tf.constant(list("abbccc")), np.ones((6, 2)))
+    # The gradient is dense, as XLA_CPU has no kernel for the older optimizer's sparse update.
+    gradient = tf.reshape(tf.range(8.0), (4, 2))
+    stored.optimizer.apply_gradients([(gradient, stored.trainable_variables[0])])
+    assert len(np.unique(slot(stored), axis=0)) == 4
     fresh = model.get_weights()[-1][2] if kind == "average" else slot(compiled(now))[2]
     shardpoint.restore({"model": model}, saved(tmp_path, {"model": stored}), grow=True)
     assert (slot(model)[[now.index(token) + 1 for token in "abc"]] == slot(stored)[1:]).all()
